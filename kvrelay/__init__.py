@@ -1,0 +1,1 @@
+"""An LLM inference server whose KV cache outlives its workers."""

@@ -1,0 +1,1 @@
+"""The page store: a shared-memory arena in front of files or Redis."""

@@ -1,0 +1,1 @@
+"""The decode worker: pulls what the store has, computes the rest, and generates."""

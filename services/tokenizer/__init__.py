@@ -1,0 +1,1 @@
+"""The front door: validates, templates, tokenizes, routes and detokenizes."""

@@ -1,0 +1,1 @@
+"""KV pages: their names, their format, and the tiers that hold them."""

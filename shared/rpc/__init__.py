@@ -1,0 +1,1 @@
+"""Servers, channels, health and authentication."""
