@@ -1,0 +1,132 @@
+"""Tiny seeded models saved by transformers, and what transformers computes with them."""
+
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+VOCAB_SIZE = 512
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+EOS_TOKEN_ID = SPECIAL_TOKENS.index("<|im_end|>")
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 96,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 6,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+    "bos_token_id": 0,
+    "pad_token_id": 0,
+    "eos_token_id": EOS_TOKEN_ID,
+}
+# family: (transformers' model type, what sets it apart)
+FAMILIES = {
+    "llama": ("llama", {}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "mistral": ("mistral", {"sliding_window": 48}),
+    "gemma3": (
+        "gemma3_text",
+        {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 8},
+    ),
+}
+_CORPUS = """Once upon a time there was a small server that kept its pages in a store. The quick brown fox jumps over
+the lazy dog. Hello world, what is the capital of France? You are a helpful assistant, and the user asks questions about
+the weather, numbers, history and science. Please answer with one short sentence. Workers come and go, but nothing that
+they have computed is ever lost, because every other worker can read it back whenever another request needs it.
+{"name": "value", "items": [1, 2, 3], "enabled": true, "other": false, "nothing": null} system user assistant"""
+
+
+def tiny_model(family="llama", *, seed=0, **config_overrides) -> Path:
+    """A float32 model folder with a tokenizer. It is shared between processes: copy it before changing it."""
+    recipe = repr((family, seed, sorted(config_overrides.items()))).encode() + Path(__file__).read_bytes()
+    cache = Path(tempfile.gettempdir()) / f"kvrelay-test-models-{os.getuid()}"
+    folder = cache / f"{family}-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    if not folder.exists():
+        cache.mkdir(exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=cache))
+        _save_model(draft, family, seed, config_overrides)
+        _save_tokenizer(draft)
+        try:
+            draft.rename(folder)
+        except OSError:  # another process was faster
+            shutil.rmtree(draft)
+    return folder
+
+
+def reference_greedy(folder, token_ids, max_tokens) -> list[int]:
+    """The next `max_tokens` tokens by transformers' greedy choice, EOS ignored."""
+    import torch
+
+    model, cache, pending, output = reference_model(folder), None, list(token_ids), []
+    with torch.inference_mode():
+        for _ in range(max_tokens):
+            result = model(torch.tensor([pending]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+            cache, pending = result.past_key_values, [int(result.logits[0, -1].argmax())]
+            output += pending
+    return output
+
+
+def reference_logprobs(folder, token_ids):
+    """A [len(token_ids), vocab] tensor whose row i holds the logprobs of the token that follows `token_ids[i]`."""
+    import torch
+
+    with torch.no_grad():
+        return reference_model(folder)(torch.tensor([list(token_ids)])).logits[0].log_softmax(-1)
+
+
+@functools.lru_cache(maxsize=8)
+def reference_model(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def _save_model(folder, family, seed, overrides):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, traits = FAMILIES[family]
+    config = AutoConfig.for_model(model_type, **{**_SHAPE, **traits, **overrides})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            if weight.ndim == 2:  # large enough that attention is peaked and the logits are spread out
+                weight.copy_(noise * 1.5 / weight.shape[1] ** 0.5)
+            elif name == "model.norm.weight":  # mixed signs, or tied embeddings would repeat the last token
+                weight.copy_(2 * noise)
+            else:
+                weight.add_(0.2 * noise)
+    model.save_pretrained(folder)
+
+
+def _save_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_CORPUS, _CORPUS.title()], trainer)
+    assert tokenizer.get_vocab_size() == VOCAB_SIZE
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|endoftext|>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
