@@ -1,0 +1,55 @@
+"""The `kvrelay` command. Each subcommand is a settings class and a function, imported only when it is chosen."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.settings import add_flags, read_settings
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    settings: str
+    run: str  # takes the settings, and may return an exit status
+
+
+def _command(help: str, package: str, settings: str) -> Command:
+    return Command(help, f"kvrelay.{package}.settings:{settings}", f"kvrelay.{package}.main:main")
+
+
+COMMANDS = {
+    "up": _command("Run and supervise all services on this machine.", "launcher", "UpSettings"),
+    "tokenizer": _command("Run the front door.", "services.tokenizer", "TokenizerSettings"),
+    "prefill": _command("Run one prefill worker.", "services.prefill", "PrefillSettings"),
+    "decode": _command("Run one decode worker.", "services.decode", "DecodeSettings"),
+    "cache-store": _command("Run the page store.", "services.cache_store", "StoreSettings"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="kvrelay", description="An LLM server whose KV cache outlives its workers.")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        epilog = "Every flag is also an environment variable: --log-level is KVRELAY_LOG_LEVEL."
+        subparser = subparsers.add_parser(
+            name, help=command.help, description=command.help, epilog=epilog, allow_abbrev=False
+        )
+        if arguments[:1] == [name]:
+            add_flags(subparser, resolve_name(command.settings))
+    flags = parser.parse_args(arguments)
+    command = COMMANDS[flags.command]
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    try:
+        settings = read_settings(resolve_name(command.settings), flags)
+        return resolve_name(command.run)(settings) or 0
+    except StartupError as error:
+        print(f"kvrelay {flags.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,12 @@
+"""Settings of `kvrelay prefill`."""
+
+from dataclasses import dataclass
+
+from kvrelay.shared.engine.settings import WorkerSettings
+from kvrelay.shared.rpc.settings import grpc_port_setting, http_port_setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillSettings(WorkerSettings):
+    port: int = grpc_port_setting("prefill")
+    http_port: int = http_port_setting("prefill")

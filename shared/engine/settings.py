@@ -1,0 +1,101 @@
+"""Settings of the engine, which prefill and decode workers share."""
+
+from dataclasses import dataclass
+
+from kvrelay.shared.models.settings import ModelSettings
+from kvrelay.shared.rpc.settings import ServerSettings, default_address
+from kvrelay.shared.settings import address, seconds, setting, within
+
+
+def _page_size(text: str) -> int:
+    if text not in ("4", "8", "16", "32", "64", "128", "256"):
+        raise ValueError("expected a power of two from 4 to 256")
+    return int(text)
+
+
+def _store(text: str) -> str:
+    return text if text == "none" else address(text)
+
+
+def store_setting() -> str:
+    return setting(default_address("cache-store"), "The cache store, or `none`.", parse=_store, metavar="HOST:PORT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings:
+    page_size: int = setting(64, "Tokens in a KV page. All workers of a fleet need the same.", parse=_page_size)
+    max_batch_tokens: int | None = setting(
+        None,
+        "The most tokens in a step. By default 512 on the CPU; on CUDA 8192, or 2048 for prefill.",
+        parse=within(1),
+    )
+    max_mixed_tokens: int | None = setting(
+        None,
+        "The most prompt tokens in a step that running streams share, which bounds their pause. "
+        "By default 256 on the CPU and 2048 on CUDA.",
+        parse=within(1),
+    )
+    max_running_requests: int | None = setting(
+        None, "The most sequences in a step. By default 64 on the CPU and 512 on CUDA.", parse=within(1, 4096)
+    )
+    max_waiting_requests: int = setting(4096, "The most sequences that wait; more are refused.", parse=within(1))
+    schedule_policy: str = setting(
+        "priority",
+        "The order of admission: by arrival, by longest cached prefix with ageing, or by priority and then arrival.",
+        choices=("fcfs", "longest_prefix", "priority"),
+    )
+    prefix_cache: bool = setting(True, "Reuse pages between requests. Without it, the store serves hand-offs only.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TierSettings:
+    store: str = store_setting()
+    write_policy: str = setting(
+        "write_through",
+        "When a page goes to the store: once made, once reused, or when the device evicts it.",
+        choices=("write_through", "write_through_selective", "write_back"),
+    )
+    prefetch_policy: str = setting(
+        "adaptive",
+        "How long a request waits for stored pages: while that beats computing them, not at all, "
+        "until they are in, or for --prefetch-timeout.",
+        choices=("adaptive", "best_effort", "wait_complete", "timeout"),
+    )
+    prefetch_timeout: float = setting(2.0, "Seconds that the `timeout` policy waits.", parse=seconds)
+    prefetch_threshold: int = setting(1, "The fewest stored pages that are worth pulling.", parse=within(1))
+    prefetch_fraction: float = setting(
+        0.5, "The share of the pool that pages pulled for waiting requests may hold.", parse=within(0, 1, float)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(SchedulerSettings, TierSettings, ModelSettings):
+    device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if there is any.")
+    dtype: str = setting(
+        "auto",
+        "Of weights and activations. `auto` is float32 on the CPU, and half precision on CUDA.",
+        choices=("auto", "float32", "bfloat16", "float16"),
+    )
+    kv_cache_dtype: str = setting("auto", "Of pages. `auto` is --dtype; `fp8` is e4m3.", choices=("auto", "fp8"))
+    load_format: str = setting("safetensors", "`dummy` makes seeded random weights.", choices=("safetensors", "dummy"))
+    kv_cache_tokens: int | None = setting(
+        None, "The pool's size. By default, what --memory-fraction leaves.", parse=within(1)
+    )
+    memory_fraction: float | None = setting(
+        None,
+        "The share of the device's memory, or of the cgroup's limit, for weights, activations and the pool. "
+        "By default 0.9 on CUDA and 0.25 on the CPU.",
+        parse=within(0.001, 1, float),
+    )
+    threads: int | None = setting(None, "Compute threads on the CPU. By default one a core.", parse=within(1))
+    cuda_graphs: bool = setting(True, "Run small steps as CUDA graphs.")
+    speculative: str = setting("off", "Draft tokens, and check several in one step.", choices=("off", "ngram"))
+    stuck_seconds: float = setting(
+        60.0, "A worker whose step takes longer than this is not ready.", parse=within(0.1, kind=float)
+    )
+    vllm_metrics: bool = setting(False, "Also export the `vllm:` gauges that the Kubernetes inference gateway reads.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(EngineSettings, ServerSettings):
+    pass

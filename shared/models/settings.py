@@ -1,0 +1,17 @@
+"""Settings that name the model. The front door and the workers all take them."""
+
+from dataclasses import dataclass
+
+from kvrelay.shared.settings import setting, within
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face id, or a folder.")
+    revision: str | None = setting(None, "The branch, tag or commit of a Hugging Face model.")
+    tokenizer: str | None = setting(None, "Where the tokenizer is, if not with the model. Workers use it for grammars.")
+    max_model_len: int | None = setting(
+        None,
+        "The most tokens in a sequence, prompt and output together. By default the model's context.",
+        parse=within(2),
+    )

@@ -1,0 +1,51 @@
+"""Refusing gRPC calls before they reach a handler."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NoReturn
+
+import grpc
+
+from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.rpc.channel import SECRET_HEADER
+
+Guard = Callable[[str, Mapping[str, str]], None]
+"""Takes a call's full method name and its metadata, and raises RequestError to refuse it."""
+
+_STATUS = {status.value[0]: status for status in grpc.StatusCode}
+
+
+async def abort(context: grpc.aio.ServicerContext, error: RequestError) -> NoReturn:
+    # A status travels in a header, and clients drop headers of more than 8 KiB.
+    await context.abort(_STATUS[error.code], error.message.encode(errors="replace")[:2000].decode(errors="ignore"))
+    raise AssertionError("abort() returned")
+
+
+def require_secret(secret: str | None) -> Guard:
+    def guard(method: str, metadata: Mapping[str, str]) -> None:
+        if secret and not hmac.compare_digest(metadata.get(SECRET_HEADER, "").encode(), secret.encode()):
+            raise RequestError(Code.UNAUTHENTICATED, "the caller's --service-secret is missing or wrong")
+
+    return guard
+
+
+class GuardInterceptor(grpc.aio.ServerInterceptor):
+    """Puts every method but the health check behind a guard, so that a new one is closed by default."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        try:
+            if not details.method.startswith("/grpc.health.v1.Health/"):
+                self._guard(details.method, dict(details.invocation_metadata or ()))
+        except RequestError as error:
+            refusal = error
+
+            async def refuse(_: Any, context: grpc.aio.ServicerContext) -> None:
+                await abort(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)  # on the wire, every kind of call is a stream
+        return await continuation(details)

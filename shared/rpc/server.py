@@ -1,0 +1,158 @@
+"""What every service is: a gRPC port with health and reflection, and an HTTP port with /health and /metrics."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import ssl
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+import grpc
+import uvloop
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.logs import Logger, configure_logging
+from kvrelay.shared.rpc.auth import Guard, GuardInterceptor, require_secret
+from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, read_pem
+from kvrelay.shared.rpc.settings import ServerSettings
+
+log = Logger(__name__)
+
+_HEALTH_POLL_SECONDS = 0.1
+
+
+def run_service(name: str, settings: ServerSettings, serve: Coroutine[Any, Any, None]) -> None:
+    configure_logging(name, settings.log_level, settings.log_format)
+    uvloop.run(serve)
+
+
+class Server:
+    """Create it inside the event loop and before any slow work, so that a taken port is reported at once.
+
+    Add services, routes and metrics, set `is_ready`, then serve with `async with server.listening()`.
+    """
+
+    def __init__(
+        self,
+        settings: ServerSettings,
+        *,
+        guard: Guard | None = None,
+        http: web.Application | None = None,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+    ) -> None:
+        """`guard` defaults to the services' shared secret. An `http` application of one's own is served over TLS
+        when gRPC is; the bare health and metrics port never is."""
+        self.is_ready: Callable[[], bool] = lambda: False
+        self.stopping = asyncio.Event()  # set by SIGTERM or SIGINT; from then on the service is not ready
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self._settings = settings
+        self._service_names: list[str] = []
+        self._health = health.aio.HealthServicer()
+        tls = _tls_context(settings)
+        self._http_tls = tls if http is not None else None
+        self._http = http if http is not None else web.Application()
+        _bind(settings.host, settings.port, "--port").close()  # gRPC's own error does not say why
+        self._http_socket = _bind(settings.host, settings.http_port, "--http-port")
+        self._grpc = grpc.aio.server(
+            interceptors=[GuardInterceptor(guard or require_secret(settings.service_secret))],
+            options=(
+                ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+                ("grpc.max_receive_message_length", max_message_bytes),
+                ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.keepalive_time_ms", 30_000),  # finds callers whose host has gone
+                # By default gRPC cancels calls at random once 1,000 wait for Python. We bound our own queues.
+                ("grpc.server.max_pending_requests", 100_000),
+                ("grpc.server.max_pending_requests_hard_limit", 100_000),
+            ),
+        )
+
+    def add_service(self, name: str, add_to_server: Callable[[Any, Any], None], servicer: object) -> None:
+        add_to_server(servicer, self._grpc)
+        self._service_names.append(f"kvrelay.v1.{name}")
+
+    @contextlib.asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        """Serves both ports. Leaving the block ends the calls that remain, so drain inside it."""
+        settings = self._settings
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        names = [*self._service_names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._grpc)
+        self._add_grpc_port()
+        self._http.router.add_get("/health", self._serve_health)
+        self._http.router.add_get("/metrics", make_aiohttp_handler(self.registry))
+        runner = web.AppRunner(self._http, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
+        await self._publish_health()
+        await self._grpc.start()
+        await runner.setup()
+        await web.SockSite(runner, self._http_socket, ssl_context=self._http_tls, backlog=4096).start()
+        log.info("listening", host=settings.host, port=settings.port, http_port=settings.http_port, pid=os.getpid())
+        watcher = asyncio.create_task(self._watch_health())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+            await self._grpc.stop(grace=0.5)
+            await runner.cleanup()
+
+    def _add_grpc_port(self) -> None:
+        settings = self._settings
+        address = f"[{settings.host}]:{settings.port}" if ":" in settings.host else f"{settings.host}:{settings.port}"
+        try:
+            if settings.tls_cert:
+                pair = (read_pem(settings.tls_key), read_pem(settings.tls_cert))
+                authorities = read_pem(settings.tls_ca) if settings.tls_client_auth else None
+                credentials = grpc.ssl_server_credentials([pair], authorities, settings.tls_client_auth)
+                self._grpc.add_secure_port(address, credentials)
+            else:
+                self._grpc.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}: the port is in use; choose another with --port") from None
+
+    def _healthy(self) -> bool:
+        return self.is_ready() and not self.stopping.is_set()
+
+    async def _serve_health(self, _: web.Request) -> web.Response:
+        return web.Response(text="ready\n") if self._healthy() else web.Response(text="not ready\n", status=503)
+
+    async def _publish_health(self) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", *self._service_names):
+            await self._health.set(name, statuses.SERVING if self._healthy() else statuses.NOT_SERVING)
+
+    async def _watch_health(self) -> None:
+        while True:
+            await asyncio.sleep(_HEALTH_POLL_SECONDS)
+            await self._publish_health()
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise StartupError(f"cannot listen on {host}:{port}: {reason.lower()}; check --host and {flag}") from None
+
+
+def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key)
+        if settings.tls_client_auth:
+            context.load_verify_locations(settings.tls_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        raise StartupError(f"cannot use --tls-cert, --tls-key and --tls-ca: {error}") from None
+    return context

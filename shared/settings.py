@@ -1,0 +1,201 @@
+"""Settings are declared once, as dataclass fields, and give the flags, the variables and the manual's tables."""
+
+import argparse
+import dataclasses
+import math
+import os
+import re
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kvrelay.shared.errors import StartupError
+
+T = TypeVar("T")
+
+REQUIRED: Any = dataclasses.MISSING
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    parse: Callable[[str], Any] | None = None,
+    choices: tuple[str, ...] = (),
+    metavar: str | None = None,
+    secret: bool = False,
+    positional: bool = False,
+) -> Any:
+    """Declares a field of a settings class.
+
+    `parse` defaults to the field's type and raises ValueError on bad text. A tuple field takes a comma-separated
+    list, and `parse` then reads one item. A secret also gets a `--NAME-file` flag, and is left out of `repr`.
+    """
+    details = {"help": help, "parse": parse, "choices": choices, "metavar": metavar}
+    return dataclasses.field(
+        default=default, repr=not secret, metadata=details | {"secret": secret, "positional": positional}
+    )
+
+
+_SIZE_UNITS = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+
+def size(text: str) -> int:
+    """Bytes, from `512MB`, `4GiB` or a plain number."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _SIZE_UNITS:
+        raise ValueError("expected a size such as 512MB, 4GiB or 1048576")
+    return int(Decimal(match[1]) * _SIZE_UNITS[match[2]])
+
+
+def format_size(num_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if num_bytes < 1024:
+            return f"{num_bytes:.4g} {unit}"
+        num_bytes /= 1024
+    return f"{num_bytes:.4g} TiB"
+
+
+def within(low: float, high: float = math.inf, kind: Callable[[str], Any] = int) -> Callable[[str], Any]:
+    """A parser of numbers from `low` to `high`."""
+
+    def parse(text: str) -> Any:
+        expected = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        try:
+            if low <= (value := kind(text)) <= high and math.isfinite(value):
+                return value
+        except ValueError:
+            pass
+        raise ValueError(f"expected a {'whole number' if kind is int else 'number'} {expected}")
+
+    return parse
+
+
+seconds = within(0, kind=float)
+port_number = within(1, 65535)
+
+
+def address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError("expected HOST:PORT")
+    return text
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected true or false")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+@dataclass(frozen=True)
+class Option:
+    """One declared setting."""
+
+    name: str
+    default: Any
+    kind: type  # of the value, or of one item of a list
+    is_list: bool
+    help: str
+    parse: Callable[[str], Any] | None
+    choices: tuple[str, ...]
+    metavar: str | None
+    secret: bool
+    positional: bool
+
+    @property
+    def flag(self) -> str:
+        return self.name.upper() if self.positional else "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "KVRELAY_" + self.name.upper()
+
+    @property
+    def default_text(self) -> str:
+        if self.default is REQUIRED:
+            return "required"
+        if self.parse is size and self.default:
+            return format_size(self.default).replace(" ", "")
+        return self.format(self.default)
+
+    def format(self, value: Any) -> str:
+        """The text that `read` turns back into `value`."""
+        if isinstance(value, bool):
+            return str(value).lower()
+        return "" if value is None else ",".join(map(str, value)) if self.is_list else str(value)
+
+    def read(self, text: str, origin: str) -> Any:
+        parse = self.parse or (_boolean if self.kind is bool else self.kind)
+        try:
+            if self.choices and text not in self.choices:
+                raise ValueError("expected one of " + ", ".join(self.choices))
+            if self.is_list:
+                return tuple(parse(item.strip()) for item in re.split(r"[,\n]", text) if item.strip())
+            return parse(text)
+        except ValueError as error:
+            raise StartupError(f"{origin}: {error}" + ("" if self.secret else f", got {text!r}")) from None
+
+
+def options(cls: type) -> Iterator[Option]:
+    hints = typing.get_type_hints(cls)
+    for field in dataclasses.fields(cls):
+        hint = hints[field.name]
+        kind = (typing.get_args(hint) or (hint,))[0]  # the T of `T | None` and of `tuple[T, ...]`
+        yield Option(field.name, field.default, kind, typing.get_origin(hint) is tuple, **field.metadata)
+
+
+def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
+    for option in options(cls):
+        help = option.help + (f" [{option.default_text}]" if option.default_text else "")
+        help = help.replace("%", "%%")
+        metavar = option.metavar or "|".join(option.choices) or None
+        if option.positional:
+            parser.add_argument(option.name, nargs="?", help=help, metavar=option.flag)
+        elif option.kind is bool:
+            parser.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=help)
+        else:
+            parser.add_argument(option.flag, action="append" if option.is_list else "store", help=help, metavar=metavar)
+        if option.secret:
+            parser.add_argument(option.flag + "-file", metavar="FILE", help=f"Read {option.flag} from a file.")
+
+
+def read_settings(cls: type[T], flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> T:
+    """A flag beats its variable, which beats the default. An empty variable counts as unset."""
+    values = {}
+    for option in options(cls):
+        if given := _given(option, flags, environ):
+            values[option.name] = option.read(*given)
+        elif option.default is REQUIRED:
+            raise StartupError(f"{option.flag} is required (or set {option.variable})")
+    return cls(**values)
+
+
+def _given(option: Option, flags: argparse.Namespace, environ: Mapping[str, str]) -> tuple[str, str] | None:
+    """The text given for `option`, and where it was given."""
+    if (value := getattr(flags, option.name)) is not None:
+        return (",".join(value) if isinstance(value, list) else str(value)), option.flag
+    if option.secret and (path := getattr(flags, option.name + "_file")):
+        return _read_secret(path, option.flag + "-file")
+    if not option.positional and (text := environ.get(option.variable)):
+        return text, option.variable
+    if option.secret and (path := environ.get(option.variable + "_FILE")):
+        return _read_secret(path, option.variable + "_FILE")
+    return None
+
+
+def _read_secret(path: str, origin: str) -> tuple[str, str]:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"{origin}: cannot read {path!r} as UTF-8 text: {getattr(error, 'strerror', '')}") from None
+    if not text:
+        raise StartupError(f"{origin}: {path!r} is empty")
+    return text, origin
