@@ -18,3 +18,13 @@ if not HAS_GPU:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """All four services on the tiny Llama, with pages of 16 tokens. It is shared, so a test must not harm it."""
+    from tests.support.models import tiny_model
+    from tests.support.stack import Stack
+
+    with Stack(tiny_model(), tmp_path_factory.mktemp("stack")) as running:
+        yield running

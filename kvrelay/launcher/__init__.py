@@ -1,0 +1,1 @@
+"""`kvrelay up`: runs and supervises all services on one machine."""

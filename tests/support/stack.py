@@ -1,0 +1,180 @@
+"""The four services as real processes on loopback, each of which a test can stop, kill, freeze and read."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvrelay.launcher.group import doomed_group
+from tests.support.programs import free_port, wait_until
+
+PAGE_SIZE = 16
+POOL_TOKENS = 16384
+
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def http_get(url):
+    with _http.open(url, timeout=10) as response:
+        return response.read().decode()
+
+
+def is_healthy(http_url):
+    try:
+        return bool(http_get(f"{http_url}/health"))
+    except OSError:
+        return False
+
+
+class Process:
+    """One service. It keeps its ports and its log across restarts; `args` and `env` may be changed between them."""
+
+    def __init__(self, service, name, folder, group, args):
+        self.service, self.name = service, name
+        self.args = [str(arg) for arg in args]
+        self.env = None
+        self.port, self.http_port = free_port(), free_port()
+        self.address, self.http_url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.http_port}"
+        self.popen = None
+        self._log = Path(folder) / f"{name}.log"
+        self._group = group
+
+    @property
+    def running(self):
+        return self.popen is not None and self.popen.poll() is None
+
+    def start(self, *extra_args):
+        """Returns at once. `extra_args` hold for this start only."""
+        assert not self.running
+        ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
+        command = [sys.executable, "-m", "kvrelay", self.service, *ports, *self.args, *map(str, extra_args)]
+        with self._log.open("ab") as log:
+            self.popen = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env, process_group=self._group
+            )
+        return self
+
+    def stop(self):
+        """SIGTERM. Returns the exit status."""
+        self.popen.terminate()
+        return self.popen.wait(timeout=90)
+
+    def kill(self):
+        if self.popen:
+            self.popen.kill()
+            self.popen.wait()
+
+    def freeze(self):
+        self.popen.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.popen.send_signal(signal.SIGCONT)
+
+    def is_ready(self):
+        return is_healthy(self.http_url)
+
+    def wait_ready(self):
+        def ready():
+            assert self.running, f"{self.name} exited with {self.popen.returncode}:\n{self.log_text()[-4000:]}"
+            return self.is_ready()
+
+        wait_until(ready, f"{self.name} to be ready (see {self._log})", seconds=240)
+        return self
+
+    def samples(self):
+        families = text_string_to_metric_families(http_get(f"{self.http_url}/metrics"))
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels. A name that is not exported at all is an error."""
+        samples = [sample for sample in self.samples() if sample.name == name]
+        assert samples, f"{self.name} does not export {name}"
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def leftovers(self):
+        """Its gauges of requests, queues and pages in use that are not at zero."""
+        gauges = ("kvrelay_num_requests_waiting", "kvrelay_num_requests_running", "kvrelay_queue_depth")
+        return [
+            (self.name, sample.name, sample.labels, sample.value)
+            for sample in self.samples()
+            if sample.value and (sample.name in gauges or sample.labels.get("state") in ("used", "leased"))
+        ]
+
+    def log_text(self):
+        return self._log.read_text(errors="replace")
+
+
+class Stack:
+    """A store, workers and a front door, all ready inside the `with` block. Later arguments override the defaults."""
+
+    def __init__(
+        self, model, folder, *, prefill=1, decode=1, backend=None, worker_args=(), door_args=(), store_args=()
+    ):
+        self.model, self.folder = model, Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.backend = backend or (self.folder / "pages").as_uri()
+        self.processes = []
+        self._worker_args, self._door_args, self._store_args = worker_args, door_args, store_args
+        self._exits = contextlib.ExitStack()
+        self._group = self._exits.enter_context(doomed_group())
+        self.store = self.add_store()
+        self.prefills = [self.add_worker("prefill") for _ in range(prefill)]
+        self.decodes = [self.add_worker("decode") for _ in range(decode)]
+        self.door = self.add_door(self.prefills, self.decodes)
+
+    def add_store(self, *args):
+        """Like the other `add_` methods: once inside the block, it is for the caller to start what it returns."""
+        defaults = ["--backend", self.backend, "--memory-bytes", "128MiB", "--backend-bytes", "1GiB"]
+        return self._add("cache-store", [*defaults, *self._store_args, *args])
+
+    def add_worker(self, role, *args):
+        defaults = ["--model", self.model, "--store", self.store.address, "--device", "cpu", "--threads", 1]
+        sizes = ["--page-size", PAGE_SIZE, "--kv-cache-tokens", POOL_TOKENS]
+        return self._add(role, [*defaults, *sizes, *self._worker_args, *args])
+
+    def add_door(self, prefills, decodes, *args):
+        defaults = ["--model", self.model, "--store", self.store.address]
+        for flag, workers in (("--prefill", prefills), ("--decode", decodes)):
+            defaults += [flag, ",".join(worker.address for worker in workers)]
+        return self._add("tokenizer", [*defaults, *self._door_args, *args])
+
+    def _add(self, service, args):
+        name = f"{service}-{sum(process.service == service for process in self.processes)}"
+        self.processes.append(Process(service, name, self.folder, self._group, args))
+        self._exits.callback(self.processes[-1].kill)
+        return self.processes[-1]
+
+    def __enter__(self):
+        try:
+            for process in self.processes:
+                process.start()
+            self.wait_ready()
+        except BaseException:
+            self._exits.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self._exits.close()
+
+    def wait_ready(self):
+        """Waits for the stack's own services, and until the front door has all the workers in use."""
+        for process in (self.store, *self.prefills, *self.decodes, self.door):
+            process.wait_ready()
+        count = len(self.prefills) + len(self.decodes)
+        wait_until(lambda: self.door.metric("kvrelay_workers", state="ready") == count, "the workers to join")
+
+    def assert_clean(self, seconds=30):
+        """Within seconds, nothing is queued and no page is in use or leased."""
+
+        def leftovers():
+            return [item for process in self.processes if process.running for item in process.leftovers()]
+
+        with contextlib.suppress(AssertionError):
+            wait_until(lambda: not leftovers(), "the stack to be clean", seconds)
+            return
+        assert not leftovers()
