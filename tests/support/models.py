@@ -67,13 +67,11 @@ def reference_greedy(folder, token_ids, max_tokens) -> list[int]:
     """The next `max_tokens` tokens by transformers' greedy choice, EOS ignored."""
     import torch
 
-    model, cache, pending, output = reference_model(folder), None, list(token_ids), []
-    with torch.inference_mode():
-        for _ in range(max_tokens):
-            result = model(torch.tensor([pending]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-            cache, pending = result.past_key_values, [int(result.logits[0, -1].argmax())]
-            output += pending
-    return output
+    prompt = torch.tensor([list(token_ids)])
+    output = reference_model(folder).generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=max_tokens, do_sample=False, eos_token_id=None
+    )
+    return output[0, prompt.shape[1] :].tolist()
 
 
 def reference_logprobs(folder, token_ids):
@@ -106,7 +104,7 @@ def _save_model(folder, family, seed, overrides):
             if weight.ndim == 2:  # large enough that attention is peaked and the logits are spread out
                 weight.copy_(noise * 1.5 / weight.shape[1] ** 0.5)
             elif name == "model.norm.weight":  # mixed signs, or tied embeddings would repeat the last token
-                weight.copy_(2 * noise)
+                weight.copy_(2 * (noise - noise.mean()) - int(family == "gemma3"))  # Gemma adds 1 to norms
             else:
                 weight.add_(0.2 * noise)
     model.save_pretrained(folder)

@@ -1,0 +1,63 @@
+"""The records that the decoder hands to kernels, Triton's and their torch twins alike."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+PADDING_ROW = -1
+"""The row of a token that only fills a CUDA graph's batch. It writes no KV, and its hidden state is garbage."""
+
+
+class Spans(NamedTuple):
+    """Runs of consecutive tokens, each within one sequence, on the host."""
+
+    rows: np.ndarray  # of the page table
+    starts: np.ndarray  # position of the first token in its sequence
+    counts: np.ndarray
+    offsets: np.ndarray  # index of the first token in the batch
+
+    def tails(self, counts: np.ndarray) -> "Spans":
+        """The last `counts[i]` tokens of each span, without the spans that this leaves empty."""
+        kept, skipped = counts > 0, self.counts - counts
+        return Spans(self.rows[kept], (self.starts + skipped)[kept], counts[kept], (self.offsets + skipped)[kept])
+
+
+def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """`arange(firsts[i], firsts[i] + counts[i])` for every i, end to end."""
+    repeated = (firsts - counts.cumsum() + counts).repeat(counts)
+    return repeated + np.arange(len(repeated))
+
+
+@dataclass(slots=True)
+class Batch:
+    """One step's inputs, on the device. Indices are int32."""
+
+    token_ids: torch.Tensor  # [tokens]; a negative one stands for `last_tokens[row]`
+    positions: torch.Tensor  # [tokens]
+    rows: torch.Tensor  # [tokens]
+    outputs: torch.Tensor | None  # which tokens' hidden states are wanted; None for all
+    # How attention covers all tokens, and how it covers the wanted ones: `twins.Groups` or `tiles.Tiles`.
+    queries: Any
+    output_queries: Any
+    last_tokens: torch.Tensor  # [rows]
+    page_table: torch.Tensor  # [rows, pages of the longest sequence]
+    kv: torch.Tensor  # [pages, KV heads, layers, 2, page size, head size]
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """The constants of one layer's attention."""
+
+    layer: int
+    scale: float
+    window: int  # how many tokens a query sees, itself included; 0 for all
+    q_norm: torch.Tensor | None
+    k_norm: torch.Tensor | None
+    norm_eps: float
+    fp8_scales: tuple[float, float]
+
+    def kv_scales(self, kv: torch.Tensor) -> tuple[float, float]:
+        """The pool holds K and V divided by these."""
+        return self.fp8_scales if kv.dtype == torch.float8_e4m3fn else (1.0, 1.0)

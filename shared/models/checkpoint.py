@@ -1,0 +1,95 @@
+"""Where weights come from: safetensors files, or a seed. Tensors go by their names in the base model."""
+
+import math
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.config import ModelConfig
+from kvrelay.shared.models.source import weight_files
+
+DUMMY_SEED = 0
+Part = tuple[slice, ...]
+
+_PREFIX = re.compile(r"^(model\.|language_model\.)+")
+_IRRELEVANT = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.rotary_emb\.|\.(q|prob)_scale$|\.[kv]_zero_point$")
+_KV_SCALE = re.compile(r"\.self_attn\.(?:\w+\.)?(k|v|kv)_scale$")
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tensors: dict[str, tuple[Any, str]] = {}  # name: (file, name in the file)
+        for path in weight_files(folder):
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+            for stored in file.keys():  # noqa: SIM118 (it is not a dict)
+                name = _KV_SCALE.sub(r".self_attn.\1_scale", _PREFIX.sub("", stored))
+                if not _IRRELEVANT.search(name):
+                    self._tensors[name] = (file, stored)
+        self._unread = set(self._tensors) - {"lm_head.weight"}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, shape: tuple[int, ...], part: Part = (slice(None),)) -> torch.Tensor:
+        """`part` of a tensor, which must have this shape."""
+        if name not in self._tensors:
+            raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        file, stored = self._tensors[name]
+        tensor = file.get_slice(stored)
+        if tensor.get_dtype() not in _FLOAT_TYPES:
+            raise StartupError(f"{stored} is stored as {tensor.get_dtype()}; quantized checkpoints are not supported")
+        if tuple(tensor.get_shape()) != shape:
+            raise StartupError(f"{stored} has shape {tensor.get_shape()}, but config.json implies {list(shape)}")
+        self._unread.discard(name)
+        return tensor[part]
+
+    def read_scale(self, name: str) -> float:
+        file, stored = self._tensors[name]
+        scale = file.get_tensor(stored).float()
+        if scale.numel() != 1 or not 0 < scale.item() < math.inf:
+            raise StartupError(f"{stored} is not one positive number; only per-tensor KV scales are supported")
+        self._unread.discard(name)
+        return scale.item()
+
+    def check_all_read(self) -> None:
+        """A tensor that the decoder has no place for means that it would compute some other model."""
+        if self._unread:
+            names = ", ".join(sorted(self._unread)[:3])
+            raise StartupError(
+                f"the checkpoint in {self._folder} has tensors that its config does not explain: {names}"
+            )
+
+
+class DummyCheckpoint(Checkpoint):
+    """Normal(0, 0.02) weights and unit norms, the same on every device and for every shard.
+
+    Devices' generators differ, so the values are drawn once on the host, and each tensor repeats them from its own offset.
+    """
+
+    _PERIOD = 1_048_583  # a prime, so that no two rows are alike
+
+    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+        values = np.random.RandomState(DUMMY_SEED).normal(0, 0.02, self._PERIOD)  # NumPy never changes this stream
+        self._values = torch.from_numpy(values).float().to(device, dtype)
+        self._config = config
+        self._unread = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name == "lm_head.weight" and not self._config.tied_embeddings
+
+    def read(self, name: str, shape: tuple[int, ...], part: Part = (slice(None),)) -> torch.Tensor:
+        if name.endswith("norm.weight"):
+            return torch.full(shape, 1 - self._config.norm_offset)[part]
+        size, offset = math.prod(shape), zlib.crc32(name.encode()) % self._PERIOD
+        return self._values.repeat((offset + size) // self._PERIOD + 1)[offset : offset + size].view(shape)[part]

@@ -1,0 +1,71 @@
+"""Finds a model's folder, downloading it from the Hugging Face hub if need be."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from kvrelay.shared.errors import StartupError
+
+_INDEX = "model.safetensors.index.json"
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer*.model", "merges.txt", "vocab.txt"]
+# Not `*.safetensors`: Mistral's repositories hold a second copy of the weights, `consolidated.safetensors`.
+_WEIGHT_FILES = ["model*.safetensors"]
+_OTHER_FORMATS = ["original/*", "onnx/*", "openvino/*", "runs/*"]
+
+
+def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
+    """The folder of `model`, a path or a hub id. Weights are downloaded only if `weights` is set."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise StartupError(f"model {model!r} is a file; give the folder that holds config.json and the safetensors")
+    if model.startswith((".", "/", "~")):
+        raise StartupError(f"model folder {model!r} does not exist")
+
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
+    try:
+        # This falls back on the local cache when the hub cannot be reached.
+        folder = huggingface_hub.snapshot_download(
+            model, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+        )
+    except errors.GatedRepoError as error:
+        raise StartupError(f"model {model!r} is gated: accept its licence on the hub and set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"model {model!r} has no revision {revision!r}") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"model {model!r} is neither a folder nor a model on the Hugging Face hub (a private one needs HF_TOKEN)"
+        ) from error
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        raise StartupError(f"model {model!r} is not a folder, and could not be downloaded: {error}") from error
+    return Path(folder)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The checkpoint's safetensors files, in a fixed order."""
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    if (folder / _INDEX).is_file():
+        files = [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
+        if missing := [file.name for file in files if not file.is_file()]:
+            raise StartupError(f"{folder} lacks weight files that {_INDEX} lists: {', '.join(missing)}")
+        return files
+    if files := sorted(folder.glob("model*.safetensors")):
+        return files
+    if any(file.suffix in (".bin", ".pt", ".pth", ".ckpt") for file in folder.iterdir()):
+        raise StartupError(f"{folder} has only pickle-format weights, which can run code; convert them to safetensors")
+    raise StartupError(f"{folder} has no model.safetensors; other formats (pickle, GGUF) are not supported")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return content
