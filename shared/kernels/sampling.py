@@ -1,0 +1,126 @@
+"""Drawing tokens from logits by Gumbel-max: the records that the kernels read, and their numpy twin.
+
+A draw picks the token with the highest `logit + temperature * noise`. That samples softmax(logits / temperature)
+without a division, and is greedy at temperature 0. The noise is a hash of the draw's key and the token's id.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+DRAW = np.dtype(
+    [
+        ("key", "u8"),  # of the noise
+        ("temperature", "f4"),
+        ("top_k", "i4"),  # 0 is off
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("row", "i4"),  # of last_tokens
+        ("count", "i4"),  # in a sequence's first draw, how many draws it has; 0 in its others
+        ("draft", "i4"),  # the token that the next draw presumes this one gives, or NO_DRAFT
+        ("edited", "i4"),  # whether the draw has an Edit; this and `floor` are the kernels' to fill in
+        ("floor", "f4"),  # the least logit that passes top-k, top-p and min-p
+        ("padding", "i4"),
+    ]
+)
+"""One record for each row of logits."""
+
+NO_DRAFT = -2
+FAILED = -1
+"""Stands for the token of a draw whose logits hold NaN or +inf, or nothing finite."""
+
+HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
+NOISE_RANGE = 26.0  # noise lies between -2.9 and 22.9
+SCRATCH_ROWS = 128  # on CUDA, work that needs a copy of the logits takes this many rows at a time
+
+
+class Edit(NamedTuple):
+    """What to change in a row of logits before its draw."""
+
+    # [n, 3]: a token id, each at most once; its repetition penalty; and an offset, added after the penalty.
+    adjustments: NDArray[np.float32] | None
+    allowed: NDArray[np.uint32] | None  # a bit for each token, lowest first
+
+
+def uses_filters(draws: NDArray[np.void]) -> NDArray[np.bool_]:
+    return (draws["top_k"] > 0) | (draws["top_p"] < 1) | (draws["min_p"] > 0)
+
+
+def gumbel_noise(key: int, token_ids: NDArray[np.uint32]) -> NDArray[np.float32]:
+    first, second, third = map(np.uint32, HASH_MULTIPLIERS)
+    bits = token_ids * first + np.uint32(key & 0xFFFFFFFF)
+    bits = (bits ^ (bits >> 16)) * second + np.uint32(key >> 32)
+    bits = (bits ^ (bits >> 15)) * third
+    # Winners come from uniforms near 0, where a float32 keeps all 32 bits. Near 1 it would keep only 24.
+    uniform = np.minimum(bits.astype(np.float32) * np.float32(2**-32) + np.float32(2**-33), np.float32(1 - 2**-24))
+    return -np.log(-np.log1p(-uniform))
+
+
+def apply_edit(logits: NDArray[np.float32], edit: Edit) -> NDArray[np.float32]:
+    logits = logits.copy()
+    if edit.allowed is not None:
+        allowed = np.unpackbits(edit.allowed.view(np.uint8), count=len(logits), bitorder="little").view(np.bool_)
+        logits = np.where(allowed | np.isnan(logits), logits, np.float32(-np.inf))
+    if edit.adjustments is not None:
+        ids, penalties, offsets = edit.adjustments.T
+        ids = ids.astype(np.intp)
+        old = logits[ids]
+        with np.errstate(over="ignore", invalid="ignore"):
+            logits[ids] = np.where(old > 0, old / penalties, old * penalties) + offsets
+    return logits
+
+
+def filter_floor(logits: NDArray[np.float32], temperature: float, top_k: int, top_p: float, min_p: float) -> float:
+    """The least logit that passes top-k, then top-p, then min-p. Tokens with equal logits pass or fail together."""
+    best = float(logits.max())
+    floor = float(np.partition(logits, -top_k)[-top_k]) if top_k else -math.inf
+    if top_p < 1:
+        kept = logits[logits >= floor] if top_k else logits
+        total = np.exp((kept - best) / temperature).sum(dtype=np.float64)
+        # Tokens below this weigh less than 1 - top_p all together, so they need no sorting.
+        negligible = best + temperature * math.log((1 - top_p) / len(logits))
+        kept = np.sort(kept[kept >= negligible])[::-1]
+        mass = np.exp((kept - best) / temperature).cumsum(dtype=np.float64)
+        floor = float(kept[min(int(mass.searchsorted(top_p * total)), len(kept) - 1)])
+    return max(floor, best + temperature * math.log(min_p)) if min_p > 0 else floor
+
+
+def draw_tokens(logits: Tensor, draws: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
+    """Returns the token of each row of `logits` [N, vocab] as int32, or FAILED. `edits` is keyed by row.
+
+    Each sequence's last token, that of its first draw to differ from its draft, also goes to `last_tokens`.
+    """
+    tokens = []
+    for index, draw in enumerate(draws):
+        row = logits[index].float().numpy()
+        tokens.append(_draw_token(apply_edit(row, edits[index]) if index in edits else row, draw))
+    for first in np.flatnonzero(draws["count"]):
+        last = first
+        while tokens[last] == draws["draft"][last]:
+            last += 1
+        last_tokens.numpy()[draws["row"][first]] = max(tokens[last], 0)
+    return torch.tensor(tokens, dtype=torch.int32)
+
+
+def _draw_token(logits: NDArray[np.float32], draw: np.void) -> int:
+    key, temperature, top_k, top_p, min_p, *_ = draw.item()
+    likeliest = int(logits.argmax())  # a NaN, if there is one
+    best = float(logits[likeliest])
+    if not math.isfinite(best):
+        return FAILED
+    if temperature == 0:
+        return likeliest
+    floor = max(filter_floor(logits, temperature, top_k, top_p, min_p), best - temperature * NOISE_RANGE)
+    ids = np.flatnonzero(logits >= floor)
+    return int(ids[(logits[ids] + temperature * gumbel_noise(key, ids.astype(np.uint32))).argmax()])
+
+
+def to_device(parts: list[NDArray[np.int32]], device: torch.device) -> Tensor:
+    """Joins flat arrays on the device, without waiting. torch keeps the pinned buffer until the copy has run."""
+    staged = torch.empty(sum(map(len, parts)), dtype=torch.int32, pin_memory=device.type == "cuda")
+    np.concatenate(parts, out=staged.numpy())
+    return staged.to(device, non_blocking=True)
