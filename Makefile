@@ -1,13 +1,66 @@
-PYTHON ?= python3
+PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 python3.11,$(shell \
+	$(name) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $(name))))
 BIN := .venv/bin
 PROTOC := .tools/protoc/bin/python
+STUBS ?= .
+# Stamps: what serving needs, and that with the test and lint tools.
+RUNTIME := .venv/.runtime
+DEV := .venv/.dev
 
-.PHONY: protos
+.PHONY: help install run test test-gpu lint protos check-protos docs constraints bench bench-gpu chaos
+
+help: ## List these targets. ARGS="…" passes flags to the command behind one.
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "  make %-13s %s\n", $$1, $$2 }'
+
+install: $(DEV) ## Build .venv, with the test and lint tools.
+
+run: $(RUNTIME) ## Start all services, stream one answer, and serve until Ctrl-C.
+	@exec $(BIN)/kvrelay up --demo $(ARGS)
+
+# A file's tests stay in one process, so that they share its models and servers.
+test: $(DEV) ## Run the tests.
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-gpu: $(DEV) ## Run the tests that need a CUDA device.
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: $(DEV) ## Check style, formatting and types.
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+protos: .tools/protoc/.ready ## Regenerate kvrelay/v1 from protos/.
+	$(PROTOC) -m grpc_tools.protoc -I protos --python_out=$(STUBS) --pyi_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		protos/kvrelay/v1/*.proto
+
+check-protos: ## Lint protos/ with buf, and fail if kvrelay/v1 is stale.
+	cd protos && buf lint
+	rm -rf .tools/stubs && mkdir -p .tools/stubs
+	$(MAKE) protos STUBS=.tools/stubs
+	diff -r -x __init__.py -x __pycache__ kvrelay/v1 .tools/stubs/kvrelay/v1
+
+docs: $(RUNTIME) ## Regenerate the tables of docs/configuration.md.
+	$(BIN)/python -m tools.settings_tables
+
+constraints: $(DEV) ## Rewrite constraints.txt from what .venv holds.
+	sed -n '/^#/p' constraints.txt > .venv/constraints.txt
+	$(BIN)/pip freeze --exclude-editable | grep -Eiv '^(triton|nvidia|cuda)' | sed 's/+.*//' >> .venv/constraints.txt
+	mv .venv/constraints.txt constraints.txt
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "kvrelay needs Python 3.11 or later. Name one with PYTHON=…" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+$(RUNTIME): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e .
+	@touch $@
+
+$(DEV): pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	@touch $@ $(RUNTIME)
 
 # Generated stubs refuse a runtime older than their generator, so the generator is pinned at our lower bound.
-$(PROTOC):
+.tools/protoc/.ready:
 	$(PYTHON) -m venv .tools/protoc
-	$@ -m pip install -q grpcio-tools==1.71.0
-
-protos: $(PROTOC)
-	$(PROTOC) -m grpc_tools.protoc -I protos --python_out=. --pyi_out=. --grpc_python_out=. protos/kvrelay/v1/*.proto
+	$(PROTOC) -m pip install -q grpcio-tools==1.71.0
+	@touch $@
