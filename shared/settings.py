@@ -138,7 +138,10 @@ class Option:
             if self.choices and text not in self.choices:
                 raise ValueError("expected one of " + ", ".join(self.choices))
             if self.is_list:
-                return tuple(parse(item.strip()) for item in re.split(r"[,\n]", text) if item.strip())
+                items = tuple(parse(item.strip()) for item in re.split(r"[,\n]", text) if item.strip())
+                if self.secret and not items:  # as from `--api-key "$UNSET"`, which must not leave the door open
+                    raise ValueError("expected at least one value")
+                return items
             return parse(text)
         except ValueError as error:
             raise StartupError(f"{origin}: {error}" + ("" if self.secret else f", got {text!r}")) from None
@@ -182,7 +185,7 @@ def _given(option: Option, flags: argparse.Namespace, environ: Mapping[str, str]
     """The text given for `option`, and where it was given."""
     if (value := getattr(flags, option.name)) is not None:
         return (",".join(value) if isinstance(value, list) else str(value)), option.flag
-    if option.secret and (path := getattr(flags, option.name + "_file")):
+    if option.secret and (path := getattr(flags, option.name + "_file")) is not None:
         return _read_secret(path, option.flag + "-file")
     if not option.positional and (text := environ.get(option.variable)):
         return text, option.variable

@@ -1,0 +1,154 @@
+import asyncio
+import contextlib
+import socket
+import ssl
+
+import aiohttp
+import grpc
+import pytest
+import trustme
+from aiohttp import web
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.rpc.channel import Dialer, channel_credentials
+from kvrelay.shared.rpc.server import Server
+from kvrelay.shared.rpc.settings import ServerSettings, TlsSettings
+from kvrelay.v1 import worker_pb2, worker_pb2_grpc
+from tests.support.programs import free_port
+
+OK, UNAUTHENTICATED, UNAVAILABLE = grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNAVAILABLE
+
+
+class Worker(worker_pb2_grpc.WorkerServiceServicer):
+    async def FlushDevice(self, request, context):
+        return worker_pb2.FlushDeviceResponse()
+
+    async def Watch(self, request, context):
+        yield worker_pb2.WatchResponse()
+
+
+def on_free_ports(**values):
+    return ServerSettings(**{"port": free_port(), "http_port": free_port()} | values)
+
+
+@contextlib.asynccontextmanager
+async def serving(settings, **options):
+    server = Server(settings, **options)
+    server.add_service("WorkerService", worker_pb2_grpc.add_WorkerServiceServicer_to_server, Worker())
+    async with server.listening():
+        yield server
+
+
+async def call(settings, dialer, server_name=None):
+    """The status that both a unary and a streaming call end with."""
+    async with dialer.aio_channel(f"127.0.0.1:{settings.port}", server_name) as channel:
+        stub = worker_pb2_grpc.WorkerServiceStub(channel)
+        unary = stub.FlushDevice(worker_pb2.FlushDeviceRequest(), metadata=dialer.metadata, timeout=30)
+        stream = stub.Watch(worker_pb2.WatchRequest(), metadata=dialer.metadata, timeout=30)
+        with contextlib.suppress(grpc.RpcError):
+            [_ async for _ in stream]
+        (code,) = {await unary.code(), await stream.code()}
+        return code
+
+
+async def get(url, **options):
+    async with aiohttp.ClientSession() as session, session.get(url, **options) as response:
+        return response.status
+
+
+@pytest.fixture
+def certify(tmp_path):
+    """Makes TLS settings for 127.0.0.1 and `worker`, trusting one authority and signed by it or by a stranger."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+
+    def certify(name, issuer=authority):
+        certificate = issuer.issue_cert("127.0.0.1", "worker")
+        certificate.cert_chain_pems[0].write_to_path(cert := tmp_path / f"{name}.pem")
+        certificate.private_key_pem.write_to_path(key := tmp_path / f"{name}.key")
+        return {"tls_cert": str(cert), "tls_key": str(key), "tls_ca": str(tmp_path / "ca.pem")}
+
+    return certify
+
+
+def tls_dialer(**values):
+    return Dialer(channel_credentials(TlsSettings(**values)))
+
+
+async def test_the_secret_guards_all_but_health_and_metrics():
+    settings = on_free_ports(service_secret="right")
+    async with serving(settings), Dialer().aio_channel(f"127.0.0.1:{settings.port}") as channel:
+        assert await call(settings, Dialer.from_settings(settings)) == OK
+        assert await call(settings, Dialer()) == UNAUTHENTICATED
+        assert await call(settings, Dialer.from_settings(ServerSettings(service_secret="wrong"))) == UNAUTHENTICATED
+        assert (await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())).status
+        assert await get(f"http://127.0.0.1:{settings.http_port}/metrics") == 200
+
+
+async def test_both_health_checks_follow_readiness_and_stopping():
+    settings, statuses = on_free_ports(), health_pb2.HealthCheckResponse
+    url = f"http://127.0.0.1:{settings.http_port}/health"
+    async with serving(settings) as server, Dialer().aio_channel(f"127.0.0.1:{settings.port}") as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=30)
+        assert ((await watch.read()).status, await get(url)) == (statuses.NOT_SERVING, 503)
+        server.is_ready = lambda: True
+        assert ((await watch.read()).status, await get(url)) == (statuses.SERVING, 200)
+        server.stopping.set()
+        assert ((await watch.read()).status, await get(url)) == (statuses.NOT_SERVING, 503)
+
+
+async def test_tls(certify):
+    settings = on_free_ports(**certify("server"))
+    trusting = tls_dialer(tls_ca=settings.tls_ca)
+    async with serving(settings):
+        assert await call(settings, trusting) == OK
+        assert await call(settings, trusting, "worker") == OK
+        assert await call(settings, trusting, "another-name") == UNAVAILABLE
+        assert await call(settings, tls_dialer()) == UNAVAILABLE
+        assert await call(settings, Dialer()) == UNAVAILABLE
+        assert await get(f"http://127.0.0.1:{settings.http_port}/metrics") == 200
+
+
+async def test_mutual_tls_on_both_ports(certify):
+    settings = on_free_ports(**certify("server"), tls_client_auth=True)
+    client = certify("client")
+    url = f"https://127.0.0.1:{settings.http_port}/metrics"
+    async with serving(settings, http=web.Application()):
+        assert await call(settings, tls_dialer(**client)) == OK
+        assert await call(settings, tls_dialer(tls_ca=settings.tls_ca)) == UNAVAILABLE
+        assert await call(settings, tls_dialer(**certify("stranger", trustme.CA()))) == UNAVAILABLE
+        context = ssl.create_default_context(cafile=settings.tls_ca)
+        with pytest.raises(aiohttp.ClientError):
+            await get(url, ssl=context)
+        context.load_cert_chain(client["tls_cert"], client["tls_key"])
+        assert await get(url, ssl=context) == 200
+
+
+async def test_tls_files_that_cannot_work_are_refused_at_start(certify):
+    good = certify("server")
+    with pytest.raises(StartupError, match="--tls-key"):
+        Server(on_free_ports(**good | {"tls_key": certify("other")["tls_key"]}))
+    with pytest.raises(StartupError, match="together"):
+        ServerSettings(tls_cert=good["tls_cert"])
+    with pytest.raises(StartupError, match="--tls-ca"):
+        ServerSettings(**good | {"tls_ca": None}, tls_client_auth=True)
+    with pytest.raises(StartupError, match=r"missing\.pem"):
+        Dialer.from_settings(ServerSettings(tls_ca="missing.pem"))
+
+
+@pytest.mark.parametrize(("field", "flag"), [("port", "--port"), ("http_port", "--http-port")])
+async def test_a_taken_port_is_named(field, flag):
+    first = on_free_ports()
+    port = getattr(first, field)
+    async with serving(first):
+        with pytest.raises(StartupError, match=f"{port}: address already in use.* {flag}$"):
+            Server(on_free_ports(**{field: port}))
+
+
+async def test_a_port_taken_while_loading_is_not_shared():
+    settings = on_free_ports()
+    server = Server(settings)
+    with socket.create_server(("127.0.0.1", settings.port), reuse_port=True), pytest.raises(StartupError, match="use"):
+        async with server.listening():
+            await asyncio.sleep(0)
