@@ -33,8 +33,7 @@ NO_DRAFT = -2
 FAILED = -1
 """Stands for the token of a draw whose logits hold NaN or +inf, or nothing finite."""
 
-HASH_MULTIPLIERS = (0x9E3779B1, 0x7FEB352D, 0x846CA68B)
-NOISE_RANGE = 26.0  # noise lies between -2.9 and 22.9
+HASH_MULTIPLIERS = (0x9E3779B1, 0xED5AD4BB, 0xAC4C1B51, 0x31848BAB)
 SCRATCH_ROWS = 128  # on CUDA, work that needs a copy of the logits takes this many rows at a time
 
 
@@ -50,11 +49,22 @@ def uses_filters(draws: NDArray[np.void]) -> NDArray[np.bool_]:
     return (draws["top_k"] > 0) | (draws["top_p"] < 1) | (draws["min_p"] > 0)
 
 
-def gumbel_noise(key: int, token_ids: NDArray[np.uint32]) -> NDArray[np.float32]:
-    first, second, third = map(np.uint32, HASH_MULTIPLIERS)
-    bits = token_ids * first + np.uint32(key & 0xFFFFFFFF)
-    bits = (bits ^ (bits >> 16)) * second + np.uint32(key >> 32)
-    bits = (bits ^ (bits >> 15)) * third
+def random_bits(key: int, token_ids: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    """Three rounds of shift and multiply. With two, a few million draws show a bias between neighbouring ids."""
+    bits = token_ids * np.uint32(HASH_MULTIPLIERS[0])
+    bits += np.uint32(key & 0xFFFFFFFF)
+    bits ^= bits >> 17
+    bits *= np.uint32(HASH_MULTIPLIERS[1])
+    bits += np.uint32(key >> 32)
+    bits ^= bits >> 11
+    bits *= np.uint32(HASH_MULTIPLIERS[2])
+    bits ^= bits >> 15
+    bits *= np.uint32(HASH_MULTIPLIERS[3])
+    return bits
+
+
+def gumbel_noise(bits: NDArray[np.uint32]) -> NDArray[np.float32]:
+    """Falls from 22.9 to -2.8 as the bits rise."""
     # Winners come from uniforms near 0, where a float32 keeps all 32 bits. Near 1 it would keep only 24.
     uniform = np.minimum(bits.astype(np.float32) * np.float32(2**-32) + np.float32(2**-33), np.float32(1 - 2**-24))
     return -np.log(-np.log1p(-uniform))
@@ -114,9 +124,16 @@ def _draw_token(logits: NDArray[np.float32], draw: np.void) -> int:
         return FAILED
     if temperature == 0:
         return likeliest
-    floor = max(filter_floor(logits, temperature, top_k, top_p, min_p), best - temperature * NOISE_RANGE)
-    ids = np.flatnonzero(logits >= floor)
-    return int(ids[(logits[ids] + temperature * gumbel_noise(key, ids.astype(np.uint32))).argmax()])
+    floor = filter_floor(logits, temperature, top_k, top_p, min_p)
+    if floor > -math.inf:
+        ids = np.flatnonzero(logits >= floor)
+        bits = random_bits(key, ids.astype(np.uint32))
+    else:
+        bits = random_bits(key, np.arange(len(logits), dtype=np.uint32))
+        # Skip the logarithms for tokens that cannot beat the likeliest: from 2**26 up, the noise is under 4.2.
+        ids = np.flatnonzero((bits < 2**26) | (logits >= best - temperature * (4.2 + 2.9)))
+        bits = bits[ids]
+    return int(ids[(logits[ids] + temperature * gumbel_noise(bits)).argmax()])
 
 
 def to_device(parts: list[NDArray[np.int32]], device: torch.device) -> Tensor:

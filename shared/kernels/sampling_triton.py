@@ -16,10 +16,10 @@ FILTER_LANES = 4096
 # The kernels see a DRAW record as 32-bit words.
 WORDS = tl.constexpr(DRAW.itemsize // 4)
 KEY, TEMPERATURE, TOP_K, TOP_P, MIN_P, ROW, COUNT, DRAFT, EDITED, FLOOR = (
-    tl.constexpr((DRAW.fields or {})[name][1] // 4)
+    tl.constexpr(DRAW.fields[name][1] // 4)  # type: ignore[index]
     for name in ("key", "temperature", "top_k", "top_p", "min_p", "row", "count", "draft", "edited", "floor")
 )
-HASH_1, HASH_2, HASH_3 = map(tl.constexpr, sampling.HASH_MULTIPLIERS)
+HASH_1, HASH_2, HASH_3, HASH_4 = map(tl.constexpr, sampling.HASH_MULTIPLIERS)
 FAILED = tl.constexpr(sampling.FAILED)
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3e38)
@@ -266,8 +266,9 @@ def _draw_block(row: tl.tensor, record: tl.tensor, winner: tl.tensor, VOCAB: tl.
 @triton.jit
 def _gumbel_noise(key_low: tl.tensor, key_high: tl.tensor, ids: tl.tensor) -> tl.tensor:
     bits = ids.to(tl.uint32) * HASH_1 + key_low.to(tl.uint32)
-    bits = (bits ^ (bits >> 16)) * HASH_2 + key_high.to(tl.uint32)
-    bits = (bits ^ (bits >> 15)) * HASH_3
+    bits = (bits ^ (bits >> 17)) * HASH_2 + key_high.to(tl.uint32)
+    bits = (bits ^ (bits >> 11)) * HASH_3
+    bits = (bits ^ (bits >> 15)) * HASH_4
     u = tl.minimum(bits.to(tl.float32) * 2.0**-32 + 2.0**-33, 1 - 2.0**-24)
     # -log(1 - u). For small u, where the winners are, its series is exact and the fast logarithm is not.
     exponential = tl.where(u < 2.0**-4, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4)))), -LN_2 * _fast_log2(1 - u))

@@ -13,20 +13,28 @@ def test_the_tail_of_a_large_vocabulary_gets_its_share():
     logits[0] = np.log(vocab - 1)
     ids = np.arange(vocab, dtype=np.uint32)
     keys = np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64).tolist()
-    winners = np.array([(logits + sampling.gumbel_noise(key, ids)).argmax() for key in keys])
+    winners = np.array([(logits + sampling.gumbel_noise(sampling.random_bits(key, ids))).argmax() for key in keys])
     tail = winners[winners > 0]
     assert abs(len(tail) - count / 2) < 4 * np.sqrt(count / 4)
     assert len(set(tail)) >= len(tail) - 3
     assert np.histogram(tail, bins=4, range=(0, vocab))[0].min() > len(tail) / 7
 
 
-def test_noise_is_bounded_even_where_the_hash_is_extreme():
-    zero = np.zeros(1, np.uint32)
-    all_ones = -pow(sampling.HASH_MULTIPLIERS[2], -1, 2**32) % 2**32
-    all_ones ^= (all_ones >> 15) ^ (all_ones >> 30)
-    highest, lowest = sampling.gumbel_noise(0, zero)[0], sampling.gumbel_noise(all_ones << 32, zero)[0]
-    assert highest > 22 and lowest < -2.8
-    assert highest - lowest < sampling.NOISE_RANGE
+def test_noise_is_finite_for_any_bits():
+    noise = sampling.gumbel_noise(np.array([0, 2**26, 2**32 - 1], np.uint32))
+    assert noise.tolist() == pytest.approx([22.87, 4.15, -2.81], abs=0.01)
+
+
+def test_the_twin_skips_no_token_that_could_win():
+    logits = np.zeros(20_000, np.float32)
+    logits[0] = 8
+    draws = np.zeros(100, sampling.DRAW)
+    draws["key"] = np.random.default_rng(0).integers(2**64, size=len(draws), dtype=np.uint64)
+    draws["temperature"] = draws["top_p"] = 1
+    ids = np.arange(len(logits), dtype=np.uint32)
+    noise = np.stack([sampling.gumbel_noise(sampling.random_bits(key, ids)) for key in draws["key"].tolist()])
+    tokens = sampling.draw_tokens(torch.from_numpy(logits).expand(len(draws), -1), draws, {}, torch.empty(0))
+    assert tokens.tolist() == (logits + noise).argmax(1).tolist()
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes masked lanes too
