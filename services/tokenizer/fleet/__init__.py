@@ -1,0 +1,8 @@
+"""The front door's view of the workers: who is there, who gets a request, and what happens when one is lost."""
+
+from kvrelay.services.tokenizer.fleet.fleet import Fleet, WarmResult
+from kvrelay.services.tokenizer.fleet.generation import Generation, Trail
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.fleet.worker import State, Worker
+
+__all__ = ["Fleet", "FleetSettings", "Generation", "State", "Trail", "WarmResult", "Worker"]

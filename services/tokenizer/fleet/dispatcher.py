@@ -1,0 +1,66 @@
+"""Puts sequences on workers: one Link to each decode worker, and one Handoff for each prompt that needs prefill."""
+
+from kvrelay.services.tokenizer.fleet.handoff import Handoff
+from kvrelay.services.tokenizer.fleet.link import Link
+from kvrelay.services.tokenizer.fleet.metrics import FleetMetrics
+from kvrelay.services.tokenizer.fleet.roster import Identity, Roster
+from kvrelay.services.tokenizer.fleet.router import Route, Router
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.fleet.worker import Worker
+from kvrelay.shared.cache.keys import reusable_pages
+from kvrelay.shared.request import Request
+
+
+class Dispatcher:
+    def __init__(self, settings: FleetSettings, roster: Roster, metrics: FleetMetrics) -> None:
+        self.settings = settings
+        self.roster = roster
+        self.metrics = metrics
+        self.router = Router(settings)
+        self.handoffs: set[Handoff] = set()
+        self._makers: dict[bytes, Handoff] = {}  # of pages that an index lists already, but that do not exist yet
+        self._links: set[Link] = set()
+
+    def link_to(self, worker: Worker) -> Link:
+        for link in self._links:
+            if link.worker is worker and link.is_open:
+                return link
+        link = Link(worker)
+        self._links.add(link)
+        link.task.add_done_callback(lambda _: self._links.discard(link))
+        return link
+
+    def start_prefill(self, request: Request, keys: list[bytes], decode: Worker, identity: Identity) -> Handoff | None:
+        """The hand-off that `request` should wait for on `decode`, or None if `decode` should compute it."""
+        page_size, num_tokens = identity.page_size, len(request.prompt.token_ids)
+        keys = keys[: reusable_pages(num_tokens, page_size)]
+        listed = keys[: decode.index.match(keys)]
+        cached = next((count for count, key in enumerate(listed) if key in self._makers), len(listed))
+        is_long = cached < len(keys) and num_tokens - cached * page_size >= self.settings.prefill_threshold
+        route, worker = Route.SHORT, None
+        if is_long and request.sampling.prompt_logprobs is None:
+            workers = [worker for worker in self.roster.usable("prefill") if worker.fits(num_tokens)]
+            route, worker = self.router.choose_prefill(workers, decode, keys, page_size)
+        self.metrics.routes[route].inc()
+        if worker is None:
+            return None
+        durable = worker.load.store_id != decode.load.store_id
+        twin = self._makers.get(keys[-1])
+        if twin and (twin.worker, len(twin.keys), twin.durable) == (worker, len(keys), durable):
+            return twin
+        handoff = Handoff(worker, request, keys, page_size, durable=durable, on_end=self._forget)
+        self.handoffs.add(handoff)
+        for key in keys[cached:]:
+            self._makers.setdefault(key, handoff)
+        return handoff
+
+    def close(self) -> None:
+        for link in self._links:
+            link.task.cancel()
+
+    def _forget(self, handoff: Handoff, result: str) -> None:
+        self.handoffs.remove(handoff)
+        self.metrics.handoffs[result].inc()
+        for key in handoff.keys:
+            if self._makers.get(key) is handoff:
+                del self._makers[key]

@@ -1,0 +1,41 @@
+"""What the fleet exports."""
+
+from collections.abc import Iterable, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from kvrelay.services.tokenizer.fleet.roster import Roster
+from kvrelay.services.tokenizer.fleet.router import Route
+from kvrelay.services.tokenizer.fleet.worker import State
+from kvrelay.shared.metrics import Reader, queue_depths
+
+
+class FleetMetrics:
+    def __init__(self, registry: CollectorRegistry, roster: Roster, queues: Mapping[str, Reader]) -> None:
+        def counters(name: str, help: str, label: str, values: Iterable[str]) -> dict[str, Counter]:
+            family = Counter(name, help, [label], registry=registry)
+            return {value: family.labels(value) for value in values}
+
+        def census(role: str, state: State) -> Reader:
+            return lambda: sum(worker.state is state for worker in roster.workers(role))
+
+        self.routes = counters(
+            "kvrelay_routes_total", "Prompts sent through prefill, and the others by why not.", "route", Route
+        )
+        self.handoffs = counters(
+            "kvrelay_handoffs_total",
+            "Prefill calls, by how they ended.",
+            "result",
+            ("complete", "partial", "cancelled"),
+        )
+        self.failovers = counters(
+            "kvrelay_failovers_total",
+            "Sequences that had to leave a decode worker, by what was wrong with it.",
+            "reason",
+            ("lost", "draining", "full"),
+        )
+        workers = Gauge("kvrelay_workers", "Workers that this front door knows.", ["role", "state"], registry=registry)
+        for role in ("prefill", "decode"):
+            for state in State:
+                workers.labels(role, state).set_function(census(role, state))
+        queue_depths(registry, queues)

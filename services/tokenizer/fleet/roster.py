@@ -1,0 +1,182 @@
+"""Which workers there are: found through DNS, checked as they join, and dropped when they have gone."""
+
+import asyncio
+import socket
+from collections import Counter
+from typing import NamedTuple
+
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.fleet.worker import TICK_SECONDS, State, Worker
+from kvrelay.shared.cache.keys import chain_keys, key_space, root_key
+from kvrelay.shared.logs import Logger
+from kvrelay.shared.request import Prompt
+from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.v1 import worker_pb2
+
+log = Logger(__name__)
+
+RESOLVE_SECONDS = 2.0
+_RESOLVE_TIMEOUT_SECONDS = 5.0
+_STRAGGLER_SECONDS = 15.0  # how long a new front door with a decode worker waits for others that are loading
+_LOADING_PATIENCE = 5
+
+
+class Identity(NamedTuple):
+    """What workers must agree on to share pages and to go on with each other's streams."""
+
+    model_digest: bytes
+    dtype: str
+    kv_cache_dtype: str
+    page_size: int
+
+    @classmethod
+    def of(cls, info: worker_pb2.WorkerInfo) -> "Identity":
+        return cls(info.model_digest, info.dtype, info.kv_cache_dtype, info.page_size)
+
+    def page_keys(self, prompt: Prompt) -> list[bytes]:
+        return chain_keys(root_key(key_space(*self), prompt), prompt.token_ids, self.page_size)
+
+
+async def resolve(host: str, port: str) -> list[str]:
+    """HOST:PORT of each replica. Only one address family counts, or `localhost` would be two workers."""
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    ipv4 = {f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET}
+    return sorted(ipv4 or {f"[{entry[4][0]}]:{port}" for entry in found})
+
+
+class Roster:
+    def __init__(self, settings: FleetSettings, dialer: Dialer, vocab_size: int) -> None:
+        self.identity: Identity | None = None  # None until a decode worker has joined
+        self.max_sequence_tokens: int | None = None
+        self.is_settled = False  # every listed worker has been tried, and a decode worker has joined
+        self.outage_seconds = 0.0  # since a decode worker was last usable
+        self._settings = settings
+        self._dialer = dialer
+        self._vocab_size = vocab_size
+        self._names = list(dict.fromkeys(settings.worker_names()))
+        self._addresses: dict[tuple[str, str], list[str]] = {}  # by (role, name), as last resolved
+        self._workers: dict[tuple[str, str], Worker] = {}  # by (role, address)
+        self._settling_seconds = 0.0
+        self._resolvers: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        self._resolvers = [asyncio.create_task(self._follow(role, name)) for role, name in self._names]
+
+    async def close(self) -> None:
+        for resolver in self._resolvers:
+            resolver.cancel()
+        for worker in self.workers():
+            await worker.close()
+
+    def workers(self, role: str | None = None) -> list[Worker]:
+        return [worker for worker in self._workers.values() if role in (None, worker.role)]
+
+    def usable(self, role: str) -> list[Worker]:
+        return [worker for worker in self._workers.values() if worker.role == role and worker.is_usable]
+
+    @property
+    def patience_seconds(self) -> float:
+        """How long a request may wait for a decode worker."""
+        is_loading = any(worker.state is State.LOADING for worker in self.workers("decode"))
+        return self._settings.failover_timeout * (_LOADING_PATIENCE if is_loading else 1)
+
+    def explain_outage(self) -> str:
+        states = [
+            f"{worker.address} is {worker.state}" + (f" ({worker.reason})" if worker.state is State.REFUSED else "")
+            for worker in self.workers("decode")
+        ]
+        return "no decode worker can take the request: " + ("; ".join(states[:8]) or "--decode resolves to no address")
+
+    async def tick(self) -> None:
+        for key, worker in list(self._workers.items()):
+            worker.tick(self._settings.heartbeat_timeout, self._settings.prefill_timeout)
+            if not worker.listed and not worker.own_requests:
+                log.info("worker removed", role=worker.role, address=worker.address)
+                await self._workers.pop(key).close()
+                self._review()
+        self.outage_seconds = 0.0 if self.usable("decode") else self.outage_seconds + TICK_SECONDS
+        if not self.is_settled and self.usable("decode") and len(self._addresses) == len(self._names):
+            self._settling_seconds += TICK_SECONDS
+            states = {worker.state for worker in self.workers()}
+            awaits_straggler = State.LOADING in states and self._settling_seconds < _STRAGGLER_SECONDS
+            self.is_settled = State.CONNECTING not in states and not awaits_straggler
+
+    async def _follow(self, role: str, name: str) -> None:
+        host, _, port = name.rpartition(":")
+        host = host.strip("[]")
+        was_resolved = True
+        while True:
+            try:
+                addresses = await asyncio.wait_for(resolve(host, port), _RESOLVE_TIMEOUT_SECONDS)
+                was_resolved = True
+            except (OSError, UnicodeError) as error:
+                if was_resolved:
+                    log.warning("cannot resolve", role=role, name=name, error=str(error) or "timed out")
+                was_resolved = False
+                # A failing resolver must not cost us workers that still answer.
+                alive = {worker.address for worker in self.workers(role) if worker.state is not State.DOWN}
+                addresses = [address for address in self._addresses.get((role, name), ()) if address in alive]
+            self._addresses[role, name] = addresses
+            for address in addresses:
+                if (role, address) not in self._workers:
+                    self._workers[role, address] = Worker(role, address, host, self._dialer, self._join)
+            listed = self._listed()
+            for key, worker in self._workers.items():
+                worker.listed = key in listed
+            await asyncio.sleep(RESOLVE_SECONDS)
+
+    def _listed(self) -> dict[tuple[str, str], None]:
+        """(role, address) pairs, in the order of the flags."""
+        return {
+            (role, address): None for role, name in self._names for address in self._addresses.get((role, name), ())
+        }
+
+    def _join(self, newcomer: Worker) -> None:
+        """The decode workers set the fleet's identity: at the start by vote, and later only when none is left.
+
+        So all workers can be restarted on another model, but a refused one does not take over when the others die.
+        """
+        assert newcomer.info
+        peers = [worker for worker in self.workers("decode") if worker is not newcomer and worker.info]
+        if not self.is_settled:
+            self.identity = self._vote()
+        elif newcomer.role == "decode" and not self._misfit(newcomer):
+            if all(peer.refusal or peer.state in (State.DOWN, State.LOADING) for peer in peers):
+                self.identity = Identity.of(newcomer.info)
+        self._review()
+
+    def _vote(self) -> Identity | None:
+        """The decode worker's identity that most workers share. In a tie, that of the one listed first."""
+        voters = [worker for key in self._listed() if not self._misfit(worker := self._workers[key])]
+        votes = Counter(Identity.of(voter.info) for voter in voters if voter.info)
+        choices = [Identity.of(voter.info) for voter in voters if voter.info and voter.role == "decode"]
+        return max(choices, key=votes.__getitem__, default=None)
+
+    def _review(self) -> None:
+        for worker in self.workers():
+            worker.refuse(self._misfit(worker) or self._difference(worker))
+        decoders = [worker.info for worker in self.workers("decode") if worker.info and not worker.refusal]
+        self.max_sequence_tokens = min(
+            (info.max_sequence_tokens for info in decoders), default=self.max_sequence_tokens
+        )
+
+    def _misfit(self, worker: Worker) -> str:
+        """Why it could not serve this front door, whatever the other workers are."""
+        if worker.info and worker.info.role != worker.role:
+            return f"role is {worker.info.role}, but it is listed under --{worker.role}"
+        if worker.info and worker.info.vocab_size != self._vocab_size:
+            return f"vocab_size is {worker.info.vocab_size}, but the front door's --model has {self._vocab_size}"
+        return ""
+
+    def _difference(self, worker: Worker) -> str:
+        if not (worker.info and self.identity):
+            return ""
+        return "; ".join(
+            f"{field} is {_show(its)}, but the fleet's is {_show(ours)}"
+            for field, its, ours in zip(Identity._fields, Identity.of(worker.info), self.identity, strict=True)
+            if its != ours
+        )
+
+
+def _show(value: object) -> object:
+    return value.hex()[:12] if isinstance(value, bytes) else value

@@ -1,0 +1,67 @@
+"""Settings of the front door's routing and failover."""
+
+from dataclasses import dataclass
+
+from kvrelay.shared.engine.settings import store_setting
+from kvrelay.shared.rpc.settings import default_address
+from kvrelay.shared.settings import address, seconds, setting, within
+
+
+def _address_or_none(text: str) -> str:
+    return text if text == "none" else address(text)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetSettings:
+    prefill: tuple[str, ...] = setting(
+        (),
+        f"Prefill workers, or `none`. By default {default_address('prefill')}, unless --decode is given.",
+        parse=_address_or_none,
+        metavar="HOST:PORT[,...]",
+    )
+    decode: tuple[str, ...] = setting(
+        (),
+        f"Decode workers. A DNS name stands for all its addresses. By default {default_address('decode')}.",
+        parse=address,
+        metavar="HOST:PORT[,...]",
+    )
+    store: str = store_setting()
+    routing: str = setting(
+        "cache_aware",
+        "How a decode worker is chosen: by cached prefix and load together, or in turn.",
+        choices=("cache_aware", "round_robin"),
+    )
+    prefill_threshold: int = setting(
+        512, "A prompt with this many uncached tokens or more goes through a prefill worker.", parse=within(1)
+    )
+    max_prefill_backlog: int = setting(
+        65536, "A prefill worker that is this many tokens further behind than decode is skipped.", parse=within(0)
+    )
+    cross_store_handoff: str = setting(
+        "auto",
+        "Whether prefill hands over to a decode worker on another store, through their common backend. "
+        "`auto` does when the measured rates beat computing.",
+        choices=("auto", "always", "never"),
+    )
+    max_requests: int = setting(8192, "The most sequences in flight; more are refused.", parse=within(1))
+    max_unread_tokens: int = setting(
+        2048, "A sequence whose client is this many tokens behind is paused until it reads on.", parse=within(1)
+    )
+    max_retries: int = setting(3, "How many lost workers a request may outlive.", parse=within(0))
+    heartbeat_timeout: float = setting(
+        5.0, "Seconds of silence after which a worker counts as lost.", parse=within(1, kind=float)
+    )
+    prefill_timeout: float = setting(
+        30.0, "Seconds without any progress after which a prefill worker is given up on.", parse=within(1, kind=float)
+    )
+    failover_timeout: float = setting(
+        60.0,
+        "Seconds that requests wait when no decode worker is left; five times that while one is loading.",
+        parse=seconds,
+    )
+
+    def worker_names(self) -> list[tuple[str, str]]:
+        """(role, HOST:PORT) pairs, with the defaults applied."""
+        prefill = self.prefill or (() if self.decode else (default_address("prefill"),))
+        decode = self.decode or (default_address("decode"),)
+        return [("decode", name) for name in decode] + [("prefill", name) for name in prefill if name != "none"]
