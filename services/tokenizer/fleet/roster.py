@@ -93,6 +93,8 @@ class Roster:
             if not worker.listed and not worker.own_requests:
                 log.info("worker removed", role=worker.role, address=worker.address)
                 await self._workers.pop(key).close()
+                if all(peer.refusal or not peer.info for peer in self.workers("decode")):
+                    self.identity = self._vote() or self.identity  # DNS has replaced them all with another kind
                 self._review()
         self.outage_seconds = 0.0 if self.usable("decode") else self.outage_seconds + TICK_SECONDS
         if not self.is_settled and self.usable("decode") and len(self._addresses) == len(self._names):
@@ -138,11 +140,11 @@ class Roster:
         """
         assert newcomer.info
         peers = [worker for worker in self.workers("decode") if worker is not newcomer and worker.info]
+        is_alone = all(peer.refusal or peer.state in (State.DOWN, State.LOADING) for peer in peers)
         if not self.is_settled:
             self.identity = self._vote()
-        elif newcomer.role == "decode" and not self._misfit(newcomer):
-            if all(peer.refusal or peer.state in (State.DOWN, State.LOADING) for peer in peers):
-                self.identity = Identity.of(newcomer.info)
+        elif is_alone and newcomer.role == "decode" and not self._misfit(newcomer):
+            self.identity = Identity.of(newcomer.info)
         self._review()
 
     def _vote(self) -> Identity | None:
