@@ -28,6 +28,7 @@ COMMANDS = {
     "prefill": _command("Run one prefill worker.", "services.prefill", "PrefillSettings"),
     "decode": _command("Run one decode worker.", "services.decode", "DecodeSettings"),
     "cache-store": _command("Run the page store.", "services.cache_store", "StoreSettings"),
+    "bench": _command("Measure a server under a workload.", "bench", "BenchSettings"),
 }
 
 

@@ -1,0 +1,1 @@
+"""`kvrelay bench`: measures a server as its clients meet it."""

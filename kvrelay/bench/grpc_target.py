@@ -1,0 +1,62 @@
+"""Requests to kvrelay's gRPC front door."""
+
+import time
+
+import grpc
+
+from kvrelay.bench.settings import BenchSettings
+from kvrelay.bench.target import TIERS, Result, ServedModel, TargetError
+from kvrelay.bench.workloads import Request
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+class GrpcTarget:
+    def __init__(self, settings: BenchSettings) -> None:
+        dialer = settings.dialer()
+        self._metadata = dialer.metadata
+        self._channel = dialer.aio_channel(settings.address)
+        # The generated stub would serialize each request on the clock; this takes bytes.
+        self._generate = self._channel.unary_stream(
+            "/kvrelay.v1.InferenceService/Generate", response_deserializer=pb.GenerateResponse.FromString
+        )
+
+    async def describe(self) -> ServedModel:
+        stub = InferenceServiceStub(self._channel)
+        try:
+            info = await stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=self._metadata, timeout=30)
+        except grpc.aio.AioRpcError as error:
+            raise _failure(error) from None
+        return ServedModel(info.model, info.vocab_size, info.max_model_len, tuple(info.adapters))
+
+    def encode(self, request: Request) -> bytes:
+        sampling = pb.Sampling(
+            max_tokens=request.output_tokens, temperature=request.temperature, top_p=1, top_k=0, ignore_eos=True
+        )
+        message = pb.GenerateRequest(token_ids=request.prompt.tolist(), sampling=sampling, model=request.model)
+        return message.SerializeToString()
+
+    async def stream(self, payload: bytes, result: Result) -> tuple[int, int] | None:
+        call = self._generate(payload, metadata=self._metadata)
+        message = pb.GenerateResponse()
+        try:
+            async for message in call:
+                if count := len(message.token_ids):
+                    result.times.append(time.monotonic())
+                    result.counts.append(count)
+        except grpc.aio.AioRpcError as error:
+            raise _failure(error) from None
+        finally:
+            call.cancel()
+        if not message.HasField("usage"):
+            raise TargetError("the stream ended without its last message")
+        result.cached_tokens = message.usage.cached_tokens
+        result.sources = {tier: getattr(message.usage.sources, tier) for tier in TIERS}
+        return message.usage.prompt_tokens, message.usage.completion_tokens
+
+    async def aclose(self) -> None:
+        await self._channel.close()
+
+
+def _failure(error: grpc.aio.AioRpcError) -> TargetError:
+    return TargetError(f"{error.code().name}: {error.details()}")
