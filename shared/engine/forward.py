@@ -1,17 +1,20 @@
-"""Runs a step plan through the decoder."""
+"""Runs a step plan through the decoder, without ever waiting for the device."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.shared.engine.cuda_steps import CudaSteps
+from kvrelay.shared.engine.graphs import DECODE_TOKENS, MIXED_TOKENS
 from kvrelay.shared.engine.plan import StepPlan
 from kvrelay.shared.kernels import twins
-from kvrelay.shared.kernels.batch import Batch, Spans, ranges
+from kvrelay.shared.kernels.batch import Batch, Spans, integers, ranges
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.models.decoder import Decoder
 
 
 class Forward:
+    """Owns the page table, and `last_tokens`: what was last sampled for each of its rows."""
+
     def __init__(
         self,
         decoder: Decoder,
@@ -26,33 +29,50 @@ class Forward:
         self._decoder, self._kv = decoder, kv
         self.last_tokens = torch.zeros(max_rows, dtype=torch.int32, device=kv.device)
         self._page_table = torch.zeros(max_rows, -(-max_model_len // page_size), dtype=torch.int32, device=kv.device)
+        self._cuda = None
+        if decoder.ops is not twins:
+            max_tokens = max(max_batch_tokens, max_rows)
+            self._cuda = CudaSteps(decoder, kv, self._page_table, self.last_tokens, max_tokens, graphs and kv.is_cuda)
 
+    @torch.inference_mode()
     def warm_up(self) -> None:
-        pass
+        """Compiles and captures all that any step can need. Writes no page."""
+        if self._cuda:
+            self._cuda.warm_up()
 
     @torch.inference_mode()
     def run(self, plan: StepPlan) -> Tensor:
+        """The final hidden states that the plan asks for, in span order. They last until the next run."""
+        counts = integers(plan.counts)
+        spans = Spans(integers(plan.rows), integers(plan.starts), counts, counts.cumsum() - counts)
+        if self._cuda:
+            return self._cuda.run(plan, spans)
+
+        device = self._kv.device
         if plan.pages:
-            self._page_table[plan.page_rows, plan.page_indices] = torch.tensor(plan.pages, dtype=torch.int32)
+            self._page_table[plan.page_rows, plan.page_indices] = self._page_table.new_tensor(plan.pages)
         if not plan.rows:
             return self._decoder.embedding[:0]
-        counts = np.array(plan.counts)
-        spans = Spans(np.array(plan.rows), np.array(plan.starts), counts, counts.cumsum() - counts)
-        wanted = spans.tails(np.array(plan.num_outputs))
-        batch = Batch(
-            torch.tensor(plan.token_ids),
-            torch.from_numpy(ranges(spans.starts, counts)),
-            torch.from_numpy(spans.rows.repeat(counts)),
-            torch.from_numpy(ranges(wanted.offsets, wanted.counts)),
-            twins.Groups(spans),
-            twins.Groups(wanted),
-            self.last_tokens,
-            self._page_table,
-            self._kv,
+        wanted = spans.tails(integers(plan.num_outputs))
+        arrays = (
+            plan.token_ids,
+            ranges(spans.starts, counts),
+            spans.rows.repeat(counts),
+            ranges(wanted.offsets, wanted.counts),
         )
+        token_ids, positions, rows, outputs = (torch.as_tensor(array, device=device) for array in arrays)
+        queries = twins.Groups(spans), twins.Groups(wanted)
+        batch = Batch(token_ids, positions, rows, outputs, *queries, self.last_tokens, self._page_table, self._kv)
         return self._decoder.forward(batch)
 
 
 def activation_bytes(config: ModelConfig, dtype: torch.dtype, max_batch_tokens: int, max_rows: int) -> int:
-    per_token = 3 * config.intermediate_size + 5 * config.hidden_size + 4 * config.num_heads * config.head_dim
-    return 2 * dtype.itemsize * (max_batch_tokens * per_token + max_rows * config.vocab_size)
+    """An upper estimate of the memory that steps, graphs and `max_rows` logits take, besides weights and pool."""
+    attention = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
+    per_token = dtype.itemsize * (3 * config.intermediate_size + 4 * config.hidden_size + 3 * attention)
+    # Twice a step's peak, as the allocator keeps blocks of sizes that later steps cannot use. Graphs have their own.
+    steps = per_token * (2 * max(max_batch_tokens, max_rows) + 4 * MIXED_TOKENS[-1])
+    graph_results = dtype.itemsize * config.hidden_size * (sum(DECODE_TOKENS) + sum(MIXED_TOKENS))
+    # The driver's copy of a graph takes a few KiB for each of a layer's dozen kernels.
+    graph_nodes = (len(DECODE_TOKENS) + len(MIXED_TOKENS)) * config.num_layers * (128 << 10)
+    return steps + graph_results + graph_nodes + 2 * dtype.itemsize * max_rows * config.vocab_size

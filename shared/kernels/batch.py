@@ -20,8 +20,15 @@ class Spans(NamedTuple):
 
     def tails(self, counts: np.ndarray) -> "Spans":
         """The last `counts[i]` tokens of each span, without the spans that this leaves empty."""
-        kept, skipped = counts > 0, self.counts - counts
-        return Spans(self.rows[kept], (self.starts + skipped)[kept], counts[kept], (self.offsets + skipped)[kept])
+        skipped = self.counts - counts
+        return Spans(self.rows, self.starts + skipped, counts, self.offsets + skipped).where(counts > 0)
+
+    def where(self, kept: np.ndarray) -> "Spans":
+        return Spans(*(column[kept] for column in self))
+
+
+def integers(values: list[int]) -> np.ndarray:
+    return np.fromiter(values, np.int64, len(values))
 
 
 def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
@@ -38,7 +45,7 @@ class Batch:
     positions: torch.Tensor  # [tokens]
     rows: torch.Tensor  # [tokens]
     outputs: torch.Tensor | None  # which tokens' hidden states are wanted; None for all
-    # How attention covers all tokens, and how it covers the wanted ones: `twins.Groups` or `tiles.Tiles`.
+    # How attention covers all tokens, and how it covers the wanted ones: `twins.Groups`, or a list of `Tiles`.
     queries: Any
     output_queries: Any
     last_tokens: torch.Tensor  # [rows]

@@ -1,7 +1,7 @@
 """The decoder's operations in plain torch. They serve the CPU, and define what the Triton kernels must compute.
 
 A projection's result is "parts", [parts, tokens, width], whose sum is the product: a kernel that splits its inner
-dimension leaves the sum to the kernel that reads it next. Here there is always one part.
+dimension leaves the sum to the kernel that reads it next. Such parts are float32. Here there is always one part.
 """
 
 from collections.abc import Iterator
@@ -34,14 +34,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)[None]
 
 
-def gate(parts: Tensor, activation: str) -> Tensor:
+def gate(parts: Tensor, activation: str, dtype: torch.dtype) -> Tensor:
     """The activation of each row's first half, times its second half."""
-    gates, values = _total(parts).chunk(2, -1)
+    gates, values = _total(parts).to(dtype).chunk(2, -1)
     return (F.silu(gates) if activation == "silu" else F.gelu(gates, approximate="tanh")).mul_(values)
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return gate(linear(x, weight, bias), activation)
+    return gate(linear(x, weight, bias), activation, x.dtype)
 
 
 def add_norm(residual: Tensor, parts: Tensor | None, parts_norm: Tensor | None, weight: Tensor, eps: float) -> Tensor:
@@ -51,10 +51,10 @@ def add_norm(residual: Tensor, parts: Tensor | None, parts_norm: Tensor | None, 
     return _norm(residual, weight, eps)
 
 
-def rotate_and_store(parts: Tensor, rotation: Tensor, attention: Attention, batch: Batch) -> Tensor:
+def rotate_and_store(parts: Tensor, rotation: Tensor, attention: Attention, batch: Batch, dtype: torch.dtype) -> Tensor:
     """Norms and rotates Q and K, writes K and V to their pages, and returns Q: [tokens, heads, head size]."""
     _, kv_heads, _, _, page_size, head_dim = batch.kv.shape
-    qkv = _total(parts).unflatten(1, (-1, head_dim))
+    qkv = _total(parts).to(dtype).unflatten(1, (-1, head_dim))
     heads = qkv.shape[1] - 2 * kv_heads
     if attention.q_norm is not None and attention.k_norm is not None:
         for part, weight in ((qkv[:, :heads], attention.q_norm), (qkv[:, heads:-kv_heads], attention.k_norm)):

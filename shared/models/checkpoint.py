@@ -74,7 +74,7 @@ class Checkpoint:
 class DummyCheckpoint(Checkpoint):
     """Normal(0, 0.02) weights and unit norms, the same on every device and for every shard.
 
-    Devices' generators differ, so the values are drawn once on the host, and each tensor repeats them from its own offset.
+    Devices' generators differ, so values are drawn once on the host, and each tensor repeats them from its own offset.
     """
 
     _PERIOD = 1_048_583  # a prime, so that no two rows are alike

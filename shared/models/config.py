@@ -45,7 +45,7 @@ class ModelConfig:
     logit_cap: float  # 0 for none
 
     def kv_fields(self) -> dict[str, str]:
-        """All that decides the KV of given weights and tokens. Changing a name or a format here orphans stored pages."""
+        """All that decides the KV of given weights and tokens. Changing a name or format here orphans stored pages."""
         numbers = (
             "hidden_size intermediate_size num_layers num_heads num_kv_heads head_dim vocab_size norm_eps norm_offset "
             "embedding_scale attention_scale qkv_bias out_bias mlp_bias qk_norm output_norms"

@@ -78,7 +78,7 @@ class Decoder:
         update = update_norm = None  # a block's output joins the residual in the kernel that norms it for the next
         for layer, attention, rope in zip(self.layers, self._attentions, config.ropes, strict=True):
             x = ops.add_norm(residual, update, update_norm, layer.attention_norm, eps)
-            q = ops.rotate_and_store(self._project(layer, "qkv", x), rotations[rope], attention, batch)
+            q = ops.rotate_and_store(self._project(layer, "qkv", x), rotations[rope], attention, batch, x.dtype)
             if layer is not self.layers[-1] or batch.outputs is None:
                 x = ops.attend(q, batch.queries, attention, batch)
             elif len(batch.outputs):  # all KV is written now, so only the wanted tokens go on
