@@ -24,6 +24,12 @@ test: $(DEV) ## Run the tests.
 test-gpu: $(DEV) ## Run the tests that need a CUDA device.
 	$(BIN)/pytest -m gpu $(ARGS)
 
+bench: $(RUNTIME) ## Measure the CPU rows, beside transformers.
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+bench-gpu: $(RUNTIME) ## Measure the GPU rows, each beside its floor.
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 lint: $(DEV) ## Check style, formatting and types.
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,164 @@
+"""Runs the GPU rows through the front door, on random weights, and prints each beside its floor and target.
+
+Each PLAN is one server, in quotes: a shape, its rows (ROW or ROW:RUNS), then any flags for `kvrelay up`.
+
+    python -m benchmarks.gpu "8b single mixed:1 handoff" "8b handoff --prefill-workers 1"
+"""
+
+import argparse
+import dataclasses
+import itertools
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.gpu_report import Outcome, describe
+from benchmarks.rows import ROWS, Run
+from benchmarks.server import BenchmarkError, Server, serve
+from benchmarks.tokenizer import write_tokenizer
+from kvrelay.bench import load
+from kvrelay.bench.target import TargetError
+from kvrelay.bench.workloads import TOKEN_ID_LIMIT, Workloads
+from kvrelay.shared.engine.settings import SchedulerSettings
+from kvrelay.shared.settings import within
+
+SHAPES = Path(__file__).parent / "shapes"
+ALL_PLANS = (
+    "llama-3.1-8b single mixed prefill handoff interference reuse long burst",
+    "llama-3.1-8b single mixed prefill handoff interference reuse --prefill-workers 1",
+    "llama-3.1-8b mixed reuse --kv-cache-dtype fp8",
+    "llama-3.1-8b mixed --speculative ngram",
+    "qwen3-0.6b single mixed",
+    "qwen3-0.6b single mixed --prefill-workers 1",
+)
+# A smoke run's long prompts stay long enough for a prefill worker, and its pool is too small for `reuse`.
+_SMOKE_FLAGS = shlex.split("--device cpu --threads 1 --kv-cache-tokens 8192 --memory-bytes 256MiB")
+_SMOKE_LENGTH_SCALE = 0.075
+_SMOKE_COUNT_SCALE = 0.25
+_FAILURES = (BenchmarkError, TargetError, OSError)
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: str
+    rows: dict[str, int | None]  # and their runs
+    flags: list[str]
+
+
+def parse_plan(text: str) -> Plan:
+    name, *words = shlex.split(text) or [""]
+    shapes = sorted(folder.name for folder in SHAPES.iterdir())
+    if len(matches := [shape for shape in shapes if name in (shape, shape.rpartition("-")[2])]) != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} must start with a shape, one of {', '.join(shapes)}")
+    specs = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
+    rows: dict[str, int | None] = {}
+    for row, colon, runs in (spec.partition(":") for spec in specs or [""]):
+        if row not in ROWS or (colon and not (runs.isdecimal() and int(runs))):
+            raise argparse.ArgumentTypeError(f"{text!r}: expected ROW or ROW:RUNS, with a row of {', '.join(ROWS)}")
+        rows[row] = int(runs) if colon else None
+    return Plan(matches[0], rows, words[len(specs) :])
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace, card: str) -> None:
+        self.outcomes: list[Outcome] = []
+        self._options = options
+        self._card = card
+        self._servers: list[dict[str, object]] = []
+        self._started = time.monotonic()
+
+    def run(self, plan: Plan) -> None:
+        shape = "tiny" if self._options.smoke else plan.shape
+        log = self._options.out.with_name(f"{self._options.out.stem}-{len(self._servers) + 1}.log")
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory() as tokenizer:
+            write_tokenizer(SHAPES / shape, Path(tokenizer))
+            flags = ["--model", str(SHAPES / shape), "--tokenizer", tokenizer, "--load-format", "dummy"]
+            # Pinning takes time, so only `reuse` gets the large arena.
+            arena = "88GiB" if "reuse" in plan.rows else "32GiB"
+            flags += ["--prefill-workers", "0", "--memory-bytes", arena, "--backend-bytes", "32GiB"]
+            flags += (
+                _SMOKE_FLAGS if self._options.smoke else shlex.split("--device cuda --dtype bfloat16")
+            ) + plan.flags
+            record: dict[str, object] = {"flags": flags, "log": log.name}
+            self._servers.append(record)
+            try:
+                with serve(flags, log, self._options.start_timeout) as server:
+                    record["start_seconds"] = seconds = time.monotonic() - began
+                    self._say(f"{shlex.join([shape, *plan.flags])}: ready after {seconds:.0f} s")
+                    self._run_rows(server, shape, plan)
+            except _FAILURES as error:
+                self.outcomes.append(Outcome(shape, shlex.join(plan.flags), False, "server", error=str(error)))
+                self._say(describe(self.outcomes[-1], []))
+                self._save()
+
+    def _run_rows(self, server: Server, shape: str, plan: Plan) -> None:
+        served = load.describe(server.settings)
+        length_scale, count_scale = (_SMOKE_LENGTH_SCALE, _SMOKE_COUNT_SCALE) if self._options.smoke else (1, 1)
+        models = served.adapters or (served.name,)
+        workloads = Workloads(np.random.default_rng(), served.vocab_size or TOKEN_ID_LIMIT, length_scale, models)
+        sizes = argparse.ArgumentParser(allow_abbrev=False)
+        sizes.add_argument("--page-size", type=int, default=SchedulerSettings.page_size)
+        page_size = sizes.parse_known_args(plan.flags)[0].page_size
+        warm_up = workloads.requests([(8192, 2), (128, 16)]) + workloads.requests([(128, 16)] * 8, temperature=0.6)
+        server.send(warm_up, timeout=30 * self._options.patience)
+        has_prefill = "prefill" in dict(server.services())
+        for name, runs in plan.rows.items():
+            row, began = ROWS[name], time.monotonic()
+            run = Run(server, workloads, row.timeout * self._options.patience, page_size, count_scale)
+            self.outcomes.append(outcome := Outcome(shape, shlex.join(plan.flags), has_prefill, name))
+            try:
+                for _ in range(runs or self._options.runs or row.runs):
+                    outcome.runs.append(row.measure(run))
+                    self._save()
+            except _FAILURES as error:
+                outcome.error = str(error)
+            outcome.seconds = time.monotonic() - began
+            self._say(describe(outcome, self.outcomes))
+            self._save()
+
+    def _say(self, text: str) -> None:
+        print(f"[{time.monotonic() - self._started:4.0f} s] {text}", flush=True)
+
+    def _save(self) -> None:
+        rows = [dataclasses.asdict(outcome) for outcome in self.outcomes]
+        report = {"card": self._card, "servers": self._servers, "rows": rows}
+        self._options.out.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def _card() -> str:
+    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+    if not shutil.which(query[0]) or (answer := subprocess.run(query, capture_output=True, text=True)).returncode:
+        sys.exit("No NVIDIA GPU was found. --smoke tries the rows on the CPU, and `make bench` has the CPU's figures.")
+    return "; ".join(answer.stdout.splitlines())
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("plans", nargs="*", type=parse_plan, metavar="PLAN", help=f"Rows: {', '.join(ROWS)}.")
+    parser.add_argument("--runs", type=within(1), help="Runs of each row that gives no number of its own.")
+    parser.add_argument("--out", type=Path, default=Path("results/gpu.json"), help="The servers' logs go beside it.")
+    parser.add_argument("--start-timeout", type=float, default=180, help="Seconds that a server may take to start.")
+    parser.add_argument("--patience", type=float, default=1, help="Multiplies the rows' time-outs, for slower cards.")
+    parser.add_argument("--smoke", action="store_true", help="Try the rows on the CPU, with a tiny shape and sizes.")
+    options = parser.parse_args(argv)
+    card = "SMOKE RUN on the CPU, tiny shape and sizes: the figures mean nothing" if options.smoke else _card()
+    print(card, flush=True)
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    benchmark = Benchmark(options, card)
+    for plan in options.plans or map(parse_plan, ALL_PLANS):
+        benchmark.run(plan)
+    print(f"Wrote {options.out} ({card})")
+    return 1 if any(outcome.error for outcome in benchmark.outcomes) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+"""The rows of the GPU benchmark: what each sends, and the one figure it is judged by."""
+
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from benchmarks.server import BenchmarkError, Server
+from kvrelay.bench.summary import Figures, summarize
+from kvrelay.bench.target import Result
+from kvrelay.bench.workloads import Workload, Workloads
+
+_PAGES = "kvrelay_pages_written_total"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one run of a row has to work with."""
+
+    server: Server
+    workloads: Workloads
+    timeout: float  # seconds for each round of requests
+    page_size: int
+    count_scale: float = 1.0
+
+    def count(self, requests: int) -> int:
+        return max(2, round(requests * self.count_scale))
+
+    def measure(self, workload: Workload) -> Figures:
+        return self.summarize(self.send(workload))
+
+    def send(self, workload: Workload) -> list[Result]:
+        if workload.untimed:
+            self.server.send(workload.untimed, workload.concurrency, self.timeout)
+        return self.server.send(workload.requests, workload.concurrency, self.timeout)
+
+    def summarize(self, results: Sequence[Result]) -> Figures:
+        return summarize(results, self.server.settings.ttft_limit, self.server.settings.itl_limit)
+
+
+@dataclass(frozen=True)
+class Row:
+    run: Callable[[Run], Figures]
+    unit: str
+    figure: Callable[[Figures], float]
+    timeout: float  # seconds: a few times what an H100 needs for the 8B shape
+    runs: int = 3
+
+    def measure(self, run: Run) -> Figures:
+        before = run.server.worker_metric(_PAGES, "result")
+        figures = self.run(run)
+        pages = _settled_pages(run.server) - before
+        arrived = pages["stored"] + pages["present"]
+        share = arrived / pages.total() if pages else None
+        return {"figure": self.figure(figures), "pages_in_arena": arrived, "arena_share": share} | figures
+
+
+def _settled_pages(server: Server) -> Counter[str]:
+    """Writes follow behind the steps, so the last are counted a little after the last token."""
+    deadline = time.monotonic() + 5
+    while server.worker_metric("kvrelay_queue_depth", "queue")["writing"] and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return server.worker_metric(_PAGES, "result")
+
+
+def _handoff(run: Run) -> Figures:
+    figures = run.measure(run.workloads.handoff())
+    computed = figures["tokens_by_tier"]["computed"]
+    if "prefill" in dict(run.server.services()) and computed > run.page_size:
+        raise BenchmarkError(f"decode computed {computed} tokens, more than a page: {figures['tokens_by_tier']}")
+    return figures
+
+
+def _burst(run: Run) -> Figures:
+    """Ten times `mixed`, all at once, with the services' memory sampled each second."""
+    samples: list[dict[str, int]] = []
+    done = threading.Event()
+
+    def sample() -> None:
+        samples.append(run.server.private_bytes())
+        while not done.wait(1):
+            samples.append(run.server.private_bytes())
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        figures = run.measure(run.workloads.mixed(run.count(2560)))
+    finally:
+        done.set()
+        sampler.join()
+    return figures | {"rss_bytes": samples}
+
+
+def _interference(run: Run) -> Figures:
+    """The figures of 32 running streams, while a long prompt arrives every half second."""
+    streams = run.workloads.requests([(128, 512)] * run.count(32))
+    prompts = run.workloads.prefill(run.count(8)).requests
+    arrivals = (0.5 * run.workloads.length_scale * number for number in itertools.count(1))
+    results = run.send(Workload(streams + [replace(prompt, arrival=next(arrivals)) for prompt in prompts]))
+    return run.summarize(results[: len(streams)]) | {"long_prompts": run.summarize(results[len(streams) :])}
+
+
+def _output_rate(figures: Figures) -> float:
+    return figures["output_tokens_per_second"]
+
+
+ROWS = {
+    "single": Row(lambda run: run.measure(run.workloads.single()), "output tokens/s", _output_rate, 15),
+    "mixed": Row(lambda run: run.measure(run.workloads.mixed(run.count(256))), "output tokens/s", _output_rate, 60),
+    "prefill": Row(
+        lambda run: run.measure(run.workloads.prefill(run.count(32))),
+        "input tokens/s",
+        lambda figures: figures["input_tokens_per_second"],
+        30,
+    ),
+    "reuse": Row(lambda run: run.measure(run.workloads.reuse(run.count(72))), "s", lambda f: f["seconds"], 60),
+    "handoff": Row(_handoff, "ms to first token", lambda f: f["ttft_seconds"]["p50"] * 1000, 10),
+    "interference": Row(_interference, "ms between tokens, p99", lambda f: f["itl_seconds"]["p99"] * 1000, 30),
+    "long": Row(
+        lambda run: run.measure(Workload(run.workloads.requests([(100_000, 16)]))),
+        "s to first token",
+        lambda figures: figures["ttft_seconds"]["p50"],
+        45,
+        runs=1,
+    ),
+    "burst": Row(_burst, "output tokens/s", _output_rate, 300, runs=1),
+}

@@ -1,0 +1,131 @@
+"""A `kvrelay up` of a benchmark's own, with an empty cache."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvrelay.bench import load
+from kvrelay.bench.settings import BenchSettings
+from kvrelay.bench.summary import count_errors
+from kvrelay.bench.target import Result
+from kvrelay.bench.workloads import Request
+from kvrelay.launcher.group import doomed_group
+
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class BenchmarkError(Exception):
+    """A server or a row failed. The others go on."""
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
+        self.settings = BenchSettings(address=f"127.0.0.1:{port}")
+        self._launcher = psutil.Process(process.pid)
+
+    def send(self, requests: Sequence[Request], concurrency: int | None = None, timeout: float = 600) -> list[Result]:
+        """Fails unless every request does what it should. `timeout` is for all of them together."""
+        turns = -(-len(requests) // (concurrency or len(requests)))
+        results = load.send(replace(self.settings, request_timeout=timeout / turns), requests, concurrency)
+        if errors := count_errors(results):
+            raise BenchmarkError(f"{sum(errors.values())} of {len(results)} requests failed: {next(iter(errors))}")
+        return results
+
+    def services(self) -> Iterator[tuple[str, psutil.Process]]:
+        for process in self._launcher.children():
+            with contextlib.suppress(psutil.Error):
+                if "kvrelay" in (command := process.cmdline()):
+                    yield command[command.index("kvrelay") + 1], process
+
+    def worker_metric(self, name: str, label: str) -> Counter[str]:
+        """Summed over the workers, for each value of the label."""
+        totals: Counter[str] = Counter()
+        for service, process in self.services():
+            if service in ("prefill", "decode"):
+                text = _get(f"http://127.0.0.1:{_http_port(process)}/metrics")
+                for family in text_string_to_metric_families(text):
+                    for sample in family.samples:
+                        if sample.name == name:
+                            totals[sample.labels[label]] += int(sample.value)
+        return totals
+
+    def private_bytes(self) -> dict[str, int]:
+        """Resident memory by service. The arena is left out: it has a fixed size, and would hide a leak."""
+        totals: Counter[str] = Counter()
+        for service, process in self.services():
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                totals[service] += memory.rss - getattr(memory, "shared", 0)
+        return dict(totals)
+
+
+@contextlib.contextmanager
+def serve(flags: Sequence[str], log: Path, start_seconds: float) -> Iterator[Server]:
+    """Yields the server once it is ready, and kills it afterwards: its cache is of no use, so nothing need drain."""
+    port, http_port = _free_ports()
+    with tempfile.TemporaryDirectory() as pages, log.open("wb") as output, doomed_group() as group:
+        own = ["--port", str(port), "--http-port", str(http_port), "--backend", Path(pages).as_uri()]
+        command = [sys.executable, "-m", "kvrelay", "up", *own, *flags]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=group)
+        try:
+            _wait_ready(process, http_port, log, start_seconds)
+            yield Server(process, port)
+        finally:
+            _kill(process)
+
+
+def _wait_ready(process: subprocess.Popen[bytes], http_port: int, log: Path, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            _get(f"http://127.0.0.1:{http_port}/health")
+            return
+        time.sleep(0.1)
+    cause = f"was not ready after {seconds:g} s" if process.poll() is None else f"exited with {process.returncode}"
+    raise BenchmarkError(f"the server {cause}; {log} ends with:\n{log.read_text(errors='replace')[-1500:]}")
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """Waits until the services are gone too, since the next server needs their memory."""
+    children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    process.kill()
+    process.wait()
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    deadline = time.monotonic() + 60
+    while any(map(_holds_memory, children)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def _holds_memory(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def _http_port(process: psutil.Process) -> str:
+    command = process.cmdline()
+    return command[command.index("--http-port") + 1]
+
+
+def _free_ports() -> tuple[int, int]:
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        return first.getsockname()[1], second.getsockname()[1]
+
+
+def _get(url: str) -> str:
+    with _http.open(url, timeout=5) as response:
+        return response.read().decode()
