@@ -26,7 +26,8 @@ class TraceLine:
     timestamp: Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]  # milliseconds
     input_length: Annotated[int, Field(ge=1, le=100_000_000), _Number]
     output_length: Annotated[int, Field(ge=0, le=1_000_000), _Number]
-    hash_ids: list[int | str]  # one for each block of the prompt; equal ids stand for equal tokens
+    # One for each block of the prompt; equal ids stand for equal tokens.
+    hash_ids: list[Annotated[int | str, Field(union_mode="left_to_right")]]
 
 
 def read_trace(path: str) -> list[TraceLine]:
