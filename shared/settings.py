@@ -89,6 +89,10 @@ def address(text: str) -> str:
     return text
 
 
+def address_or_none(text: str) -> str:
+    return text if text == "none" else address(text)
+
+
 def _boolean(text: str) -> bool:
     if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError("expected true or false")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.rpc.settings import ServerSettings, default_address
-from kvrelay.shared.settings import address, seconds, setting, within
+from kvrelay.shared.settings import address_or_none, seconds, setting, within
 
 
 def _page_size(text: str) -> int:
@@ -13,12 +13,10 @@ def _page_size(text: str) -> int:
     return int(text)
 
 
-def _store(text: str) -> str:
-    return text if text == "none" else address(text)
-
-
 def store_setting() -> str:
-    return setting(default_address("cache-store"), "The cache store, or `none`.", parse=_store, metavar="HOST:PORT")
+    return setting(
+        default_address("cache-store"), "The cache store, or `none`.", parse=address_or_none, metavar="HOST:PORT"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +42,7 @@ class SchedulerSettings:
         "The order of admission: by arrival, by longest cached prefix with ageing, or by priority and then arrival.",
         choices=("fcfs", "longest_prefix", "priority"),
     )
-    prefix_cache: bool = setting(True, "Reuse pages between requests. Without it, the store serves hand-offs only.")
+    prefix_cache: bool = setting(True, "Reuse pages between requests. Without it, nothing is pulled or stored.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +60,11 @@ class TierSettings:
         choices=("adaptive", "best_effort", "wait_complete", "timeout"),
     )
     prefetch_timeout: float = setting(2.0, "Seconds that the `timeout` policy waits.", parse=seconds)
+    prefetch_slack: float | None = setting(
+        None,
+        "Seconds that the `adaptive` policy lets loading fall behind computing. By default 0.5, or 0.15 on CUDA.",
+        parse=seconds,
+    )
     prefetch_threshold: int = setting(1, "The fewest stored pages that are worth pulling.", parse=within(1))
     prefetch_fraction: float = setting(
         0.5, "The share of the pool that pages pulled for waiting requests may hold.", parse=within(0, 1, float)
@@ -84,7 +87,7 @@ class EngineSettings(SchedulerSettings, TierSettings, ModelSettings):
     memory_fraction: float | None = setting(
         None,
         "The share of the device's memory, or of the cgroup's limit, for weights, activations and the pool. "
-        "By default 0.9 on CUDA and 0.25 on the CPU.",
+        "By default 0.9 on CUDA; on the CPU the pool takes at most a quarter.",
         parse=within(0.001, 1, float),
     )
     threads: int | None = setting(None, "Compute threads on the CPU. By default one a core.", parse=within(1))

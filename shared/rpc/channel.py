@@ -46,7 +46,7 @@ class Dialer:
     def from_settings(cls, settings: ServerSettings) -> "Dialer":
         """A service dials with TLS when it knows whom to trust, that is, when it has --tls-ca."""
         metadata = ((SECRET_HEADER, settings.service_secret),) if settings.service_secret else ()
-        return cls(channel_credentials(settings) if settings.tls_ca else None, metadata)
+        return cls(channel_credentials(settings) if settings.tls_ca and settings.tls_peers else None, metadata)
 
     def channel(self, address: str) -> grpc.Channel:
         if self.credentials:

@@ -59,8 +59,8 @@ class Server:
         tls = _tls_context(settings)
         self._http_tls = tls if http is not None else None
         self._http = http if http is not None else web.Application()
-        _bind(settings.host, settings.port, "--port").close()  # gRPC's own error does not say why
-        self._http_socket = _bind(settings.host, settings.http_port, "--http-port")
+        bind(settings.host, settings.port, "--port").close()  # gRPC's own error does not say why
+        self._http_socket = bind(settings.host, settings.http_port, "--http-port")
         self._grpc = grpc.aio.server(
             interceptors=[GuardInterceptor(guard or require_secret(settings.service_secret))],
             options=(
@@ -136,7 +136,7 @@ class Server:
             await self._publish_health()
 
 
-def _bind(host: str, port: int, flag: str) -> socket.socket:
+def bind(host: str, port: int, flag: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

@@ -57,6 +57,7 @@ class ServerSettings(TlsSettings):
         None, "The secret that services show each other. Give all of them the same one.", parse=token, secret=True
     )
     tls_client_auth: bool = setting(False, "Mutual TLS: require callers to show a certificate from --tls-ca.")
+    tls_peers: bool = setting(True, "Given --tls-ca, use TLS to other services too, and not only to callers.")
     drain_seconds: float = setting(20.0, "How long SIGTERM may take to finish work and flush pages.", parse=seconds)
     log_level: str = setting("info", "The least severe events to log.", choices=("debug", "info", "warning", "error"))
     log_format: str = setting("plain", "How log lines are written.", choices=("plain", "json"))

@@ -4,11 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.shared.engine.settings import store_setting
 from kvrelay.shared.rpc.settings import default_address
-from kvrelay.shared.settings import address, seconds, setting, within
-
-
-def _address_or_none(text: str) -> str:
-    return text if text == "none" else address(text)
+from kvrelay.shared.settings import address, address_or_none, seconds, setting, within
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +12,7 @@ class FleetSettings:
     prefill: tuple[str, ...] = setting(
         (),
         f"Prefill workers, or `none`. By default {default_address('prefill')}, unless --decode is given.",
-        parse=_address_or_none,
+        parse=address_or_none,
         metavar="HOST:PORT[,...]",
     )
     decode: tuple[str, ...] = setting(
