@@ -28,6 +28,8 @@ COMMANDS = {
     "prefill": _command("Run one prefill worker.", "services.prefill", "PrefillSettings"),
     "decode": _command("Run one decode worker.", "services.decode", "DecodeSettings"),
     "cache-store": _command("Run the page store.", "services.cache_store", "StoreSettings"),
+    "generate": _command("Continue a prompt, or a file of prompts.", "client.generate", "GenerateSettings"),
+    "chat": _command("Talk to the model.", "client.chat", "ChatSettings"),
     "bench": _command("Measure a server under a workload.", "bench", "BenchSettings"),
 }
 

@@ -1,0 +1,90 @@
+"""The asyncio client."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Self, Unpack
+
+from kvrelay.client import wire
+from kvrelay.client.records import Completion, ModelInfo, Options, Prompt
+from kvrelay.client.settings import ClientSettings
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same arguments and methods. Create it in the event loop that will use it."""
+
+    def __init__(
+        self,
+        address: str = ClientSettings.address,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        tls: bool = False,
+        tls_ca: str | None = None,
+        tls_cert: str | None = None,
+        tls_key: str | None = None,
+    ) -> None:
+        dialer = ClientSettings(api_key=api_key, tls=tls, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key).dialer()
+        self._address = address
+        self._channel = dialer.aio_channel(address)
+        self._stub = InferenceServiceStub(self._channel)
+        self._call_options = {"metadata": dialer.metadata, "timeout": timeout}
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        return (await self.sample(prompt, 1, **options))[0]
+
+    async def sample(self, prompt: Prompt, n: int, **options: Unpack[Options]) -> list[Completion]:
+        request = pb.CompleteRequest(request=wire.generate_request(prompt, options, n))
+        return [wire.completion(reply) for reply in (await self._call(self._stub.Complete, request)).choices]
+
+    async def stream(self, prompt: Prompt, n: int = 1, **options: Unpack[Options]) -> AsyncGenerator[Completion, None]:
+        async with aclosing(self._replies(self._stub.Generate, wire.generate_request(prompt, options, n))) as replies:
+            async for reply in replies:
+                yield wire.completion(reply)
+
+    async def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Options]) -> list[Completion]:
+        replies = self._replies(self._stub.CompleteBatch, wire.batch_request(prompts, options))
+        return wire.batch_completions([reply async for reply in replies])
+
+    async def abort(self, request_id: str) -> bool:
+        return (await self._call(self._stub.Abort, pb.AbortRequest(request_id=request_id))).aborted
+
+    async def embed(
+        self, inputs: Sequence[str | Sequence[int]], *, model: str = "", dimensions: int | None = None
+    ) -> list[list[float]]:
+        reply = await self._call(self._stub.Embed, wire.embed_request(inputs, model, dimensions))
+        return [embedding.values[:] for embedding in reply.embeddings]
+
+    async def tokenize(
+        self, prompt: str | Sequence[Mapping[str, Any]], *, add_special_tokens: bool = True
+    ) -> list[int]:
+        return (await self._call(self._stub.Tokenize, wire.tokenize_request(prompt, add_special_tokens))).token_ids[:]
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return (await self._call(self._stub.Detokenize, pb.DetokenizeRequest(token_ids=token_ids))).text
+
+    async def model_info(self) -> ModelInfo:
+        return wire.model_info(await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest()))
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _call(self, method: Any, request: Any) -> Any:
+        with wire.request_errors(self._address):
+            return await method(request, **self._call_options)
+
+    async def _replies(self, method: Any, request: Any) -> AsyncGenerator[Any, None]:
+        call = method(request, **self._call_options)
+        try:
+            with wire.request_errors(self._address):
+                async for reply in call:
+                    yield reply
+        finally:
+            call.cancel()

@@ -1,0 +1,108 @@
+"""What the clients take and return."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from kvrelay.shared.request import Timing, TokenSources
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""Text, token ids, or a conversation in OpenAI's form: `[{"role": "user", "content": "Hello"}]`."""
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of a request. One that is absent or None takes the server's default."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    skip_special_tokens: bool | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_schema: Mapping[str, Any] | None
+    json_object: bool | None
+    regex: str | None
+    choice: Sequence[str] | None
+    tools: Sequence[Mapping[str, Any]] | None  # in OpenAI's form
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    model: str | None
+    priority: int | None
+    cache_salt: str | None
+    request_id: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a stream, a part of a call: the first has `id` and `name`, and the arguments add up to JSON."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    token_id: int
+    token: bytes
+    logprob: float
+    top: list["Logprob"]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    sources: TokenSources
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    """A whole answer, or in a stream what is new. Only the last of a stream has the last three fields."""
+
+    text: str
+    token_ids: list[int]
+    choice: int
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]
+    finish_reason: str | None  # "stop", "length" or "tool_calls"
+    usage: Usage | None
+    timing: Timing | None
+
+    def as_message(self) -> dict[str, Any]:
+        """This answer as the next turn of its conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    model: str
+    max_model_len: int
+    vocab_size: int
+    eos_token_ids: list[int]
+    has_chat_template: bool
+    adapters: list[str]

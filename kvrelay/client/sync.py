@@ -1,0 +1,93 @@
+"""The blocking client."""
+
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+from kvrelay.client import wire
+from kvrelay.client.records import Completion, ModelInfo, Options, Prompt
+from kvrelay.client.settings import ClientSettings
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+class Client:
+    """Talks to a front door's gRPC port. Threads may share one. A call that fails raises RequestError.
+
+    `tls` trusts the system's authorities; `tls_ca`, `tls_cert` and `tls_key` are PEM files, and imply it. `timeout` is
+    each call's deadline in seconds, from its start to its last message.
+    """
+
+    def __init__(
+        self,
+        address: str = ClientSettings.address,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        tls: bool = False,
+        tls_ca: str | None = None,
+        tls_cert: str | None = None,
+        tls_key: str | None = None,
+    ) -> None:
+        dialer = ClientSettings(api_key=api_key, tls=tls, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key).dialer()
+        self._address = address
+        self._channel = dialer.channel(address)
+        self._stub = InferenceServiceStub(self._channel)
+        self._call_options = {"metadata": dialer.metadata, "timeout": timeout}
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """The whole answer to text, token ids or a conversation."""
+        return self.sample(prompt, 1, **options)[0]
+
+    def sample(self, prompt: Prompt, n: int, **options: Unpack[Options]) -> list[Completion]:
+        """`n` answers to one prompt."""
+        request = pb.CompleteRequest(request=wire.generate_request(prompt, options, n))
+        return [wire.completion(reply) for reply in self._call(self._stub.Complete, request).choices]
+
+    def stream(self, prompt: Prompt, n: int = 1, **options: Unpack[Options]) -> Generator[Completion, None, None]:
+        """The answer as it is made. Closing or dropping the generator stops the request."""
+        for reply in self._replies(self._stub.Generate, wire.generate_request(prompt, options, n)):
+            yield wire.completion(reply)
+
+    def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Options]) -> list[Completion]:
+        """An answer to each prompt, in order. One bad prompt refuses them all."""
+        return wire.batch_completions(self._replies(self._stub.CompleteBatch, wire.batch_request(prompts, options)))
+
+    def abort(self, request_id: str) -> bool:
+        """Stops the request that was given this `request_id`, and says whether it was running."""
+        return self._call(self._stub.Abort, pb.AbortRequest(request_id=request_id)).aborted
+
+    def embed(
+        self, inputs: Sequence[str | Sequence[int]], *, model: str = "", dimensions: int | None = None
+    ) -> list[list[float]]:
+        reply = self._call(self._stub.Embed, wire.embed_request(inputs, model, dimensions))
+        return [embedding.values[:] for embedding in reply.embeddings]
+
+    def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], *, add_special_tokens: bool = True) -> list[int]:
+        return self._call(self._stub.Tokenize, wire.tokenize_request(prompt, add_special_tokens)).token_ids[:]
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._call(self._stub.Detokenize, pb.DetokenizeRequest(token_ids=token_ids)).text
+
+    def model_info(self) -> ModelInfo:
+        return wire.model_info(self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest()))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: Any, request: Any) -> Any:
+        with wire.request_errors(self._address):
+            return method(request, **self._call_options)
+
+    def _replies(self, method: Any, request: Any) -> Generator[Any, None, None]:
+        call = method(request, **self._call_options)
+        try:
+            with wire.request_errors(self._address):
+                yield from call
+        finally:
+            call.cancel()

@@ -1,0 +1,155 @@
+"""Between the clients' records and the messages of inference.proto."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import grpc
+
+from kvrelay.client.records import Completion, Logprob, ModelInfo, Options, Prompt, ToolCall, Usage
+from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.rpc.wire import sources_from_wire, timing_from_wire
+from kvrelay.v1 import common_pb2
+from kvrelay.v1 import inference_pb2 as pb
+
+_REQUEST_FIELDS = ("model", "priority", "cache_salt", "request_id")
+_CHAT_FIELDS = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message")
+_CONSTRAINTS = ("json_schema", "json_object", "regex", "choice")
+
+
+def generate_request(prompt: Prompt, options: Options, n: int = 1) -> pb.GenerateRequest:
+    """Raises TypeError or ValueError, naming the option, on what the messages cannot hold."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}")
+    if len(constraints := [name for name in _CONSTRAINTS if given.get(name, False) is not False]) > 1:
+        raise ValueError(f"{' and '.join(constraints)} exclude each other")
+    request = pb.GenerateRequest(sampling=pb.Sampling(n=n))
+    for name, value in [("prompt", prompt), *given.items()]:
+        try:
+            request.MergeFrom(pb.GenerateRequest(**_fields(name, value)))
+        except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
+            reason = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ValueError(f"{name} is invalid: {reason}") from None
+    return request
+
+
+def _fields(name: str, value: Any) -> dict[str, Any]:
+    """The part of a GenerateRequest that one option stands for."""
+    match name:
+        case "prompt" if isinstance(value, str):
+            return {"prompt": value}
+        case "prompt" if len(value) and isinstance(value[0], Mapping):
+            return {"messages": [_message(turn) for turn in value]}
+        case "prompt":
+            return {"token_ids": value}
+        case "tools":
+            return {"chat": {"tools": [_tool(tool.get("function", tool)) for tool in value]}}
+        case "tool_choice":
+            return {"chat": {name: value} if isinstance(value, str) else {"required_tool": value["function"]["name"]}}
+        case "chat_template_kwargs":
+            return {"chat": {"template_kwargs": json.dumps(value)}}
+        case "json_object" if value is False:
+            return {}
+        case "json_schema":
+            value = value if isinstance(value, str) else json.dumps(value)
+        case "choice":
+            value = {"values": _strings(value)}
+        case "stop":
+            value = _strings(value)
+        case "logit_bias":
+            value = {int(token_id): bias for token_id, bias in value.items()}
+    if name in _REQUEST_FIELDS:
+        return {name: value}
+    if name in _CHAT_FIELDS:
+        return {"chat": {name: value}}
+    return {"sampling": {"constraint": {name: value}} if name in _CONSTRAINTS else {name: value}}
+
+
+def _strings(value: str | Sequence[str]) -> Sequence[str]:
+    return [value] if isinstance(value, str) else value
+
+
+def _message(turn: Mapping[str, Any]) -> pb.ChatMessage:
+    fields = dict(turn)
+    if isinstance(fields.get("content"), list):
+        fields["content"] = "\n".join(part["text"] for part in fields["content"])
+    calls = [pb.ToolCall(id=call.get("id"), **call["function"]) for call in fields.pop("tool_calls", None) or ()]
+    return pb.ChatMessage(**fields, tool_calls=calls)
+
+
+def _tool(function: Mapping[str, Any]) -> pb.Tool:
+    schema = function.get("parameters")
+    return pb.Tool(**{**function, "parameters": "" if schema is None else json.dumps(schema)})
+
+
+def batch_request(prompts: Sequence[Prompt], options: Options) -> pb.CompleteBatchRequest:
+    each: Options = {**options, "request_id": None}
+    requests = [generate_request(prompt, each) for prompt in _not_text(prompts)]
+    return pb.CompleteBatchRequest(requests=requests, request_id=options.get("request_id"))
+
+
+def tokenize_request(prompt: str | Sequence[Mapping[str, Any]], add_special_tokens: bool) -> pb.TokenizeRequest:
+    return pb.TokenizeRequest(**_fields("prompt", prompt), add_special_tokens=add_special_tokens)
+
+
+def embed_request(inputs: Sequence[str | Sequence[int]], model: str, dimensions: int | None) -> pb.EmbedRequest:
+    items = [
+        pb.EmbedInput(text=item) if isinstance(item, str) else pb.EmbedInput(token_ids=item)
+        for item in _not_text(inputs)
+    ]
+    return pb.EmbedRequest(inputs=items, model=model, dimensions=dimensions)
+
+
+def _not_text(items: Sequence[Any]) -> Sequence[Any]:
+    if isinstance(items, str):
+        raise TypeError("expected a list, not a string")
+    return items
+
+
+def completion(reply: pb.GenerateResponse) -> Completion:
+    finish_reason = usage = timing = None
+    if reply.finish_reason:
+        finish_reason = common_pb2.FinishReason.Name(reply.finish_reason).removeprefix("FINISH_REASON_").lower()
+        used = reply.usage
+        usage = Usage(used.prompt_tokens, used.completion_tokens, used.cached_tokens, sources_from_wire(used.sources))
+        timing = timing_from_wire(reply.timing)
+    return Completion(
+        text=reply.text,
+        token_ids=reply.token_ids[:],
+        choice=reply.choice,
+        reasoning_content=reply.reasoning_content,
+        tool_calls=[ToolCall(call.index, call.id, call.name, call.arguments) for call in reply.tool_calls],
+        logprobs=_logprobs(reply.logprobs),
+        prompt_logprobs=_logprobs(reply.prompt_logprobs),
+        finish_reason=finish_reason,
+        usage=usage,
+        timing=timing,
+    )
+
+
+def batch_completions(replies: Iterable[pb.CompleteBatchResponse]) -> list[Completion]:
+    return [completion(reply.choices[0]) for reply in sorted(replies, key=lambda reply: reply.index)]
+
+
+def _logprobs(scores: Iterable[pb.TokenLogprob]) -> list[Logprob]:
+    return [Logprob(score.token_id, score.token, score.logprob, _logprobs(score.top)) for score in scores]
+
+
+def model_info(info: pb.GetModelInfoResponse) -> ModelInfo:
+    return ModelInfo(
+        info.model, info.max_model_len, info.vocab_size, info.eos_token_ids[:], info.has_chat_template, info.adapters[:]
+    )
+
+
+@contextlib.contextmanager
+def request_errors(address: str) -> Iterator[None]:
+    """Turns gRPC's errors into RequestError."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        number, message = error.code().value[0], error.details() or error.code().name
+        if number == Code.UNAVAILABLE:
+            message = f"the server at {address} is unavailable: {message}"
+        raise RequestError(Code(number) if number in list(Code) else Code.INTERNAL, message) from None

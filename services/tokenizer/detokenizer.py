@@ -1,0 +1,65 @@
+"""One choice's tokens as text, as they arrive, up to a stop string."""
+
+from codecs import utf_8_decode
+from collections.abc import Collection, Mapping, Sequence
+
+
+def partial_marker_start(text: str, markers: Collection[str]) -> int:
+    """Where the longest end of `text` starts that could still grow into a marker; `len(text)` if none could."""
+    start = len(text)
+    for marker in markers:
+        at = text.find(marker[0], max(0, len(text) - len(marker) + 1), start)
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1, start)
+        if at >= 0:
+            start = at
+    return start
+
+
+class Detokenizer:
+    """The text and the number of tokens used do not depend on how the tokens are grouped into calls.
+
+    Only whole characters come out: one that the end of the output cuts short is dropped.
+    """
+
+    __slots__ = ("_bytes", "_held", "_hidden", "_partial", "_stop", "_unstoppable", "stopped")
+
+    def __init__(
+        self, token_bytes: Mapping[int, bytes], hidden_ids: Collection[int], stop: Sequence[str], min_tokens: int
+    ) -> None:
+        self.stopped = False
+        self._bytes = token_bytes
+        self._hidden = hidden_ids
+        self._stop = stop
+        self._unstoppable = min_tokens - 1  # how many more tokens may complete a stop string without effect
+        self._partial = b""  # the start of a character
+        self._held = ""  # the possible start of a stop string
+
+    def add(self, token_ids: list[int]) -> tuple[str, int]:
+        """The text that is now certain, and how many of the tokens were used: all, unless `stopped`."""
+        text = ""
+        for used, token_id in enumerate(token_ids, start=1):
+            self._unstoppable -= 1
+            if token_id in self._hidden:
+                continue
+            data = self._partial + self._bytes[token_id]
+            piece, whole = utf_8_decode(data, "replace", False)
+            self._partial = data[whole:]
+            text += self._release(piece) if self._stop else piece
+            if self.stopped:
+                return text, used
+        return text, len(token_ids)
+
+    def flush(self) -> str:
+        """What was held back, now that no stop string can follow."""
+        held, self._held = self._held, ""
+        return held
+
+    def _release(self, piece: str) -> str:
+        text = self.flush() + piece
+        if self._unstoppable < 0 and (starts := [text.index(stop) for stop in self._stop if stop in text]):
+            self.stopped = True
+            return text[: min(starts)]
+        end = partial_marker_start(text, self._stop)
+        self._held = text[end:]
+        return text[:end]

@@ -1,0 +1,47 @@
+"""How a model's hidden states become embeddings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.services.tokenizer.limits import check_range
+from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.request import Pooling
+
+# sentence-transformers spells a mode as `pooling_mode: NAME`, or in older configs as `pooling_mode_NAME: true`.
+_POOLINGS = {"lasttoken": Pooling.LAST, "mean": Pooling.MEAN, "mean_tokens": Pooling.MEAN}
+
+
+@dataclass(frozen=True)
+class EmbeddingRecipe:
+    pooling: Pooling = Pooling.LAST
+    normalize: bool = True
+    unsupported: str = ""  # what the model asks for that we cannot do; it can still generate
+
+    def finish(self, states: list[bytes], dimensions: int | None) -> NDArray[np.float32]:
+        """[inputs, dimensions], from workers' pooled states."""
+        vectors = np.frombuffer(b"".join(states), "<f4").reshape(len(states), -1)
+        check_range(dimensions, 1, vectors.shape[1], "dimensions")
+        vectors = np.ascontiguousarray(vectors[:, :dimensions])
+        if not np.isfinite(vectors).all():
+            raise RequestError(Code.INTERNAL, "the model's hidden states are not finite")
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12) if self.normalize else vectors
+
+
+def read_recipe(read_json: Callable[[str], Any]) -> EmbeddingRecipe:
+    """From the sentence-transformers config. `read_json` gives a file of the model's folder, or None."""
+    listed = read_json("modules.json")
+    paths = {module["type"].rpartition(".")[2]: module["path"] for module in listed or ()}
+    if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
+        return EmbeddingRecipe(unsupported=f"a {min(others)} module")
+    config = read_json(paths.get("Pooling", "1_Pooling") + "/config.json") or {"pooling_mode": "lasttoken"}
+    modes = config.get("pooling_mode") or [
+        name.removeprefix("pooling_mode_") for name, on in config.items() if name.startswith("pooling_mode_") and on
+    ]
+    mode = modes if isinstance(modes, str) else "+".join(modes)
+    if mode not in _POOLINGS:
+        return EmbeddingRecipe(unsupported=f"{mode} pooling")
+    return EmbeddingRecipe(_POOLINGS[mode], normalize=listed is None or "Normalize" in paths)

@@ -1,0 +1,48 @@
+"""`kvrelay tokenizer`: the front door."""
+
+import gc
+import os
+import sys
+
+from kvrelay.services.tokenizer.auth import Access
+from kvrelay.services.tokenizer.fleet import Fleet
+from kvrelay.services.tokenizer.grpc_api import InferenceServicer
+from kvrelay.services.tokenizer.http_api.routes import HttpApi, make_app
+from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES
+from kvrelay.services.tokenizer.metrics import DoorMetrics
+from kvrelay.services.tokenizer.model import load_model
+from kvrelay.services.tokenizer.pipeline import Pipeline
+from kvrelay.services.tokenizer.settings import TokenizerSettings
+from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.rpc.server import Server, run_service
+from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+
+
+def main(settings: TokenizerSettings) -> None:
+    # transformers imports torch if it can, which costs seconds and hundreds of MB; tokenizers do not need it.
+    # None is Python's mark for a module that may not be imported.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    run_service("tokenizer", settings, serve(settings))
+
+
+async def serve(settings: TokenizerSettings) -> None:
+    access = Access(settings)
+    app = make_app(access)
+    server = Server(settings, guard=access.guard, http=app, max_message_bytes=MAX_BODY_BYTES)
+    model = load_model(settings)
+    fleet = Fleet(settings, Dialer.from_settings(settings), server.registry, vocab_size=model.vocab_size)
+    pipeline = Pipeline(model, fleet, DoorMetrics(server.registry))
+    HttpApi(pipeline, access).add_to(app)
+    server.add_service("InferenceService", add_InferenceServiceServicer_to_server, InferenceServicer(pipeline, access))
+    server.is_ready = lambda: fleet.ready
+    # A full collection walks every prompt's ids and all of transformers while each stream waits, so make them rare.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    await fleet.start()
+    try:
+        async with server.listening():
+            await server.stopping.wait()
+            await pipeline.drain(settings.drain_seconds)
+    finally:
+        await fleet.close()

@@ -1,0 +1,92 @@
+"""Text to token ids, and token ids to bytes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from kvrelay.shared.errors import StartupError
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PROBE_CHARS = 1 << 17
+
+# A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """transformers' tokenizer for a folder."""
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):  # or it would make up an empty one
+        raise StartupError(f"there is no tokenizer in {str(folder)!r}; name one with --tokenizer")
+    from transformers import AutoTokenizer  # late, so that `main` can keep torch out first
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise StartupError(f"cannot load the tokenizer in {str(folder)!r}: {error}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise StartupError(f"the tokenizer in {str(folder)!r} has no tokenizer.json; name another with --tokenizer")
+    return tokenizer
+
+
+class TokenBytes(dict[int, bytes]):
+    """The bytes that each token adds to a text that has already begun, worked out when first needed.
+
+    So a SentencePiece token keeps its leading space. An id that only the model has, as padding, has no bytes.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
+        self._byte_fallback = "ByteFallback" in repr(tokenizer.decoder)
+
+    def __missing__(self, token_id: int) -> bytes:
+        self[token_id] = data = self._spell(self._tokenizer.id_to_token(token_id))
+        return data
+
+    def _spell(self, token: str | None) -> bytes:
+        if token is None:
+            return b""
+        if self._byte_level and all(char in _BYTE_OF_CHAR for char in token):
+            return bytes(_BYTE_OF_CHAR[char] for char in token)
+        if self._byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        decoder = self._tokenizer.decoder
+        return (decoder.decode(["a", token])[1:] if decoder else " " + token).encode()
+
+
+class Vocabulary:
+    """Safe to use from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self.token_bytes = TokenBytes(tokenizer)
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+
+    def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        """Releases the GIL while it works."""
+        return [row.ids for row in self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def decode(self, token_ids: list[int]) -> str:
+        """The text of a whole sequence, special tokens included. Releases the GIL while it works."""
+        return self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
+
+    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
+        """Counts a huge text piece by piece, so that refusing it costs about as much as serving one that fits."""
+        if len(text) <= max(_PROBE_CHARS, 8 * max_tokens):
+            return False
+        count = 0
+        for start in range(0, len(text), _PROBE_CHARS):
+            (piece,) = self.encode([text[start : start + _PROBE_CHARS]], add_special_tokens=False)
+            count += len(piece) - 64  # a cut through a word adds a few tokens
+            if count > max_tokens:
+                return True
+        return False
