@@ -122,16 +122,16 @@ class Roster:
             for address in addresses:
                 if (role, address) not in self._workers:
                     self._workers[role, address] = Worker(role, address, host, self._dialer, self._join)
-            listed = self._listed()
-            for key, worker in self._workers.items():
-                worker.listed = key in listed
+            self._relist()
             await asyncio.sleep(RESOLVE_SECONDS)
 
-    def _listed(self) -> dict[tuple[str, str], None]:
-        """(role, address) pairs, in the order of the flags."""
-        return {
-            (role, address): None for role, name in self._names for address in self._addresses.get((role, name), ())
-        }
+    def _relist(self) -> None:
+        """Marks the workers that the names still stand for, and puts them in the order of the flags."""
+        keys = [(role, address) for role, name in self._names for address in self._addresses.get((role, name), ())]
+        listed = {key: self._workers[key] for key in keys}
+        self._workers = listed | self._workers
+        for key, worker in self._workers.items():
+            worker.listed = key in listed
 
     def _join(self, newcomer: Worker) -> None:
         """The decode workers set the fleet's identity: at the start by vote, and later only when none is left.
@@ -149,7 +149,7 @@ class Roster:
 
     def _vote(self) -> Identity | None:
         """The decode worker's identity that most workers share. In a tie, that of the one listed first."""
-        voters = [worker for key in self._listed() if not self._misfit(worker := self._workers[key])]
+        voters = [worker for worker in self.workers() if not self._misfit(worker)]
         votes = Counter(Identity.of(voter.info) for voter in voters if voter.info)
         choices = [Identity.of(voter.info) for voter in voters if voter.info and voter.role == "decode"]
         return max(choices, key=votes.__getitem__, default=None)

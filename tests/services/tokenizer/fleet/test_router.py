@@ -1,0 +1,61 @@
+import random
+from collections import Counter
+
+from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
+from tests.support.fake_workers import FakeWorker, expected_tokens, until
+from tests.support.fleet_rig import fleet_of, read, request, tokens
+
+
+def decoders(count):
+    return [FakeWorker("decode") for _ in range(count)]
+
+
+def test_the_index_stays_within_its_capacity_and_never_keeps_a_tail_without_its_head():
+    rng, index, chains = random.Random(0), PrefixIndex(50), []
+    for number in range(500):
+        base = rng.choice(chains)[: rng.randrange(30)] if chains else []
+        chains.append(base + [f"{number}/{page}".encode() for page in range(rng.randrange(40))])
+        index.add(chains[-1])
+        assert index.match(chains[-1]) == min(50, len(chains[-1])) and len(index) <= 50
+    assert len({key for chain in chains for key in chain[: index.match(chain)]}) == len(index)
+
+
+async def test_chats_spread_over_the_workers_and_each_stays_on_its_own():
+    async with fleet_of(*decoders(4)) as fleet:
+        histories, homes = [tokens(10, seed) for seed in range(7)], [set() for _ in range(7)]
+        for _ in range(3):
+            for history, home in zip(histories, homes, strict=True):
+                turn = request(history, max_tokens=40)  # so only generated pages tell where a chat has been
+                home.update((await fleet.run(turn)).decode)
+                history += expected_tokens(turn)
+        assert all(len(home) == 1 for home in homes) and len(set.union(*homes)) == 4
+
+
+async def test_round_robin_ignores_the_cache():
+    async with fleet_of(*decoders(3), routing="round_robin") as fleet:
+        assert len({(await fleet.run(request(tokens(200)))).decode[0] for _ in range(3)}) == 3
+
+
+async def test_a_few_choices_stay_together_and_a_burst_on_one_prefix_spreads():
+    async with fleet_of(*decoders(4)) as fleet:
+        for count, expected_workers in ((4, 1), (100, 4)):
+            generations = fleet.submit([request(tokens(400, count), choice=choice) for choice in range(count)])
+            shares = Counter(generation.trail.decode[0] for generation in generations)
+            assert len(shares) == expected_workers and max(shares.values()) <= min(shares.values()) + 2
+            for generation in generations:
+                await read(generation)
+
+
+async def test_a_common_system_prompt_does_not_draw_a_quiet_fleets_chats_to_one_worker():
+    async with fleet_of(*decoders(2)) as fleet:
+        trails = [await fleet.run(request(tokens(128) + tokens(128, seed), max_tokens=1)) for seed in range(1, 81)]
+        assert min(Counter(trail.decode[0] for trail in trails).values()) in range(20, 41)
+
+
+async def test_load_from_other_front_doors_counts():
+    busy, idle = decoders(2)
+    async with fleet_of(busy, idle) as fleet:
+        assert (await fleet.run(request(tokens(400)))).decode == [busy.address]
+        busy.load.num_running = 50
+        await until(lambda: fleet.worker(busy).num_requests == 50)
+        assert (await fleet.run(request(tokens(400)))).decode == [idle.address]
