@@ -1,0 +1,15 @@
+"""`kvrelay decode`: a worker that also generates."""
+
+from kvrelay.services.decode.servicer import DecodeServicer
+from kvrelay.services.decode.settings import DecodeSettings
+from kvrelay.shared.rpc.server import Server
+from kvrelay.shared.worker.serve import run_worker
+from kvrelay.shared.worker.worker import Worker
+from kvrelay.v1.worker_pb2_grpc import add_DecodeServiceServicer_to_server
+
+
+def main(settings: DecodeSettings) -> None:
+    def add_decode_service(server: Server, worker: Worker) -> None:
+        server.add_service("DecodeService", add_DecodeServiceServicer_to_server, DecodeServicer(worker))
+
+    run_worker("decode", settings, add_decode_service)

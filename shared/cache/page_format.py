@@ -1,0 +1,45 @@
+"""The stored form of a page: a header with a checksum per KV head, then the heads. docs/cache.md specifies it."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+MAGIC = b"KVRP"
+VERSION = 1
+
+_DTYPES = {"float32": (1, 4), "float16": (2, 2), "bfloat16": (3, 2), "fp8": (4, 1)}  # code, bytes
+_FIXED = struct.Struct("<4sHHIIIII4x32s")
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class PageFormat:
+    dtype: str
+    num_heads: int  # of the whole model, however many ranks share them
+    num_layers: int
+    page_size: int
+    head_dim: int
+
+    @cached_property
+    def head_bytes(self) -> int:
+        return self.num_layers * 2 * self.page_size * self.head_dim * _DTYPES[self.dtype][1]
+
+    @cached_property
+    def header_bytes(self) -> int:
+        return -(-(_FIXED.size + 8 * self.num_heads) // _ALIGNMENT) * _ALIGNMENT
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return self.header_bytes + self.num_heads * self.head_bytes
+
+    def header(self, key: bytes, sums: Sequence[int]) -> bytes:
+        """The header of the page named `key` whose heads have these weighted sums (see kernels.checksum).
+
+        A reader makes the header of what it has loaded, and compares it with the stored one.
+        """
+        shape = (self.num_heads, self.num_layers, self.page_size, self.head_dim)
+        fixed = _FIXED.pack(MAGIC, VERSION, _DTYPES[self.dtype][0], self.header_bytes, *shape, key)
+        binding = int.from_bytes(key[:8], "little")
+        checksums = [(total + binding * (2 * head + 1)) % 2**64 for head, total in enumerate(sums)]
+        return (fixed + struct.pack(f"<{self.num_heads}Q", *checksums)).ljust(self.header_bytes, b"\0")

@@ -1,0 +1,53 @@
+"""How other threads reach the step loop, which alone touches the scheduler, the allocator and the tree."""
+
+import contextlib
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+
+    def post(self, action: Callable[[], object]) -> None:
+        """Has the step loop call `action` between two steps."""
+        self._queue.put(action)
+
+    def ask(self, action: Callable[[], T]) -> Future[T]:
+        """Like `post`, but the result or the exception goes to the caller."""
+        future: Future[T] = Future()
+
+        def answer() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(action())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self.post(answer)
+        return future
+
+    def guarded(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Wraps another thread's work, so that a bug in it ends the step loop and does not leave it waiting."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                failed: Future[None] = Future()
+                failed.set_exception(error)
+                self.post(failed.result)
+
+        return run
+
+    def drain(self, wait_seconds: float) -> None:
+        """Runs what has been posted, after waiting up to `wait_seconds` if nothing has."""
+        if wait_seconds:
+            with contextlib.suppress(queue.Empty):
+                self._queue.get(timeout=wait_seconds)()
+        for _ in range(self._queue.qsize()):
+            self._queue.get_nowait()()

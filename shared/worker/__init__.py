@@ -1,0 +1,1 @@
+"""The server around an engine. Prefill and decode workers are this, with a role."""

@@ -1,0 +1,48 @@
+"""One Prefill call: puts a prompt's pages in the store, and reports how far that has got."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncGenerator
+
+from kvrelay.shared.cache.keys import reusable_pages
+from kvrelay.shared.engine.sequence import Handoff
+from kvrelay.shared.logs import Logger
+from kvrelay.shared.request import Prompt, Request, SamplingParams
+from kvrelay.shared.worker.outbox import Outbox
+from kvrelay.shared.worker.worker import Worker
+
+log = Logger(__name__)
+
+
+async def prefill(
+    worker: Worker, request_id: str, prompt: Prompt, *, priority: int, durable: bool, whole: bool
+) -> AsyncGenerator[Handoff]:
+    """Yields whenever more pages are stored. It ends early, without an error, if the store fails."""
+    store, page_size = worker.serving().store, worker.settings.page_size
+    num_tokens = len(prompt.token_ids)
+    num_pages = num_tokens // page_size if whole else reusable_pages(num_tokens, page_size)
+    if num_pages <= 0 or not store.available or not worker.settings.prefix_cache:
+        yield Handoff(durable, 0)
+        return
+    prompt = dataclasses.replace(prompt, token_ids=prompt.token_ids[: num_pages * page_size])
+    outbox = Outbox()
+    seq = worker.sequence(Request(request_id, prompt, SamplingParams(max_tokens=0), priority), outbox)
+    found = (await asyncio.to_thread(store.exists, seq.keys)).count
+    # What the store has may be in its arena alone, which a reader on another store cannot see.
+    seq.handoff = handoff = Handoff(durable, found, cached_pages=found, stored_pages=0 if durable else found)
+    is_over = handoff.stored_pages == num_pages or not store.available
+    try:
+        if not is_over:
+            worker.submit([seq])
+        if handoff.stored_pages or is_over:
+            yield handoff
+        while not is_over:
+            for _, output in await outbox.take():
+                if output.error:
+                    raise output.error
+                is_over = is_over or output.finish_reason is not None
+            yield handoff
+    finally:
+        worker.abort([seq])
+        cached, stored = handoff.cached_pages * page_size, handoff.stored_pages * page_size
+        log.info("prefill ended", request_id=request_id, prompt_tokens=num_tokens, cached=cached, stored=stored)

@@ -1,0 +1,46 @@
+"""Runs a worker until it is told to stop."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from typing import NoReturn
+
+from kvrelay.shared.engine.settings import WorkerSettings
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.logs import Logger
+from kvrelay.shared.rpc.server import Server, run_service
+from kvrelay.shared.worker.servicer import WorkerServicer
+from kvrelay.shared.worker.worker import Worker
+from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+
+log = Logger(__name__)
+
+
+def run_worker(
+    role: str, settings: WorkerSettings, add_services: Callable[[Server, Worker], None] | None = None
+) -> None:
+    run_service(role, settings, _serve(role, settings, add_services))
+
+
+async def _serve(
+    role: str, settings: WorkerSettings, add_services: Callable[[Server, Worker], None] | None
+) -> NoReturn:
+    server = Server(settings)
+    worker = Worker(role, settings, server.registry)
+    server.is_ready = worker.is_ready
+    server.add_service("WorkerService", add_WorkerServiceServicer_to_server, WorkerServicer(worker))
+    if add_services:
+        add_services(server, worker)
+    async with server.listening():
+        failure = worker.start()
+        await asyncio.wait([failure, asyncio.create_task(server.stopping.wait())], return_when=asyncio.FIRST_COMPLETED)
+        if failure.done():
+            if isinstance(error := failure.exception(), StartupError) or worker.loaded is None:
+                await failure
+            log.error("exiting", reason=type(error).__name__)
+            os._exit(1)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(worker.drain(), settings.drain_seconds + 1)
+    log.info("stopped")
+    os._exit(0)  # the step loop may be inside torch, which aborts if the interpreter is torn down under it

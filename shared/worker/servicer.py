@@ -1,0 +1,132 @@
+"""WorkerService: what prefill and decode workers both answer."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import grpc
+
+from kvrelay.shared.errors import RequestError
+from kvrelay.shared.logs import Logger
+from kvrelay.shared.request import Pooling, Request, SamplingParams
+from kvrelay.shared.rpc.auth import abort
+from kvrelay.shared.rpc.wire import prompt_from_wire
+from kvrelay.shared.worker.outbox import Outbox
+from kvrelay.shared.worker.prefill import prefill
+from kvrelay.shared.worker.profile import record_profile
+from kvrelay.shared.worker.worker import Worker
+from kvrelay.v1 import worker_pb2 as pb
+from kvrelay.v1 import worker_pb2_grpc
+
+log = Logger(__name__)
+
+_HEARTBEAT_SECONDS = 0.25
+
+Context = grpc.aio.ServicerContext
+
+
+@contextlib.asynccontextmanager
+async def _as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        await abort(context, error)
+
+
+class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._profiling = asyncio.Lock()
+
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.WatchResponse]:
+        while True:
+            yield pb.WatchResponse(info=self._info(), load=self._load())
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+
+    async def Prefill(self, request: pb.PrefillRequest, context: Context) -> None:
+        prompt, page_size = prompt_from_wire(request.prompt), self._worker.settings.page_size
+        progress = prefill(
+            self._worker,
+            request.request_id,
+            prompt,
+            priority=request.priority,
+            durable=request.durable,
+            whole=request.whole,
+        )
+        async with _as_status(context), contextlib.aclosing(progress):
+            async for handoff in progress:
+                cached = min(handoff.cached_pages, handoff.stored_pages)
+                await context.write(
+                    pb.PrefillResponse(stored_tokens=handoff.stored_pages * page_size, cached_tokens=cached * page_size)
+                )
+
+    async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
+        async with _as_status(context):
+            self._worker.serving()
+            from kvrelay.shared.engine.readers import PoolingReader  # imports torch, which is loaded by now
+
+            outbox = Outbox()
+            seqs, readers = [], []
+            for prompt in map(prompt_from_wire, request.prompts):
+                seqs.append(
+                    self._worker.sequence(Request(request.request_id, prompt, SamplingParams(max_tokens=0)), outbox)
+                )
+                readers.append(PoolingReader(Pooling.MEAN if request.mean else Pooling.LAST, len(prompt.token_ids)))
+                seqs[-1].reader = readers[-1]
+            self._worker.submit(seqs)
+            try:
+                outputs = []
+                while len(outputs) < len(seqs):
+                    outputs += [output for _, output in await outbox.take()]
+                    if error := next((output.error for output in outputs if output.error), None):
+                        raise error
+            finally:
+                self._worker.abort(seqs)
+            log.info("pooling ended", request_id=request.request_id, prompts=len(seqs))
+            return pb.PoolResponse(vectors=[reader.vector_bytes() for reader in readers])
+
+    async def FlushDevice(self, request: pb.FlushDeviceRequest, context: Context) -> pb.FlushDeviceResponse:
+        async with _as_status(context):
+            return pb.FlushDeviceResponse(num_pages=await self._worker.ask(self._worker.serving().engine.flush_cache))
+
+    async def RecordProfile(self, request: pb.RecordProfileRequest, context: Context) -> pb.RecordProfileResponse:
+        async with _as_status(context), self._profiling:
+            return pb.RecordProfileResponse(trace=await record_profile(self._worker, request.seconds))
+
+    def _info(self) -> pb.WorkerInfo | None:
+        if (loaded := self._worker.loaded) is None:
+            return None
+        settings = loaded.settings
+        return pb.WorkerInfo(
+            instance_id=self._worker.instance_id,
+            role=self._worker.role,
+            model_digest=loaded.model_digest,
+            dtype=settings.dtype,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            page_size=settings.page_size,
+            vocab_size=loaded.config.vocab_size,
+            max_sequence_tokens=loaded.max_sequence_tokens,
+            num_pages=loaded.engine.allocator.num_pages,
+            page_bytes=loaded.page_format.page_bytes,
+            device=settings.device,
+            prefix_cache=settings.prefix_cache,
+        )
+
+    def _load(self) -> pb.WorkerLoad:
+        load = pb.WorkerLoad(ready=self._worker.is_ready(), draining=self._worker.draining)
+        if (loaded := self._worker.loaded) is None:
+            return load
+        engine = loaded.engine
+        waiting, running = list(engine.scheduler.waiting), list(engine.scheduler.running)
+        load.num_waiting, load.num_running = len(waiting), len(running)
+        backlog = (seq.num_prompt_tokens - seq.num_computed for seq in waiting + running if not seq.held)
+        load.backlog_tokens = sum(count for count in backlog if count > 0)
+        pages = engine.page_states()
+        load.free_pages, load.cached_pages, load.used_pages = pages["free"], pages["cached"], pages["used"]
+        load.compute_tokens_per_second = engine.rate.tokens_per_second()
+        if (store := loaded.store.info) and loaded.store.available:
+            tokens_per_byte = loaded.page_format.page_size / loaded.page_format.page_bytes
+            load.store_id, load.backend_id = store.store_id, store.backend_id
+            load.backend_read_tokens_per_second = store.backend_read_bytes_per_second * tokens_per_byte
+            load.backend_write_tokens_per_second = store.backend_write_bytes_per_second * tokens_per_byte
+        return load

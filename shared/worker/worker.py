@@ -1,0 +1,154 @@
+"""A worker's engine, its thread and its life: loading, ready, draining."""
+
+import asyncio
+import gc
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from prometheus_client import CollectorRegistry
+
+from kvrelay.shared.engine.sequence import Sequence, Sink
+from kvrelay.shared.engine.settings import WorkerSettings
+from kvrelay.shared.errors import Code, RequestError, invalid
+from kvrelay.shared.logs import Logger
+from kvrelay.shared.request import MAX_TOP_LOGPROBS, Request
+from kvrelay.shared.rpc.channel import Dialer
+
+if TYPE_CHECKING:
+    from kvrelay.shared.engine.startup import LoadedEngine
+
+T = TypeVar("T")
+
+log = Logger(__name__)
+
+# Every torch call gives up the GIL. By default, a busy RPC thread could then keep it for 5 ms.
+_SWITCH_SECONDS = 0.0002
+
+
+class Worker:
+    def __init__(self, role: str, settings: WorkerSettings, registry: CollectorRegistry) -> None:
+        self.role = role
+        self.settings = settings
+        self.instance_id = uuid.uuid4().hex
+        self.loaded: LoadedEngine | None = None
+        self.draining = False
+        self._registry = registry
+
+    def start(self) -> asyncio.Future[None]:
+        """Loads the model and runs the step loop, on a thread. The result fails if either does, and never succeeds."""
+        ended: Future[None] = Future()
+        ended.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                self._run()
+            except BaseException as error:
+                ended.set_exception(error)
+
+        threading.Thread(target=run, name="step-loop", daemon=True).start()
+        return asyncio.wrap_future(ended)
+
+    def is_ready(self) -> bool:
+        if self.loaded is None or self.draining:
+            return False
+        return time.monotonic() - self.loaded.engine.last_turn < self.settings.stuck_seconds
+
+    def serving(self) -> "LoadedEngine":
+        """The engine, if it takes new work."""
+        if self.loaded is None or self.draining:
+            raise RequestError(Code.UNAVAILABLE, f"the worker is {'draining' if self.draining else 'loading'}")
+        return self.loaded
+
+    def sequence(self, request: Request, sink: Sink, handle: int = 0) -> Sequence:
+        """Checks what could harm the batch. The front door has checked the rest."""
+        loaded, sampling = self.serving(), request.sampling
+        prompt, output = request.prompt.token_ids, request.output_token_ids
+        if not prompt:
+            raise invalid("the prompt is empty", "prompt")
+        if (largest := max([max(prompt), *output, *sampling.logit_bias])) >= loaded.config.vocab_size:
+            raise invalid(f"token id {largest} is outside the vocabulary of {loaded.config.vocab_size}", "prompt")
+        if len(prompt) + sampling.max_tokens > loaded.max_sequence_tokens:
+            raise invalid(
+                f"the prompt's {len(prompt)} tokens and max_tokens {sampling.max_tokens} exceed the "
+                f"{loaded.max_sequence_tokens} that the worker's context and pool allow",
+                "prompt",
+            )
+        if output and len(output) >= sampling.max_tokens:
+            raise invalid("the output to resume from has reached max_tokens already")
+        if max(sampling.logprobs or 0, sampling.prompt_logprobs or 0) > MAX_TOP_LOGPROBS:
+            raise invalid(f"at most {MAX_TOP_LOGPROBS} top logprobs are allowed", "logprobs")
+        if (sampling.max_tokens or sampling.prompt_logprobs is not None) and not loaded.can_generate:
+            raise invalid("this checkpoint has no language-model head, so it serves embeddings only", "model")
+        seq = Sequence(request, loaded.key_space, self.settings.page_size, sink, handle)
+        seq.cacheable = self.settings.prefix_cache
+        return seq
+
+    def submit(self, seqs: list[Sequence]) -> None:
+        """They reach the scheduler together."""
+        if self.loaded and seqs:
+            self.loaded.engine.inbox.post(partial(_each, self.loaded.engine.add, seqs))
+
+    def abort(self, seqs: list[Sequence]) -> None:
+        if self.loaded and seqs:
+            self.loaded.engine.inbox.post(partial(_each, self.loaded.engine.abort, seqs))
+
+    async def ask(self, action: Callable[[], T]) -> T:
+        """Calls `action` on the step loop."""
+        assert self.loaded
+        return await asyncio.wrap_future(self.loaded.engine.inbox.ask(action))
+
+    async def drain(self) -> None:
+        """Finishes what it can in half of the time allowed, hands the rest back, and flushes pages."""
+        self.draining = True
+        if self.loaded is None:
+            return
+        engine, began, seconds = self.loaded.engine, time.monotonic(), self.settings.drain_seconds
+        log.info("draining", running=len(engine.scheduler.running), waiting=len(engine.scheduler.waiting))
+
+        async def wait_for(condition: Callable[[], bool], share: float) -> None:
+            while not await self.ask(condition) and time.monotonic() < began + share * seconds:
+                await asyncio.sleep(0.02)
+
+        await wait_for(lambda: not engine.scheduler.running and not engine.scheduler.waiting, 0.5)
+        await self.ask(partial(engine.fail_all, RequestError(Code.UNAVAILABLE, "the worker is draining")))
+        await wait_for(lambda: not engine.page_states()["used"], 0.75)
+        await self.ask(engine.tiers.flush)
+        await wait_for(lambda: not engine.tiers.writer.num_queued, 1.0)
+
+    def _run(self) -> None:
+        from kvrelay.shared.engine.startup import (
+            load_engine,
+        )  # torch takes seconds to import; the ports answer meanwhile
+
+        loaded = load_engine(self.settings, self.role, Dialer.from_settings(self.settings), self._registry)
+        gc.freeze()  # or full collections would walk torch's modules between two steps
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        self.loaded = loaded
+        try:
+            while True:
+                loaded.engine.turn()
+        except Exception:
+            log.exception("the step loop failed", **loaded.engine.page_states())
+            for seq in loaded.engine.scheduler.running:
+                log.error(
+                    "in the failed batch",
+                    request_id=seq.request.request_id,
+                    row=seq.row,
+                    prompt_tokens=seq.num_prompt_tokens,
+                    tokens=len(seq.token_ids),
+                    computed=seq.num_computed,
+                    scheduled=seq.num_scheduled,
+                    pages=len(seq.pages),
+                )
+            raise
+
+
+def _each(action: Callable[[Sequence], None], seqs: list[Sequence]) -> None:
+    for seq in seqs:
+        action(seq)

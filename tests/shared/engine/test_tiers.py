@@ -1,0 +1,185 @@
+import pytest
+
+from kvrelay.shared.request import TokenSources
+from tests.support.simulation import PAGE, Simulation, Store, expected_output, prompt
+
+DOCUMENT = prompt(0, 10 * PAGE + 1)
+
+
+@pytest.fixture
+def warm_store():
+    sim = Simulation()
+    sim.generate(DOCUMENT)
+    return sim.store
+
+
+def test_write_through_stores_the_prompt_and_the_output_for_any_worker():
+    first = Simulation()
+    turn = first.generate(DOCUMENT, 12)
+    assert Simulation(store=first.store).generate(turn.token_ids).sources == TokenSources(memory=52, computed=1)
+
+
+def test_selective_writing_waits_for_reuse():
+    sim = Simulation(write_policy="write_through_selective")
+    sim.generate(DOCUMENT)
+    assert not sim.store.pages
+    sim.generate([*DOCUMENT[: 3 * PAGE], *prompt(1, 9)])
+    assert len(sim.store.pages) == 3
+
+
+def test_write_back_waits_for_eviction_and_loses_nothing():
+    sim = Simulation(num_pages=24, write_policy="write_back")
+    sim.generate(DOCUMENT)
+    sim.generate(prompt(1, 41))
+    assert not sim.store.pages
+    sim.generate(prompt(2, 90))
+    assert sim.generate(DOCUMENT).sources.cached == 40
+
+
+def test_write_back_is_flushed_when_the_worker_stops():
+    sim = Simulation(write_policy="write_back")
+    sim.generate(DOCUMENT)
+    sim.engine.tiers.flush()
+    sim.settle()
+    assert len(sim.store.pages) == 10
+
+
+@pytest.mark.parametrize("policy", ["write_through", "write_through_selective", "write_back"])
+def test_a_hand_off_reaches_the_store_under_every_policy(policy):
+    sim = Simulation(write_policy=policy)
+    seq = sim.add(DOCUMENT[:-1], handoff=True)
+    sim.settle()
+    assert (seq.handoff.cached_pages, seq.handoff.stored_pages, len(sim.store.pages)) == (0, 10, 10)
+
+
+def test_a_hand_off_writes_pages_that_the_device_has_and_the_store_lost():
+    sim = Simulation()
+    sim.generate(DOCUMENT)
+    sim.store.pages.clear()
+    steps = len(sim.device.plans)
+    seq = sim.add(DOCUMENT[:-1], handoff=True)
+    sim.settle()
+    assert (seq.handoff.cached_pages, len(sim.store.pages), len(sim.device.plans)) == (10, 10, steps)
+
+
+def test_a_partial_write_is_acknowledged_as_its_prefix():
+    sim = Simulation()
+    sim.store.max_pages = 4
+    seq = sim.add(DOCUMENT[:-1], handoff=True)
+    sim.settle()
+    assert seq.handoff.stored_pages == 4
+    assert seq in sim.finished
+
+
+def test_a_stalled_store_holds_its_pages_locked_but_never_a_step():
+    sim = Simulation(num_pages=32)
+    sim.store.writes.clear()
+    seq = sim.add(DOCUMENT, 80)
+    sim.run_until(lambda: seq.ended)
+    assert sim.engine.page_states()["used"] >= 16
+    assert sim.metric("kvrelay_pages_written_total", result="dropped") == 30 - 16
+    sim.store.writes.set()
+    sim.settle()
+    assert len(sim.store.pages) == 16
+
+
+def test_a_page_that_is_not_finite_is_not_stored_and_harms_no_other():
+    sim = Simulation()
+    sim.device.poisoned = {1}
+    seq = sim.generate(DOCUMENT)
+    assert [key in sim.store.pages for key in seq.keys] == [True, False] + [True] * 8
+
+
+def test_a_held_request_pulls_as_hints_come_and_computes_only_when_released(warm_store):
+    sim = Simulation(store=warm_store)
+    seq = sim.add(DOCUMENT, held=True)
+    sim.engine.tiers.prefetcher.hint(seq, 6, 2, False)
+    sim.run_until(lambda: sim.engine.page_states()["cached"] == 6)
+    assert not sim.device.plans
+    sim.engine.tiers.prefetcher.hint(seq, 10, 2, True)
+    sim.settle()
+    assert seq.sources == TokenSources(memory=8, handoff=32, computed=1)
+
+
+def test_pages_lost_between_prefill_and_pull_are_a_counted_miss(warm_store):
+    sim = Simulation(store=warm_store)
+    seq = sim.add(DOCUMENT, 5, held=True)
+    del warm_store.pages[seq.keys[4]]
+    sim.engine.tiers.prefetcher.hint(seq, 10, 0, True)
+    sim.settle()
+    assert sim.tokens(seq) == expected_output(DOCUMENT, 5)
+    assert seq.sources == TokenSources(handoff=16, computed=25)
+    assert sim.metric("kvrelay_pages_pulled_total", result="missing") > 0
+
+
+@pytest.mark.parametrize("offset", [0, 4, 40, 64, 256, 268], ids="magic version key checksum first last".split())
+def test_a_damaged_page_is_dropped_and_written_afresh_with_those_after_it(warm_store, offset):
+    sound = {key: bytes(page) for key, page in warm_store.pages.items()}
+    for key in list(sound)[4:]:
+        warm_store.pages[key][offset] ^= 1
+    sim = Simulation(store=warm_store)
+    assert sim.generate(DOCUMENT, 2).sources.memory == 16
+    assert sim.metric("kvrelay_pages_pulled_total", result="damaged") == 1
+    assert warm_store.pages == sound
+
+
+def test_a_sound_page_under_another_key_is_a_miss(warm_store):
+    first, second = list(warm_store.pages)[:2]
+    warm_store.pages[second] = warm_store.pages[first]
+    assert Simulation(store=warm_store).generate(DOCUMENT).sources.memory == PAGE
+
+
+@pytest.mark.parametrize(("threshold", "pulled"), [(10, 40), (11, 0)])
+def test_the_threshold_decides_what_is_worth_pulling(warm_store, threshold, pulled):
+    assert Simulation(store=warm_store, prefetch_threshold=threshold).generate(DOCUMENT).sources.memory == pulled
+
+
+@pytest.mark.parametrize("policy", ["best_effort", "timeout", "adaptive"])
+def test_these_policies_stop_waiting_for_a_stalled_store(warm_store, policy):
+    sim = Simulation(store=warm_store, prefetch_policy=policy, prefetch_timeout=0.05, prefetch_slack=0.05)
+    sim.generate(prompt(1, 30))  # measures the compute rate
+    warm_store.reads.clear()
+    seq = sim.add(DOCUMENT, 3)
+    sim.run_until(lambda: seq.ended)
+    warm_store.reads.set()
+    sim.settle()
+    assert (seq.sources.cached, sim.tokens(seq)) == (0, expected_output(DOCUMENT, 3))
+    sim.assert_conserved()
+
+
+@pytest.mark.parametrize("policy", ["wait_complete", "timeout", "adaptive"])
+def test_these_policies_wait_for_a_store_that_is_worth_it(warm_store, policy):
+    sim = Simulation(store=warm_store, prefetch_policy=policy, prefetch_timeout=60, prefetch_slack=0.2)
+    sim.engine.rate.observe(PAGE, 60.0)  # computing is slower still
+    warm_store.reads.clear()
+    seq = sim.add(DOCUMENT)
+    sim.run_until(lambda: sim.engine.last_turn > seq.arrival + 0.3)
+    warm_store.reads.set()
+    sim.settle()
+    assert seq.sources.memory == 40
+    assert seq.timing.pull > 0.25
+
+
+@pytest.mark.parametrize(("fraction", "pulled_early"), [(0.0, 0), (0.1, 10), (1.0, 30)])
+def test_pulls_start_in_the_queue_under_the_cap_and_the_rest_follow(fraction, pulled_early):
+    store, documents = Store(), [prompt(name, 41) for name in range(3)]
+    for document in documents:
+        Simulation(store=store).generate(document)
+    sim = Simulation(num_pages=128, store=store, rows=1, prefetch_fraction=fraction)
+    blocker = sim.add([7], 200)
+    seqs = [sim.add(document) for document in documents]
+    sim.turn()
+    while sim.engine.tiers.prefetcher.num_pulling:
+        sim.engine.inbox.drain(0.01)
+    assert not blocker.ended
+    assert sim.metric("kvrelay_pages_pulled_total", result="memory") == pulled_early
+    sim.settle()
+    assert [seq.sources.memory for seq in seqs] == [40] * 3
+
+
+def test_twins_pull_once(warm_store):
+    sim = Simulation(store=warm_store)
+    seqs = [sim.add(DOCUMENT) for _ in range(4)]
+    sim.settle()
+    assert [seq.sources.cached for seq in seqs] == [40] * 4
+    assert sim.metric("kvrelay_pages_pulled_total", result="memory") == 10
