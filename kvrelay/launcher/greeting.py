@@ -1,0 +1,63 @@
+"""What the launcher shows once everything is ready."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from kvrelay.client.generate.settings import GenerateSettings
+from kvrelay.launcher.plan import Service, invocation
+from kvrelay.launcher.settings import UpSettings
+from kvrelay.shared.rpc.settings import default_address
+
+_QUESTION = "In two sentences, why is the sky blue?"
+
+
+def greeting(services: list[Service], settings: UpSettings) -> str:
+    *others, door = services
+    has_keys = bool(settings.api_key or settings.tenant_key)
+    flags = [] if door.address == default_address("tokenizer") else ["--address", door.address]
+    flags += ["--tls"] * bool(settings.tls_cert) + ["--api-key", "KEY"] * has_keys
+    headers = ["-H", "Content-Type: application/json"] + ["-H", "Authorization: Bearer KEY"] * has_keys
+    body = json.dumps({"model": settings.served_model_name, "prompt": "Once upon a time"})
+    rows = [("OpenAI API", f"{door.url}/v1"), ("gRPC", door.address), ("metrics", f"{door.url}/metrics")]
+    rows += [(service.name, f"{service.address}  {service.url}/metrics") for service in others]
+    return "\n".join(
+        [
+            f"\nkvrelay is serving {settings.served_model_name}\n",
+            *(f"  {name:<12} {where}" for name, where in rows),
+            "\nTry:\n",
+            "  " + shlex.join([_program(), "chat", *flags]),
+            "  " + shlex.join(["curl", f"{door.url}/v1/completions", *headers, "-d", body]),
+            "",
+        ]
+    )
+
+
+def start_demo(door: Service, settings: UpSettings, process_group: int) -> subprocess.Popen[bytes]:
+    """Asks the way a user would: with the command-line client."""
+    keys = [*settings.api_key, *(entry.partition("=")[2] for entry in settings.tenant_key)]
+    client = GenerateSettings(
+        prompt=_QUESTION,
+        chat=True,
+        max_tokens=64,
+        temperature=0,
+        address=door.address,
+        api_key=keys[0] if keys else None,
+        tls_ca=settings.tls_cert and (settings.tls_ca or settings.tls_cert),
+        tls_cert=settings.tls_cert,
+        tls_key=settings.tls_key,
+    )
+    print(f"> {_QUESTION}", flush=True)
+    arguments, environment = invocation("generate", client, {})
+    return subprocess.Popen(arguments, env=environment, stdin=subprocess.DEVNULL, process_group=process_group)
+
+
+def _program() -> str:
+    """How to run `kvrelay` from here: after `make run`, its environment is not on the PATH."""
+    script = Path(sys.executable).with_name("kvrelay")
+    if shutil.which("kvrelay") or not script.exists():
+        return "kvrelay"
+    return str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script)

@@ -1,0 +1,105 @@
+"""`kvrelay up`: fetches the model, starts the services, keeps them running, and stops them in order."""
+
+import dataclasses
+import signal
+import subprocess
+import time
+
+from kvrelay.launcher.child import Child
+from kvrelay.launcher.greeting import greeting, start_demo
+from kvrelay.launcher.group import doomed_group
+from kvrelay.launcher.hardware import usable_cores, visible_gpus
+from kvrelay.launcher.plan import plan_services, worker_roles
+from kvrelay.launcher.ports import Ports
+from kvrelay.launcher.settings import UpSettings
+from kvrelay.launcher.shares import divide
+from kvrelay.shared.logs import Logger, configure_logging
+from kvrelay.shared.models.config import ModelConfig, load_config
+from kvrelay.shared.models.source import resolve_model, weight_files
+from kvrelay.shared.rpc.server import bind
+
+log = Logger(__name__)
+
+_POLL_SECONDS = 0.1
+_PROGRESS_SECONDS = 5.0
+_EXIT_SECONDS = 5.0  # beyond --drain-seconds
+_STOP_ORDER = (("tokenizer",), ("prefill", "decode"), ("cache-store",))  # so that each can flush into the next
+
+
+def main(settings: UpSettings) -> None:
+    configure_logging("up", settings.log_level, settings.log_format)
+    bind(settings.host, settings.port, "--port").close()
+    bind(settings.host, settings.http_port, "--http-port").close()
+    settings, config = _fetch_model(settings)
+    gpus = [] if settings.device == "cpu" else visible_gpus()
+    shares = divide(settings, config, worker_roles(settings), gpus, usable_cores())
+    signals = _count_signals()
+    with Ports(avoid=(settings.port, settings.http_port)) as ports, doomed_group() as group:
+        children = [Child(service, group) for service in plan_services(settings, shares, ports)]
+        try:
+            _supervise(children, settings, group, signals)
+            _stop(children, settings.drain_seconds + _EXIT_SECONDS, signals)
+        finally:
+            for child in reversed(children):
+                child.kill()
+
+
+def _fetch_model(settings: UpSettings) -> tuple[UpSettings, ModelConfig]:
+    """Children get folders, so that they download nothing, and a restarted one cannot get a newer revision."""
+    log.info("fetching the model", model=settings.model)
+    config = load_config(folder := resolve_model(settings.model, settings.revision, weights=False))
+    if settings.load_format != "dummy" and worker_roles(settings):
+        weight_files(folder := resolve_model(settings.model, settings.revision, weights=True))
+    tokenizer = settings.tokenizer and str(resolve_model(settings.tokenizer, None, weights=False))
+    name = settings.served_model_name or settings.model
+    return dataclasses.replace(settings, model=str(folder), tokenizer=tokenizer, served_model_name=name), config
+
+
+def _count_signals() -> list[int]:
+    """A list that grows by one with each request to stop."""
+    signals: list[int] = []
+    hangups = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
+    for number in (signal.SIGINT, signal.SIGTERM, *hangups):
+        signal.signal(number, lambda number, _: signals.append(number))
+    return signals
+
+
+def _supervise(children: list[Child], settings: UpSettings, group: int, signals: list[int]) -> None:
+    started = reported = time.monotonic()
+    is_starting = True
+    demo: subprocess.Popen[bytes] | None = None
+    while not signals:
+        for child in children:
+            child.tend()
+        loading = [child.service.name for child in children if not child.has_been_ready]
+        if is_starting and not loading:
+            is_starting = False
+            log.info("ready", seconds=round(time.monotonic() - started))
+            print(greeting([child.service for child in children], settings), flush=True)
+            demo = start_demo(children[-1].service, settings, group) if settings.demo else None
+        elif loading and time.monotonic() - reported > _PROGRESS_SECONDS:
+            reported = time.monotonic()
+            log.info("starting", waiting_for=",".join(loading), seconds=round(reported - started))
+        if demo and demo.poll() is not None:
+            print("\nStill serving. Ctrl-C stops.", flush=True)
+            demo = None
+        time.sleep(_POLL_SECONDS)
+
+
+def _stop(children: list[Child], seconds_each: float, signals: list[int]) -> None:
+    log.info("stopping; Ctrl-C again stops at once")
+    time.sleep(_POLL_SECONDS)  # make and shells pass on a signal that we got from the terminal as well
+    num_signals = len(signals)
+    for commands in _STOP_ORDER:
+        stage = [child for child in children if child.service.command in commands and child.has_been_ready]
+        for child in stage:
+            child.terminate()
+        deadline = time.monotonic() + seconds_each
+        while any(child.is_running for child in stage) and time.monotonic() < deadline:
+            if len(signals) > num_signals:
+                return
+            time.sleep(_POLL_SECONDS / 5)
+        for child in stage:
+            if child.is_running:
+                log.warning("killing what did not stop in time", child=child.service.name)
+                child.kill()

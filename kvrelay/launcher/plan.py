@@ -1,0 +1,107 @@
+"""Turns the launcher's settings into one command line and environment for each service."""
+
+import dataclasses
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvrelay.launcher.ports import LOOPBACK, Ports
+from kvrelay.launcher.settings import UpSettings
+from kvrelay.launcher.shares import Share
+from kvrelay.services.cache_store.settings import StoreSettings
+from kvrelay.services.decode.settings import DecodeSettings
+from kvrelay.services.prefill.settings import PrefillSettings
+from kvrelay.services.tokenizer.settings import TokenizerSettings
+from kvrelay.shared.rpc.settings import DEFAULT_PORTS, ServerSettings
+from kvrelay.shared.settings import options
+
+_SETTINGS: dict[str, type[ServerSettings]] = {
+    "cache-store": StoreSettings,
+    "prefill": PrefillSettings,
+    "decode": DecodeSettings,
+    "tokenizer": TokenizerSettings,
+}
+_BEHIND_THE_DOOR = {"host": LOOPBACK, "tls_cert": None, "tls_key": None, "tls_ca": None, "tls_client_auth": False}
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    command: str  # of `kvrelay`
+    settings: ServerSettings
+    defaults: Mapping[str, str] = field(default_factory=dict)  # environment variables
+
+    @property
+    def address(self) -> str:
+        return f"{self.host}:{self.settings.port}"
+
+    @property
+    def host(self) -> str:
+        """Where to reach it from this machine, as in a URL."""
+        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.settings.host, self.settings.host)
+        return f"[{host}]" if ":" in host else host
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.settings.tls_cert else 'http'}://{self.host}:{self.settings.http_port}"
+
+    def invocation(self) -> tuple[list[str], dict[str, str]]:
+        return invocation(self.command, self.settings, self.defaults)
+
+
+def invocation(command: str, settings: Any, defaults: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """Arguments and environment that give a `kvrelay` command just these settings. Secrets go by environment."""
+    ours = {option.variable + suffix for option in options(UpSettings) for suffix in ("", "_FILE")}
+    inherited = {name: value for name, value in os.environ.items() if name not in ours}
+    environment = {**defaults, **inherited}
+    if "CUDA_VISIBLE_DEVICES" in defaults:  # it was chosen from among the inherited ones
+        environment["CUDA_VISIBLE_DEVICES"] = defaults["CUDA_VISIBLE_DEVICES"]
+    arguments = [sys.executable, "-m", "kvrelay", command]
+    for option in options(type(settings)):
+        if (value := getattr(settings, option.name)) == option.default:
+            continue
+        if option.secret:
+            environment[option.variable] = option.format(value)
+        elif option.kind is bool:
+            arguments.append(option.flag if value else option.flag.replace("--", "--no-", 1))
+        elif option.positional:
+            arguments.append(option.format(value))
+        else:
+            arguments.append(f"{option.flag}={option.format(value)}")
+    return arguments, environment
+
+
+def worker_roles(settings: UpSettings) -> list[str]:
+    return ["decode"] * settings.decode_workers + ["prefill"] * settings.prefill_workers
+
+
+def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> list[Service]:
+    """The store, the workers, and last the front door. `shares` go with `worker_roles`."""
+    has_outsiders = settings.decode or set(settings.prefill) - {"none"} or settings.store not in ("", "none")
+    if (settings.api_key or settings.tenant_key) and not (settings.service_secret or has_outsiders):
+        # Or other users of this machine could go round the keys.
+        settings = dataclasses.replace(settings, service_secret=secrets.token_urlsafe())
+    services: list[Service] = []
+
+    def add(name: str, command: str, share: Share) -> None:
+        values = dataclasses.asdict(settings) | share.settings
+        if command != "tokenizer":
+            port, http_port = map(ports.take, DEFAULT_PORTS[command])
+            values |= _BEHIND_THE_DOOR | {"port": port, "http_port": http_port}
+        own = {option.name: values[option.name] for option in options(_SETTINGS[command])}
+        services.append(Service(name, command, _SETTINGS[command](**own), share.environment))
+
+    def addresses(command: str) -> tuple[str, ...]:
+        return tuple(service.address for service in services if service.command == command)
+
+    if not settings.store:
+        add("cache-store", "cache-store", Share())
+        settings = dataclasses.replace(settings, store=services[0].address)
+    for role, share in zip(worker_roles(settings), shares, strict=True):
+        add(f"{role}-{len(addresses(role))}", role, share)
+    peers = {"prefill": addresses("prefill") + settings.prefill, "decode": addresses("decode") + settings.decode}
+    add("tokenizer", "tokenizer", Share({**peers, "tls_peers": False}))
+    return services

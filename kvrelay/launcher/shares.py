@@ -1,0 +1,76 @@
+"""Divides a machine's GPUs, memory and cores among its workers."""
+
+import re
+from dataclasses import dataclass, field
+
+from kvrelay.launcher.hardware import Gpu
+from kvrelay.shared.engine.settings import EngineSettings
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.memory import host_memory
+from kvrelay.shared.models.config import ModelConfig
+
+_GPU_FRACTION = 0.9  # for all the workers of a device together
+_HOST_POOLS_FRACTION = 0.3  # for all the pools on the CPU together
+_CPU_WORKING_BYTES = 1 << 30  # roughly torch and a step's activations
+_GPU_WORKING_BYTES = 3 << 30  # roughly a worker's CUDA context, activations and graphs
+_POOL_WEIGHTS = {"prefill": 1, "decode": 3}  # prefill holds a prompt only until it is stored
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one worker gets: settings that replace the launcher's, and environment variables."""
+
+    settings: dict[str, object] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def divide(settings: EngineSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu], cores: int) -> list[Share]:
+    """One share for each of `roles`."""
+    if match := re.fullmatch(r"cuda:(\d+)", settings.device):
+        if int(match[1]) >= len(gpus):
+            raise StartupError(f"--device is {settings.device}, but {len(gpus)} CUDA devices are visible")
+        return _divide_gpus(settings, config, roles, [gpus[int(match[1])]])
+    if gpus and settings.device in ("auto", "cuda"):
+        return _divide_gpus(settings, config, roles, gpus)
+    return [_cpu_share(settings, config, roles, role, cores) for role in roles]
+
+
+def _divide_gpus(settings: EngineSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu]) -> list[Share]:
+    shares = []
+    for number, role in enumerate(roles):
+        gpu, sharers = gpus[number % len(gpus)], roles[number % len(gpus) :: len(gpus)]
+        fixed = (_weight_bytes(config, settings.dtype != "float32") + _GPU_WORKING_BYTES) / gpu.total_bytes
+        pools = _GPU_FRACTION - fixed * len(sharers)
+        if settings.memory_fraction:
+            fraction = _capped(settings.memory_fraction, len(sharers))
+        elif pools > 0:
+            fraction = fixed + pools * _POOL_WEIGHTS[role] / sum(map(_POOL_WEIGHTS.__getitem__, sharers))
+        else:  # it may still fit, and if not, the worker can say by how much
+            fraction = _GPU_FRACTION / len(sharers)
+        shares.append(
+            Share({"device": "cuda", "memory_fraction": round(fraction, 4)}, {"CUDA_VISIBLE_DEVICES": gpu.name})
+        )
+    return shares
+
+
+def _cpu_share(settings: EngineSettings, config: ModelConfig, roles: list[str], role: str, cores: int) -> Share:
+    """Prefill and decode mostly take turns, so each role gets all the cores, and threads spin only briefly."""
+    fraction = settings.memory_fraction and _capped(settings.memory_fraction, len(roles))
+    if not fraction and len(roles) > 2:  # a worker's own default leaves room for one other
+        fixed = _weight_bytes(config, settings.dtype in ("bfloat16", "float16")) + _CPU_WORKING_BYTES
+        fraction = round(min(1.0, fixed / host_memory().total_bytes + _HOST_POOLS_FRACTION / len(roles)), 4)
+    threads = settings.threads or max(1, cores // roles.count(role))
+    # Long enough to bridge the gap between two operations of a step, and no longer.
+    spinning = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"} if threads * len(roles) > cores else {}
+    return Share({"threads": threads, "memory_fraction": fraction}, spinning)
+
+
+def _capped(fraction: float, num_sharers: int) -> float:
+    """--memory-fraction is each worker's, as far as that fits."""
+    return min(fraction, max(fraction, _GPU_FRACTION) / num_sharers)
+
+
+def _weight_bytes(config: ModelConfig, is_half: bool) -> int:
+    layer = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size
+    embeddings = config.vocab_size * (1 if config.tied_embeddings else 2)
+    return config.hidden_size * (config.num_layers * layer + embeddings) * (2 if is_half else 4)
