@@ -9,7 +9,7 @@ from kvrelay.shared.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(FleetSettings, AuthSettings, ModelSettings):
+class TokenizerSettings(FleetSettings, ModelSettings, AuthSettings):
     served_model_name: str | None = setting(None, "The model's name in requests. By default, --model as given.")
     chat_template: str | None = setting(
         None, "A Jinja chat template to use in place of the tokenizer's: a file, or the template itself."
