@@ -1,0 +1,111 @@
+import json
+from pathlib import Path
+
+import pytest
+from transformers import AutoConfig
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.config import load_config
+
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 7,
+    "num_attention_heads": 32,
+    "vocab_size": 99,
+}
+LLAMA = {"model_type": "llama", **SHAPE}
+YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768}
+OLD_SPELLINGS = [
+    LLAMA,
+    {**LLAMA, "rope_theta": 500000, "rope_scaling": {"type": "linear", "factor": 2.0}, "torch_dtype": "bfloat16"},
+    {**SHAPE, "model_type": "mistral"},
+    {**SHAPE, "model_type": "mistral", "sliding_window": None},
+    {**SHAPE, "model_type": "qwen2", "sliding_window": 64, "max_window_layers": 3, "rope_scaling": YARN},
+    {**SHAPE, "model_type": "qwen2", "sliding_window": 64, "max_window_layers": 3, "use_sliding_window": True},
+    {**SHAPE, "model_type": "qwen3", "rope_theta": 1000000, "rope_scaling": None},
+    {**SHAPE, "model_type": "gemma3_text", "sliding_window_pattern": 3, "rope_local_base_freq": 5000},
+    {"model_type": "gemma3", "text_config": {**SHAPE, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}},
+]
+
+
+def config_of(folder, settings):
+    (folder / "config.json").write_text(json.dumps(settings))
+    return load_config(folder)
+
+
+@pytest.mark.parametrize("settings", OLD_SPELLINGS)
+def test_a_config_means_the_same_after_transformers_rewrites_it(tmp_path, settings):
+    old = config_of(tmp_path, settings)
+    AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    assert "rope_parameters" in (tmp_path / "config.json").read_text()
+    new = load_config(tmp_path)
+    assert new == old
+    assert new.kv_fields() == old.kv_fields()
+
+
+def test_kv_fields_never_change():
+    config = load_config(Path(__file__).parents[3] / "benchmarks/shapes/llama-3.1-8b")
+    assert config.kv_fields() == {
+        "hidden_size": "4096",
+        "intermediate_size": "14336",
+        "num_layers": "32",
+        "num_heads": "32",
+        "num_kv_heads": "8",
+        "head_dim": "128",
+        "vocab_size": "128256",
+        "norm_eps": "1e-05",
+        "norm_offset": "0",
+        "embedding_scale": "1",
+        "attention_scale": "0.0883883476483",
+        "qkv_bias": "0",
+        "out_bias": "0",
+        "mlp_bias": "0",
+        "qk_norm": "0",
+        "output_norms": "0",
+        "activation": "silu",
+        "windows": ",".join(["0"] * 32),
+        "ropes": ",".join(["llama3 500000 8 8192 1 4 1 0"] * 32),
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "affects_kv"),
+    [({"rope_theta": 2e4}, True), ({"rms_norm_eps": 1e-5}, True), ({"max_position_embeddings": 99}, False)],
+)
+def test_kv_fields_follow_what_affects_kv(tmp_path, change, affects_kv):
+    assert (config_of(tmp_path, LLAMA).kv_fields() != config_of(tmp_path, LLAMA | change).kv_fields()) == affects_kv
+
+
+def test_yarn_extends_the_context(tmp_path):
+    assert config_of(tmp_path, {**SHAPE, "model_type": "qwen3", "rope_scaling": YARN}).max_position == 131072
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "'gpt2'.*GPT2LMHeadModel"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "lacks the setting 'factor'"),
+        ({"partial_rotary_factor": 0.5}, "partial rotary"),
+        ({"hidden_act": "relu"}, "'relu'"),
+        ({"use_bidirectional_attention": True}, "bidirectional"),
+        ({"attn_logit_softcapping": 50.0}, "softcapping"),
+        ({"layer_types": ["linear_attention"] * 7}, "'linear_attention'"),
+        ({"head_dim": 512}, "head size 512"),
+        ({"num_key_value_heads": 5}, "5 KV heads"),
+        ({"hidden_size": "big"}, "hidden_size is 'big'"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, change, reason):
+    with pytest.raises(StartupError, match=reason):
+        config_of(tmp_path, LLAMA | change)
+
+
+def test_missing_or_broken_file(tmp_path):
+    with pytest.raises(StartupError, match=r"no config\.json"):
+        load_config(tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(StartupError, match="cannot read"):
+        load_config(tmp_path)

@@ -1,0 +1,129 @@
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from kvrelay.shared.errors import RequestError, StartupError
+from kvrelay.shared.models.loading import Shard
+from tests.support.models import reference_logprobs, reference_model, tiny_model
+from tests.support.steps import Stepper, load
+
+TOKENS = list(range(10, 80))
+
+
+def outputs(decoder):
+    return Stepper(decoder).step([(0, TOKENS, len(TOKENS))])
+
+
+def assert_matches(found, folder):
+    torch.testing.assert_close(found, reference_logprobs(folder, TOKENS), atol=5e-4, rtol=0)
+
+
+def edited(tmp_path, edit, family="llama"):
+    folder = shutil.copytree(tiny_model(family), tmp_path / "model")
+    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    return folder
+
+
+def test_checkpoint_in_several_files(tmp_path):
+    reference_model(tiny_model()).save_pretrained(tmp_path, max_shard_size="300KB")
+    assert_matches(outputs(load(tmp_path)), tiny_model())
+    next(tmp_path.glob("model-00002-*")).unlink()
+    with pytest.raises(StartupError, match=r"lacks weight files.*model-00002"):
+        load(tmp_path)
+
+
+def test_base_model_embeds_but_does_not_generate(tmp_path):
+    base = reference_model(tiny_model("qwen2")).model
+    base.save_pretrained(tmp_path)
+    decoder = load(tmp_path)
+    hidden = outputs(decoder)
+    torch.testing.assert_close(hidden, base(torch.tensor([TOKENS])).last_hidden_state[0], atol=5e-4, rtol=0)
+    with pytest.raises(RequestError, match="no output layer"):
+        decoder.logits(hidden)
+
+
+def test_text_model_of_a_gemma_with_vision(tmp_path):
+    def add_vision(tensors):
+        return {f"language_model.{name}": tensor for name, tensor in tensors.items()} | {
+            "vision_tower.x": torch.ones(1)
+        }
+
+    folder = edited(tmp_path, add_vision, "gemma3")
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    assert_matches(outputs(load(folder)), tiny_model("gemma3"))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "reason"),
+    [
+        ("model.layers.1.mlp.up_proj.weight", None, "lacks the tensor layers.1.mlp.up_proj.weight"),
+        ("model.layers.0.mlp.up_proj.weight", torch.ones(192, 96, dtype=torch.int8), "I8; quantized"),
+        ("model.layers.0.mlp.up_proj.weight", torch.ones(192, 48), r"shape \[192, 48\]"),
+        ("model.layers.0.mlp.up_proj.weight_scale", torch.ones(1), "does not explain.*weight_scale"),
+        ("model.layers.0.self_attn.k_scale", torch.ones(6), "per-tensor"),
+    ],
+)
+def test_tensors_that_would_be_misread_are_refused(tmp_path, name, tensor, reason):
+    folder = edited(
+        tmp_path, lambda old: {key: value for key, value in (old | {name: tensor}).items() if value is not None}
+    )
+    with pytest.raises(StartupError, match=reason):
+        load(folder)
+
+
+def test_truncated_and_pickled_files_are_refused(tmp_path):
+    weights = edited(tmp_path, dict) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-10])
+    with pytest.raises(StartupError, match="cannot read"):
+        load(weights.parent)
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    with pytest.raises(StartupError, match="only pickle-format"):
+        load(weights.parent)
+
+
+def test_weights_outlive_their_file(tmp_path):
+    weights = edited(tmp_path, dict) / "model.safetensors"
+    decoder = load(weights.parent)
+    with weights.open("r+b") as file:
+        file.write(bytes(weights.stat().st_size))
+    assert_matches(outputs(decoder), tiny_model())
+
+
+def test_dummy_weights_need_only_the_config(tmp_path):
+    shutil.copy(tiny_model() / "config.json", tmp_path)
+    whole, half = load(tmp_path, dummy=True), load(tmp_path, dummy=True, shard=Shard(1, 2))
+    weight = whole.layers[0].down.weight
+    assert weight.std().item() == pytest.approx(0.02, rel=0.05)
+    assert not torch.equal(weight, whole.layers[1].down.weight)
+    assert torch.equal(half.layers[0].down.weight, weight[:, 96:])
+    assert outputs(whole).isfinite().all()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_shards_together_match_transformers(size, monkeypatch):
+    """Ranks are threads here, so that no process group is needed."""
+    folder = tiny_model(attention_bias=True, mlp_bias=True, intermediate_size=100)
+    barrier, terms = threading.Barrier(size, timeout=60), {}
+
+    def all_reduce(tensor):
+        terms[threading.get_ident()] = tensor.clone()
+        barrier.wait()
+        tensor.copy_(sum(terms.values()))
+        barrier.wait()
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    decoders = [load(folder, shard=Shard(rank, size)) for rank in range(size)]
+    assert len(decoders[1].layers[0].qkv.weight) == 24 * 16 // size
+    with ThreadPoolExecutor(size) as pool:
+        assert_matches(next(pool.map(outputs, decoders)), folder)
+
+
+def test_kv_heads_must_divide_among_ranks():
+    with pytest.raises(StartupError, match=r"6 KV heads.*4 ranks"):
+        load(tiny_model(), shard=Shard(0, 4))
