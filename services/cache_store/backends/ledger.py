@@ -1,0 +1,60 @@
+"""The file through which stores that share a folder keep one cap: the folder's id, its size, and the right to write."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import struct
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_LAYOUT = struct.Struct("<16sq")
+_LOCK_WAIT_SECONDS = 2.0
+
+
+class Ledger:
+    """`used_bytes` rises before a page is written and falls after one is deleted, so a crash only overstates it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.id = secrets.token_bytes(16)
+        self.used_bytes = -1  # unknown
+        self._path = folder / "kvrelay.ledger"
+        self._fd = -1
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Raises TimeoutError if another store is frozen with the lock."""
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            _lock(fd)
+            content = os.pread(fd, _LAYOUT.size, 0)
+            self.id, self.used_bytes = _LAYOUT.unpack(content) if len(content) == _LAYOUT.size else (self.id, -1)
+            self._fd = fd
+            yield
+        finally:
+            os.close(fd)
+
+    def record(self, used_bytes: int) -> None:
+        """Only under the lock."""
+        os.pwrite(self._fd, _LAYOUT.pack(self.id, used_bytes), 0)
+        self.used_bytes = used_bytes
+
+    def glance(self) -> tuple[bytes, int]:
+        """The id and the size, without waiting for the lock."""
+        try:
+            return _LAYOUT.unpack(self._path.read_bytes())
+        except (FileNotFoundError, struct.error):
+            return self.id, 0
+
+
+def _lock(fd: int) -> None:
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+    while True:
+        try:
+            return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise TimeoutError("another store holds the folder's lock") from None
+            time.sleep(0.001)

@@ -1,0 +1,115 @@
+"""One string a page, under `kvrelay:page:<key>`, in one Redis server or a Redis Cluster.
+
+Commands name one key each and are pipelined, since a cluster refuses commands that span its slots. The store bounds
+each call's keys and bytes, which bounds Redis's reply buffers. Eviction is left to Redis's own `maxmemory-policy`.
+"""
+
+import contextlib
+import itertools
+import secrets
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from kvrelay.services.cache_store.backends.base import ENVELOPE, BackendStatus, Miss, Record, seal, unseal
+
+_PAGE_PREFIX = "kvrelay:page:"
+_ID_KEY = "kvrelay:id"
+_TIMEOUT_SECONDS = 2.0  # without a byte moving
+_CLEAR_BATCH = 1000
+
+
+def _name(key: bytes) -> str:
+    return _PAGE_PREFIX + key.hex()
+
+
+class RedisBackend:
+    def __init__(self, url: str, capacity_bytes: int) -> None:
+        self._url = url
+        self._id = secrets.token_hex(16).encode()
+        self._server = redis.Redis.from_url(url, **_options())
+        self._server.connection_pool.make_connection()  # refuses unknown options now, without connecting
+        self._client: Any = None
+        self._connecting = threading.Lock()
+
+    def status(self) -> BackendStatus:
+        client = self._connect()
+        if (stored_id := client.get(_ID_KEY)) is None:  # new, restarted or evicted: the first store to ask names it
+            with contextlib.suppress(redis.OutOfMemoryError):
+                client.set(_ID_KEY, self._id, nx=True)
+            stored_id = client.get(_ID_KEY)
+        self._id = stored_id or self._id
+        is_cluster = isinstance(client, redis.RedisCluster)
+        servers = [client.get_redis_connection(node) for node in client.get_primaries()] if is_cluster else [client]
+        infos = [server.info() for server in servers]
+        database = f"db{self._server.get_connection_kwargs().get('db', 0)}"
+        return BackendStatus(
+            self._id.decode(errors="replace"),
+            max(0, sum(info.get(database, {}).get("keys", 0) for info in infos) - 1),
+            *(sum(info.get(name, 0) for info in infos) for name in ("used_memory", "maxmemory", "evicted_keys")),
+        )
+
+    def exists(self, keys: Sequence[bytes]) -> list[bool]:
+        return [reply == 1 for reply in self._run(("TOUCH", _name(key)) for key in keys)]
+
+    def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[Record | Miss]:
+        values = self._run(("GET", _name(key)) for key in keys)
+        return [_fill(key, value, buffer) for key, value, buffer in zip(keys, values, buffers, strict=True)]
+
+    def peek(self, key: bytes, num_bytes: int) -> bytes | None:
+        (start,) = self._run([("GETRANGE", _name(key), 0, ENVELOPE.size + num_bytes - 1)])
+        return start[ENVELOPE.size :] if start and isinstance(start, bytes) else None
+
+    def set(self, records: Sequence[Record]) -> int:
+        replies = self._run(("SET", _name(record.key), seal(record) + record.data) for record in records)
+        return next((index for index, reply in enumerate(replies) if isinstance(reply, Exception)), len(replies))
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        self._run(("UNLINK", _name(key)) for key in keys)
+
+    def clear(self) -> int:
+        names = self._connect().scan_iter(match=_PAGE_PREFIX + "*", count=_CLEAR_BATCH)
+        count = 0
+        while batch := list(itertools.islice(names, _CLEAR_BATCH)):
+            count += sum(self._run(("UNLINK", name) for name in batch))
+        return count
+
+    def _connect(self) -> Any:
+        """The server itself says whether it is part of a cluster."""
+        with self._connecting:
+            if self._client is None:
+                is_cluster = self._server.info("cluster").get("cluster_enabled")  # type: ignore[union-attr, unused-ignore]
+                self._client = redis.RedisCluster.from_url(self._url, **_options()) if is_cluster else self._server
+            return self._client
+
+    def _run(self, commands: Iterable[tuple[Any, ...]]) -> list[Any]:
+        """A full Redis, or a value of another type, is a reply. Other errors are raised."""
+        pipeline = self._connect().pipeline(transaction=False)
+        for command in commands:
+            pipeline.execute_command(*command)
+        replies = pipeline.execute(raise_on_error=False)
+        for reply in replies:
+            if isinstance(reply, Exception) and not (
+                isinstance(reply, redis.OutOfMemoryError) or "WRONGTYPE" in str(reply)
+            ):
+                raise reply
+        return replies
+
+
+def _options() -> dict[str, Any]:
+    # The store's breaker does the retrying.
+    timeouts = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
+    return timeouts | {"retry": Retry(NoBackoff(), 0), "protocol": 2}
+
+
+def _fill(key: bytes, value: bytes | Exception | None, buffer: memoryview) -> Record | Miss:
+    if not isinstance(value, bytes):
+        return Miss.ABSENT if value is None else Miss.DAMAGED
+    found = unseal(value[: ENVELOPE.size], len(value), key, buffer)
+    if isinstance(found, Record):
+        buffer[:] = memoryview(value)[ENVELOPE.size :]
+    return found

@@ -1,0 +1,82 @@
+"""What the store counts. /metrics and the stats call read the same numbers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from kvrelay.shared.metrics import LATENCY_BUCKETS
+
+
+@dataclass(eq=False)
+class Counts(Collector):
+    """All in pages. A hit is counted when a page is read, a miss when a look-up or a read does not find it."""
+
+    memory_hits: int = 0
+    backend_hits: int = 0
+    misses: int = 0
+    memory_evictions: int = 0
+    backend_evictions: int = 0
+    damaged: int = 0
+    dropped_writes: int = 0
+    backend_failures: int = 0  # in calls
+
+    def collect(self) -> Iterator[Metric]:
+        for name, help, memory, backend in (
+            ("hits", "Pages read from each tier.", self.memory_hits, self.backend_hits),
+            ("evictions", "Pages evicted from each tier.", self.memory_evictions, self.backend_evictions),
+        ):
+            family = CounterMetricFamily(f"kvrelay_store_{name}", help, labels=["tier"])
+            family.add_metric(["memory"], memory)
+            family.add_metric(["backend"], backend)
+            yield family
+        for name, help, value in (
+            ("misses", "Pages sought and found in neither tier.", self.misses),
+            ("damaged_pages", "Damaged or foreign pages that were dropped.", self.damaged),
+            ("dropped_writes", "Pages that were not written to the backend.", self.dropped_writes),
+            ("backend_failures", "Backend calls that failed or stalled.", self.backend_failures),
+        ):
+            yield CounterMetricFamily(f"kvrelay_store_{name}", help, value)
+
+
+class Transfers:
+    """Bytes and latency on each path: `arena` (leases), `grpc` (frames) and `backend`."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        labels = ["path", "direction"]
+        moved = Counter("kvrelay_store_transfer_bytes", "Bytes moved on each path.", labels, registry=registry)
+        took = Histogram(
+            "kvrelay_store_transfer_seconds",
+            "The store's time for one call on each path.",
+            labels,
+            buckets=LATENCY_BUCKETS,
+            registry=registry,
+        )
+        self._series = {
+            (path, direction): (moved.labels(path, direction), took.labels(path, direction))
+            for path in ("arena", "grpc", "backend")
+            for direction in ("read", "write")
+        }
+
+    def observe(self, path: str, direction: str, num_bytes: int, seconds: float) -> None:
+        moved, took = self._series[path, direction]
+        moved.inc(num_bytes)
+        took.observe(seconds)
+
+
+class Rate:
+    """Bytes a second over roughly the last ten transfers; zero before the first."""
+
+    def __init__(self) -> None:
+        self._bytes = self._seconds = 0.0
+
+    def observe(self, num_bytes: int, seconds: float) -> None:
+        if num_bytes:
+            self._bytes = 0.9 * self._bytes + num_bytes
+            self._seconds = 0.9 * self._seconds + seconds
+
+    @property
+    def value(self) -> float:
+        return self._bytes / self._seconds if self._seconds else 0.0

@@ -1,0 +1,43 @@
+"""Settings of `kvrelay cache-store`."""
+
+from dataclasses import dataclass
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.rpc.settings import ServerSettings, grpc_port_setting, http_port_setting
+from kvrelay.shared.settings import setting, size
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings(ServerSettings):
+    port: int = grpc_port_setting("cache-store")
+    http_port: int = http_port_setting("cache-store")
+    backend: str | None = setting(
+        None,
+        "Where pages outlive the store: file:///DIR, redis://[:PASSWORD@]HOST:PORT (one server, or any node of a"
+        " cluster) or rediss://… for TLS. By default, files in ~/.cache/kvrelay/pages.",
+        metavar="URL",
+        secret=True,
+    )
+    backend_bytes: int = setting(
+        8 << 30, "The most that the file backend keeps. Redis is bounded by its own maxmemory.", parse=size
+    )
+    backend_queue_bytes: int = setting(
+        8 << 30, "How much of the arena may wait to be written to the backend. Overflow is dropped.", parse=size
+    )
+    memory_bytes: int | None = setting(
+        None,
+        "The arena's size, all taken at start. By default, an eighth of the available memory up to 8GiB,"
+        " taken as it fills.",
+        parse=size,
+    )
+    socket_dir: str | None = setting(
+        None,
+        "A folder for the socket that hands out the arena. Needed where workers have a network namespace of their"
+        " own, as containers do; mount it at the same path in all of them.",
+        metavar="DIR",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.memory_bytes is not None and self.memory_bytes < 4096:
+            raise StartupError("--memory-bytes must be at least 4KiB: every page passes through the arena")
