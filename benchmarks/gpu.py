@@ -113,10 +113,10 @@ class Benchmark:
         has_prefill = "prefill" in dict(server.services())
         for name, runs in plan.rows.items():
             row, began = ROWS[name], time.monotonic()
-            run = Run(server, workloads, row.timeout * self._options.patience, page_size, count_scale)
             self.outcomes.append(outcome := Outcome(shape, shlex.join(plan.flags), has_prefill, name))
             try:
                 for _ in range(runs or self._options.runs or row.runs):
+                    run = Run(server, workloads, row.timeout * self._options.patience, page_size, count_scale)
                     outcome.runs.append(row.measure(run))
                     self._save()
             except _FAILURES as error:

@@ -70,7 +70,7 @@ def _comparisons(outcome: Outcome, everything: list[Outcome]) -> list[str]:
 
 def _details(outcome: Outcome) -> list[str]:
     figures = median([{name: value for name, value in run.items() if name != "rss_bytes"} for run in outcome.runs])
-    share = "none written" if figures["arena_share"] is None else f"{figures['arena_share']:.1%}"
+    share = "none were full" if figures["arena_share"] is None else f"{figures['arena_share']:.1%}"
     pages = f"pages that reached the arena: {figures['pages_in_arena']:,.0f} ({share})"
     latencies = {"TTFT": figures["ttft_seconds"], "ITL": figures["itl_seconds"]}
     if "long_prompts" in figures:

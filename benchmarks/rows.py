@@ -15,7 +15,7 @@ from kvrelay.bench.workloads import Workload, Workloads
 _PAGES = "kvrelay_pages_written_total"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     """What one run of a row has to work with."""
 
@@ -23,7 +23,8 @@ class Run:
     workloads: Workloads
     timeout: float  # seconds for each round of requests
     page_size: int
-    count_scale: float = 1.0
+    count_scale: float
+    new_pages: int = 0  # the full pages that its requests had to compute
 
     def count(self, requests: int) -> int:
         return max(2, round(requests * self.count_scale))
@@ -32,9 +33,13 @@ class Run:
         return self.summarize(self.send(workload))
 
     def send(self, workload: Workload) -> list[Result]:
-        if workload.untimed:
-            self.server.send(workload.untimed, workload.concurrency, self.timeout)
-        return self.server.send(workload.requests, workload.concurrency, self.timeout)
+        for requests in filter(None, (workload.untimed, workload.requests)):
+            results = self.server.send(requests, workload.concurrency, self.timeout)
+            for result in results:
+                # The last token is never fed back, so it has no KV.
+                computed = result.prompt_tokens - (result.cached_tokens or 0) + result.output_tokens - 1
+                self.new_pages += computed // self.page_size
+        return results
 
     def summarize(self, results: Sequence[Result]) -> Figures:
         return summarize(results, self.server.settings.ttft_limit, self.server.settings.itl_limit)
@@ -53,7 +58,8 @@ class Row:
         figures = self.run(run)
         pages = _settled_pages(run.server) - before
         arrived = pages["stored"] + pages["present"]
-        share = arrived / pages.total() if pages else None
+        due = max(run.new_pages, pages.total())  # a page that no worker tried to write is in none of their counts
+        share = arrived / due if due else None
         return {"figure": self.figure(figures), "pages_in_arena": arrived, "arena_share": share} | figures
 
 
@@ -108,14 +114,14 @@ def _output_rate(figures: Figures) -> float:
 
 ROWS = {
     "single": Row(lambda run: run.measure(run.workloads.single()), "output tokens/s", _output_rate, 15),
-    "mixed": Row(lambda run: run.measure(run.workloads.mixed(run.count(256))), "output tokens/s", _output_rate, 60),
+    "mixed": Row(lambda run: run.measure(run.workloads.mixed(run.count(256))), "output tokens/s", _output_rate, 75),
     "prefill": Row(
         lambda run: run.measure(run.workloads.prefill(run.count(32))),
         "input tokens/s",
         lambda figures: figures["input_tokens_per_second"],
-        30,
+        40,
     ),
-    "reuse": Row(lambda run: run.measure(run.workloads.reuse(run.count(72))), "s", lambda f: f["seconds"], 60),
+    "reuse": Row(lambda run: run.measure(run.workloads.reuse(run.count(72))), "s", lambda f: f["seconds"], 120),
     "handoff": Row(_handoff, "ms to first token", lambda f: f["ttft_seconds"]["p50"] * 1000, 10),
     "interference": Row(_interference, "ms between tokens, p99", lambda f: f["itl_seconds"]["p99"] * 1000, 30),
     "long": Row(

@@ -21,6 +21,7 @@ from kvrelay.bench.summary import count_errors
 from kvrelay.bench.target import Result
 from kvrelay.bench.workloads import Request
 from kvrelay.launcher.group import doomed_group
+from kvrelay.shared.rpc.settings import DEFAULT_PORTS
 
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -33,6 +34,7 @@ class Server:
     def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
         self.settings = BenchSettings(address=f"127.0.0.1:{port}")
         self._launcher = psutil.Process(process.pid)
+        self._first_processes = set(self.services())
 
     def send(self, requests: Sequence[Request], concurrency: int | None = None, timeout: float = 600) -> list[Result]:
         """Fails unless every request does what it should. `timeout` is for all of them together."""
@@ -40,6 +42,9 @@ class Server:
         results = load.send(replace(self.settings, request_timeout=timeout / turns), requests, concurrency)
         if errors := count_errors(results):
             raise BenchmarkError(f"{sum(errors.values())} of {len(results)} requests failed: {next(iter(errors))}")
+        if ended := self._first_processes - set(self.services()):  # failover would hide that
+            self._first_processes = set(self.services())
+            raise BenchmarkError(f"{', '.join(service for service, _ in ended)} exited; see the server's log")
         return results
 
     def services(self) -> Iterator[tuple[str, psutil.Process]]:
@@ -53,7 +58,7 @@ class Server:
         totals: Counter[str] = Counter()
         for service, process in self.services():
             if service in ("prefill", "decode"):
-                text = _get(f"http://127.0.0.1:{_http_port(process)}/metrics")
+                text = _get(f"http://127.0.0.1:{_http_port(service, process)}/metrics")
                 for family in text_string_to_metric_families(text):
                     for sample in family.samples:
                         if sample.name == name:
@@ -116,9 +121,9 @@ def _holds_memory(process: psutil.Process) -> bool:
         return False
 
 
-def _http_port(process: psutil.Process) -> str:
-    command = process.cmdline()
-    return command[command.index("--http-port") + 1]
+def _http_port(service: str, process: psutil.Process) -> int:
+    flags = dict(word.partition("=")[::2] for word in process.cmdline())
+    return int(flags.get("--http-port", DEFAULT_PORTS[service][1]))
 
 
 def _free_ports() -> tuple[int, int]:

@@ -10,7 +10,7 @@ import aiohttp
 import orjson
 
 from kvrelay.bench.settings import BenchSettings
-from kvrelay.bench.target import TIERS, Result, ServedModel, TargetError
+from kvrelay.bench.target import Result, ServedModel, TargetError
 from kvrelay.bench.workloads import Request
 from kvrelay.shared.errors import StartupError
 
@@ -79,10 +79,7 @@ class OpenAiTarget:
             if not has_ids:  # the total is all that is known, so spread it evenly
                 result.times = result.times or [time.monotonic()]
                 result.counts = [usage["completion_tokens"] / len(result.times)] * len(result.times)
-            details = usage.get("prompt_tokens_details") or {}
-            result.cached_tokens = details.get("cached_tokens")
-            if sources := details.get("sources"):
-                result.sources = {tier: sources[tier] for tier in TIERS}
+            result.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
             return usage["prompt_tokens"], usage["completion_tokens"]
 
     async def aclose(self) -> None:

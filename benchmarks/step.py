@@ -1,0 +1,132 @@
+"""Times single steps of the model on a GPU, logits included, with random weights and no scheduler.
+
+python benchmarks/step.py benchmarks/shapes/llama-3.1-8b [--profile] [--only decode-1 prefill-8192]
+"""
+
+import argparse
+import collections
+import itertools
+import random
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from kvrelay.shared.engine.forward import Forward, activation_bytes
+from kvrelay.shared.engine.plan import NO_ADAPTER, StepPlan
+from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.loading import load_decoder
+
+PAGE_SIZE, MAX_ROWS, MAX_BATCH_TOKENS, POOL_PAGES = 64, 512, 8192, 5000
+Step = list[tuple[int, int, int]]  # each span's start, count and number of outputs
+
+
+def decodes(batch: int, shortest: int = 100, longest: int = 1600) -> Step:
+    rng = random.Random(0)
+    return [(rng.randint(shortest, longest), 1, 1) for _ in range(batch)]
+
+
+SCENARIOS: dict[str, list[Step]] = {
+    "decode-1": [decodes(1, 384, 384)],
+    **{f"decode-{batch}": [decodes(batch)] for batch in (8, 32, 64, 96, 128, 160, 192, 256)},
+    "decode-1-at-32k": [decodes(1, 32000, 32000)],
+    "decode-8-at-8k": [decodes(8, 8256, 8256)],
+    "drafts-4-at-2k": [[(2048, 5, 5)]],
+    "decode-8+span-64-at-8k": [[*decodes(8, 8256, 8256), (8192, 64, 1)]],
+    "decode-200+spans-2048": [[*decodes(200), (0, 1024, 1), (0, 1024, 1)]],
+    "prefill-128": [[(0, 128, 1)]],
+    "prefill-16x512": [[(0, 512, 1)] * 16],
+    "prefill-8192": [[(0, 8192, 1)]],
+    "prefill-4x2048": [[(start, 2048, int(start == 6144))] for start in range(0, 8192, 2048)],
+}
+
+
+class Bench:
+    def __init__(self, shape: Path, kv_dtype: torch.dtype = torch.bfloat16) -> None:
+        self.config = config = load_config(shape)
+        self.decoder = load_decoder(shape, config, device=torch.device("cuda"), dtype=torch.bfloat16, dummy=True)
+        page = torch.randn(config.num_kv_heads, config.num_layers, 2, PAGE_SIZE, config.head_dim, device="cuda")
+        self.kv = page.to(kv_dtype).expand(POOL_PAGES, *page.shape).contiguous()
+
+    def start(self) -> None:
+        self.forward = Forward(
+            self.decoder,
+            self.kv,
+            page_size=PAGE_SIZE,
+            max_rows=MAX_ROWS,
+            max_model_len=self.config.max_position,
+            max_batch_tokens=MAX_BATCH_TOKENS,
+        )
+        self.forward.warm_up()
+
+    def plan(self, step: Step) -> StepPlan:
+        """Also gives the step's sequences their pages, scattered over the pool."""
+        starts, counts, num_outputs = map(list, zip(*step, strict=True))
+        rng, rows = random.Random(0), list(range(len(step)))
+        cells = [(row, index) for row in rows for index in range(-(-(starts[row] + counts[row]) // PAGE_SIZE))]
+        page_rows, page_indices = map(list, zip(*cells, strict=True))
+        pages = rng.sample(range(POOL_PAGES), len(cells))
+        self.forward.run(StepPlan(page_rows=page_rows, page_indices=page_indices, pages=pages))
+        token_ids = rng.choices(range(self.config.vocab_size), k=sum(counts))
+        return StepPlan(rows, starts, counts, num_outputs, [NO_ADAPTER] * len(rows), token_ids, counts.count(1))
+
+    def run(self, plans: list[StepPlan]) -> float:
+        """Returns the host's seconds in `Forward.run`."""
+        host = 0.0
+        for plan in plans:
+            began = time.perf_counter()
+            hidden = self.forward.run(plan)
+            host += time.perf_counter() - began
+            self.decoder.logits(hidden)
+        return host
+
+    def time(self, plans: list[StepPlan], repeats: int = 7) -> tuple[float, float]:
+        """Median milliseconds on the device, back to back, and the least on the host."""
+        events, hosts = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)], []
+        for event in events:
+            hosts.append(self.run(plans))
+            event.record()
+        torch.cuda.synchronize()
+        return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events)), min(hosts) * 1e3
+
+    def profile(self, plans: list[StepPlan]) -> list[tuple[str, float]]:
+        """Milliseconds by kernel. Chained kernels overlap, so each is charged from the end of the one before it."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            self.run(plans * 2)
+            torch.cuda.synchronize()
+        kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        kernels.sort(key=lambda event: event.time_range.end)
+        totals: dict[str, float] = collections.defaultdict(float)
+        for before, kernel in itertools.pairwise(kernels[len(kernels) // 2 - 1 :]):
+            totals[kernel.name[:48]] += (kernel.time_range.end - before.time_range.end) / 1e3
+        return sorted(totals.items(), key=lambda item: -item[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", type=Path, help="a folder with a config.json")
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS), metavar="SCENARIO")
+    parser.add_argument("--profile", action="store_true", help="also show where each step's time goes")
+    parser.add_argument("--fp8", action="store_true", help="keep the KV in fp8")
+    options = parser.parse_args()
+
+    bench = Bench(options.shape, torch.float8_e4m3fn if options.fp8 else torch.bfloat16)
+    torch.cuda.empty_cache()
+    began, free = time.perf_counter(), torch.cuda.mem_get_info()[0]
+    bench.start()
+    print(f"{options.shape.name} on {torch.cuda.get_device_name()}: warm-up {time.perf_counter() - began:.1f} s")
+    for name in options.only:
+        device, host = bench.time([bench.plan(step) for step in SCENARIOS[name]])
+        print(f"{name:24} {device:8.3f} ms, host {host:6.3f} ms", flush=True)
+    estimate = activation_bytes(bench.config, torch.bfloat16, MAX_BATCH_TOKENS, MAX_ROWS)
+    print(f"memory besides weights and pool: {(free - torch.cuda.mem_get_info()[0]) >> 20} of {estimate >> 20} MiB")
+    if options.profile:  # last, since the profiler slows every later launch
+        for name in options.only:
+            print(name)
+            for kernel, milliseconds in bench.profile([bench.plan(step) for step in SCENARIOS[name]])[:10]:
+                print(f"    {milliseconds:8.3f} ms  {kernel}")
+
+
+if __name__ == "__main__":
+    main()
