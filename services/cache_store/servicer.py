@@ -15,6 +15,7 @@ from kvrelay.shared.cache.keys import KEY_BYTES
 from kvrelay.shared.cache.store_frames import FRAME_BYTES
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.logs import Logger
+from kvrelay.shared.request import MAX_PIN_SECONDS
 from kvrelay.shared.rpc.auth import abort
 from kvrelay.v1 import cache_store_pb2 as pb
 from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceServicer
@@ -23,7 +24,6 @@ log = Logger(__name__)
 
 MAX_KEYS = 1 << 18
 MAX_PAGE_BYTES = 1 << 30
-MAX_PIN_SECONDS = 30 * 24 * 3600
 
 
 class StoreServicer(CacheStoreServiceServicer):

@@ -4,6 +4,7 @@ import contextlib
 from hashlib import sha256
 
 from kvrelay.launcher.group import doomed_group
+from kvrelay.services.cache_store.backends.base import Record
 from kvrelay.shared.cache.store_client import PageEntry, StoreClient
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1 import cache_store_pb2 as pb
@@ -25,6 +26,10 @@ def keys_of(entries):
 
 def content(key, size=PAGE):
     return (key[:31] * (size // 31 + 1))[:size]
+
+
+def records(entries, size=PAGE):
+    return [Record(key, parent, memoryview(content(key, size))) for key, parent in entries]
 
 
 def put(client, entries, size=PAGE, durable=False):

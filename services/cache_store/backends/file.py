@@ -24,6 +24,7 @@ _FILE = re.compile(r"([0-9a-f]{64})\.(page|[0-9a-f]{8}\.partial)")
 _BLOCK_BYTES = 4096
 _SCAN_PAUSE = 20  # times the last scan's length, so that scanning takes at most a twentieth of the time
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_UNREADABLE = (errno.EIO, errno.EACCES)  # the fault of one file, which should not trip the breaker at every read
 
 
 def _on_disk(file_bytes: int) -> int:
@@ -101,6 +102,10 @@ class FileBackend:
                 return found if isinstance(found, Record) and file.readinto(buffer) == len(buffer) else Miss.DAMAGED
         except FileNotFoundError:
             return Miss.ABSENT
+        except OSError as error:
+            if error.errno not in _UNREADABLE:
+                raise
+            return Miss.DAMAGED
 
     # What follows runs under the ledger's lock.
 
@@ -187,7 +192,8 @@ class FileBackend:
                 if known := self._index.get(key):
                     parent = known.parent
                 else:
-                    with open(item.path, "rb", buffering=0) as file:
+                    parent = None
+                    with contextlib.suppress(OSError), open(item.path, "rb", buffering=0) as file:
                         parent = parent_in(file.read(ENVELOPE.size))
                 found.append((stat.st_mtime_ns, Entry(key, parent, _on_disk(stat.st_size))))
         index: ChainLru[Entry] = ChainLru()

@@ -35,17 +35,22 @@ class RedisBackend:
         self._server.connection_pool.make_connection()  # refuses unknown options now, without connecting
         self._client: Any = None
         self._connecting = threading.Lock()
+        self._was_healthy = True
 
     def status(self) -> BackendStatus:
         client = self._connect()
+        is_cluster = isinstance(client, redis.RedisCluster)
+        if is_cluster and not self._was_healthy:  # a replica may have taken over from its primary
+            client.nodes_manager.initialize()
+        self._was_healthy = False
         if (stored_id := client.get(_ID_KEY)) is None:  # new, restarted or evicted: the first store to ask names it
             with contextlib.suppress(redis.OutOfMemoryError):
                 client.set(_ID_KEY, self._id, nx=True)
             stored_id = client.get(_ID_KEY)
         self._id = stored_id or self._id
-        is_cluster = isinstance(client, redis.RedisCluster)
         servers = [client.get_redis_connection(node) for node in client.get_primaries()] if is_cluster else [client]
         infos = [server.info() for server in servers]
+        self._was_healthy = True
         database = f"db{self._server.get_connection_kwargs().get('db', 0)}"
         return BackendStatus(
             self._id.decode(errors="replace"),

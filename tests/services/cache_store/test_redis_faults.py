@@ -1,0 +1,130 @@
+"""Real stores on a real Redis that fills up, loses keys, dawdles, freezes and restarts."""
+
+import random
+import threading
+import time
+
+import pytest
+
+from tests.support.programs import wait_until
+from tests.support.redis import RedisServer
+from tests.support.stack import http_get
+from tests.support.store import chain, keys_of, put, running_store, tiers
+
+PASSWORD = "hunter2-hunter2"
+
+
+@pytest.fixture(scope="module")
+def redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis"), password=PASSWORD) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def store(redis, tmp_path_factory):
+    with running_store(tmp_path_factory.mktemp("store"), "--backend", redis.url) as running:
+        yield running
+        shown = running.log_text() + str(running.stats()) + http_get(f"{running.http_url}/metrics")
+        assert f"redis://127.0.0.1:{redis.port}" in shown
+        assert PASSWORD not in shown
+
+
+@pytest.fixture
+def client(store, redis):
+    wait_until(lambda: store.stats().backend_available, "Redis to be in use")
+    redis.client.config_set("maxmemory", 0)
+    store.flush("memory")
+    store.flush("backend")
+    return store.client()
+
+
+def test_two_stores_hand_pages_over(client, redis, tmp_path):
+    with running_store(tmp_path, "--backend", redis.url) as second:
+        other = second.client()
+        assert other.info.store_id != client.info.store_id
+        wait_until(lambda: other.info.backend_id == client.info.backend_id != "", "one backend id")
+        for writer, reader, entries in ((client, other, chain("a", 20)), (other, client, chain("b", 20))):
+            assert reader.exists(keys_of(entries)) == (0, 0)
+            assert put(writer, entries, durable=True) == 20
+            assert tiers(reader, entries) == ["backend"] * 20
+
+
+def test_lost_and_foreign_keys_shorten_the_hit(store, client, redis):
+    put(client, entries := chain("a", 30), durable=True)
+    store.flush("memory")
+    names = [f"kvrelay:page:{key.hex()}" for key in keys_of(entries)]
+    first, *rest = sorted(random.Random(0).sample(range(5, 30), 4))
+    redis.client.delete(*(names[index] for index in (first, *rest)))
+    redis.client.rpush(names[3], *[b"not a page"] * redis.client.delete(names[3]))
+    assert len(tiers(client, entries)) == 3
+    assert put(client, entries[:4], durable=True) == 4
+    store.flush("memory")
+    assert len(tiers(client, entries)) == first
+
+
+@pytest.mark.parametrize("policy", ["allkeys-lru", "noeviction"])
+def test_a_full_redis_keeps_serving(store, client, redis, policy):
+    redis.client.config_set("maxmemory", "20mb", "maxmemory-policy", policy)
+    size, before = 256 << 10, store.stats()
+    chains = [chain(f"{policy}{index}", 8) for index in range(16)]
+    for entries in chains:
+        assert put(client, entries, size) == 8
+        store.wait_written()
+    store.flush("memory")
+    assert 0 < sum(len(tiers(client, entries, size)) for entries in chains) < 16 * 8
+    assert (store.stats().dropped_writes > before.dropped_writes) == (policy == "noeviction")
+
+
+def test_half_a_second_a_call_costs_a_reader_its_budget_and_a_writer_nothing(store, client, redis):
+    put(client, entries := chain("a", 8), durable=True)
+    store.flush("memory")
+    done = threading.Event()
+
+    def dawdle():
+        while not done.is_set():
+            redis.client.client_pause(500)  # itself waits for the pause before it to end
+
+    (thread := threading.Thread(target=dawdle)).start()
+    try:
+        assert put(client, fresh := chain("fresh", 8)) == len(tiers(client, fresh)) == 8
+        tiers(client, entries)
+        assert client.available  # so the store answered within the client's deadline
+    finally:
+        done.set()
+        thread.join()
+    wait_until(lambda: len(tiers(client, entries)) == 8, "the hit")
+
+
+def test_a_frozen_redis_costs_one_wait(store, client, redis):
+    put(client, cold := chain("cold", 4), durable=True)
+    store.flush("memory")
+    redis.freeze()
+    try:
+        assert tiers(client, cold) == []
+        started = time.monotonic()
+        for index in range(20):
+            assert put(client, hot := chain(index, 4)) == len(tiers(client, hot)) == 4
+            assert (client.exists(keys_of(cold)).count, put(client, hot, durable=True)) == (0, 0)
+        assert time.monotonic() - started < 15  # waiting each time would take a minute
+        assert store.metric("kvrelay_store_backend_up") == 0
+    finally:
+        redis.thaw()
+    wait_until(lambda: len(tiers(client, cold)) == 4, "Redis to be used again")
+
+
+def test_a_restarted_redis_gets_the_heads_back_with_the_next_page(store, client, redis):
+    entries = chain("a", 5)
+    put(client, entries[:4], durable=True)
+    redis.kill()
+    wait_until(lambda: not store.stats().backend_available, "the breaker to open")
+    assert put(client, entries[4:]) == 1
+    redis.start().wait_ready()
+    wait_until(lambda: len(redis.page_names()) == 5, "the whole chain to be written")
+
+
+def test_a_wrong_password_is_reported_but_not_shown(redis, tmp_path):
+    with running_store(tmp_path, "--backend", redis.url.replace(PASSWORD, "not-hunter2")) as store:
+        assert put(store.client(), chain("a", 2)) == 2
+        assert store.stop() == 0
+        assert "AuthenticationError" in store.log_text()
+        assert "hunter2" not in store.log_text()

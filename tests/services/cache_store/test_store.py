@@ -1,0 +1,155 @@
+"""The two tiers together, in one process, over a backend that stalls and fails on demand."""
+
+import asyncio
+import threading
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from kvrelay.services.cache_store import breaker as breaker_module
+from kvrelay.services.cache_store.arena import Arena, slot_bytes
+from kvrelay.services.cache_store.backends import BackendUrl
+from kvrelay.services.cache_store.backends.file import FileBackend
+from kvrelay.services.cache_store.memory_tier import State
+from kvrelay.services.cache_store.store import Store
+from tests.support.store import PAGE, chain, content, keys_of
+
+ARENA_PAGES = 16
+QUEUE_PAGES = 8
+
+
+class Gate:
+    """Wraps a function so that calls wait while it is shut."""
+
+    def __init__(self, owner, name):
+        self.reached, self.open, self._function = threading.Event(), threading.Event(), getattr(owner, name)
+        setattr(owner, name, self)
+
+    def __call__(self, *args):
+        self.reached.set()
+        assert self.open.wait(60)
+        return self._function(*args)
+
+
+@pytest.fixture
+async def store(tmp_path, monkeypatch):
+    monkeypatch.setattr(breaker_module, "_PROBE_SECONDS", 0.02)
+    url, arena = tmp_path.as_uri(), Arena(ARENA_PAGES * slot_bytes(PAGE))
+    store = Store(arena, FileBackend(url, 1 << 30), BackendUrl(url), QUEUE_PAGES * PAGE, CollectorRegistry())
+    tasks = [asyncio.create_task(chore) for chore in (store.breaker.keep_probing(), store.write_behind.run())]
+    await store.breaker.closed.wait()
+    yield store
+    for task in tasks:
+        assert task.cancel()
+
+
+def put(store, entries):
+    pages = store.reserve(entries, PAGE, len(entries))
+    for page in pages:
+        if page.state is State.RESERVED:
+            store.memory.view(page)[:] = content(page.key)
+    count = store.commit(pages)
+    for page in pages:
+        store.memory.release(page)
+    return count
+
+
+async def read(store, entries):
+    pages, _ = await store.read(keys_of(entries), PAGE)
+    for page in pages:
+        assert store.memory.view(page) == content(page.key)
+        store.memory.release(page)
+    return len(pages)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def backed(store, entries):
+    await until(lambda: not store.write_behind)
+    return store.breaker.backend.exists(keys_of(entries))
+
+
+async def test_overflow_drops_the_rest_of_a_chain_and_counts_it(store):
+    entries, gate = chain("a", 13), Gate(store.breaker.backend, "set")
+    assert put(store, entries[:10]) + put(store, entries[10:12]) == 12
+    assert (len(store.write_behind), store.counts.dropped_writes) == (8, 4)
+    gate.open.set()
+    assert await backed(store, entries) == [True] * 8 + [False] * 5
+    put(store, entries[12:])  # the chain grows once there is room, and takes its lost pages along
+    assert all(await backed(store, entries))
+
+
+async def test_a_slot_reused_during_its_backup_is_neither_spared_nor_written(store):
+    victims, gate = chain("victims", 4), Gate(store.memory.arena, "copy_out")
+    put(store, victims)
+    await until(gate.reached.is_set)
+    assert put(store, chain("usurpers", ARENA_PAGES)) == ARENA_PAGES
+    gate.open.set()
+    assert not any(await backed(store, victims))
+    assert store.counts.dropped_writes == 4 + 12
+
+
+async def test_a_stalled_read_costs_one_wait_and_keeps_its_slots_until_it_ends(store):
+    put(store, cold := chain("cold", 4))
+    await store.flush_memory()
+    put(store, hot := chain("hot", 4))
+    gate = Gate(store.breaker.backend, "get")
+    assert await read(store, cold) == 0
+    await until(lambda: not store.breaker.available)
+    assert (await read(store, cold), await read(store, hot), await store.exists(keys_of(cold))) == (0, 4, 0)
+    assert put(store, others := chain("others", ARENA_PAGES)) == ARENA_PAGES - 4
+    gate.open.set()
+    await store.breaker.closed.wait()
+    assert (await read(store, others[:12]), await read(store, cold)) == (12, 4)
+    assert not any(page.holds for page in store.memory.pages)
+
+
+async def test_a_failing_backend_is_retried_and_the_queue_waits_for_it(store, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(store.breaker.backend, "status", lambda: 1 / 0)
+        await until(lambda: not store.breaker.available)
+        assert put(store, entries := chain("a", 4)) == await read(store, entries) == 4
+        assert await store.persist(keys_of(entries)) == 0
+    assert all(await backed(store, entries))
+    assert store.counts.backend_failures > store.counts.dropped_writes == 0
+
+
+async def test_a_chain_longer_than_the_arena_streams_through_it(store):
+    entries = chain("long", 3 * ARENA_PAGES)
+    chunks = [entries[start : start + 4] for start in range(0, len(entries), 4)]
+    for chunk in chunks:
+        assert put(store, chunk) == await store.persist(keys_of(chunk)) == 4
+    await store.flush_memory()
+    assert [await read(store, chunk) for chunk in chunks] == [4] * len(chunks)
+    assert all(map(store.memory.pages.get, keys_of(entries[:12])))
+
+
+async def test_a_miss_evicts_nothing(store):
+    put(store, chain("a", ARENA_PAGES))
+    assert (await read(store, chain("absent", 8)), store.counts.memory_evictions, store.counts.misses) == (0, 0, 8)
+
+
+async def test_pages_after_a_damaged_one_are_written_afresh(store, tmp_path):
+    put(store, entries := chain("a", 6))
+    await store.flush_memory()
+    for path in tmp_path.glob("*/*.page"):
+        path.write_bytes(b"torn")
+    assert await read(store, entries[:2]) == 0
+    assert store.counts.damaged == 2
+    put(store, entries)
+    await store.flush_memory()
+    assert (await read(store, entries), store.counts.damaged) == (6, 2)
+
+
+async def test_a_pin_fetches_from_the_backend(store):
+    put(store, entries := chain("a", 4))
+    await store.flush_memory()
+    assert await store.pin(keys_of(entries), 0, 1000) == 0
+    assert await store.pin(keys_of(entries), PAGE, 1000) == 4
+    assert (await store.flush_memory(), await store.flush_backend(), await read(store, entries)) == (0, 4, 4)
+    await store.pin(keys_of(entries[2:]), PAGE, 0)
+    assert (await store.flush_memory(), await read(store, entries)) == (2, 2)
