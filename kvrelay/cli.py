@@ -30,6 +30,7 @@ COMMANDS = {
     "cache-store": _command("Run the page store.", "services.cache_store", "StoreSettings"),
     "generate": _command("Continue a prompt, or a file of prompts.", "client.generate", "GenerateSettings"),
     "chat": _command("Talk to the model.", "client.chat", "ChatSettings"),
+    "status": _command("Show workers, queues and cache tiers.", "client.status", "StatusSettings"),
     "bench": _command("Measure a server under a workload.", "bench", "BenchSettings"),
 }
 

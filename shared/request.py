@@ -6,6 +6,7 @@ from enum import StrEnum
 from kvrelay.shared.errors import RequestError
 
 MAX_TOP_LOGPROBS = 20
+MAX_PIN_SECONDS = 30 * 24 * 3600
 
 
 @dataclass(frozen=True, slots=True)

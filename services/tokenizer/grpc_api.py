@@ -32,6 +32,7 @@ from kvrelay.shared.rpc.auth import abort
 from kvrelay.shared.rpc.wire import sources_to_wire, timing_to_wire
 from kvrelay.v1 import common_pb2, inference_pb2_grpc
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.admin_pb2 import CachedPrompt
 
 log = Logger(__name__)
 
@@ -41,7 +42,7 @@ Method = Callable[[Any, Any, Context], Awaitable[Any]]
 _FINISH = {finish: common_pb2.FinishReason.Value(f"FINISH_REASON_{finish.name}") for finish in Finish}
 
 
-def _with_status(method: Method) -> Method:
+def with_status(method: Method) -> Method:
     @functools.wraps(method)
     async def serve(self: Any, request: Any, context: Context) -> Any:
         try:
@@ -63,7 +64,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         self._model = pipeline.model
         self._access = access
 
-    @_with_status
+    @with_status
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         caller = self._caller(request.request_id, context)
         async with self._pipeline.admit(caller) as run:
@@ -75,7 +76,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
                 reply = await asyncio.to_thread(self._reply, choice, delta) if long else self._reply(choice, delta)
                 await _write(context, reply)
 
-    @_with_status
+    @with_status
     async def Complete(self, request: pb.CompleteRequest, context: Context) -> pb.CompleteResponse:
         caller = self._caller(request.request.request_id, context)
         async with self._pipeline.admit(caller) as run:
@@ -84,7 +85,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             (answer,) = [answer async for answer in run.answers()]
             return pb.CompleteResponse(choices=await self._replies(answer))
 
-    @_with_status
+    @with_status
     async def CompleteBatch(self, request: pb.CompleteBatchRequest, context: Context) -> None:
         caller = self._caller(request.request_id, context)
         async with self._pipeline.admit(caller) as run:
@@ -103,13 +104,13 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
                 choices = await self._replies(answer)
                 await _write(context, pb.CompleteBatchResponse(index=answer[0][0].place, choices=choices))
 
-    @_with_status
+    @with_status
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         if not request.request_id:
             raise invalid("request_id is empty", "request_id")
         return pb.AbortResponse(aborted=self._pipeline.abort(self._caller(request.request_id, context)))
 
-    @_with_status
+    @with_status
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         caller = self._caller(request.request_id, context)
         async with self._pipeline.admit(caller) as run:
@@ -123,18 +124,18 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             rows = await asyncio.to_thread(lambda: [pb.Embedding(values=row.tolist()) for row in vectors])
             return pb.EmbedResponse(embeddings=rows, prompt_tokens=count)
 
-    @_with_status
+    @with_status
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         special = _optional(request, "add_special_tokens", True)
-        job = Job(_source(request, []), Options(), request.model, add_special_tokens=special)
+        job = Job(prompt_source(request, []), Options(), request.model, add_special_tokens=special)
         return pb.TokenizeResponse(token_ids=await tokenize(self._model, job))
 
-    @_with_status
+    @with_status
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         text = await detokenize(self._model, request.model, request.token_ids[:], "token_ids")
         return pb.DetokenizeResponse(text=text)
 
-    @_with_status
+    @with_status
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
         return pb.GetModelInfoResponse(
             model=self._model.name,
@@ -202,7 +203,7 @@ def _optional(message: Any, name: str, default: Any = None) -> Any:
 
 
 def _job(request: pb.GenerateRequest) -> Job:
-    source = _source(request, request.token_ids[:])
+    source = prompt_source(request, request.token_ids[:])
     return Job(source, _options(request.sampling), request.model, request.priority, request.cache_salt)
 
 
@@ -231,7 +232,7 @@ def _constraint(message: pb.Constraint) -> Constraint | None:
     return None
 
 
-def _source(request: pb.GenerateRequest | pb.TokenizeRequest, token_ids: list[int]) -> Source:
+def prompt_source(request: pb.GenerateRequest | pb.TokenizeRequest | CachedPrompt, token_ids: list[int]) -> Source:
     if bool(request.prompt) + bool(request.messages) + bool(token_ids) > 1:
         raise invalid("give only one of prompt, messages and token_ids", "prompt")
     if not request.messages:

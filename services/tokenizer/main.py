@@ -4,9 +4,14 @@ import gc
 import os
 import sys
 
+from kvrelay.services.tokenizer.admin.calls import Admin
+from kvrelay.services.tokenizer.admin.grpc_api import AdminServicer
+from kvrelay.services.tokenizer.admin.http_api import admin_routes
+from kvrelay.services.tokenizer.admin.stores import Stores
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.fleet import Fleet
 from kvrelay.services.tokenizer.grpc_api import InferenceServicer
+from kvrelay.services.tokenizer.http_api.openapi import add_documented_routes
 from kvrelay.services.tokenizer.http_api.routes import HttpApi, make_app
 from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES
 from kvrelay.services.tokenizer.metrics import DoorMetrics
@@ -15,6 +20,7 @@ from kvrelay.services.tokenizer.pipeline import Pipeline
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.server import Server, run_service
+from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 
 
@@ -26,23 +32,31 @@ def main(settings: TokenizerSettings) -> None:
     run_service("tokenizer", settings, serve(settings))
 
 
-async def serve(settings: TokenizerSettings) -> None:
+def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline]:
     access = Access(settings)
     app = make_app(access)
     server = Server(settings, guard=access.guard, http=app, max_message_bytes=MAX_BODY_BYTES)
     model = load_model(settings)
-    fleet = Fleet(settings, Dialer.from_settings(settings), server.registry, vocab_size=model.vocab_size)
+    dialer = Dialer.from_settings(settings)
+    fleet = Fleet(settings, dialer, server.registry, vocab_size=model.vocab_size)
     pipeline = Pipeline(model, fleet, DoorMetrics(server.registry))
-    HttpApi(pipeline, access).add_to(app)
+    admin = Admin(pipeline, access, Stores(settings.store, dialer))
+    add_documented_routes(app, HttpApi(pipeline, access).routes() + admin_routes(admin))
     server.add_service("InferenceService", add_InferenceServiceServicer_to_server, InferenceServicer(pipeline, access))
+    server.add_service("AdminService", add_AdminServiceServicer_to_server, AdminServicer(admin))
     server.is_ready = lambda: fleet.ready
+    return server, pipeline
+
+
+async def serve(settings: TokenizerSettings) -> None:
+    server, pipeline = assemble(settings)
     # A full collection walks every prompt's ids and all of transformers while each stream waits, so make them rare.
     gc.freeze()
     gc.set_threshold(50_000)
-    await fleet.start()
+    await pipeline.fleet.start()
     try:
         async with server.listening():
             await server.stopping.wait()
             await pipeline.drain(settings.drain_seconds)
     finally:
-        await fleet.close()
+        await pipeline.fleet.close()

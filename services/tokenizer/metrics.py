@@ -1,5 +1,6 @@
 """What the front door exports about its requests."""
 
+import collections
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
@@ -42,6 +43,7 @@ class DoorMetrics:
         self.between_tokens = Latency(registry, "kvrelay_inter_token_latency_seconds", "From one token to the next.")
         self.end_to_end = Latency(registry, "kvrelay_e2e_request_latency_seconds", "From arrival to the last token.")
         self.hit_ratio = HitRatio(registry)
+        self.sources: collections.Counter[str] = collections.Counter()  # prompt tokens by tier, for the status
         self.prompt_tokens = counter("kvrelay_usage_prompt_tokens_total", "Prompt tokens, as usage counts them.")
         self.cached_tokens = counter("kvrelay_usage_cached_tokens_total", "Prompt tokens that the cache served.")
         self.completion_tokens = counter("kvrelay_usage_completion_tokens_total", "Generated tokens.")

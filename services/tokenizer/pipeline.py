@@ -200,6 +200,7 @@ class Run:
         metrics, usage = self._pipeline.metrics, self.usage()
         for choice in self.choices:
             choice.generation.cancel()
+            metrics.sources.update(dataclasses.asdict(choice.sources))
             metrics.finished[choice.finish or (ABORTED if code is Code.CANCELLED else FAILED)].inc()
         status = code.name.lower() if code else "ok"
         metrics.requests.labels(status).inc()

@@ -39,13 +39,15 @@ class Fleet:
         self._roster = Roster(settings, dialer, vocab_size)
         self._flights: dict[Flight, None] = {}  # oldest first
         self._num_side_prompts = 0  # being embedded or warmed
-        queues = {
+        self.queues = {
             "decode": lambda: len(self._queued("decode")),
             "no_worker": lambda: len(self._queued("no_worker")),
             "paused": lambda: len(self._queued("paused")),
             "prefill": lambda: len(self._dispatcher.handoffs),
         }
-        self._dispatcher: Dispatcher = Dispatcher(settings, self._roster, FleetMetrics(registry, self._roster, queues))
+        self._dispatcher: Dispatcher = Dispatcher(
+            settings, self._roster, FleetMetrics(registry, self._roster, self.queues)
+        )
         self._ticker: asyncio.Task[None] | None = None
 
     async def start(self) -> None:

@@ -18,7 +18,7 @@ from kvrelay.services.tokenizer.http_api.messages import (
     render_errors,
     request_id,
 )
-from kvrelay.services.tokenizer.http_api.openapi import Route, add_documented_routes
+from kvrelay.services.tokenizer.http_api.openapi import Route
 from kvrelay.services.tokenizer.http_api.replies import ChatReply, CompletionReply, Json, timing_json, usage_json
 from kvrelay.services.tokenizer.job import Caller
 from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES
@@ -57,9 +57,6 @@ class HttpApi:
             Route("/tokenize", self.tokenize, bodies.TokenizeBody),
             Route("/detokenize", self.detokenize, bodies.DetokenizeBody),
         ]
-
-    def add_to(self, app: web.Application) -> None:
-        add_documented_routes(app, self.routes())
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request, bodies.CompletionBody)

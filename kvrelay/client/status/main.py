@@ -1,0 +1,108 @@
+"""Shows workers, queues and tiers, once or live."""
+
+import dataclasses
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from kvrelay.client.status.settings import StatusSettings
+from kvrelay.client.wire import request_errors
+from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.rpc.plain import to_plain
+from kvrelay.shared.settings import format_size
+from kvrelay.v1 import admin_pb2 as pb
+from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
+
+_TIMEOUT_SECONDS = 10
+_STATE_STYLES = {"ready": "green", "loading": "yellow", "draining": "yellow", "connecting": "yellow"}
+
+Update = pb.GetStatusResponse | RequestError
+
+
+def main(settings: StatusSettings) -> int:
+    console = Console()
+    try:
+        if settings.json:
+            for update in _updates(settings):
+                plain = {"error": update.message} if isinstance(update, RequestError) else to_plain(update)
+                print(json.dumps(plain), flush=True)
+        elif settings.watch and console.is_terminal:
+            with Live(console=console, auto_refresh=False) as live:
+                for update in _updates(settings):
+                    live.update(render(update), refresh=True)
+        else:
+            for update in _updates(settings):
+                console.print(render(update))
+    except RequestError as error:
+        print(f"kvrelay status: {error}", file=sys.stderr)
+        return 1
+    except BrokenPipeError:
+        console.on_broken_pipe()
+    return 0
+
+
+def _updates(settings: StatusSettings) -> Iterator[Update]:
+    """A watch outlasts a front door that is away, but not one that refuses it."""
+    dialer = dataclasses.replace(settings, api_key=settings.admin_key or settings.api_key).dialer()
+    with dialer.channel(settings.address) as channel:
+        stub = AdminServiceStub(channel)
+        while True:
+            try:
+                with request_errors(settings.address):
+                    yield stub.GetStatus(pb.GetStatusRequest(), metadata=dialer.metadata, timeout=_TIMEOUT_SECONDS)
+            except RequestError as error:
+                if error.code is Code.UNAUTHENTICATED:
+                    raise RequestError(error.code, "the key is missing or wrong; give it with --admin-key") from None
+                if not settings.watch or error.code not in (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED):
+                    raise
+                yield error
+            if not settings.watch:
+                return
+            time.sleep(settings.interval)
+
+
+def render(status: Update) -> RenderableType:
+    """Everything that the server says goes in as Text, so that rich reads no markup in it."""
+    if isinstance(status, RequestError):
+        return Text(status.message, "red")
+    workers = _table("worker", "address", "state", numbers=("waiting", "running", "backlog", "used", "cached"))
+    notes = []
+    for worker in status.workers:
+        pool = max(1, worker.free_pages + worker.cached_pages + worker.used_pages)
+        state = Text(worker.state, _STATE_STYLES.get(worker.state, "red"))
+        counts = (f"{count:,}" for count in (worker.num_waiting, worker.num_running, worker.backlog_tokens))
+        shares = (f"{pages / pool:.0%}" for pages in (worker.used_pages, worker.cached_pages))
+        workers.add_row(Text(worker.role), Text(worker.address), state, *counts, *shares)
+        if worker.reason:
+            notes.append(Text(f"{worker.address} is {worker.state}: {worker.reason}", "red"))
+    tiers = _table("tier", numbers=("pages", "size", "capacity", "hit rate"))
+    for tier in status.tiers:
+        capacity = format_size(tier.capacity_bytes) if tier.capacity_bytes else "-"
+        sizes = (f"{tier.pages:,}", format_size(tier.used_bytes), capacity)
+        tiers.add_row(Text(tier.tier), *sizes, f"{tier.hit_ratio:.1%}")
+    state = ("ready", "green") if status.ready else ("not ready", "red")
+    head = Text.assemble((status.model, "bold"), "  ", state, f"  {status.prompt_tokens:,} prompt tokens served")
+    queues = Text("queues  " + ", ".join(f"{name} {depth:,}" for name, depth in sorted(status.queues.items())))
+    return Group(head, "", workers, *notes, "", tiers, "", queues, *map(_store_line, status.stores))
+
+
+def _table(*names: str, numbers: tuple[str, ...]) -> Table:
+    columns = [*(Column(name, no_wrap=True) for name in names), *(Column(name, justify="right") for name in numbers)]
+    return Table(*columns, box=None, pad_edge=False)
+
+
+def _store_line(store: pb.StoreStatus) -> Text:
+    if store.error:
+        return Text(f"store   {store.address} is unreachable: {store.error}", "red")
+    pages = (
+        f"{store.backing_up_pages:,} backing up, {store.leased_pages:,} leased, "
+        f"{store.pinned_pages:,} pinned, {store.damaged_pages:,} damaged"
+    )
+    trouble = ("" if store.backend_available else " (unavailable)", "red")
+    return Text.assemble(f"store   {store.address} over {store.backend}", trouble, f"\n        pages: {pages}")

@@ -1,0 +1,185 @@
+from kvrelay.v1 import inference_pb2 as _inference_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("model", "ready", "workers", "stores", "tiers", "queues", "prompt_tokens")
+    class QueuesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    STORES_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    QUEUES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    ready: bool
+    workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
+    stores: _containers.RepeatedCompositeFieldContainer[StoreStatus]
+    tiers: _containers.RepeatedCompositeFieldContainer[TierStatus]
+    queues: _containers.ScalarMap[str, int]
+    prompt_tokens: int
+    def __init__(self, model: _Optional[str] = ..., ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., stores: _Optional[_Iterable[_Union[StoreStatus, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., queues: _Optional[_Mapping[str, int]] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
+
+class WorkerStatus(_message.Message):
+    __slots__ = ("address", "role", "state", "reason", "device", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
+    NUM_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    USED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    role: str
+    state: str
+    reason: str
+    device: str
+    num_waiting: int
+    num_running: int
+    backlog_tokens: int
+    free_pages: int
+    cached_pages: int
+    used_pages: int
+    def __init__(self, address: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., device: _Optional[str] = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ...) -> None: ...
+
+class StoreStatus(_message.Message):
+    __slots__ = ("address", "error", "backend", "backend_available", "backing_up_pages", "leased_pages", "pinned_pages", "damaged_pages")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_AVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    BACKING_UP_PAGES_FIELD_NUMBER: _ClassVar[int]
+    LEASED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    PINNED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    error: str
+    backend: str
+    backend_available: bool
+    backing_up_pages: int
+    leased_pages: int
+    pinned_pages: int
+    damaged_pages: int
+    def __init__(self, address: _Optional[str] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., backend_available: bool = ..., backing_up_pages: _Optional[int] = ..., leased_pages: _Optional[int] = ..., pinned_pages: _Optional[int] = ..., damaged_pages: _Optional[int] = ...) -> None: ...
+
+class TierStatus(_message.Message):
+    __slots__ = ("tier", "pages", "used_bytes", "capacity_bytes", "hit_tokens", "hit_ratio")
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HIT_RATIO_FIELD_NUMBER: _ClassVar[int]
+    tier: str
+    pages: int
+    used_bytes: int
+    capacity_bytes: int
+    hit_tokens: int
+    hit_ratio: float
+    def __init__(self, tier: _Optional[str] = ..., pages: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_ratio: _Optional[float] = ...) -> None: ...
+
+class FlushCacheRequest(_message.Message):
+    __slots__ = ("tier",)
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    tier: str
+    def __init__(self, tier: _Optional[str] = ...) -> None: ...
+
+class FlushCacheResponse(_message.Message):
+    __slots__ = ("pages", "skipped_workers")
+    class PagesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    pages: _containers.ScalarMap[str, int]
+    skipped_workers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, pages: _Optional[_Mapping[str, int]] = ..., skipped_workers: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class CachedPrompt(_message.Message):
+    __slots__ = ("prompt", "messages", "token_ids", "chat", "model", "cache_salt", "tenant")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    prompt: str
+    messages: _containers.RepeatedCompositeFieldContainer[_inference_pb2.ChatMessage]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    chat: _inference_pb2.ChatOptions
+    model: str
+    cache_salt: str
+    tenant: str
+    def __init__(self, prompt: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[_inference_pb2.ChatMessage, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., chat: _Optional[_Union[_inference_pb2.ChatOptions, _Mapping]] = ..., model: _Optional[str] = ..., cache_salt: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class WarmPromptRequest(_message.Message):
+    __slots__ = ("prefix",)
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    prefix: CachedPrompt
+    def __init__(self, prefix: _Optional[_Union[CachedPrompt, _Mapping]] = ...) -> None: ...
+
+class WarmPromptResponse(_message.Message):
+    __slots__ = ("prompt_tokens", "stored_tokens", "cached_tokens")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    stored_tokens: int
+    cached_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., stored_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
+class PinPromptRequest(_message.Message):
+    __slots__ = ("prefix", "seconds")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    prefix: CachedPrompt
+    seconds: float
+    def __init__(self, prefix: _Optional[_Union[CachedPrompt, _Mapping]] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class PinPromptResponse(_message.Message):
+    __slots__ = ("prompt_tokens", "pinned_tokens")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PINNED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    pinned_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., pinned_tokens: _Optional[int] = ...) -> None: ...
+
+class ProfileWorkerRequest(_message.Message):
+    __slots__ = ("worker", "seconds")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    seconds: float
+    def __init__(self, worker: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class ProfileWorkerResponse(_message.Message):
+    __slots__ = ("worker", "trace")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    TRACE_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    trace: bytes
+    def __init__(self, worker: _Optional[str] = ..., trace: _Optional[bytes] = ...) -> None: ...

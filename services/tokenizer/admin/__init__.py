@@ -1,0 +1,1 @@
+"""Admin calls: status, flushing, warming, pinning and profiles."""

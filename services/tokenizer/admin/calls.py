@@ -1,0 +1,119 @@
+"""What each admin call does. Replies are admin.proto's messages, which HTTP sends as JSON."""
+
+import asyncio
+
+from kvrelay.services.tokenizer.admin.status import read_status
+from kvrelay.services.tokenizer.admin.stores import Stores
+from kvrelay.services.tokenizer.auth import Access
+from kvrelay.services.tokenizer.fleet import State, WarmResult, Worker
+from kvrelay.services.tokenizer.job import Job
+from kvrelay.services.tokenizer.pipeline import Pipeline
+from kvrelay.services.tokenizer.prompts import prepare
+from kvrelay.shared.errors import Code, RequestError, invalid
+from kvrelay.shared.logs import Logger
+from kvrelay.shared.request import MAX_PIN_SECONDS, Prompt
+from kvrelay.v1 import admin_pb2 as pb
+from kvrelay.v1 import cache_store_pb2 as store_pb
+from kvrelay.v1 import worker_pb2
+
+log = Logger(__name__)
+
+_STORE_TIERS = {"memory": store_pb.STORE_TIER_MEMORY, "backend": store_pb.STORE_TIER_BACKEND}
+_TIERS = ("device", *_STORE_TIERS)  # flushed in this order, so that none is refilled from the one before
+_FLUSH_SECONDS = 600.0  # a backend may hold millions of files
+_PIN_SECONDS = 30.0
+
+
+class Admin:
+    def __init__(self, pipeline: Pipeline, access: Access, stores: Stores) -> None:
+        self._pipeline = pipeline
+        self._fleet = pipeline.fleet
+        self._access = access
+        self._stores = stores
+
+    async def status(self) -> pb.GetStatusResponse:
+        return await read_status(self._pipeline, self._stores)
+
+    async def flush(self, tier: str) -> pb.FlushCacheResponse:
+        if tier not in (*_TIERS, "all"):
+            raise invalid("tier must be device, memory, backend or all", "tier")
+        reply = pb.FlushCacheResponse()
+        for name in _TIERS if tier == "all" else (tier,):
+            if name == "device":
+                workers = self._fleet.workers()
+                counts = await asyncio.gather(*map(_flush_device, workers))
+                reply.skipped_workers.extend(w.address for w, n in zip(workers, counts, strict=True) if n is None)
+            else:
+                request = store_pb.FlushTierRequest(tier=_STORE_TIERS[name])
+                counts = [each.pages for each in await self._stores.command("FlushTier", request, _FLUSH_SECONDS)]
+            reply.pages[name] = sum(filter(None, counts))
+            log.info("flushed", tier=name, pages=reply.pages[name])
+        return reply
+
+    async def warm(self, request_id: str, job: Job, tenant: str) -> pb.WarmPromptResponse:
+        prompt = await self._prompt(job, tenant)
+        warmed = await self._warm(request_id, prompt)
+        log.info("warmed", request_id=request_id, tenant=tenant, stored=warmed.stored_tokens)
+        return pb.WarmPromptResponse(
+            prompt_tokens=len(prompt.token_ids), stored_tokens=warmed.stored_tokens, cached_tokens=warmed.cached_tokens
+        )
+
+    async def pin(self, request_id: str, job: Job, tenant: str, seconds: float | None) -> pb.PinPromptResponse:
+        if seconds is None or not 0 <= seconds <= MAX_PIN_SECONDS:
+            raise invalid(f"seconds must be given, from 0 to {MAX_PIN_SECONDS}", "seconds")
+        if self._stores.is_absent:
+            raise RequestError(Code.FAILED_PRECONDITION, "pinning needs the front door to have a --store")
+        prompt = await self._prompt(job, tenant)
+        warmed = await self._warm(request_id, prompt)
+        request = store_pb.PinPagesRequest(keys=warmed.keys, seconds=seconds, page_bytes=self._geometry().page_bytes)
+        pages = min(reply.count for reply in await self._stores.command("PinPages", request, _PIN_SECONDS))
+        pinned_tokens = pages * self._geometry().page_size if seconds else 0
+        log.info("pinned", request_id=request_id, tenant=tenant, pinned=pinned_tokens, seconds=seconds)
+        return pb.PinPromptResponse(prompt_tokens=len(prompt.token_ids), pinned_tokens=pinned_tokens)
+
+    async def profile(self, address: str, seconds: float) -> pb.ProfileWorkerResponse:
+        if address:
+            workers = [worker for worker in self._fleet.workers() if worker.address == address]
+        else:
+            workers = [worker for worker in self._fleet.workers() if worker.is_usable and worker.role == "decode"]
+        if not workers and address:
+            raise RequestError(Code.NOT_FOUND, f"no worker is at {address[:100]!r}; the status lists them", "worker")
+        if not workers:
+            raise RequestError(Code.UNAVAILABLE, "no decode worker is ready")
+        worker = max(workers, key=lambda each: each.num_requests)
+        async with worker.calling():
+            request = worker_pb2.RecordProfileRequest(seconds=seconds)
+            recorded = await worker.stub.RecordProfile(request, metadata=worker.metadata)
+        log.info("profiled", address=worker.address, seconds=seconds)
+        return pb.ProfileWorkerResponse(worker=worker.address, trace=recorded.trace)
+
+    async def _prompt(self, job: Job, tenant: str) -> Prompt:
+        pipeline = self._pipeline
+        (item,) = await prepare(pipeline.model, [job], self._access.known_tenant(tenant), pipeline.max_len)
+        return item.prompt
+
+    async def _warm(self, request_id: str, prompt: Prompt) -> WarmResult:
+        warmed = await self._fleet.warm(request_id, prompt)
+        if not warmed.stored_tokens and len(prompt.token_ids) >= self._geometry().page_size:
+            reason = "the store is down, absent or too small, or the workers have --no-prefix-cache"
+            raise RequestError(Code.UNAVAILABLE, f"no page was stored: {reason}")
+        return warmed
+
+    def _geometry(self) -> worker_pb2.WorkerInfo:
+        """Any worker's, for the page sizes that all of them share."""
+        for worker in self._fleet.workers():
+            if worker.info and not worker.refusal:
+                return worker.info
+        raise RequestError(Code.UNAVAILABLE, "no worker has joined")
+
+
+async def _flush_device(worker: Worker) -> int | None:
+    """None if the worker could not be asked."""
+    if worker.state is State.LOADING:
+        return 0
+    try:
+        async with worker.calling():
+            reply = await worker.stub.FlushDevice(worker_pb2.FlushDeviceRequest(), metadata=worker.metadata)
+    except RequestError:
+        return None
+    return reply.num_pages

@@ -1,0 +1,81 @@
+"""The admin calls as routes under /admin/, a prefix that auth.py keeps for the admin key."""
+
+from typing import Annotated
+
+from aiohttp import web
+from pydantic import Field
+
+from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.admin.calls import Admin
+from kvrelay.services.tokenizer.http_api.bodies import Body, Conversation, Message, TokenIds
+from kvrelay.services.tokenizer.http_api.messages import json_response, read_body, request_id
+from kvrelay.services.tokenizer.http_api.openapi import Route
+from kvrelay.services.tokenizer.job import Job, Options
+from kvrelay.shared.errors import invalid
+from kvrelay.shared.rpc.plain import to_plain
+
+
+class FlushBody(Body):
+    """Empties a tier of the cache, for all tenants."""
+
+    tier: str = Field(description="device, memory, backend or all.")
+
+
+class WarmBody(Conversation):
+    """Computes and stores the pages of a prompt or a conversation."""
+
+    prompt: TokenIds | str | None = None
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=limits.MAX_MESSAGES)] = []
+    model: str = ""
+    cache_salt: str = ""
+    tenant: str = Field("", description="A name from --tenant-key. Empty is the default tenant.")
+
+    def to_job(self) -> Job:
+        if (self.prompt is None) != bool(self.messages):
+            raise invalid("give one of prompt and messages", "prompt")
+        source = self.chat() if self.prompt is None else self.prompt
+        return Job(source, Options(), self.model, cache_salt=self.cache_salt)
+
+
+class PinBody(WarmBody):
+    """Warms a prompt, and keeps its pages in the memory tier for a time."""
+
+    seconds: float = Field(description="Up to 30 days. 0 lifts the pin.")
+
+
+class ProfileBody(Body):
+    """Records a torch profile of one worker. The reply is a gzipped Chrome trace."""
+
+    seconds: float = Field(description="Up to 30.")
+    worker: str = Field("", description="An address from /admin/status. By default, the busiest decode worker.")
+
+
+def admin_routes(admin: Admin) -> list[Route]:
+    async def status(request: web.Request) -> web.Response:
+        """Reports workers, queues and tiers."""
+        return json_response(to_plain(await admin.status()))
+
+    async def flush(request: web.Request) -> web.Response:
+        return json_response(to_plain(await admin.flush((await read_body(request, FlushBody)).tier)))
+
+    async def warm(request: web.Request) -> web.Response:
+        body = await read_body(request, WarmBody)
+        return json_response(to_plain(await admin.warm(request_id(request), body.to_job(), body.tenant)))
+
+    async def pin(request: web.Request) -> web.Response:
+        body = await read_body(request, PinBody)
+        return json_response(to_plain(await admin.pin(request_id(request), body.to_job(), body.tenant, body.seconds)))
+
+    async def profile(request: web.Request) -> web.Response:
+        body = await read_body(request, ProfileBody)
+        reply = await admin.profile(body.worker, body.seconds)
+        headers = {"Content-Disposition": 'attachment; filename="trace.json.gz"', "X-Worker": reply.worker}
+        return web.Response(body=reply.trace, content_type="application/gzip", headers=headers)
+
+    return [
+        Route("/admin/status", status),
+        Route("/admin/flush", flush, FlushBody),
+        Route("/admin/warm", warm, WarmBody),
+        Route("/admin/pin", pin, PinBody),
+        Route("/admin/profile", profile, ProfileBody),
+    ]
