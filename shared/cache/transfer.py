@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -17,11 +17,20 @@ _BATCH_BYTES = 128 << 20  # 3 ms over PCIe: long beside a call to the store, sho
 _BATCH_PAGES = 64
 
 
+class ArenaSlots(NamedTuple):
+    """Where a copy's buffers lie, so that other processes can reach them. All None if they travel in frames."""
+
+    epoch: int | None
+    offsets: list[int | None]
+
+
 class Copier(Protocol):
     """See copier.PageCopier."""
 
-    def save(self, pages: Sequence[int], buffers: Sequence[memoryview]) -> list[list[int] | None]: ...
-    def load(self, pages: Sequence[int], buffers: Sequence[memoryview]) -> list[list[int]]: ...
+    def save(
+        self, pages: Sequence[int], buffers: Sequence[memoryview], slots: ArenaSlots
+    ) -> list[list[int] | None]: ...
+    def load(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: ArenaSlots) -> list[list[int]]: ...
 
 
 class PageTransfer:
@@ -76,7 +85,8 @@ class PageTransfer:
             count = len(lease.buffers)
             new = {index: buffer for index, buffer in enumerate(lease.buffers) if buffer is not None}
             poisoned = False
-            all_sums = self._copier.save([pages[index] for index in new], list(new.values())) if new else []
+            slots = ArenaSlots(lease.epoch, [lease.offsets[index] for index in new])
+            all_sums = self._copier.save([pages[index] for index in new], list(new.values()), slots) if new else []
             for (index, buffer), sums in zip(new.items(), all_sums, strict=True):
                 if sums is None:
                     count, poisoned = index, True
@@ -92,6 +102,8 @@ class PageTransfer:
             self.count_dropped(1)
             rest = self.write(entries[count + 1 :], pages[count + 1 :], durable=durable) if pages[count + 1 :] else []
             return [True] * count + [False] + rest
+        if 0 < committed == count < len(entries):  # a small arena leases only so much at a time
+            return [True] * count + self.write(entries[count:], pages[count:], durable=durable)
         self.count_dropped(len(entries) - committed)
         return [index < committed for index in range(len(entries))]
 
@@ -104,7 +116,8 @@ class PageTransfer:
         tiers: list[str] = []
         damaged_header = None
         with self.store.read(keys[: len(pages)], self._format.page_bytes) as found:
-            all_sums = self._copier.load(pages[: len(found)], [page.data for page in found]) if found else []
+            slots = ArenaSlots(found[0].epoch if found else None, [page.offset for page in found])
+            all_sums = self._copier.load(pages[: len(found)], [page.data for page in found], slots) if found else []
             for key, page, sums in zip(keys, found, all_sums, strict=False):
                 if (header := bytes(page.data[: self._format.header_bytes])) != self._format.header(key, sums):
                     damaged_header = header
