@@ -26,7 +26,7 @@ class PageCopier:
         self._device = kv.device
         self._bytes = kv.view(num_pages, -1).view(torch.uint8)
         self._words = self._bytes.view(torch.int32).view(num_pages, num_heads, -1)
-        self._offset = page_format.header_bytes + first_head * page_format.head_bytes
+        self._offset = page_format.head_offset(first_head)
         self._weights = checksum.position_weights(self._words.shape[2]).to(kv.device)
         self._masks = checksum.NON_FINITE_MASKS[kv.dtype]
         self._page_sums = checksum.page_sums
@@ -39,7 +39,7 @@ class PageCopier:
             self._out_stream, self._in_stream = (torch.cuda.Stream(kv.device, priority=-1) for _ in range(2))
             self._page_sums(self._words, torch.tensor([0], device=kv.device), self._weights, self._masks).cpu()
 
-    def save(self, pages: Sequence[int], buffers: Sequence[memoryview]) -> list[list[int] | None]:
+    def save(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: object = None) -> list[list[int] | None]:
         """Fills each buffer but for its header. Returns each page's sums, or None where a value is not finite."""
         with _on(self._out_stream):
             sums = self._page_sums(self._words, torch.tensor(pages, device=self._device), self._weights, self._masks)
@@ -47,7 +47,7 @@ class PageCopier:
                 _copy(self._payload(buffer), self._bytes[page])
             return [None if row[-1] else row[:-1] for row in self._when_done(sums)]
 
-    def load(self, pages: Sequence[int], buffers: Sequence[memoryview]) -> list[list[int]]:
+    def load(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: object = None) -> list[list[int]]:
         """Returns the sums of what arrived in the pool, so that a buffer that changed meanwhile cannot pass."""
         with _on(self._in_stream):
             indices = torch.tensor(pages, device=self._device)

@@ -31,7 +31,10 @@ class PageFormat:
 
     @cached_property
     def page_bytes(self) -> int:
-        return self.header_bytes + self.num_heads * self.head_bytes
+        return self.head_offset(self.num_heads)
+
+    def head_offset(self, head: int) -> int:
+        return self.header_bytes + head * self.head_bytes
 
     def header(self, key: bytes, sums: Sequence[int]) -> bytes:
         """The header of the page named `key` whose heads have these weighted sums (see kernels.checksum).

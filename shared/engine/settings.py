@@ -90,7 +90,12 @@ class EngineSettings(SchedulerSettings, TierSettings, ModelSettings):
         "By default 0.9 on CUDA; on the CPU the pool takes at most a quarter.",
         parse=within(0.001, 1, float),
     )
-    threads: int | None = setting(None, "Compute threads on the CPU. By default one a core.", parse=within(1))
+    tp_size: int = setting(
+        1, "Processes to shard the model over. On CUDA each takes a GPU, from --device on.", parse=within(1, 64)
+    )
+    threads: int | None = setting(
+        None, "Compute threads on the CPU, for all ranks together. By default one a core.", parse=within(1)
+    )
     cuda_graphs: bool = setting(True, "Run small steps as CUDA graphs.")
     speculative: str = setting("off", "Draft tokens, and check several in one step.", choices=("off", "ngram"))
     stuck_seconds: float = setting(

@@ -7,13 +7,14 @@ import psutil
 import torch
 
 from kvrelay.shared.engine.scheduler import Limits
-from kvrelay.shared.engine.settings import EngineSettings
+from kvrelay.shared.engine.settings import EngineSettings, WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.memory import host_memory
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.settings import format_size
 
 _CUDA_OVERHEAD_BYTES = 1 << 30  # the context, loaded kernels and library workspaces, which torch does not count
+_NCCL_BYTES = 1 << 30  # its kernels and buffers, which come after the pool is sized
 _CPU_POOL_TOKENS = 1 << 18  # unless the context is longer, a CPU gains nothing from more
 
 
@@ -29,8 +30,9 @@ def resolve_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def resolve_settings(settings: EngineSettings, config: ModelConfig, device: torch.device) -> EngineSettings:
+def resolve_settings(settings: WorkerSettings, config: ModelConfig, device: torch.device) -> WorkerSettings:
     """The settings with no `auto` left."""
+    _check_ranks(settings.tp_size, config, device)
     cuda = device.type == "cuda"
     dtype = settings.dtype
     if dtype == "auto" and cuda:
@@ -54,6 +56,20 @@ def resolve_settings(settings: EngineSettings, config: ModelConfig, device: torc
     )
 
 
+def _check_ranks(size: int, config: ModelConfig, device: torch.device) -> None:
+    if (heads := config.num_kv_heads) % size:
+        sizes = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
+        raise StartupError(f"--tp-size {size} does not divide the model's {heads} KV heads; use one of {sizes}")
+    if device.type != "cuda" or size == 1:
+        return
+    if device.index + size > (count := torch.cuda.device_count()):
+        raise StartupError(f"--tp-size {size} needs {size} GPUs from {device} on, and torch finds {count} in all")
+    # How a step is padded depends on the chip, and the ranks' all-reduces must be of one size.
+    chips = [torch.cuda.get_device_properties(device.index + rank) for rank in range(size)]
+    if len({(chip.major, chip.minor, chip.multi_processor_count) for chip in chips}) > 1:
+        raise StartupError(f"--tp-size needs GPUs of one kind, not {', '.join(chip.name for chip in chips)}")
+
+
 def step_limits(settings: EngineSettings, device: torch.device, role: str) -> Limits:
     # A prefill worker's steps are smaller, so that its first pages travel while its later ones are computed.
     tokens, mixed, rows = (2048 if role == "prefill" else 8192, 2048, 512) if device.type == "cuda" else (512, 256, 64)
@@ -62,8 +78,10 @@ def step_limits(settings: EngineSettings, device: torch.device, role: str) -> Li
 
 
 def pool_pages(settings: EngineSettings, device: torch.device, page_bytes: int, working_bytes: int) -> int:
-    """How many pages to allocate, once the weights are loaded. `working_bytes` is what steps need besides."""
+    """How many pages one rank has room for, once the weights are loaded. `working_bytes` is what steps need besides."""
+    ranks = settings.tp_size
     if device.type == "cuda":
+        working_bytes += _NCCL_BYTES if ranks > 1 else 0
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         held = torch.cuda.memory_reserved(device) + _CUDA_OVERHEAD_BYTES
@@ -71,12 +89,10 @@ def pool_pages(settings: EngineSettings, device: torch.device, page_bytes: int, 
         share = int(total * (settings.memory_fraction or 0.9)) - held - working_bytes
     else:
         memory = host_memory()
-        free = memory.available_bytes - working_bytes
-        share = min(memory.total_bytes // 4, free // 2)
+        total, free = memory.total_bytes // ranks, memory.available_bytes // ranks - working_bytes
+        share = min(total // 4, free // 2)
         if settings.memory_fraction:
-            share = (
-                int(memory.total_bytes * settings.memory_fraction) - psutil.Process().memory_info().rss - working_bytes
-            )
+            share = int(total * settings.memory_fraction) - psutil.Process().memory_info().rss - working_bytes
         share = min(share, -(-max(_CPU_POOL_TOKENS, settings.max_model_len or 0) // settings.page_size) * page_bytes)
     if settings.kv_cache_tokens:
         pages = -(-settings.kv_cache_tokens // settings.page_size)

@@ -89,12 +89,12 @@ class Device:
                 samples[seq] = SimpleNamespace(token_ids=drawn, logprobs=None, error=None, ended=False)
         return samples
 
-    def save(self, pages, buffers):
+    def save(self, pages, buffers, slots):
         for page, buffer in zip(pages, buffers, strict=True):
             struct.pack_into(f"<{PAGE}I", buffer, 256, *self.pool[page])
         return [None if page in self.poisoned else [sum(self.pool[page])] for page in pages]
 
-    def load(self, pages, buffers):
+    def load(self, pages, buffers, slots):
         for page, buffer in zip(pages, buffers, strict=True):
             self.pool[page] = list(struct.unpack_from(f"<{PAGE}I", buffer, 256))
         return [[sum(self.pool[page])] for page in pages]
@@ -119,7 +119,7 @@ class Store:
     def read(self, keys, page_bytes):
         self.reads.wait(60)
         found = itertools.takewhile(bool, map(self.pages.get, keys))
-        yield [SimpleNamespace(data=memoryview(page), tier="memory") for page in found]
+        yield [SimpleNamespace(data=memoryview(page), tier="memory", epoch=None, offset=None) for page in found]
 
     @contextlib.contextmanager
     def write(self, entries, page_bytes, durable=False):
@@ -133,7 +133,7 @@ class Store:
                     self.pages[entry.key] = buffer.obj
             return count
 
-        yield SimpleNamespace(buffers=buffers, commit=commit)
+        yield SimpleNamespace(buffers=buffers, epoch=None, offsets=[None] * len(buffers), commit=commit)
 
     def drop(self, key, header, following):
         for each in (key, *following):

@@ -1,0 +1,46 @@
+"""A step on all ranks. They run the same plan, and so the same collectives in the same order."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from kvrelay.shared.engine.forward import Forward
+from kvrelay.shared.engine.plan import LAST_SAMPLED, StepPlan
+from kvrelay.shared.parallel.link import Link, pack_integers
+
+_LISTS = [name for name in StepPlan.__slots__ if name != "num_decodes"]
+
+
+class ParallelForward:
+    """Every rank has one; only rank 0's has `followers`. On CUDA it never waits for the device.
+
+    When a step has ended on rank 0, no rank still reads or writes the pool for it. So the engine's rule, that a page
+    is copied or reused only after its steps have ended, holds for the followers' pools too.
+    """
+
+    def __init__(self, forward: Forward, followers: Sequence[Link] = ()) -> None:
+        self.last_tokens = forward.last_tokens
+        self._forward, self._followers = forward, followers
+        self._fence = torch.zeros_like(self.last_tokens[:1])
+
+    def run(self, plan: StepPlan) -> Tensor:
+        if self._followers:
+            message = pack_plan(plan)
+            for link in self._followers:
+                link.send_bytes(message)
+        if LAST_SAMPLED in plan.token_ids:
+            dist.broadcast(self.last_tokens, 0)
+        hidden = self._forward.run(plan)
+        if not any(plan.num_outputs):  # only then may the decoder stop at its last KV write, with no all-reduce after
+            dist.all_reduce(self._fence)
+        return hidden
+
+
+def pack_plan(plan: StepPlan) -> bytes:
+    return pack_integers([[plan.num_decodes], *(getattr(plan, name) for name in _LISTS)])
+
+
+def unpack_plan(lists: list[list[int]]) -> StepPlan:
+    return StepPlan(num_decodes=lists[0][0], **dict(zip(_LISTS, lists[1:], strict=True)))
