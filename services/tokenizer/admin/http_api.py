@@ -1,17 +1,15 @@
 """The admin calls as routes under /admin/, a prefix that auth.py keeps for the admin key."""
 
-from typing import Annotated
+import dataclasses
 
 from aiohttp import web
 from pydantic import Field
 
-from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.admin.calls import Admin
-from kvrelay.services.tokenizer.http_api.bodies import Body, Conversation, Message, TokenIds
+from kvrelay.services.tokenizer.http_api.bodies import Body, TokenIds, TokenizeBody
 from kvrelay.services.tokenizer.http_api.messages import json_response, read_body, request_id
 from kvrelay.services.tokenizer.http_api.openapi import Route
-from kvrelay.services.tokenizer.job import Job, Options
-from kvrelay.shared.errors import invalid
+from kvrelay.services.tokenizer.job import Job
 from kvrelay.shared.rpc.plain import to_plain
 
 
@@ -21,20 +19,15 @@ class FlushBody(Body):
     tier: str = Field(description="device, memory, backend or all.")
 
 
-class WarmBody(Conversation):
+class WarmBody(TokenizeBody):
     """Computes and stores the pages of a prompt or a conversation."""
 
-    prompt: TokenIds | str | None = None
-    messages: Annotated[list[Message], Field(fail_fast=True, max_length=limits.MAX_MESSAGES)] = []
-    model: str = ""
+    prompt: TokenIds | str | None = None  # type: ignore[assignment]
     cache_salt: str = ""
     tenant: str = Field("", description="A name from --tenant-key. Empty is the default tenant.")
 
     def to_job(self) -> Job:
-        if (self.prompt is None) != bool(self.messages):
-            raise invalid("give one of prompt and messages", "prompt")
-        source = self.chat() if self.prompt is None else self.prompt
-        return Job(source, Options(), self.model, cache_salt=self.cache_salt)
+        return dataclasses.replace(super().to_job(), cache_salt=self.cache_salt)
 
 
 class PinBody(WarmBody):
