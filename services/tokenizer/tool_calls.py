@@ -52,7 +52,7 @@ class ToolCallParser:
         for char in piece:
             if not self.done:
                 self._reader.send(char)
-        if last and (not self.num_calls or self._held.strip(" \n;")):
+        if last and not (self.num_calls and self._form.closer.startswith(self._held.strip(" \n;"))):
             self._release()
         result = self._text, self._parts
         self._text, self._parts = "", []

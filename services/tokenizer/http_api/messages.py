@@ -1,6 +1,7 @@
 """JSON in and out, and OpenAI's error bodies."""
 
 import re
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import orjson
@@ -30,7 +31,8 @@ _STATUS = {
     Code.UNAVAILABLE: (503, "server_error"),
     Code.UNAUTHENTICATED: (401, "authentication_error"),
 }
-_REQUEST_ID = "X-Request-Id"
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")  # aiohttp gives each request a task of its own
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
@@ -78,15 +80,9 @@ def _explain(error: ValidationError, content: Any) -> RequestError:
     return invalid(f"{path} {reasons.get(problem['type'], 'is invalid: ' + problem['msg'])}", path)
 
 
-def request_id(request: web.Request) -> str:
-    if _REQUEST_ID not in request:
-        request[_REQUEST_ID] = checked_request_id(request.headers.get(_REQUEST_ID))
-    return request[_REQUEST_ID]
-
-
 async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    if _REQUEST_ID in request:
-        response.headers[_REQUEST_ID] = request[_REQUEST_ID]
+    if request_id.get():
+        response.headers["X-Request-Id"] = request_id.get()
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -103,7 +99,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 def internal_error(request: web.Request) -> RequestError:
     """Logs the exception being handled, and returns what to tell the client."""
-    log.exception("a request failed", path=request.path, request_id=request.get(_REQUEST_ID))
+    log.exception("a request failed", path=request.path, request_id=request_id.get())
     return RequestError(Code.INTERNAL, "internal error; see the front door's log")
 
 
@@ -111,7 +107,7 @@ def internal_error(request: web.Request) -> RequestError:
 async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     headers = {}
     try:
-        request_id(request)
+        request_id.set(checked_request_id(request.headers.get("X-Request-Id")))
         return await handler(request)
     except RequestError as error:
         failure, status = error, _STATUS[error.code][0]

@@ -1,0 +1,83 @@
+"""A front door in the test's own loop, whose workers say what the test tells them to."""
+
+import asyncio
+import contextlib
+import functools
+from types import SimpleNamespace
+from unittest import mock
+
+import aiohttp
+import openai
+
+from kvrelay import AsyncClient
+from kvrelay.services.tokenizer import main
+from kvrelay.services.tokenizer.fleet import Generation
+from kvrelay.services.tokenizer.model import load_model
+from kvrelay.services.tokenizer.settings import TokenizerSettings
+from kvrelay.shared.request import FinishReason, Output, Timing, TokenLogprob, TokenSources
+from tests.support.models import EOS_TOKEN_ID, tiny_model
+from tests.support.programs import free_port
+
+cached_model = functools.cache(lambda **given: load_model(TokenizerSettings(**given)))
+
+
+class ScriptedFleet:
+    """Each sequence gets `script`, `group` tokens at a time. Then it raises `error`, or hangs, or ends in EOS."""
+
+    ready = True
+    max_sequence_tokens = None
+
+    def __init__(self, model):
+        self._model = model
+        self.script, self.group, self.error, self.hang = [], 1, None, False
+        self.requests, self.running = [], set()
+
+    def say(self, text, **behaviour):
+        (self.script,) = self._model.vocabulary.encode([text], add_special_tokens=False)
+        vars(self).update(behaviour)
+
+    def submit(self, requests):
+        self.requests += requests
+        return [self._start(request) for request in requests]
+
+    def _start(self, request):
+        generation = Generation(request, lambda: task.cancel())
+        task = asyncio.create_task(self._play(generation))
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
+        return generation
+
+    async def _play(self, generation):
+        sampling = generation.request.sampling
+        token_ids = [*self.script, *([] if self.error or self.hang else [EOS_TOKEN_ID])][: sampling.max_tokens]
+        for place, token_id in enumerate(token_ids):
+            if place % self.group == 0:
+                await asyncio.sleep(0.001)
+            scores = None if sampling.logprobs is None else [TokenLogprob(token_id, -1.0, [(5, float("-inf"))])]
+            output = Output([token_id], scores, None, TokenSources(computed=1), Timing())
+            if token_id == EOS_TOKEN_ID or place + 1 == sampling.max_tokens:
+                output.finish_reason = FinishReason.STOP if token_id == EOS_TOKEN_ID else FinishReason.LENGTH
+            generation.add(output)
+        if self.error:
+            generation.fail(self.error)
+        elif self.hang:
+            await asyncio.Event().wait()
+
+
+@contextlib.asynccontextmanager
+async def scripted_door(chat_template=None, **flags):
+    model = cached_model(model=str(tiny_model()), served_model_name="tiny", chat_template=chat_template)
+    settings = TokenizerSettings(port=free_port(), http_port=free_port(), **flags)
+    fleet = ScriptedFleet(model)
+    with mock.patch.multiple(main, load_model=lambda _: model, Fleet=lambda *_, **__: fleet):
+        server, pipeline = main.assemble(settings)
+    address, url = f"127.0.0.1:{settings.port}", f"http://127.0.0.1:{settings.http_port}"
+    async with (
+        server.listening(),
+        AsyncClient(address) as client,
+        aiohttp.ClientSession(url) as http,
+        openai.AsyncOpenAI(base_url=url + "/v1", api_key="none", max_retries=0) as sdk,
+    ):
+        yield SimpleNamespace(
+            fleet=fleet, pipeline=pipeline, registry=server.registry, address=address, grpc=client, http=http, sdk=sdk
+        )
