@@ -42,7 +42,7 @@ class SchedulerSettings:
         "The order of admission: by arrival, by longest cached prefix with ageing, or by priority and then arrival.",
         choices=("fcfs", "longest_prefix", "priority"),
     )
-    prefix_cache: bool = setting(True, "Reuse pages between requests. Without it, nothing is pulled or stored.")
+    prefix_cache: bool = setting(True, "Reuse pages between requests. Without it, nothing is stored or handed over.")
 
 
 @dataclass(frozen=True, kw_only=True)

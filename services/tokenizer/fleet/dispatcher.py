@@ -38,7 +38,8 @@ class Dispatcher:
         cached = next((count for count, key in enumerate(listed) if key in self._makers), len(listed))
         is_long = cached < len(keys) and num_tokens - cached * page_size >= self.settings.prefill_threshold
         route, worker = Route.SHORT, None
-        if is_long and request.sampling.prompt_logprobs is None:
+        can_reuse = request.sampling.prompt_logprobs is None and decode.info and decode.info.prefix_cache
+        if is_long and can_reuse:
             workers = [worker for worker in self.roster.usable("prefill") if worker.fits(num_tokens)]
             route, worker = self.router.choose_prefill(workers, decode, keys, page_size)
         self.metrics.routes[route].inc()

@@ -112,7 +112,9 @@ def test_pages_lost_between_prefill_and_pull_are_a_counted_miss(warm_store):
     assert sim.metric("kvrelay_pages_pulled_total", result="missing") > 0
 
 
-@pytest.mark.parametrize("offset", [0, 4, 40, 64, 256, 268], ids="magic version key checksum first last".split())
+@pytest.mark.parametrize(
+    "offset", [0, 4, 40, 64, 256, 268], ids=["magic", "version", "key", "checksum", "first", "last"]
+)
 def test_a_damaged_page_is_dropped_and_written_afresh_with_those_after_it(warm_store, offset):
     sound = {key: bytes(page) for key, page in warm_store.pages.items()}
     for key in list(sound)[4:]:
