@@ -29,17 +29,22 @@ def divide(settings: EngineSettings, config: ModelConfig, roles: list[str], gpus
     if match := re.fullmatch(r"cuda:(\d+)", settings.device):
         if int(match[1]) >= len(gpus):
             raise StartupError(f"--device is {settings.device}, but {len(gpus)} CUDA devices are visible")
-        return _divide_gpus(settings, config, roles, [gpus[int(match[1])]])
+        return _divide_gpus(settings, config, roles, gpus[int(match[1]) :][: settings.tp_size])
     if gpus and settings.device in ("auto", "cuda"):
         return _divide_gpus(settings, config, roles, gpus)
     return [_cpu_share(settings, config, roles, role, cores) for role in roles]
 
 
 def _divide_gpus(settings: EngineSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu]) -> list[Share]:
+    """Workers take teams of --tp-size GPUs in turn, and share them if there are too few."""
+    size = settings.tp_size
+    if not (teams := [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)]):
+        raise StartupError(f"--tp-size {size} needs {size} GPUs, but --device {settings.device} has {len(gpus)}")
+    rank_bytes = _weight_bytes(config, settings.dtype != "float32", size) + _GPU_WORKING_BYTES
     shares = []
     for number, role in enumerate(roles):
-        gpu, sharers = gpus[number % len(gpus)], roles[number % len(gpus) :: len(gpus)]
-        fixed = (_weight_bytes(config, settings.dtype != "float32") + _GPU_WORKING_BYTES) / gpu.total_bytes
+        team, sharers = teams[number % len(teams)], roles[number % len(teams) :: len(teams)]
+        fixed = rank_bytes / min(gpu.total_bytes for gpu in team)
         pools = _GPU_FRACTION - fixed * len(sharers)
         if settings.memory_fraction:
             fraction = _capped(settings.memory_fraction, len(sharers))
@@ -47,9 +52,8 @@ def _divide_gpus(settings: EngineSettings, config: ModelConfig, roles: list[str]
             fraction = fixed + pools * _POOL_WEIGHTS[role] / sum(map(_POOL_WEIGHTS.__getitem__, sharers))
         else:  # it may still fit, and if not, the worker can say by how much
             fraction = _GPU_FRACTION / len(sharers)
-        shares.append(
-            Share({"device": "cuda", "memory_fraction": round(fraction, 4)}, {"CUDA_VISIBLE_DEVICES": gpu.name})
-        )
+        names = ",".join(gpu.name for gpu in team)
+        shares.append(Share({"device": "cuda", "memory_fraction": round(fraction, 4)}, {"CUDA_VISIBLE_DEVICES": names}))
     return shares
 
 
@@ -57,7 +61,8 @@ def _cpu_share(settings: EngineSettings, config: ModelConfig, roles: list[str], 
     """Prefill and decode mostly take turns, so each role gets all the cores, and threads spin only briefly."""
     fraction = settings.memory_fraction and _capped(settings.memory_fraction, len(roles))
     if not fraction and len(roles) > 2:  # a worker's own default leaves room for one other
-        fixed = _weight_bytes(config, settings.dtype in ("bfloat16", "float16")) + _CPU_WORKING_BYTES
+        is_half, size = settings.dtype in ("bfloat16", "float16"), settings.tp_size
+        fixed = size * (_weight_bytes(config, is_half, size) + _CPU_WORKING_BYTES)
         fraction = round(min(1.0, fixed / host_memory().total_bytes + _HOST_POOLS_FRACTION / len(roles)), 4)
     threads = settings.threads or max(1, cores // roles.count(role))
     # Long enough to bridge the gap between two operations of a step, and no longer.
@@ -70,7 +75,8 @@ def _capped(fraction: float, num_sharers: int) -> float:
     return min(fraction, max(fraction, _GPU_FRACTION) / num_sharers)
 
 
-def _weight_bytes(config: ModelConfig, is_half: bool) -> int:
+def _weight_bytes(config: ModelConfig, is_half: bool, tp_size: int) -> int:
+    """Of rank 0, which has the most."""
     layer = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size
     embeddings = config.vocab_size * (1 if config.tied_embeddings else 2)
-    return config.hidden_size * (config.num_layers * layer + embeddings) * (2 if is_half else 4)
+    return config.hidden_size * (config.num_layers * layer // tp_size + embeddings) * (2 if is_half else 4)

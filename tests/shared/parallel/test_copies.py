@@ -1,0 +1,115 @@
+"""Ranks are threads here, each with its own pool and its own client of a real store."""
+
+import contextlib
+import socket
+import threading
+
+import pytest
+import torch
+from prometheus_client import CollectorRegistry
+
+from kvrelay.shared.cache.arena_map import HAS_MEMFD
+from kvrelay.shared.cache.copier import PageCopier
+from kvrelay.shared.cache.page_format import PageFormat
+from kvrelay.shared.cache.transfer import PageTransfer
+from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.parallel.copies import CopyFollower, ParallelCopier
+from kvrelay.shared.parallel.link import Link, Links
+from tests.support.store import chain, keys_of, running_store
+
+FORMAT = PageFormat("float32", num_heads=6, num_layers=2, page_size=16, head_dim=16)
+PAGES = torch.randn(40, 6, 2, 2, 16, 16, generator=torch.Generator().manual_seed(0))
+ALL = list(range(len(PAGES)))
+# Which ranks have mapped the arena.
+ARENAS = [(True, True), (True, True, True), (True, False, True), (False, True, True), (False, False)]
+
+
+class CountingLink(Link):
+    num_bytes = 0
+
+    def send_bytes(self, data):
+        self.num_bytes += len(data)
+        super().send_bytes(data)
+
+
+class Worker:
+    def __init__(self, store, exits, arenas, content):
+        size = len(arenas)
+        self.pools = [part.clone(memory_format=torch.contiguous_format) for part in content.chunk(size, dim=1)]
+        copiers = [PageCopier(pool, FORMAT, rank * 6 // size) for rank, pool in enumerate(self.pools)]
+        clients = [store.client(attach_arena=attach) for attach in arenas]
+        followers, self.links = [], []
+        for rank in range(1, size):
+            pairs = [map(exits.enter_context, socket.socketpair()) for _ in Links._fields]
+            ours, theirs = (Links(*map(CountingLink, ends)) for ends in zip(*pairs, strict=True))
+            copies = CopyFollower(copiers[rank], FORMAT, Shard(rank, size), clients[rank])
+            for work, link in ((copies.follow_saves, theirs.saves), (copies.follow_loads, theirs.loads)):
+                threading.Thread(target=until_closed, args=(work, link), daemon=True).start()
+            followers.append(ours)
+            self.links += [*ours, *theirs]
+        copier = ParallelCopier(copiers[0], FORMAT, followers) if followers else copiers[0]
+        self.transfer = PageTransfer(clients[0], copier, FORMAT, CollectorRegistry())
+
+    def content(self):
+        return torch.cat(self.pools, dim=1)
+
+
+def until_closed(work, link):
+    with contextlib.suppress(OSError):
+        work(link)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    with running_store(tmp_path_factory.mktemp("store")) as running:
+        yield running
+
+
+@pytest.fixture
+def worker(store):
+    with contextlib.ExitStack() as exits:
+        yield lambda arenas, content=None: Worker(store, exits, arenas, PAGES * 0 if content is None else content)
+
+
+@pytest.mark.parametrize("arenas", ARENAS)
+def test_ranks_together_write_and_read_what_one_rank_does(worker, arenas):
+    theirs, ours = chain(f"one {arenas}", len(ALL)), chain(f"many {arenas}", len(ALL))
+    one, many = worker([True], PAGES), worker(arenas)
+    assert all(one.transfer.write(theirs, ALL, durable=False))
+    assert len(many.transfer.pull(keys_of(theirs), ALL[::-1])) == len(ALL)
+    assert torch.equal(many.content(), PAGES.flip(0))
+
+    assert all(many.transfer.write(ours[:3], ALL[:3], durable=False))  # so that the next lease has gaps
+    assert all(many.transfer.write(ours, ALL, durable=False))
+    assert len(one.transfer.pull(keys_of(ours), ALL)) == len(ALL)
+    assert torch.equal(one.content(), PAGES.flip(0))
+
+    num_unmapped = arenas[1:].count(False) if arenas[0] and HAS_MEMFD else len(arenas) - 1
+    assert sum(link.num_bytes for link in many.links) == 2 * num_unmapped * PAGES.nbytes // len(arenas)
+
+
+@pytest.mark.parametrize("arenas", [(True, True, True), (False, False, False)])
+@pytest.mark.parametrize("damage", [{0: 4}, {1: 2, 2: 7}, {1: 7, 2: 2}, {2: 0}])
+def test_the_prefix_ends_at_the_first_page_with_any_ranks_part_damaged(worker, store, arenas, damage):
+    sound, damaged = chain("sound", 10), chain(f"{arenas} {damage}", 10)
+    assert all(worker([True], PAGES).transfer.write(sound, ALL[:10], durable=False))
+    client = store.client()
+    with client.write(damaged, FORMAT.page_bytes) as lease:
+        for entry, page, buffer in zip(damaged, ALL, lease.buffers, strict=False):
+            [sums] = PageCopier(PAGES, FORMAT).save([page], [buffer])
+            buffer[: FORMAT.header_bytes] = FORMAT.header(entry.key, sums)
+        for rank, page in damage.items():
+            lease.buffers[page][FORMAT.head_offset(2 * rank) + 5] ^= 1
+        assert lease.commit(10) == 10
+    transfer = worker(arenas).transfer
+    assert len(transfer.pull(keys_of(damaged), ALL[:10])) == min(damage.values())
+    assert len(transfer.pull(keys_of(sound), ALL[:10])) == 10
+
+
+@pytest.mark.parametrize("arenas", [(True, True), (True, False)])
+def test_a_page_that_is_not_finite_on_a_follower_alone_is_not_stored(worker, arenas):
+    many = worker(arenas, PAGES)
+    many.pools[1][2, 0, 0, 0, 0, 0] = torch.nan
+    entries = chain(f"nan {arenas}", 3)
+    assert many.transfer.write(entries, ALL[:3], durable=False) == [True, True, False]
+    assert many.transfer.store.exists(keys_of(entries)).count == 2
