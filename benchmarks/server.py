@@ -78,7 +78,7 @@ class Server:
 @contextlib.contextmanager
 def serve(flags: Sequence[str], log: Path, start_seconds: float) -> Iterator[Server]:
     """Yields the server once it is ready, and kills it afterwards: its cache is of no use, so nothing need drain."""
-    port, http_port = _free_ports()
+    port, http_port = free_ports()
     with tempfile.TemporaryDirectory() as pages, log.open("wb") as output, doomed_group() as group:
         own = ["--port", str(port), "--http-port", str(http_port), "--backend", Path(pages).as_uri()]
         command = [sys.executable, "-m", "kvrelay", "up", *own, *flags]
@@ -126,7 +126,7 @@ def _http_port(service: str, process: psutil.Process) -> int:
     return int(flags.get("--http-port", DEFAULT_PORTS[service][1]))
 
 
-def _free_ports() -> tuple[int, int]:
+def free_ports() -> tuple[int, int]:
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         return first.getsockname()[1], second.getsockname()[1]
 

@@ -1,8 +1,11 @@
 """The arena, its allocator and its leases, without a server."""
 
 import errno
+import gc
 import os
 import random
+import sys
+import time
 
 import pytest
 
@@ -54,10 +57,10 @@ def test_extents_never_overlap_and_merge_again(seed):
 
 def test_the_whole_arena_serves_whichever_size_comes():
     memory = MemoryTier(Arena(4 * MIB), Counts())
-    for size in (4096, 300_000, 9000, MIB + 64, 4 * MIB, 4096):
+    for turn, size in enumerate((4096, 300_000, 9000, MIB + 64, 4 * MIB, 4096)):
         fitting = 4 * MIB // slot_bytes(size)
         for index in range(3 * fitting):
-            add(memory, chain(f"{size}-{memory._counts.memory_evictions}-{index}", 1), size)
+            add(memory, chain(f"{turn}-{index}", 1), size)
         assert sum(page.size == size for page in memory.pages) >= 0.9 * fitting
         assert all(page.offset % 4096 == 0 for page in memory.pages)
 
@@ -142,3 +145,27 @@ async def test_the_default_arena_takes_memory_only_when_needed(monkeypatch):
     assert os.fstat(arena.fd).st_blocks * 512 == 64 * MIB
     with pytest.raises(PermissionError):  # a client that could shrink it would give the others SIGBUS
         os.ftruncate(arena.fd, 0)
+
+
+def test_ten_times_the_pages_cost_no_more_each(monkeypatch, request):
+    monkeypatch.setattr(ArenaMap, "populate", lambda self, start, end: end)  # no page is ever written here
+    gc.disable()
+    request.addfinalizer(gc.enable)
+
+    def cost_per_page(num_pages):
+        memory = MemoryTier(Arena(num_pages * 4096), Counts())
+        chains = [chain(index, 100) for index in range(num_pages // 100 + 20)]
+        for entries in chains[20:]:
+            add(memory, entries, 4096)
+        num_bytes = sum(map(sys.getsizeof, [*vars(memory.pages).values(), *memory.pages]))
+        add(memory, chains[0], 4096)
+        started = time.thread_time()
+        for entries in chains[1:20]:  # each is looked up, misses, and evicts as much as it adds
+            assert not any(map(memory.pages.touch, keys_of(entries)))
+            add(memory, entries, 4096)
+        assert len(memory.pages) == num_pages
+        return num_bytes / num_pages, time.thread_time() - started
+
+    (few_bytes, few_seconds), (many_bytes, many_seconds) = cost_per_page(10_000), cost_per_page(100_000)
+    assert many_bytes < 2 * few_bytes
+    assert many_seconds < 6 * few_seconds  # a scan would take ten times as long
