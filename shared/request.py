@@ -57,6 +57,7 @@ class Request:
     sampling: SamplingParams
     priority: int = 0  # lower goes first
     output_token_ids: list[int] = field(default_factory=list)  # what an earlier worker generated
+    traceparent: str = ""  # the span that work for it goes under; empty while tracing is off
 
 
 class Pooling(StrEnum):

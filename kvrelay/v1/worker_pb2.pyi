@@ -127,18 +127,20 @@ class RecordProfileResponse(_message.Message):
     def __init__(self, trace: _Optional[bytes] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "priority", "durable", "whole")
+    __slots__ = ("request_id", "prompt", "priority", "durable", "whole", "traceparent")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: TokenPrompt
     priority: int
     durable: bool
     whole: bool
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., priority: _Optional[int] = ..., durable: bool = ..., whole: bool = ...) -> None: ...
+    traceparent: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., priority: _Optional[int] = ..., durable: bool = ..., whole: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
     __slots__ = ("stored_tokens", "cached_tokens")
@@ -159,7 +161,7 @@ class DecodeRequest(_message.Message):
     def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., hints: _Optional[_Iterable[_Union[PrefillHint, _Mapping]]] = ..., aborts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("handle", "request_id", "prompt", "sampling", "priority", "output_token_ids", "hold")
+    __slots__ = ("handle", "request_id", "prompt", "sampling", "priority", "output_token_ids", "hold", "traceparent")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -167,6 +169,7 @@ class Submission(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     handle: int
     request_id: str
     prompt: TokenPrompt
@@ -174,7 +177,8 @@ class Submission(_message.Message):
     priority: int
     output_token_ids: _containers.RepeatedScalarFieldContainer[int]
     hold: bool
-    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., priority: _Optional[int] = ..., output_token_ids: _Optional[_Iterable[int]] = ..., hold: bool = ...) -> None: ...
+    traceparent: str
+    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., priority: _Optional[int] = ..., output_token_ids: _Optional[_Iterable[int]] = ..., hold: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class ResolvedSampling(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "choice", "min_tokens", "stop_token_ids", "logprobs", "prompt_logprobs", "grammar")

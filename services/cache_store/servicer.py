@@ -17,6 +17,7 @@ from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import MAX_PIN_SECONDS
 from kvrelay.shared.rpc.auth import abort
+from kvrelay.shared.tracing import Span, read_request_metadata
 from kvrelay.v1 import cache_store_pb2 as pb
 from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceServicer
 
@@ -51,7 +52,7 @@ class StoreServicer(CacheStoreServiceServicer):
                 if is_stored := is_stored and await self._receive_page(first, frames):
                     count += 1
                     num_bytes += first.page_bytes if first.data else 0
-        self._store.transfers.observe("grpc", "write", num_bytes, time.monotonic() - started)
+        self._moved(context, "grpc", "write", num_bytes, started)
         return pb.BatchSetResponse(count=count)
 
     async def BatchGet(self, request: pb.BatchGetRequest, context: ServicerContext) -> None:
@@ -68,7 +69,7 @@ class StoreServicer(CacheStoreServiceServicer):
             finally:
                 for page in pages:
                     self._memory.release(page)
-        self._store.transfers.observe("grpc", "read", len(pages) * request.page_bytes, time.monotonic() - started)
+        self._moved(context, "grpc", "read", len(pages) * request.page_bytes, started)
 
     async def Persist(self, request: pb.PersistRequest, context: ServicerContext) -> pb.PersistResponse:
         async with _refusing(context):
@@ -102,7 +103,7 @@ class StoreServicer(CacheStoreServiceServicer):
             holder = self._holder(request.holder)
             pages, from_backend = await self._store.read(_keys(request.keys), self._page_bytes(request.page_bytes))
             holder.grant(request.lease, pages, writable=False)
-        self._store.transfers.observe("arena", "read", len(pages) * request.page_bytes, time.monotonic() - started)
+        self._moved(context, "arena", "read", len(pages) * request.page_bytes, started)
         return pb.LeaseReadResponse(offsets=[page.offset for page in pages], tiers=_tiers(from_backend))
 
     async def LeaseWrite(self, request: pb.LeaseWriteRequest, context: ServicerContext) -> pb.LeaseWriteResponse:
@@ -124,7 +125,7 @@ class StoreServicer(CacheStoreServiceServicer):
         count = self._store.commit(pages)
         if len(pages) == len(lease.pages):
             holder.release(request.lease)
-        self._store.transfers.observe("arena", "write", num_bytes, time.monotonic() - started)
+        self._moved(context, "arena", "write", num_bytes, started)
         return pb.CommitWriteResponse(count=count)
 
     async def GetStoreStats(
@@ -196,6 +197,16 @@ class StoreServicer(CacheStoreServiceServicer):
             return self._store.commit(pages) == 1
         finally:
             self._memory.release(page)
+
+    def _moved(self, context: ServicerContext, path: str, direction: str, num_bytes: int, started: float) -> None:
+        """Pulls and hand-offs name their request; pages written behind belong to none."""
+        seconds = time.monotonic() - started
+        self._store.transfers.observe(path, direction, num_bytes, seconds)
+        request_id, traceparent = read_request_metadata(context.invocation_metadata())
+        if request_id:
+            fields = {"request_id": request_id, "path": path, "direction": direction, "bytes": num_bytes}
+            log.info("pages moved", **fields, seconds=seconds)
+            Span(f"store {direction}", traceparent, seconds_ago=seconds).end(fields)
 
     def _holder(self, message: pb.LeaseHolder) -> Holder:
         holder = self._store.holders.find(message.epoch, message.holder_id)

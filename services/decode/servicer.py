@@ -14,6 +14,7 @@ from kvrelay.shared.logs import Logger
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.request import Output, Request
 from kvrelay.shared.rpc.wire import outputs_to_wire, request_from_wire
+from kvrelay.shared.tracing import Span
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.worker import Worker
 from kvrelay.v1 import worker_pb2 as pb
@@ -59,6 +60,7 @@ class _Session:
         self._compile_grammar = compile_grammar
         self._outbox = Outbox()
         self._seqs: dict[int, Sequence] = {}
+        self._spans: dict[int, Span] = {}  # one for each of _seqs
         self._preparing: dict[int, asyncio.Task[None]] = {}
 
     def apply(self, command: pb.DecodeRequest) -> None:
@@ -84,11 +86,13 @@ class _Session:
     def _accept(self, submission: pb.Submission) -> Sequence | None:
         """The sequence, if it is ready for the engine."""
         request, handle = request_from_wire(submission), submission.handle
+        span = Span("decode", request.traceparent)
         try:
-            seq = self._seqs[handle] = self._worker.sequence(request, self._outbox, handle)
+            seq = self._seqs[handle] = self._worker.sequence(span.adopt(request), self._outbox, handle)
         except RequestError as error:
             self._outbox([(handle, Output(error=error))])
             return None
+        self._spans[handle] = span
         seq.held = submission.hold
         if (top := request.sampling.prompt_logprobs) is not None:
             from kvrelay.shared.engine.readers import LogprobReader  # imports torch, which is loaded by now
@@ -113,5 +117,7 @@ class _Session:
             task.cancel()
         if seq := self._seqs.pop(handle, None):
             num_output = len(seq.token_ids) - seq.num_prompt_tokens
-            log.info("sequence ended", request_id=seq.request.request_id, outcome=outcome, output_tokens=num_output)
+            fields = {"request_id": seq.request.request_id, "outcome": outcome, "output_tokens": num_output}
+            log.info("sequence ended", **fields)
+            self._spans.pop(handle).end(fields)
         return seq

@@ -149,7 +149,8 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
     def _caller(self, request_id: str, context: Context) -> Caller:
         metadata = dict(context.invocation_metadata() or ())
         tenant = self._access.tenant(metadata.get("authorization"))
-        return Caller(tenant, checked_request_id(request_id or metadata.get("x-request-id")))
+        request_id = checked_request_id(request_id or metadata.get("x-request-id"))
+        return Caller(tenant, request_id, metadata.get("traceparent", ""))
 
     async def _replies(self, answer: list[tuple[Choice, Delta]]) -> list[pb.GenerateResponse]:
         def build() -> list[pb.GenerateResponse]:

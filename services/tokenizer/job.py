@@ -11,6 +11,7 @@ from kvrelay.shared.request import TokenLogprob
 class Caller:
     tenant: str
     request_id: str
+    traceparent: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)

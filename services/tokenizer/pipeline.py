@@ -23,6 +23,7 @@ from kvrelay.services.tokenizer.sampling import resolve_sampling
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Request, Timing
+from kvrelay.shared.tracing import Span
 
 log = Logger(__name__)
 
@@ -110,6 +111,7 @@ class Run:
         self.abort_error: RequestError | None = None
         self._pipeline = pipeline
         self._began = monotonic()
+        self._span = Span("request", caller.traceparent)
         self._embedded_tokens = 0
         self._readers: list[asyncio.Task[None]] = []
         self._ready: asyncio.Queue[tuple[Choice, Delta] | Exception] | None = None
@@ -127,7 +129,8 @@ class Run:
                 raise in_batch(error, place, len(items)) from None
             for index in range(options.n):
                 params = dataclasses.replace(sampling, choice=index) if index else sampling
-                requests.append(Request(self.caller.request_id, item.prompt, params, item.job.priority))
+                request = Request(self.caller.request_id, item.prompt, params, item.job.priority)
+                requests.append(self._span.adopt(request))
                 places.append(place)
         self.by_job = [[] for _ in items]
         for place, generation in zip(places, self._pipeline.fleet.submit(requests), strict=True):
@@ -213,6 +216,7 @@ class Run:
         fields = {"request_id": self.caller.request_id, "tenant": self.caller.tenant, "status": status}
         fields |= self._summary(usage) if self.choices else {"embedded_tokens": self._embedded_tokens or ""}
         log.info("request", **{name: value for name, value in fields.items() if value != ""}, seconds=self._elapsed())
+        self._span.end(fields, failed=code not in (None, Code.CANCELLED))
 
     def _elapsed(self) -> float:
         return round(monotonic() - self._began, 4)

@@ -11,6 +11,8 @@ from kvrelay.shared.cache.radix import Node
 from kvrelay.shared.cache.store_client import PageEntry
 from kvrelay.shared.cache.transfer import PageTransfer
 from kvrelay.shared.inbox import Inbox
+from kvrelay.shared.request import Request
+from kvrelay.shared.tracing import on_behalf_of
 
 _QUEUE_SHARE = 0.5  # of the pool; beyond it a slow store loses pages, rather than requests their room
 
@@ -21,6 +23,7 @@ class _Write:
     durable: bool
     cold: bool
     done: Callable[[list[Node], list[bool]], None] | None
+    request: Request | None  # of a hand-off
 
 
 class PageWriter:
@@ -41,15 +44,19 @@ class PageWriter:
         store_id = self._transfer.store_id
         if nodes := [node for node in nodes if node.stored_in is None or (store_id and node.stored_in != store_id)]:
             if store_id and (evicting or self.num_queued < self._max_queued):
-                self._enqueue(nodes, False, evicting, None)
+                self._enqueue(nodes, False, evicting, None, None)
             else:
                 self._transfer.count_dropped(len(nodes))
 
-    def hand_off(self, nodes: list[Node], durable: bool, done: Callable[[list[Node], list[bool]], None]) -> None:
+    def hand_off(
+        self, request: Request, nodes: list[Node], durable: bool, done: Callable[[list[Node], list[bool]], None]
+    ) -> None:
         """Writes pages that a reader is waiting for. `done` gets each batch, and which of its pages arrived."""
-        self._enqueue(nodes, durable, False, done)
+        self._enqueue(nodes, durable, False, done, request)
 
-    def _enqueue(self, nodes: list[Node], durable: bool, cold: bool, done: Callable | None) -> None:
+    def _enqueue(
+        self, nodes: list[Node], durable: bool, cold: bool, done: Callable | None, request: Request | None
+    ) -> None:
         store_id = self._transfer.store_id
         for node in nodes:
             node.stored_in = store_id
@@ -57,7 +64,7 @@ class PageWriter:
         for start in range(0, len(nodes), self._transfer.batch_pages):
             batch = nodes[start : start + self._transfer.batch_pages]
             self._tree.lock(batch[-1])
-            self._queue.append(_Write(batch, durable, cold, done))
+            self._queue.append(_Write(batch, durable, cold, done, request))
             self._pending.release()
 
     def _run(self) -> None:
@@ -74,7 +81,8 @@ class PageWriter:
                 nodes += writes[-1].nodes
             unique = list({node.key: node for node in nodes}.values())  # twin hand-offs name the same pages
             entries = [PageEntry(node.key, node.parent.key or None) for node in unique]
-            results = self._transfer.write(entries, [node.page for node in unique], durable=writes[0].durable)
+            with on_behalf_of(next((write.request for write in writes if write.request), None)):
+                results = self._transfer.write(entries, [node.page for node in unique], durable=writes[0].durable)
             arrived = {node.key for node, result in zip(unique, results, strict=True) if result}
             self._inbox.post(partial(self._written, writes, arrived))
 

@@ -16,6 +16,7 @@ from kvrelay.shared.cache.transfer import PageTransfer
 from kvrelay.shared.engine.sequence import Sequence
 from kvrelay.shared.engine.settings import TierSettings
 from kvrelay.shared.inbox import Inbox
+from kvrelay.shared.tracing import on_behalf_of
 
 _MAX_HOLD_SECONDS = 600.0  # the front door ends a hold; this is for one that forgets to
 _MAX_LATE_PULLS = 2  # at admission, for pages that the cap kept out or that were evicted meanwhile
@@ -215,7 +216,8 @@ class Prefetcher:
             if failed or pull.cancelled:
                 break
             pages = pull.pages[start : start + self._transfer.batch_pages]
-            tiers = self._transfer.pull(pull.keys[start:], pages)
+            with on_behalf_of(pull.fetches[0].seq.request):
+                tiers = self._transfer.pull(pull.keys[start:], pages)
             self._inbox.post(partial(self._landed, pull, tiers))
             failed = len(tiers) < len(pages)
         self._inbox.post(partial(self._pulled, pull, failed))

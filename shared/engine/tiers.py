@@ -77,7 +77,7 @@ class Tiers:
         return not self.writer.num_queued
 
     def _hand_off(self, seq: Sequence, handoff: Handoff, nodes: list[Node]) -> None:
-        self.writer.hand_off(nodes, handoff.durable, partial(self._handed_off, seq, handoff))
+        self.writer.hand_off(seq.request, nodes, handoff.durable, partial(self._handed_off, seq, handoff))
 
     def _handed_off(self, seq: Sequence, handoff: Handoff, nodes: list[Node], arrived: list[bool]) -> None:
         for node, is_stored in zip(nodes, arrived, strict=True):

@@ -22,6 +22,7 @@ from kvrelay.shared.logs import Logger, configure_logging
 from kvrelay.shared.rpc.auth import Guard, GuardInterceptor, require_secret
 from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, read_pem
 from kvrelay.shared.rpc.settings import ServerSettings
+from kvrelay.shared.tracing import configure_tracing, flush_spans
 
 log = Logger(__name__)
 
@@ -30,6 +31,7 @@ _HEALTH_POLL_SECONDS = 0.1
 
 def run_service(name: str, settings: ServerSettings, serve: Coroutine[Any, Any, None]) -> None:
     configure_logging(name, settings.log_level, settings.log_format)
+    configure_tracing(name, settings.otlp_traces_endpoint)
     uvloop.run(serve)
 
 
@@ -104,6 +106,7 @@ class Server:
             watcher.cancel()
             await self._grpc.stop(grace=0.5)
             await runner.cleanup()
+            await asyncio.to_thread(flush_spans)
 
     def _add_grpc_port(self) -> None:
         settings = self._settings

@@ -33,6 +33,12 @@ def token(text: str) -> str:
     return text
 
 
+def _http_url(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise ValueError("expected a URL such as http://collector:4318")
+    return text
+
+
 @dataclass(frozen=True, kw_only=True)
 class TlsSettings:
     """What both ends of a connection need to know."""
@@ -61,6 +67,9 @@ class ServerSettings(TlsSettings):
     drain_seconds: float = setting(20.0, "How long SIGTERM may take to finish work and flush pages.", parse=seconds)
     log_level: str = setting("info", "The least severe events to log.", choices=("debug", "info", "warning", "error"))
     log_format: str = setting("plain", "How log lines are written.", choices=("plain", "json"))
+    otlp_traces_endpoint: str | None = setting(
+        None, "Send OpenTelemetry spans to this OTLP/HTTP collector.", parse=_http_url, metavar="URL"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

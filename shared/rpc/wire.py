@@ -47,6 +47,7 @@ def request_to_wire(request: Request, handle: int, *, hold: bool) -> worker_pb2.
         priority=request.priority,
         output_token_ids=request.output_token_ids,
         hold=hold,
+        traceparent=request.traceparent,
     )
 
 
@@ -58,7 +59,8 @@ def request_from_wire(message: worker_pb2.Submission) -> Request:
     values["logprobs"] = wire.logprobs if wire.HasField("logprobs") else None
     values["prompt_logprobs"] = wire.prompt_logprobs if wire.HasField("prompt_logprobs") else None
     prompt = prompt_from_wire(message.prompt)
-    return Request(message.request_id, prompt, SamplingParams(**values), message.priority, message.output_token_ids[:])
+    sampling, output = SamplingParams(**values), message.output_token_ids[:]
+    return Request(message.request_id, prompt, sampling, message.priority, output, message.traceparent)
 
 
 def sources_to_wire(sources: TokenSources) -> common_pb2.TokenSources:

@@ -8,6 +8,7 @@ from kvrelay.shared.cache.keys import reusable_pages
 from kvrelay.shared.engine.sequence import Handoff
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Prompt, Request, SamplingParams
+from kvrelay.shared.tracing import Span
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.worker import Worker
 
@@ -15,7 +16,7 @@ log = Logger(__name__)
 
 
 async def prefill(
-    worker: Worker, request_id: str, prompt: Prompt, *, priority: int, durable: bool, whole: bool
+    worker: Worker, request_id: str, prompt: Prompt, *, priority: int, durable: bool, whole: bool, traceparent: str
 ) -> AsyncGenerator[Handoff]:
     """Yields whenever more pages are stored. It ends early, without an error, if the store fails."""
     store, page_size = worker.serving().store, worker.settings.page_size
@@ -26,7 +27,8 @@ async def prefill(
         return
     prompt = dataclasses.replace(prompt, token_ids=prompt.token_ids[: num_pages * page_size])
     outbox = Outbox()
-    seq = worker.sequence(Request(request_id, prompt, SamplingParams(max_tokens=0), priority), outbox)
+    span = Span("prefill", traceparent)
+    seq = worker.sequence(span.adopt(Request(request_id, prompt, SamplingParams(max_tokens=0), priority)), outbox)
     found = (await asyncio.to_thread(store.exists, seq.keys)).count
     # What the store has may be in its arena alone, which a reader on another store cannot see.
     seq.handoff = handoff = Handoff(durable, found, cached_pages=found, stored_pages=0 if durable else found)
@@ -45,4 +47,6 @@ async def prefill(
     finally:
         worker.abort([seq])
         cached, stored = handoff.cached_pages * page_size, handoff.stored_pages * page_size
-        log.info("prefill ended", request_id=request_id, prompt_tokens=num_tokens, cached=cached, stored=stored)
+        fields = {"request_id": request_id, "prompt_tokens": num_tokens, "cached": cached, "stored": stored}
+        log.info("prefill ended", **fields)
+        span.end(fields)

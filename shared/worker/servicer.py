@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-import grpc
+from grpc.aio import ServicerContext as Context
 
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.logs import Logger
-from kvrelay.shared.request import Pooling, Request, SamplingParams
+from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import abort
 from kvrelay.shared.rpc.wire import prompt_from_wire
 from kvrelay.shared.worker.outbox import Outbox
@@ -21,8 +21,6 @@ from kvrelay.v1 import worker_pb2_grpc
 log = Logger(__name__)
 
 _HEARTBEAT_SECONDS = 0.25
-
-Context = grpc.aio.ServicerContext
 
 
 @contextlib.asynccontextmanager
@@ -52,6 +50,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             priority=request.priority,
             durable=request.durable,
             whole=request.whole,
+            traceparent=request.traceparent,
         )
         async with _as_status(context), contextlib.aclosing(progress):
             async for handoff in progress:
@@ -75,7 +74,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
                 seqs[-1].reader = readers[-1]
             self._worker.submit(seqs)
             try:
-                outputs = []
+                outputs: list[Output] = []
                 while len(outputs) < len(seqs):
                     outputs += [output for _, output in await outbox.take()]
                     if error := next((output.error for output in outputs if output.error), None):

@@ -48,6 +48,7 @@ class Handoff:
             prompt=prompt_to_wire(request.prompt),
             priority=request.priority,
             durable=durable,
+            traceparent=request.traceparent,
         )
         self._call = worker.stub.Prefill(message, metadata=worker.metadata)
         self._task = asyncio.create_task(self._follow(request.request_id))

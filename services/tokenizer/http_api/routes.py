@@ -97,7 +97,8 @@ class HttpApi:
         return card | {"max_model_len": self._pipeline.max_len}
 
     def _caller(self, request: web.Request) -> Caller:
-        return Caller(self._access.tenant(request.headers.get("Authorization")), request_id.get())
+        tenant = self._access.tenant(request.headers.get("Authorization"))
+        return Caller(tenant, request_id.get(), request.headers.get("traceparent", ""))
 
     async def _generate(self, request: web.Request, body: GenerationBody, reply: Reply) -> web.StreamResponse:
         caller = self._caller(request)
