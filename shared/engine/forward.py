@@ -34,7 +34,6 @@ class Forward:
             max_tokens = max(max_batch_tokens, max_rows)
             self._cuda = CudaSteps(decoder, kv, self._page_table, self.last_tokens, max_tokens, graphs and kv.is_cuda)
 
-    @torch.inference_mode()
     def warm_up(self) -> None:
         """Compiles and captures all that any step can need. Writes no page."""
         if self._cuda:

@@ -1,4 +1,4 @@
-"""CUDA graphs of the decoder, for steps so small that launching their kernels one by one would take longer than they do."""
+"""CUDA graphs of the decoder, for steps so small that launching their kernels would take longer than running them."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvrelay.shared.kernels.batch import Spans, ranges
 
 TILE_FIELDS = 6
-"""Row, start, count and offset as in `Spans`, then which split of the keys this is, and of how many. All 0 if unused."""
+"""Row, start, count and offset as in `Spans`, then which split of the keys this is, of how many. All 0 if unused."""
 
 
 class TileShape(NamedTuple):

@@ -4,6 +4,7 @@ A projection's result is "parts", [parts, tokens, width], whose sum is the produ
 dimension leaves the sum to the kernel that reads it next. Such parts are float32. Here there is always one part.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from kvrelay.shared.kernels.batch import Attention, Batch, Spans
 
 FP8_MAX = 448.0
+_FEW_TOKENS = 64
 _GROUP_KEYS = 2048  # single tokens attend together until their gathered KV outgrows the processor's cache
 _GROUP_QUERIES = 512  # bounds a span's mask
 
@@ -31,7 +33,12 @@ def rotations(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tenso
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)[None]
+    slices = math.gcd(len(weight), torch.get_num_threads()) if x.is_cpu and x.dtype == torch.float32 else 1
+    if slices == 1 or len(x) > _FEW_TOKENS:
+        return F.linear(x, weight, bias)[None]
+    # On AMD processors MKL leaves a thin product to one thread, but gives each product of a batch its own.
+    y = torch.bmm(x.expand(slices, -1, -1), weight.unflatten(0, (slices, -1)).mT).transpose(0, 1).flatten(1)
+    return (y if bias is None else y + bias)[None]
 
 
 def gate(parts: Tensor, activation: str, dtype: torch.dtype) -> Tensor:

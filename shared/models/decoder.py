@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.shared.errors import Code, RequestError
@@ -103,7 +102,7 @@ class Decoder:
             raise RequestError(
                 Code.FAILED_PRECONDITION, "this model has no output layer: it can embed but not generate"
             )
-        logits = F.linear(hidden, self.head)
+        logits = twins.linear(hidden, self.head, None)[0]
         cap = self.config.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
