@@ -86,7 +86,8 @@ class Prefetcher:
         """Takes a prefill worker's progress."""
         if not seq.held:
             return
-        seq.handed_over = range(cached_pages, stored_pages)
+        # A prefill worker that was lost may have stored more than it lived to report.
+        seq.handed_over = range(cached_pages, len(seq.reusable_keys) if ended else stored_pages)
         if ended:
             seq.held, seq.queued_at = False, time.monotonic()
         if (fetch := self._fetches.get(seq)) is None:  # it is still being prepared, and will look for itself

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from kvrelay.services.tokenizer.fleet.worker import Worker
+from kvrelay.services.tokenizer.fleet.worker import Worker, WorkerLost
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Request
@@ -66,6 +66,8 @@ class Handoff:
                     self._advance(progress)
         except RequestError as error:
             log.warning("prefill failed", request_id=request_id, address=self.worker.address, error=error.message)
+            if not (self.stored_tokens or isinstance(error, WorkerLost)):
+                self.cached_tokens = len(self.keys) * self._page_size  # it refused, so no page is of its making
         finally:
             self._call.cancel()
             self._end("partial")

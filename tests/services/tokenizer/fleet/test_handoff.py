@@ -65,6 +65,7 @@ async def test_a_full_prefill_worker_costs_nothing(prefill, decode):
     prefill.error = RequestError(Code.RESOURCE_EXHAUSTED, "the queue is full")
     async with fleet_of(decode, prefill) as fleet:
         assert (await fleet.run(request(tokens(640)))).retries == 0
+        assert decode.hints == [(0, 624, True)]  # whatever the store has is a true hit
 
 
 async def test_a_prefill_worker_that_is_busy_with_other_prompts_is_waited_for(prefill, decode):
