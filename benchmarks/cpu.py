@@ -88,7 +88,9 @@ class Benchmark:
 
         with self._serve("batch", "--prefill-workers", "1") as server:
             ours, baseline = self._take_turns(lambda: self._random(16), lambda r: _seconds(server.send(r)), theirs)
-        return Comparison("16 requests, four services", "s", ours, "transformers", baseline, 1.15)
+            handed_over = server.worker_metric("kvrelay_prompt_tokens_total", "source")["handoff"]
+        row = f"16 requests, four services, {handed_over} prompt tokens handed over by prefill"
+        return Comparison(row, "s", ours, "transformers", baseline, 1.15)
 
     def speculative(self) -> Comparison:
         with (
