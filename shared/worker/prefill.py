@@ -35,6 +35,7 @@ async def prefill(
     is_over = handoff.stored_pages == num_pages or not store.available
     try:
         if not is_over:
+            await worker.adapters.attach(seq)
             worker.submit([seq])
         if handoff.stored_pages or is_over:
             yield handoff

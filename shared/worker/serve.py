@@ -9,10 +9,11 @@ from typing import NoReturn
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.logs import Logger
+from kvrelay.shared.lora.servicer import WorkerAdapterServicer
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.worker.servicer import WorkerServicer
 from kvrelay.shared.worker.worker import Worker
-from kvrelay.v1.worker_pb2_grpc import add_WorkerServiceServicer_to_server
+from kvrelay.v1.worker_pb2_grpc import add_WorkerAdapterServiceServicer_to_server, add_WorkerServiceServicer_to_server
 
 log = Logger(__name__)
 
@@ -30,11 +31,14 @@ async def _serve(
     worker = Worker(role, settings, server.registry)
     server.is_ready = worker.is_ready
     server.add_service("WorkerService", add_WorkerServiceServicer_to_server, WorkerServicer(worker))
+    adapters = WorkerAdapterServicer(worker.adapters)
+    server.add_service("WorkerAdapterService", add_WorkerAdapterServiceServicer_to_server, adapters)
     if add_services:
         add_services(server, worker)
     async with server.listening():
         failure = worker.start()
-        await asyncio.wait([failure, asyncio.create_task(server.stopping.wait())], return_when=asyncio.FIRST_COMPLETED)
+        failure.add_done_callback(lambda _: server.stopping.set())
+        await server.stopping.wait()
         if failure.done():
             if isinstance(error := failure.exception(), StartupError) or worker.loaded is None:
                 await failure

@@ -35,11 +35,16 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._profiling = asyncio.Lock()
+        self._num_watchers = 0
 
-    async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.WatchResponse]:
-        while True:
-            yield pb.WatchResponse(info=self._info(), load=self._load())
-            await asyncio.sleep(_HEARTBEAT_SECONDS)
+    async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
+        self._num_watchers += 1
+        try:
+            while True:
+                await context.write(pb.WatchResponse(info=self._info(), load=self._load()))
+                await asyncio.sleep(_HEARTBEAT_SECONDS)
+        finally:
+            self._num_watchers -= 1
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> None:
         prompt, page_size = prompt_from_wire(request.prompt), self._worker.settings.page_size
@@ -72,6 +77,8 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
                 )
                 readers.append(PoolingReader(Pooling.MEAN if request.mean else Pooling.LAST, len(prompt.token_ids)))
                 seqs[-1].reader = readers[-1]
+            for seq in seqs:
+                await self._worker.adapters.attach(seq)
             self._worker.submit(seqs)
             try:
                 outputs: list[Output] = []
@@ -113,6 +120,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
 
     def _load(self) -> pb.WorkerLoad:
         load = pb.WorkerLoad(ready=self._worker.is_ready(), draining=self._worker.draining)
+        load.adapters_digest, load.num_front_doors = self._worker.adapters.registry.digest, self._num_watchers
         if (loaded := self._worker.loaded) is None:
             return load
         engine = loaded.engine

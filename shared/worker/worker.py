@@ -17,6 +17,7 @@ from kvrelay.shared.engine.sequence import Sequence, Sink
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.logs import Logger
+from kvrelay.shared.lora.library import Library
 from kvrelay.shared.request import MAX_TOP_LOGPROBS, Request
 from kvrelay.shared.rpc.channel import Dialer
 
@@ -38,6 +39,7 @@ class Worker:
         self.instance_id = uuid.uuid4().hex
         self.loaded: LoadedEngine | None = None
         self.draining = False
+        self.adapters = Library(self.serving, settings.adapter_cache_bytes, registry)
         self._registry = registry
 
     def start(self) -> asyncio.Future[None]:
