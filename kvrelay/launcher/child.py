@@ -20,10 +20,11 @@ _MISCONFIGURED = 2  # the exit status of a StartupError
 
 
 class Child:
-    def __init__(self, service: Service, process_group: int) -> None:
+    def __init__(self, service: Service, process_group: int, stderr: int | None) -> None:
         self.service = service
         self.has_been_ready = False
         self._process_group = process_group
+        self._stderr = stderr
         self._process: subprocess.Popen[bytes] | None = None
         self._ready_at: float | None = None  # of the current process
         self._start_at = 0.0
@@ -37,7 +38,11 @@ class Child:
             if now >= self._start_at:
                 arguments, environment = self.service.invocation()
                 self._process = subprocess.Popen(
-                    arguments, env=environment, stdin=subprocess.DEVNULL, process_group=self._process_group
+                    arguments,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stderr=self._stderr,
+                    process_group=self._process_group,
                 )
         elif (status := self._process.poll()) is not None:
             self._schedule_restart(status, now)

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from kvrelay.client.generate.settings import GenerateSettings
@@ -36,7 +37,7 @@ def greeting(services: list[Service], settings: UpSettings) -> str:
     )
 
 
-def start_demo(door: Service, settings: UpSettings, process_group: int) -> subprocess.Popen[bytes]:
+def run_demo(door: Service, settings: UpSettings, process_group: int, terminal: threading.Lock) -> None:
     """Asks the way a user would: with the command-line client."""
     keys = [*settings.api_key, *(entry.partition("=")[2] for entry in settings.tenant_key)]
     client = GenerateSettings(
@@ -50,9 +51,11 @@ def start_demo(door: Service, settings: UpSettings, process_group: int) -> subpr
         tls_cert=settings.tls_cert,
         tls_key=settings.tls_key,
     )
-    print(f"> {_QUESTION}", flush=True)
     arguments, environment = invocation("generate", client, {})
-    return subprocess.Popen(arguments, env=environment, stdin=subprocess.DEVNULL, process_group=process_group)
+    with terminal:
+        print(f"> {_QUESTION}", flush=True)
+        subprocess.run(arguments, env=environment, stdin=subprocess.DEVNULL, process_group=process_group)
+        print("\nStill serving. Ctrl-C stops.\n", flush=True)
 
 
 def _program() -> str:

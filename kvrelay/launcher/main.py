@@ -1,14 +1,16 @@
 """`kvrelay up`: fetches the model, starts the services, keeps them running, and stops them in order."""
 
+import contextlib
 import dataclasses
 import signal
-import subprocess
+import threading
 import time
 
 from kvrelay.launcher.child import Child
-from kvrelay.launcher.greeting import greeting, start_demo
+from kvrelay.launcher.greeting import greeting, run_demo
 from kvrelay.launcher.group import doomed_group
 from kvrelay.launcher.hardware import usable_cores, visible_gpus
+from kvrelay.launcher.log_relay import relayed_stderr
 from kvrelay.launcher.plan import plan_services, worker_roles
 from kvrelay.launcher.ports import Ports
 from kvrelay.launcher.settings import UpSettings
@@ -34,10 +36,23 @@ def main(settings: UpSettings) -> None:
     gpus = [] if settings.device == "cpu" else visible_gpus()
     shares = divide(settings, config, worker_roles(settings), gpus, usable_cores())
     signals = _count_signals()
-    with Ports(avoid=(settings.port, settings.http_port)) as ports, doomed_group() as group:
-        children = [Child(service, group) for service in plan_services(settings, shares, ports)]
+    terminal = threading.Lock()
+    with (
+        Ports(avoid=(settings.port, settings.http_port)) as ports,
+        relayed_stderr(terminal) if settings.demo else contextlib.nullcontext() as stderr,
+        doomed_group() as group,
+    ):
+        services = plan_services(settings, shares, ports)
+        children = [Child(service, group, stderr) for service in services]
         try:
-            _supervise(children, settings, group, signals)
+            if _start(children, signals):
+                print(greeting(services, settings), flush=True)
+                if settings.demo:
+                    threading.Thread(
+                        target=run_demo, args=(services[-1], settings, group, terminal), daemon=True
+                    ).start()
+            while not signals:
+                _tend(children)
             _stop(children, settings.drain_seconds + _EXIT_SECONDS, signals)
         finally:
             for child in reversed(children):
@@ -64,26 +79,24 @@ def _count_signals() -> list[int]:
     return signals
 
 
-def _supervise(children: list[Child], settings: UpSettings, group: int, signals: list[int]) -> None:
+def _tend(children: list[Child]) -> None:
+    for child in children:
+        child.tend()
+    time.sleep(_POLL_SECONDS)
+
+
+def _start(children: list[Child], signals: list[int]) -> bool:
+    """False if it was interrupted."""
     started = reported = time.monotonic()
-    is_starting = True
-    demo: subprocess.Popen[bytes] | None = None
-    while not signals:
-        for child in children:
-            child.tend()
-        loading = [child.service.name for child in children if not child.has_been_ready]
-        if is_starting and not loading:
-            is_starting = False
-            log.info("ready", seconds=round(time.monotonic() - started))
-            print(greeting([child.service for child in children], settings), flush=True)
-            demo = start_demo(children[-1].service, settings, group) if settings.demo else None
-        elif loading and time.monotonic() - reported > _PROGRESS_SECONDS:
+    while loading := [child.service.name for child in children if not child.has_been_ready]:
+        if signals:
+            return False
+        if time.monotonic() - reported > _PROGRESS_SECONDS:
             reported = time.monotonic()
             log.info("starting", waiting_for=",".join(loading), seconds=round(reported - started))
-        if demo and demo.poll() is not None:
-            print("\nStill serving. Ctrl-C stops.", flush=True)
-            demo = None
-        time.sleep(_POLL_SECONDS)
+        _tend(children)
+    log.info("ready", seconds=round(time.monotonic() - started))
+    return True
 
 
 def _stop(children: list[Child], seconds_each: float, signals: list[int]) -> None:

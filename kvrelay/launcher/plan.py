@@ -15,6 +15,7 @@ from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.decode.settings import DecodeSettings
 from kvrelay.services.prefill.settings import PrefillSettings
 from kvrelay.services.tokenizer.settings import TokenizerSettings
+from kvrelay.shared.lora.settings import DEFAULT_SLOTS
 from kvrelay.shared.rpc.settings import DEFAULT_PORTS, ServerSettings
 from kvrelay.shared.settings import options
 
@@ -84,6 +85,8 @@ def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> li
     if (settings.api_key or settings.tenant_key) and not (settings.service_secret or has_outsiders):
         # Or other users of this machine could go round the keys.
         settings = dataclasses.replace(settings, service_secret=secrets.token_urlsafe())
+    if settings.lora and settings.max_loras is None:  # or a GPU would have no slot for them
+        settings = dataclasses.replace(settings, max_loras=DEFAULT_SLOTS)
     services: list[Service] = []
 
     def add(name: str, command: str, share: Share) -> None:

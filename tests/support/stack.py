@@ -36,7 +36,7 @@ class Process:
     def __init__(self, service, name, folder, group, args):
         self.service, self.name = service, name
         self.args = [str(arg) for arg in args]
-        self.env = None
+        self.program, self.env = ["-m", "kvrelay"], None
         self.port, self.http_port = free_port(), free_port()
         self.address, self.http_url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.http_port}"
         self.popen = None
@@ -51,7 +51,7 @@ class Process:
         """Returns at once. `extra_args` hold for this start only."""
         assert not self.running
         ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
-        command = [sys.executable, "-m", "kvrelay", self.service, *ports, *self.args, *map(str, extra_args)]
+        command = [sys.executable, *self.program, self.service, *ports, *self.args, *map(str, extra_args)]
         with self._log.open("ab") as log:
             self.popen = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env, process_group=self._group
@@ -124,6 +124,7 @@ class Stack:
         self.store = self.add_store()
         self.prefills = [self.add_worker("prefill") for _ in range(prefill)]
         self.decodes = [self.add_worker("decode") for _ in range(decode)]
+        self.workers = [*self.prefills, *self.decodes]
         self.door = self.add_door(self.prefills, self.decodes)
 
     def add_store(self, *args):

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+
+from kvrelay.launcher.hardware import Gpu, usable_cores
+from kvrelay.launcher.shares import divide
+from kvrelay.shared.engine.settings import EngineSettings
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.config import load_config
+
+LLAMA_8B = load_config(Path(__file__).parents[3] / "benchmarks/shapes/llama-3.1-8b")
+GPUS = [Gpu("3", 80 << 30), Gpu("GPU-1f", 80 << 30)]
+
+
+def shares(roles, gpus=(), cores=8, **settings):
+    return divide(EngineSettings(**settings), LLAMA_8B, roles.split(), list(gpus), cores)
+
+
+def placements(*args, **settings):
+    return [(s.environment["CUDA_VISIBLE_DEVICES"], s.settings["memory_fraction"]) for s in shares(*args, **settings)]
+
+
+def test_each_worker_gets_a_gpu_of_its_own_while_there_are_enough():
+    assert placements("decode prefill", GPUS) == [("3", 0.9), ("GPU-1f", 0.9)]
+    assert placements("decode decode decode", GPUS) == [("3", 0.45), ("GPU-1f", 0.9), ("3", 0.45)]
+
+
+def test_on_a_shared_gpu_both_hold_the_weights_and_decode_gets_most_of_the_rest():
+    (_, decode), (_, prefill) = placements("decode prefill", GPUS[:1])
+    assert decode + prefill == pytest.approx(0.9, abs=1e-3)
+    assert 20 < prefill * 80 < 30
+
+
+@pytest.mark.parametrize(("given", "each"), [(0.3, 0.3), (0.8, 0.45), (0.96, 0.48)])
+def test_a_given_fraction_is_each_workers_as_far_as_it_fits(given, each):
+    assert placements("decode prefill", GPUS, device="cuda:1", memory_fraction=given) == [("GPU-1f", each)] * 2
+
+
+def test_a_missing_gpu_is_named():
+    with pytest.raises(StartupError, match="cuda:2, but 2 CUDA devices"):
+        shares("decode", GPUS, device="cuda:2")
+
+
+def test_each_role_gets_all_the_cores_and_only_workers_that_share_them_spin_less():
+    assert [share.settings["threads"] for share in shares("decode decode prefill", GPUS, device="cpu")] == [4, 4, 8]
+    assert all("GOMP_SPINCOUNT" in share.environment for share in shares("decode prefill"))
+    assert not any(share.environment for share in shares("decode") + shares("decode prefill", threads=4))
+
+
+def test_a_containers_quota_limits_the_cores(tmp_path):
+    (quota := tmp_path / "cpu.max").write_text("50000 100000\n")
+    assert usable_cores(quota) == 1
+    quota.write_text("max 100000\n")
+    assert usable_cores(quota) == usable_cores(tmp_path / "absent")

@@ -1,0 +1,125 @@
+"""`kvrelay up` as a user runs it."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+import trustme
+
+from kvrelay import Client
+from kvrelay.launcher.group import doomed_group
+from tests.support.models import tiny_model
+from tests.support.programs import free_port, wait_until
+from tests.support.prompts import greedy, random_prompt
+
+
+class Up:
+    def __init__(self, folder, group, *args, **environment):
+        self.port, self._output = free_port(), folder / "output"
+        self.address = f"127.0.0.1:{self.port}"
+        flags = ["--model", tiny_model(), "--port", self.port, "--http-port", free_port(), "--device", "cpu"]
+        flags += ["--backend", (folder / "pages").as_uri(), "--memory-bytes", "32MiB", "--kv-cache-tokens", 4096]
+        command = [sys.executable, "-m", "kvrelay", "up", *map(str, [*flags, "--threads", 1, *args])]
+        with self._output.open("wb") as output:
+            self.popen = subprocess.Popen(
+                command, stdout=output, stderr=output, env=os.environ | environment, process_group=group
+            )
+
+    @property
+    def output(self):
+        return self._output.read_text(errors="replace")
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output or self.popen.poll() is not None, text, seconds=240)
+        assert text in self.output
+
+    def children(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def child(self, command):
+        return next(child for child in self.children() if child.cmdline()[3:4] == [command])
+
+
+@pytest.fixture
+def up(tmp_path):
+    with doomed_group() as group:
+        yield lambda *args, **environment: Up(tmp_path, group, *args, **environment)
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_it_serves_restarts_a_dead_worker_and_stops_in_order(up, tmp_path):
+    launcher = up("--demo")
+    launcher.wait_for("Still serving")
+    answer = launcher.output.partition("why is the sky blue?\n")[2].partition("Still serving")[0]
+    assert answer.strip() and "request_id" not in answer and "kvrelay generate:" not in answer
+    assert f"--address {launcher.address}" in launcher.output
+    prompt = random_prompt(0, 600)
+    with Client(launcher.address, timeout=200) as client:
+        first = greedy(client, prompt)
+        assert first.usage.sources.handoff == 576
+        launcher.child("decode").kill()
+        again = greedy(client, prompt)
+        assert (again.token_ids, again.usage.cached_tokens) == (first.token_ids, 576)
+    children = launcher.children()
+    launcher.popen.send_signal(signal.SIGINT)
+    assert launcher.popen.wait(120) == 0
+    assert all(map(is_gone, children))
+    events = ["tokenizer: draining", "decode: draining", "decode: stopped", "cache-store: stopped unwritten_pages=0"]
+    assert sorted(events, key=launcher.output.index) == events
+    assert any(path.is_file() for path in (tmp_path / "pages").glob("*/**/*"))
+
+
+def test_with_keys_and_mutual_tls_and_no_prefill_worker_sigkill_leaves_nothing(up, tmp_path):
+    authority, ca, pair = trustme.CA(), str(tmp_path / "ca.pem"), str(tmp_path / "pair.pem")
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pair)
+    tls = ["--tls-cert", pair, "--tls-key", pair, "--tls-ca", ca, "--tls-client-auth"]
+    launcher = up("--prefill-workers", 0, *tls, KVRELAY_API_KEY="hush")
+    launcher.wait_for("kvrelay is serving")
+    with Client(launcher.address, api_key="hush", tls_ca=ca, tls_cert=pair, tls_key=pair, timeout=200) as client:
+        assert greedy(client, random_prompt(0, 600)).usage.sources.computed == 600
+    children = launcher.children()
+    assert "hush" not in launcher.output + str([child.cmdline() for child in children])
+    if sys.platform == "linux":
+        assert not any("torch" in mapped.path for mapped in psutil.Process(launcher.popen.pid).memory_maps())
+    launcher.child("decode").suspend()
+    launcher.popen.kill()
+    launcher.popen.wait()
+    wait_until(lambda: all(map(is_gone, children)), "the children to be gone")
+
+
+@pytest.mark.parametrize("flag", ["--port", "--http-port"])
+def test_a_taken_front_door_port_is_reported(up, flag):
+    with socket.create_server(("127.0.0.1", port := free_port())):
+        launcher = up(flag, port)
+        assert launcher.popen.wait(120) == 2
+    assert (
+        launcher.output
+        == f"kvrelay up: cannot listen on 127.0.0.1:{port}: address already in use; check --host and {flag}\n"
+    )
+
+
+def test_a_missing_model_or_missing_weights_are_reported_before_anything_starts(up, tmp_path):
+    shutil.copytree(tiny_model(), tmp_path / "empty", ignore=shutil.ignore_patterns("*.safetensors"))
+    for name, message in (("absent", "does not exist"), ("empty", "has no model.safetensors")):
+        launcher = up("--model", tmp_path / name)
+        assert launcher.popen.wait(120) == 2
+        assert message in launcher.output and "listening" not in launcher.output and "Traceback" not in launcher.output
+
+
+def test_a_child_that_cannot_start_ends_it_with_the_childs_message(up):
+    launcher = up("--prefill-workers", 0, "--backend", "ftp://127.0.0.1/pages")
+    assert launcher.popen.wait(120) == 2
+    assert "kvrelay cache-store: " in launcher.output and "Traceback" not in launcher.output
+    assert launcher.output.endswith("kvrelay up: cache-store could not start (status 2); its message is above\n")
