@@ -1,4 +1,4 @@
-"""Cache-aware routing against round-robin, on chats that overflow one worker's pool: `python -m tests.system.routing`."""
+"""Cache-aware routing against round-robin, on chats that overflow one pool: `python -m tests.system.routing`."""
 
 import asyncio
 import random

@@ -114,6 +114,7 @@ async def _flush_device(worker: Worker) -> int | None:
     try:
         async with worker.calling():
             reply = await worker.stub.FlushDevice(worker_pb2.FlushDeviceRequest(), metadata=worker.metadata)
+        worker.index.clear()
     except RequestError:
         return None
     return reply.num_pages

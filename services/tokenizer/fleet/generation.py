@@ -30,14 +30,18 @@ class Generation:
         self._error: RequestError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
-    async def next(self) -> Output:
-        """Everything new since the last call, merged. A failure is raised after the tokens that came before it."""
+    async def wait(self) -> Output:
+        """Waits until there is something to read, and leaves it unread."""
         while self._unread is None:
             if self._error:
                 raise self._error
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        output, self._unread = self._unread, None
+        return self._unread
+
+    async def next(self) -> Output:
+        """Everything new since the last call, merged. A failure is raised after the tokens that came before it."""
+        output, self._unread = self._unread or await self.wait(), None
         if on_read := self.on_read:
             self.on_read = None
             on_read()

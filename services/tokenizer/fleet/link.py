@@ -10,9 +10,12 @@ import grpc
 
 from kvrelay.services.tokenizer.fleet.worker import Worker
 from kvrelay.shared.errors import RequestError
+from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Output, Request
 from kvrelay.shared.rpc.wire import outputs_from_wire, request_to_wire
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
+
+log = Logger(__name__)
 
 _MESSAGE_SIZE = 1 << 20  # in tokens and grammar bytes; a message that has more takes no further submission
 
@@ -68,6 +71,9 @@ class Link:
                     self._deliver(message)
         except RequestError as error:
             reason = error.message
+        except Exception:  # its sequences must not be left waiting
+            reason = "its reply could not be read"
+            log.exception(reason, address=self.worker.address)
         finally:
             self.is_open = False
             writer.cancel()

@@ -92,6 +92,7 @@ class Worker:
         finally:
             self.own_requests -= 1
             self.own_backlog_tokens -= num_tokens
+            self.note_progress()
 
     @contextlib.asynccontextmanager
     async def calling(self) -> AsyncIterator[None]:
