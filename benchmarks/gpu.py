@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.adapters import write_adapter
 from benchmarks.gpu_report import Outcome, describe
 from benchmarks.rows import ROWS, Run
 from benchmarks.server import BenchmarkError, Server, serve
@@ -36,6 +37,7 @@ ALL_PLANS = (
     "llama-3.1-8b single mixed prefill handoff interference reuse --prefill-workers 1",
     "llama-3.1-8b mixed reuse --kv-cache-dtype fp8",
     "llama-3.1-8b mixed --speculative ngram",
+    "llama-3.1-8b mixed lora",
     "qwen3-0.6b single mixed",
     "qwen3-0.6b single mixed --prefill-workers 1",
 )
@@ -43,6 +45,7 @@ ALL_PLANS = (
 _SMOKE_FLAGS = shlex.split("--device cpu --threads 1 --kv-cache-tokens 8192 --memory-bytes 256MiB")
 _SMOKE_LENGTH_SCALE = 0.075
 _SMOKE_COUNT_SCALE = 0.25
+_NUM_ADAPTERS, _ADAPTER_RANK = 8, 16
 _FAILURES = (BenchmarkError, TargetError, OSError)
 
 
@@ -79,9 +82,12 @@ class Benchmark:
         shape = "tiny" if self._options.smoke else plan.shape
         log = self._options.out.with_name(f"{self._options.out.stem}-{len(self._servers) + 1}.log")
         began = time.monotonic()
-        with tempfile.TemporaryDirectory() as tokenizer:
+        with tempfile.TemporaryDirectory() as tokenizer, tempfile.TemporaryDirectory() as adapters:
             write_tokenizer(SHAPES / shape, Path(tokenizer))
             flags = ["--model", str(SHAPES / shape), "--tokenizer", tokenizer, "--load-format", "dummy"]
+            for number in range(_NUM_ADAPTERS if "lora" in plan.rows else 0):
+                folder = write_adapter(SHAPES / shape, Path(adapters, str(number)), _ADAPTER_RANK, seed=number)
+                flags += ["--lora", f"adapter-{number}={folder}"]
             # Pinning takes time, so only `reuse` gets the large arena.
             arena = "88GiB" if "reuse" in plan.rows else "32GiB"
             flags += ["--prefill-workers", "0", "--memory-bytes", arena, "--backend-bytes", "32GiB"]
@@ -103,8 +109,7 @@ class Benchmark:
     def _run_rows(self, server: Server, shape: str, plan: Plan) -> None:
         served = load.describe(server.settings)
         length_scale, count_scale = (_SMOKE_LENGTH_SCALE, _SMOKE_COUNT_SCALE) if self._options.smoke else (1, 1)
-        models = served.adapters or (served.name,)
-        workloads = Workloads(np.random.default_rng(), served.vocab_size or TOKEN_ID_LIMIT, length_scale, models)
+        workloads = Workloads(np.random.default_rng(), served.vocab_size or TOKEN_ID_LIMIT, length_scale)
         sizes = argparse.ArgumentParser(allow_abbrev=False)
         sizes.add_argument("--page-size", type=int, default=SchedulerSettings.page_size)
         page_size = sizes.parse_known_args(plan.flags)[0].page_size
@@ -116,7 +121,9 @@ class Benchmark:
             self.outcomes.append(outcome := Outcome(shape, shlex.join(plan.flags), has_prefill, name))
             try:
                 for _ in range(runs or self._options.runs or row.runs):
-                    run = Run(server, workloads, row.timeout * self._options.patience, page_size, count_scale)
+                    run = Run(
+                        server, workloads, served.adapters, row.timeout * self._options.patience, page_size, count_scale
+                    )
                     outcome.runs.append(row.measure(run))
                     self._save()
             except _FAILURES as error:

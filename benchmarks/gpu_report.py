@@ -17,6 +17,7 @@ REFERENCES = {
     ("qwen3-0.6b", "mixed"): (18570, 25948, 19500),
 }
 HANDOFF_TARGET = 1.15
+_SHARES_OF_MIXED = {"burst": 1, "lora": 0.8}  # the targets of rows that are judged against `mixed`
 
 
 @dataclass
@@ -63,8 +64,10 @@ def _comparisons(outcome: Outcome, everything: list[Outcome]) -> list[str]:
             lines.append(f"{ratio:.3f} times the fastest lone decode worker's {_number(min(lone))} ms; {verdict}")
     elif outcome.flags and (plain := [other.figure for other in same_row if not other.flags]):
         lines.append(f"{outcome.figure / plain[0]:.3f} times the plain lone decode worker's {_number(plain[0])}")
-    if outcome.row == "burst" and (mixed := [o.figure for o in alike if (o.row, o.flags) == ("mixed", outcome.flags)]):
-        lines.append(f"{outcome.figure / mixed[0]:.3f} times `mixed`; target 1: {_verdict(outcome.figure >= mixed[0])}")
+    mixed = [other.figure for other in alike if (other.row, other.flags) == ("mixed", outcome.flags)]
+    if mixed and (share := _SHARES_OF_MIXED.get(outcome.row)):
+        ratio = outcome.figure / max(mixed)
+        lines.append(f"{ratio:.3f} times `mixed`; target {share}: {_verdict(ratio >= share)}")
     return lines
 
 

@@ -21,6 +21,7 @@ class Run:
 
     server: Server
     workloads: Workloads
+    adapters: Sequence[str]  # the server's
     timeout: float  # seconds for each round of requests
     page_size: int
     count_scale: float
@@ -108,6 +109,13 @@ def _interference(run: Run) -> Figures:
     return run.summarize(results[: len(streams)]) | {"long_prompts": run.summarize(results[len(streams) :])}
 
 
+def _lora(run: Run) -> Figures:
+    """`mixed`, with its requests taking turns among the adapters."""
+    if not run.adapters:
+        raise BenchmarkError("the server has no adapters")
+    return run.measure(replace(run.workloads, models=run.adapters).mixed(run.count(256)))
+
+
 def _output_rate(figures: Figures) -> float:
     return figures["output_tokens_per_second"]
 
@@ -131,5 +139,6 @@ ROWS = {
         45,
         runs=1,
     ),
+    "lora": Row(_lora, "output tokens/s", _output_rate, 90),
     "burst": Row(_burst, "output tokens/s", _output_rate, 300, runs=1),
 }

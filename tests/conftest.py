@@ -28,3 +28,18 @@ def stack(tmp_path_factory):
 
     with Stack(tiny_model(), tmp_path_factory.mktemp("stack")) as running:
         yield running
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """For tests in Triton's interpreter. In 3.6 it reads a loop's bounds with `int(array)`, which NumPy 2.4 forbids."""
+    if HAS_GPU:
+        pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds")
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)

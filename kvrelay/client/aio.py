@@ -1,13 +1,16 @@
 """The asyncio client."""
 
+import os
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self, Unpack
 
 from kvrelay.client import wire
-from kvrelay.client.records import Completion, ModelInfo, Options, Prompt
+from kvrelay.client.records import AdapterInfo, Completion, ModelInfo, Options, Prompt
 from kvrelay.client.settings import ClientSettings
+from kvrelay.v1 import adapters_pb2
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.adapters_pb2_grpc import AdapterServiceStub
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
 
@@ -29,6 +32,7 @@ class AsyncClient:
         self._address = address
         self._channel = dialer.aio_channel(address)
         self._stub = InferenceServiceStub(self._channel)
+        self._adapters = AdapterServiceStub(self._channel)
         self._call_options = {"metadata": dialer.metadata, "timeout": timeout}
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -66,6 +70,18 @@ class AsyncClient:
 
     async def model_info(self) -> ModelInfo:
         return wire.model_info(await self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest()))
+
+    async def load_adapter(self, name: str, path: str | os.PathLike[str], *, pinned: bool = False) -> AdapterInfo:
+        request = adapters_pb2.LoadAdapterRequest(name=name, path=os.fspath(path), pinned=pinned)
+        return wire.adapter_info((await self._call(self._adapters.LoadAdapter, request)).adapter)
+
+    async def unload_adapter(self, name: str) -> AdapterInfo:
+        request = adapters_pb2.UnloadAdapterRequest(name=name)
+        return wire.adapter_info((await self._call(self._adapters.UnloadAdapter, request)).adapter)
+
+    async def list_adapters(self) -> list[AdapterInfo]:
+        request = adapters_pb2.ListAdaptersRequest()
+        return [wire.adapter_info(info) for info in (await self._call(self._adapters.ListAdapters, request)).adapters]
 
     async def close(self) -> None:
         await self._channel.close()

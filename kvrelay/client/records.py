@@ -106,3 +106,11 @@ class ModelInfo:
     eos_token_ids: list[int]
     has_chat_template: bool
     adapters: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterInfo:
+    name: str
+    id: str  # a digest of its content
+    path: str
+    pinned: bool

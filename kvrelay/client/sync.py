@@ -1,12 +1,15 @@
 """The blocking client."""
 
+import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from kvrelay.client import wire
-from kvrelay.client.records import Completion, ModelInfo, Options, Prompt
+from kvrelay.client.records import AdapterInfo, Completion, ModelInfo, Options, Prompt
 from kvrelay.client.settings import ClientSettings
+from kvrelay.v1 import adapters_pb2
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.adapters_pb2_grpc import AdapterServiceStub
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
 
@@ -32,6 +35,7 @@ class Client:
         self._address = address
         self._channel = dialer.channel(address)
         self._stub = InferenceServiceStub(self._channel)
+        self._adapters = AdapterServiceStub(self._channel)
         self._call_options = {"metadata": dialer.metadata, "timeout": timeout}
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
@@ -70,6 +74,19 @@ class Client:
 
     def model_info(self) -> ModelInfo:
         return wire.model_info(self._call(self._stub.GetModelInfo, pb.GetModelInfoRequest()))
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str], *, pinned: bool = False) -> AdapterInfo:
+        """Names a LoRA adapter on the whole fleet; `path` is the server's. These three need the admin key, if any."""
+        request = adapters_pb2.LoadAdapterRequest(name=name, path=os.fspath(path), pinned=pinned)
+        return wire.adapter_info(self._call(self._adapters.LoadAdapter, request).adapter)
+
+    def unload_adapter(self, name: str) -> AdapterInfo:
+        request = adapters_pb2.UnloadAdapterRequest(name=name)
+        return wire.adapter_info(self._call(self._adapters.UnloadAdapter, request).adapter)
+
+    def list_adapters(self) -> list[AdapterInfo]:
+        request = adapters_pb2.ListAdaptersRequest()
+        return [wire.adapter_info(info) for info in self._call(self._adapters.ListAdapters, request).adapters]
 
     def close(self) -> None:
         self._channel.close()

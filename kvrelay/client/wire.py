@@ -7,10 +7,10 @@ from typing import Any
 
 import grpc
 
-from kvrelay.client.records import Completion, Logprob, ModelInfo, Options, Prompt, ToolCall, Usage
+from kvrelay.client.records import AdapterInfo, Completion, Logprob, ModelInfo, Options, Prompt, ToolCall, Usage
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.rpc.wire import sources_from_wire, timing_from_wire
-from kvrelay.v1 import common_pb2
+from kvrelay.v1 import adapters_pb2, common_pb2
 from kvrelay.v1 import inference_pb2 as pb
 
 _REQUEST_FIELDS = ("model", "priority", "cache_salt", "request_id")
@@ -141,6 +141,10 @@ def model_info(info: pb.GetModelInfoResponse) -> ModelInfo:
     return ModelInfo(
         info.model, info.max_model_len, info.vocab_size, info.eos_token_ids[:], info.has_chat_template, info.adapters[:]
     )
+
+
+def adapter_info(info: adapters_pb2.AdapterInfo) -> AdapterInfo:
+    return AdapterInfo(info.name, info.id, info.path, info.pinned)
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> li
         if command != "tokenizer":
             port, http_port = map(ports.take, DEFAULT_PORTS[command])
             values |= _BEHIND_THE_DOOR | {"port": port, "http_port": http_port}
-        own = {option.name: values[option.name] for option in options(_SETTINGS[command])}
+        own: dict[str, Any] = {option.name: values[option.name] for option in options(_SETTINGS[command])}
         services.append(Service(name, command, _SETTINGS[command](**own), share.environment))
 
     def addresses(command: str) -> tuple[str, ...]:

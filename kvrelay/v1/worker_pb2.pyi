@@ -47,7 +47,7 @@ class WorkerInfo(_message.Message):
     def __init__(self, instance_id: _Optional[str] = ..., role: _Optional[str] = ..., model_digest: _Optional[bytes] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., vocab_size: _Optional[int] = ..., max_sequence_tokens: _Optional[int] = ..., num_pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device: _Optional[str] = ..., prefix_cache: bool = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
-    __slots__ = ("ready", "draining", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages", "store_id", "backend_id", "compute_tokens_per_second", "backend_read_tokens_per_second", "backend_write_tokens_per_second")
+    __slots__ = ("ready", "draining", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages", "store_id", "backend_id", "compute_tokens_per_second", "backend_read_tokens_per_second", "backend_write_tokens_per_second", "adapters_digest", "num_front_doors")
     READY_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +61,8 @@ class WorkerLoad(_message.Message):
     COMPUTE_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BACKEND_READ_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BACKEND_WRITE_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    NUM_FRONT_DOORS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     draining: bool
     num_waiting: int
@@ -74,7 +76,9 @@ class WorkerLoad(_message.Message):
     compute_tokens_per_second: float
     backend_read_tokens_per_second: float
     backend_write_tokens_per_second: float
-    def __init__(self, ready: bool = ..., draining: bool = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., store_id: _Optional[str] = ..., backend_id: _Optional[str] = ..., compute_tokens_per_second: _Optional[float] = ..., backend_read_tokens_per_second: _Optional[float] = ..., backend_write_tokens_per_second: _Optional[float] = ...) -> None: ...
+    adapters_digest: bytes
+    num_front_doors: int
+    def __init__(self, ready: bool = ..., draining: bool = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., store_id: _Optional[str] = ..., backend_id: _Optional[str] = ..., compute_tokens_per_second: _Optional[float] = ..., backend_read_tokens_per_second: _Optional[float] = ..., backend_write_tokens_per_second: _Optional[float] = ..., adapters_digest: _Optional[bytes] = ..., num_front_doors: _Optional[int] = ...) -> None: ...
 
 class FlushDeviceRequest(_message.Message):
     __slots__ = ()
@@ -278,3 +282,45 @@ class ScoredToken(_message.Message):
     top_token_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ReadAdapterRequest(_message.Message):
+    __slots__ = ("id", "path")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    path: str
+    def __init__(self, id: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+
+class ReadAdapterResponse(_message.Message):
+    __slots__ = ("num_slots",)
+    NUM_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    num_slots: int
+    def __init__(self, num_slots: _Optional[int] = ...) -> None: ...
+
+class AdapterEntry(_message.Message):
+    __slots__ = ("version", "name", "id", "path", "pinned", "flag")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    FLAG_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    name: str
+    id: str
+    path: str
+    pinned: bool
+    flag: str
+    def __init__(self, version: _Optional[int] = ..., name: _Optional[str] = ..., id: _Optional[str] = ..., path: _Optional[str] = ..., pinned: bool = ..., flag: _Optional[str] = ...) -> None: ...
+
+class SyncAdaptersRequest(_message.Message):
+    __slots__ = ("entries",)
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[AdapterEntry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ...) -> None: ...
+
+class SyncAdaptersResponse(_message.Message):
+    __slots__ = ("entries",)
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[AdapterEntry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ...) -> None: ...

@@ -353,3 +353,123 @@ class DecodeService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class WorkerAdapterServiceStub(object):
+    """Served by every worker. Front doors do not know each other, so workers carry the registry of adapters between them.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ReadAdapter = channel.unary_unary(
+                '/kvrelay.v1.WorkerAdapterService/ReadAdapter',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadAdapterResponse.FromString,
+                _registered_method=True)
+        self.SyncAdapters = channel.unary_unary(
+                '/kvrelay.v1.WorkerAdapterService/SyncAdapters',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.SyncAdaptersRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.SyncAdaptersResponse.FromString,
+                _registered_method=True)
+
+
+class WorkerAdapterServiceServicer(object):
+    """Served by every worker. Front doors do not know each other, so workers carry the registry of adapters between them.
+    """
+
+    def ReadAdapter(self, request, context):
+        """Reads an adapter into host memory, or says why this worker cannot serve it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SyncAdapters(self, request, context):
+        """Merges a front door's copy of the registry into the worker's, and returns the result.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_WorkerAdapterServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ReadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadAdapterResponse.SerializeToString,
+            ),
+            'SyncAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.SyncAdapters,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.SyncAdaptersRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.SyncAdaptersResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'kvrelay.v1.WorkerAdapterService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('kvrelay.v1.WorkerAdapterService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class WorkerAdapterService(object):
+    """Served by every worker. Front doors do not know each other, so workers carry the registry of adapters between them.
+    """
+
+    @staticmethod
+    def ReadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerAdapterService/ReadAdapter',
+            kvrelay_dot_v1_dot_worker__pb2.ReadAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.ReadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SyncAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerAdapterService/SyncAdapters',
+            kvrelay_dot_v1_dot_worker__pb2.SyncAdaptersRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.SyncAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

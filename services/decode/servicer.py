@@ -98,7 +98,7 @@ class _Session:
             from kvrelay.shared.engine.readers import LogprobReader  # imports torch, which is loaded by now
 
             seq.reader = LogprobReader(request.prompt.token_ids, top)
-        if not request.sampling.grammar:
+        if self._worker.adapters.attach_at_once(seq) and not request.sampling.grammar:
             return seq
         self._preparing[handle] = asyncio.create_task(self._prepare(seq))
         return None
@@ -106,7 +106,9 @@ class _Session:
     async def _prepare(self, seq: Sequence) -> None:
         """Does the slow part of a request off both the step loop and the event loop."""
         try:
-            seq.grammar = await asyncio.to_thread(self._compile_grammar, seq.request)
+            await self._worker.adapters.attach(seq)
+            if seq.sampling.grammar:
+                seq.grammar = await asyncio.to_thread(self._compile_grammar, seq.request)
         except RequestError as error:
             self._outbox([(seq.handle, Output(error=error))])
         else:

@@ -4,6 +4,8 @@ import gc
 import os
 import sys
 
+from kvrelay.services.tokenizer.adapters.api import AdapterServicer, adapter_routes
+from kvrelay.services.tokenizer.adapters.catalog import Catalog
 from kvrelay.services.tokenizer.admin.calls import Admin
 from kvrelay.services.tokenizer.admin.grpc_api import AdminServicer
 from kvrelay.services.tokenizer.admin.http_api import admin_routes
@@ -20,6 +22,7 @@ from kvrelay.services.tokenizer.pipeline import Pipeline
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.server import Server, run_service
+from kvrelay.v1.adapters_pb2_grpc import add_AdapterServiceServicer_to_server
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 
@@ -32,7 +35,7 @@ def main(settings: TokenizerSettings) -> None:
     run_service("tokenizer", settings, serve(settings))
 
 
-def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline]:
+def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     access = Access(settings)
     app = make_app(access)
     server = Server(settings, guard=access.guard, http=app, max_message_bytes=MAX_BODY_BYTES)
@@ -41,22 +44,24 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline]:
     fleet = Fleet(settings, dialer, server.registry, vocab_size=model.vocab_size)
     pipeline = Pipeline(model, fleet, DoorMetrics(server.registry))
     admin = Admin(pipeline, access, Stores(settings.store, dialer))
-    add_documented_routes(app, HttpApi(pipeline, access).routes() + admin_routes(admin))
+    catalog = Catalog(settings, model, fleet)
+    add_documented_routes(app, HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog))
     server.add_service("InferenceService", add_InferenceServiceServicer_to_server, InferenceServicer(pipeline, access))
     server.add_service("AdminService", add_AdminServiceServicer_to_server, AdminServicer(admin))
-    server.is_ready = lambda: fleet.ready
-    return server, pipeline
+    server.add_service("AdapterService", add_AdapterServiceServicer_to_server, AdapterServicer(catalog))
+    server.is_ready = lambda: fleet.ready and catalog.ready
+    return server, pipeline, catalog
 
 
 async def serve(settings: TokenizerSettings) -> None:
-    server, pipeline = assemble(settings)
+    server, pipeline, catalog = assemble(settings)
     # A full collection walks every prompt's ids and all of transformers while each stream waits, so make them rare.
     gc.freeze()
     gc.set_threshold(50_000)
     await pipeline.fleet.start()
     try:
         async with server.listening():
-            await server.stopping.wait()
+            await catalog.follow(until=server.stopping)
             await pipeline.drain(settings.drain_seconds)
     finally:
         await pipeline.fleet.close()

@@ -1,7 +1,7 @@
 """What the front door knows about the model that it serves."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.services.tokenizer.templates import ChatTemplate, read_template
 from kvrelay.services.tokenizer.vocabulary import Vocabulary, load_tokenizer
 from kvrelay.shared.errors import Code, RequestError, StartupError
-from kvrelay.shared.models.config import load_config
+from kvrelay.shared.lora.registry import Registry
+from kvrelay.shared.models.config import ModelConfig, load_config
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.request import Adapter
 
@@ -27,15 +28,19 @@ class ServedModel:
     vocabulary: Vocabulary
     template: ChatTemplate | None
     embedding: EmbeddingRecipe
+    config: ModelConfig
+    adapters: Registry = field(default_factory=Registry)
 
     def names(self) -> list[str]:
         """What a request may give as its `model`, the base model first."""
-        return [self.name]
+        return [self.name, *(entry.name for entry in self.adapters.loaded())]
 
     def resolve(self, name: str) -> Adapter | None:
         """The adapter that a request's `model` stands for; None for the base model."""
         if name in ("", self.name):
             return None
+        if (entry := self.adapters.get(name)).id:
+            return Adapter(entry.id, entry.path)
         raise RequestError(Code.NOT_FOUND, f"the model {name[:200]!r} is not served here; {self.name!r} is", "model")
 
 
@@ -59,6 +64,7 @@ def load_model(settings: TokenizerSettings) -> ServedModel:
         vocabulary=Vocabulary(tokenizer.backend_tokenizer),
         template=ChatTemplate(source, tokenizer.special_tokens_map, settings.tool_format) if source else None,
         embedding=read_recipe(lambda name: _read_json(folder / name)),
+        config=config,
     )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvrelay.services.tokenizer.adapters.settings import AdapterSettings
 from kvrelay.services.tokenizer.auth import AuthSettings
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.shared.models.settings import ModelSettings
@@ -9,7 +10,7 @@ from kvrelay.shared.settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(FleetSettings, ModelSettings, AuthSettings):
+class TokenizerSettings(AdapterSettings, FleetSettings, ModelSettings, AuthSettings):
     served_model_name: str | None = setting(None, "The model's name in requests. By default, --model as given.")
     chat_template: str | None = setting(
         None, "A Jinja chat template to use in place of the tokenizer's: a file, or the template itself."

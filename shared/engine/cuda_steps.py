@@ -1,6 +1,8 @@
 """Steps for the Triton kernels: cut into tiles on the host, sent in one copy, and replayed from a graph if small."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from kvrelay.shared.engine.plan import StepPlan
 from kvrelay.shared.engine.staging import Sections, Staging
 from kvrelay.shared.kernels.batch import Batch, Spans, integers, ranges
 from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles, count_split, cut
+from kvrelay.shared.lora.device import TritonSlots
 from kvrelay.shared.models.decoder import Decoder
 
 _NOTHING = np.empty((0, TILE_FIELDS), np.int32)
@@ -18,14 +21,23 @@ _NOTHING = np.empty((0, TILE_FIELDS), np.int32)
 
 class CudaSteps:
     def __init__(
-        self, decoder: Decoder, kv: Tensor, page_table: Tensor, last_tokens: Tensor, max_tokens: int, graphs: bool
+        self,
+        decoder: Decoder,
+        kv: Tensor,
+        page_table: Tensor,
+        last_tokens: Tensor,
+        max_tokens: int,
+        graphs: bool,
+        slots: TritonSlots | None,
     ) -> None:
+        self._slots = slots
         self._decoder, self._kv, self._page_table, self._last_tokens = decoder, kv, page_table, last_tokens
         self._max_tokens, self._wants_graphs = max_tokens, graphs
         group = decoder.config.num_heads // decoder.config.num_kv_heads
         self._single, self._span = decoder.ops.tile_shapes(group, decoder.dtype, kv)
         self._layouts = Layouts(self._single, self._span, len(page_table), max_tokens)
-        self._graphs: dict[Sections[int], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        # Steps with adapters have graphs of their own, so that the others pay nothing for them.
+        self._graphs: dict[bool, dict[Sections[int], tuple[torch.cuda.CUDAGraph, Tensor]]] = {}
         tokens = max(max_tokens, MIXED_TOKENS[-1])
         tiles = (2 * tokens + self._single.enough + self._span.enough) * TILE_FIELDS
         self._staging = Staging(Sections(*[tokens] * 4, *[tiles] * 4, *[page_table.numel()] * 2), kv.device)
@@ -34,17 +46,19 @@ class CudaSteps:
         # Kernels differ by the next power of two of the token count, and by nothing else that a step can change.
         counts = [*(1 << bits for bits in range(self._max_tokens.bit_length())), self._max_tokens]
         samples = [Sections(*[tokens] * 4, TILE_FIELDS, TILE_FIELDS, 0, 0, 0, 0) for tokens in counts]
+        kinds = (False, True) if self._slots else (False,)
         with self._decoder.ops.compile_only():
-            for sizes in samples:
-                self._idle_step(sizes)()
-        for sizes in samples:
-            hidden = self._idle_step(sizes)()
+            for sizes, adapted in product(samples, kinds):
+                self._idle_step(sizes, adapted)()
+        for sizes, adapted in product(samples, kinds):
+            hidden = self._idle_step(sizes, adapted)()
             if self._decoder.can_generate:
                 self._decoder.logits(hidden[: len(self._page_table)])
         self._change_table(self._page_table.new_zeros(1), self._page_table[0, :1].clone())
         self._staging.warm_up()
         if self._wants_graphs:
-            self._graphs = capture(self._layouts.decode + self._layouts.mixed, self._idle_step)
+            layouts = self._layouts.decode + self._layouts.mixed
+            self._graphs = {kind: capture(layouts, partial(self._idle_step, adapted=kind)) for kind in kinds}
             torch.cuda.empty_cache()
 
     def run(self, plan: StepPlan, spans: Spans) -> Tensor:
@@ -66,16 +80,19 @@ class CudaSteps:
         sizes = Sections(*layout[:-2], len(cells), len(cells)) if layout else Sections(*(part.size for part in arrays))
 
         self._staging.send(arrays, sizes)
+        adapted = False
+        if self._slots and (adapted := plan.has_adapters):
+            self._slots.send(plan, outputs, sizes.rows, sizes.outputs)
         if plan.pages:
             self._change_table(*self._staging.changes(sizes))
         if layout:
-            graph, hidden = self._graphs[layout]
+            graph, hidden = self._graphs[adapted][layout]
             graph.replay()
             return hidden[: tokens if decodes_only else len(outputs)]
         if not tokens:
             return self._decoder.embedding[:0]
         num_split = [count_split(part) for part in (*tiles, *output_tiles)]
-        return self._decoder.forward(self._batch(sizes, num_split, gathers=not decodes_only))
+        return self._decoder.forward(self._batch(sizes, num_split, adapted, gathers=not decodes_only))
 
     def _cut(self, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
         single = spans.counts == 1
@@ -84,13 +101,15 @@ class CudaSteps:
     def _change_table(self, cells: Tensor, pages: Tensor) -> None:
         self._page_table.view(-1).index_put_((cells,), pages)
 
-    def _idle_step(self, sizes: Sections[int]) -> Callable[[], Tensor]:
+    def _idle_step(self, sizes: Sections[int], adapted: bool) -> Callable[[], Tensor]:
         """A step of nothing but padding, that launches every kernel which a step of these sizes may need."""
         self._staging.send(Sections(*[_NOTHING] * len(sizes)), sizes)
-        batch = self._batch(sizes, [self._single.enough, self._span.enough, 0, 0], gathers=sizes.outputs > 0)
+        if self._slots and adapted:
+            self._slots.send(StepPlan(), _NOTHING, sizes.rows, sizes.outputs)
+        batch = self._batch(sizes, [self._single.enough, self._span.enough, 0, 0], adapted, gathers=sizes.outputs > 0)
         return lambda: self._decoder.forward(batch)
 
-    def _batch(self, sizes: Sections[int], num_split: list[int], *, gathers: bool) -> Batch:
+    def _batch(self, sizes: Sections[int], num_split: list[int], adapted: bool, *, gathers: bool) -> Batch:
         views = self._staging.views(sizes)
         tables = (views.single_tiles, views.span_tiles, views.output_single_tiles, views.output_span_tiles)
         tiles = [
@@ -108,4 +127,5 @@ class CudaSteps:
             self._last_tokens,
             self._page_table,
             self._kv,
+            *(self._slots.bind_sent(sizes.rows, sizes.outputs) if self._slots and adapted else ()),
         )

@@ -8,6 +8,7 @@ from kvrelay.shared.engine.graphs import DECODE_TOKENS, MIXED_TOKENS
 from kvrelay.shared.engine.plan import StepPlan
 from kvrelay.shared.kernels import twins
 from kvrelay.shared.kernels.batch import Batch, Spans, integers, ranges
+from kvrelay.shared.lora.device import DeviceSlots, TritonSlots
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.models.decoder import Decoder
 
@@ -25,14 +26,18 @@ class Forward:
         max_model_len: int,
         max_batch_tokens: int,
         graphs: bool = True,
+        slots: DeviceSlots | None = None,
     ) -> None:
-        self._decoder, self._kv = decoder, kv
+        self._decoder, self._kv, self._slots = decoder, kv, slots
         self.last_tokens = torch.zeros(max_rows, dtype=torch.int32, device=kv.device)
         self._page_table = torch.zeros(max_rows, -(-max_model_len // page_size), dtype=torch.int32, device=kv.device)
         self._cuda = None
         if decoder.ops is not twins:
+            assert slots is None or isinstance(slots, TritonSlots)
             max_tokens = max(max_batch_tokens, max_rows)
-            self._cuda = CudaSteps(decoder, kv, self._page_table, self.last_tokens, max_tokens, graphs and kv.is_cuda)
+            self._cuda = CudaSteps(
+                decoder, kv, self._page_table, self.last_tokens, max_tokens, graphs and kv.is_cuda, slots
+            )
 
     def warm_up(self) -> None:
         """Compiles and captures all that any step can need. Writes no page."""
@@ -62,6 +67,8 @@ class Forward:
         token_ids, positions, rows, outputs = (torch.as_tensor(array, device=device) for array in arrays)
         queries = twins.Groups(spans), twins.Groups(wanted)
         batch = Batch(token_ids, positions, rows, outputs, *queries, self.last_tokens, self._page_table, self._kv)
+        if self._slots and plan.has_adapters:
+            batch.adapters, batch.output_adapters = self._slots.bind(plan, ranges(wanted.offsets, wanted.counts))
         return self._decoder.forward(batch)
 
 

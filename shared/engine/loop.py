@@ -18,6 +18,7 @@ from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.engine.tiers import Tiers
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.inbox import Inbox
+from kvrelay.shared.lora.slots import Slots
 from kvrelay.shared.request import FinishReason, Output
 
 if TYPE_CHECKING:
@@ -44,9 +45,11 @@ class Engine:
         runner: "Runner",
         transfer: PageTransfer,
         registry: CollectorRegistry,
+        slots: Slots | None = None,
     ) -> None:
         self.inbox = Inbox()
         self.allocator = allocator
+        self.slots = slots  # for adapters; None if those are off
         self.scheduler = Scheduler(allocator, limits, settings.schedule_policy, self)
         self.rate = ComputeRate(allocator.page_size)
         self.tiers = Tiers(settings, transfer, allocator, self.inbox, self.rate.seconds_per_page, self._report_handoff)
@@ -92,7 +95,7 @@ class Engine:
 
     def abort(self, seq: Sequence) -> None:
         if not seq.ended:
-            seq.ended = True
+            seq.ended, seq.adapter_weights = True, None
             self.tiers.prefetcher.remove(seq)
             self.scheduler.remove(seq)
 
@@ -112,9 +115,11 @@ class Engine:
     # What the scheduler tells us.
 
     def may_start(self, seq: Sequence, num_cached_pages: int) -> bool:
-        return self.tiers.may_start(seq, num_cached_pages)
+        return (not self.slots or self.slots.may_start(seq)) and self.tiers.may_start(seq, num_cached_pages)
 
     def started(self, seq: Sequence) -> None:
+        if self.slots:
+            self.slots.take(seq)
         self.tiers.started(seq)
         if seq.samples:
             self._runner.bind(seq)
@@ -133,6 +138,10 @@ class Engine:
     def retracted(self, seq: Sequence) -> None:
         self._metrics.retractions.inc()
         self.tiers.retracted(seq)
+
+    def released(self, seq: Sequence) -> None:
+        if self.slots:
+            self.slots.give_back(seq)
 
     def _plan_with_drafts(self, drafter: Drafter, now: float) -> Step | None:
         streams = [

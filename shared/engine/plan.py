@@ -27,3 +27,7 @@ class StepPlan:
     page_rows: list[int] = field(default_factory=list)
     page_indices: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.adapter_slots.count(NO_ADAPTER) < len(self.adapter_slots)

@@ -11,9 +11,11 @@ from kvrelay.shared.cache.page_format import PageFormat
 from kvrelay.shared.cache.store_client import StoreClient
 from kvrelay.shared.engine import sampler, sizing
 from kvrelay.shared.engine.forward import Forward, activation_bytes
+from kvrelay.shared.engine.graphs import MIXED_TOKENS
 from kvrelay.shared.engine.scheduler import Limits
 from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.logs import Logger
+from kvrelay.shared.lora.device import DeviceSlots, make_slots
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.models.loading import Decoder, Shard, load_decoder
 from kvrelay.shared.rpc.channel import Dialer
@@ -52,6 +54,7 @@ class Rank:
     page_format: PageFormat
     num_pages: int
     max_sequence_tokens: int
+    adapters: DeviceSlots | None
 
 
 def build_rank(
@@ -63,6 +66,7 @@ def build_rank(
     log.info("loading the model", model=settings.model, device=device, dtype=settings.dtype)
     dummy = settings.load_format == "dummy"
     decoder = load_decoder(folder, config, device=device, dtype=dtype, dummy=dummy, shard=shard)
+    adapters = make_slots(decoder, settings, max(limits.max_batch_tokens, MIXED_TOKENS[-1]))
 
     page_format = PageFormat(
         settings.kv_cache_dtype, config.num_kv_heads, config.num_layers, page_size, config.head_dim
@@ -71,6 +75,7 @@ def build_rank(
     working_bytes = activation_bytes(config, dtype, limits.max_batch_tokens, limits.max_rows)
     if device.type == "cuda":
         working_bytes += sampler.memory_bytes(config.vocab_size, limits.max_rows)
+        working_bytes += 2 * activation_bytes(config, dtype, 0, 0) if adapters else 0  # their graphs, which are larger
     peers.smallest(0)  # ranks on the CPU share its memory, so none may measure it before all have their weights
     num_pages = peers.smallest(sizing.pool_pages(settings, device, num_heads * page_format.head_bytes, working_bytes))
     peers.connect(device)  # no StartupError may follow: the others would be left waiting in a collective
@@ -92,13 +97,14 @@ def build_rank(
         max_model_len=max_sequence_tokens,
         max_batch_tokens=limits.max_batch_tokens,
         graphs=settings.cuda_graphs,
+        slots=adapters,
     )
     forward.warm_up()
     copier = PageCopier(kv, page_format, first_head=shard.rank * num_heads)
     store = StoreClient(settings.store, dialer, on_map=copier.pin if kv.is_cuda else None)
     if settings.store != "none":  # only now: pinning the arena would break the capture of a CUDA graph
         store.start(_STORE_WAIT_SECONDS)
-    return Rank(decoder, forward, copier, store, page_format, num_pages, max_sequence_tokens)
+    return Rank(decoder, forward, copier, store, page_format, num_pages, max_sequence_tokens, adapters)
 
 
 def _take_device(settings: EngineSettings, shard: Shard) -> torch.device:

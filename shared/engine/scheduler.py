@@ -50,6 +50,9 @@ class Listener(Protocol):
     def retracted(self, seq: Sequence) -> None:
         """It is waiting again; `seq.node` is still its prefix."""
 
+    def released(self, seq: Sequence) -> None:
+        """It has stopped running, and no step in flight has it."""
+
 
 @dataclass(slots=True, eq=False)
 class Step:
@@ -266,6 +269,7 @@ class Scheduler:
             self._free_rows.append(row)
             self._tree.unlock(node)
             self._allocator.free(own)
+            self._listener.released(seq)
 
         self._after_steps(give_back)
 

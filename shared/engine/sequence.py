@@ -54,6 +54,7 @@ class Sequence:
         self.grammar: Grammar | None = None
         self.reader: StateReader | None = None  # of the prompt's hidden states, until the first output
         self.handoff: Handoff | None = None
+        self.adapter_weights: object = None  # held only to keep them in host memory
         self.cacheable = True
 
         # While it waits.

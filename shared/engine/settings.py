@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kvrelay.shared.lora.settings import LoraSettings
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.rpc.settings import ServerSettings, default_address
 from kvrelay.shared.settings import address_or_none, seconds, setting, within
@@ -72,7 +73,7 @@ class TierSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineSettings(SchedulerSettings, TierSettings, ModelSettings):
+class EngineSettings(LoraSettings, SchedulerSettings, TierSettings, ModelSettings):
     device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if there is any.")
     dtype: str = setting(
         "auto",

@@ -18,6 +18,8 @@ from kvrelay.shared.engine.runner import Runner
 from kvrelay.shared.engine.sampler import Sampler
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.logs import Logger
+from kvrelay.shared.lora.device import DeviceSlots
+from kvrelay.shared.lora.slots import Slots
 from kvrelay.shared.models.config import ModelConfig, load_config
 from kvrelay.shared.models.digest import weights_digest
 from kvrelay.shared.models.loading import DUMMY_SEED, Decoder
@@ -39,6 +41,7 @@ class LoadedEngine:
     key_space: bytes
     max_sequence_tokens: int
     can_generate: bool
+    adapters: DeviceSlots | None
 
 
 def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: CollectorRegistry) -> LoadedEngine:
@@ -59,7 +62,11 @@ def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: C
     sampler.warm_up(rank.decoder.dtype)
     runner = Runner(rank.decoder, forward, sampler)
     transfer = PageTransfer(rank.store, copier, rank.page_format, registry)
-    engine = Engine(settings, limits, PageAllocator(rank.num_pages, settings.page_size), runner, transfer, registry)
+    slots = None
+    if rank.adapters:
+        slots = Slots(followers.lead_slots(rank.adapters) if followers else rank.adapters, registry)
+    allocator = PageAllocator(rank.num_pages, settings.page_size)
+    engine = Engine(settings, limits, allocator, runner, transfer, registry, slots)
     log.info("engine ready", seconds=time.monotonic() - began)
     return LoadedEngine(
         engine=engine,
@@ -71,6 +78,7 @@ def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: C
         key_space=key_space(digest, settings.dtype, settings.kv_cache_dtype, settings.page_size),
         max_sequence_tokens=rank.max_sequence_tokens,
         can_generate=rank.decoder.can_generate,
+        adapters=rank.adapters,
     )
 
 

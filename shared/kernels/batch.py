@@ -1,5 +1,6 @@
 """The records that the decoder hands to kernels, Triton's and their torch twins alike."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,10 @@ import torch
 
 PADDING_ROW = -1
 """The row of a token that only fills a CUDA graph's batch. It writes no KV, and its hidden state is garbage."""
+
+
+AddAdapters = Callable[[torch.Tensor, torch.Tensor, int, str], torch.Tensor]
+"""Takes a projection's result, its input, its layer and its name, and adds what the tokens' LoRA adapters make."""
 
 
 class Spans(NamedTuple):
@@ -51,6 +56,9 @@ class Batch:
     last_tokens: torch.Tensor  # [rows]
     page_table: torch.Tensor  # [rows, pages of the longest sequence]
     kv: torch.Tensor  # [pages, KV heads, layers, 2, page size, head size]
+    # For all tokens, and for the wanted ones. None if no token has an adapter.
+    adapters: AddAdapters | None = None
+    output_adapters: AddAdapters | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.kernels import twins
-from kvrelay.shared.kernels.batch import Attention, Batch
+from kvrelay.shared.kernels.batch import AddAdapters, Attention, Batch
 from kvrelay.shared.models.config import ModelConfig
 
 
@@ -75,20 +75,22 @@ class Decoder:
         residual = ops.embed(self.embedding, self._embedding_scale, batch)
         rotations = {rope: ops.rotations(batch.positions, of, rope.amplitude) for rope, of in self._frequencies.items()}
         update = update_norm = None  # a block's output joins the residual in the kernel that norms it for the next
+        adapters = batch.adapters
         for layer, attention, rope in zip(self.layers, self._attentions, config.ropes, strict=True):
             x = ops.add_norm(residual, update, update_norm, layer.attention_norm, eps)
-            q = ops.rotate_and_store(self._project(layer, "qkv", x), rotations[rope], attention, batch, x.dtype)
+            x = self._project(layer, "qkv", x, adapters)
+            q = ops.rotate_and_store(x, rotations[rope], attention, batch, self.dtype)
             if layer is not self.layers[-1] or batch.outputs is None:
                 x = ops.attend(q, batch.queries, attention, batch)
             elif len(batch.outputs):  # all KV is written now, so only the wanted tokens go on
                 x = ops.attend(q, batch.output_queries, attention, batch).index_select(0, batch.outputs)
-                residual = residual.index_select(0, batch.outputs)
+                residual, adapters = residual.index_select(0, batch.outputs), batch.output_adapters
             else:
                 return residual[:0]
-            update = self._sum_ranks(self._project(layer, "out", x))
+            update = self._sum_ranks(self._project(layer, "out", x, adapters))
             x = ops.add_norm(residual, update, layer.attention_output_norm, layer.mlp_norm, eps)
-            x = self._project(layer, "gate_up", x)
-            update, update_norm = self._sum_ranks(self._project(layer, "down", x)), layer.mlp_output_norm
+            x = self._project(layer, "gate_up", x, adapters)
+            update, update_norm = self._sum_ranks(self._project(layer, "down", x, adapters)), layer.mlp_output_norm
         return ops.add_norm(residual, update, update_norm, self.final_norm, eps)
 
     @property
@@ -111,9 +113,12 @@ class Decoder:
         scales = [scale for layer in self.layers for scale in layer.kv_scales]
         return b"" if set(scales) == {1.0} else hashlib.sha256(struct.pack(f"<{len(scales)}f", *scales)).digest()
 
-    def _project(self, layer: Layer, name: str, x: Tensor) -> Tensor:
+    def _project(self, layer: Layer, name: str, x: Tensor, adapters: AddAdapters | None) -> Tensor:
         """All four projections pass through here. The result is in parts (see `twins`), except that of the gate."""
         weight, bias = getattr(layer, name)
+        if adapters:
+            parts = adapters(self.ops.linear(x, weight, bias), x, layer.index, name)
+            return self.ops.gate(parts, self.config.activation, x.dtype) if name == "gate_up" else parts
         if name == "gate_up":  # `ops.gate(ops.linear(...))`, in one kernel where that pays
             return self.ops.gated_linear(x, weight, bias, self.config.activation)
         return self.ops.linear(x, weight, bias)

@@ -18,6 +18,7 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.logs import Logger, configure_logging
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.parallel.adapters import follow_slot
 from kvrelay.shared.parallel.copies import CopyFollower
 from kvrelay.shared.parallel.group import join_group
 from kvrelay.shared.parallel.link import Link, Links
@@ -71,7 +72,11 @@ def follow(number: int, links: Links) -> None:
         gc.freeze()
         leader.smallest(0)
         while True:
-            forward.run(unpack_plan(links.steps.receive()))
+            message = links.steps.receive()
+            if rank.adapters and isinstance(message, dict):
+                follow_slot(message, links.steps, rank.adapters)
+            else:
+                forward.run(unpack_plan(message))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,9 @@ from kvrelay.shared.engine.rank import Rank
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.logs import Logger
+from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.parallel.adapters import ParallelSlots
 from kvrelay.shared.parallel.copies import ParallelCopier
 from kvrelay.shared.parallel.group import join_group
 from kvrelay.shared.parallel.link import Link, Links
@@ -57,6 +59,9 @@ class Followers:
         self.smallest(0)
         forward = ParallelForward(rank.forward, [links.steps for links in self._links])
         return forward, ParallelCopier(rank.copier, rank.page_format, self._links)
+
+    def lead_slots(self, own: DeviceSlots) -> ParallelSlots:
+        return ParallelSlots(own, [links.steps for links in self._links])
 
     def _spawn(self, rank: int) -> None:
         ours, theirs = zip(*(socket.socketpair() for _ in Links._fields), strict=True)

@@ -36,6 +36,9 @@ class ScriptedFleet:
         (self.script,) = self._model.vocabulary.encode([text], add_special_tokens=False)
         vars(self).update(behaviour)
 
+    def workers(self):
+        return []
+
     def submit(self, requests):
         self.requests += requests
         return [self._start(request) for request in requests]
@@ -70,7 +73,7 @@ async def scripted_door(chat_template=None, **flags):
     settings = TokenizerSettings(port=free_port(), http_port=free_port(), **flags)
     fleet = ScriptedFleet(model)
     with mock.patch.multiple(main, load_model=lambda _: model, Fleet=lambda *_, **__: fleet):
-        server, pipeline = main.assemble(settings)
+        server, pipeline, _ = main.assemble(settings)
     address, url = f"127.0.0.1:{settings.port}", f"http://127.0.0.1:{settings.http_port}"
     async with (
         server.listening(),

@@ -155,9 +155,17 @@ class Simulation:
         self.finished = []  # in order
         self._seqs = []
 
-    def add(self, prompt, max_tokens=1, *, priority=0, stop=(), held=False, cacheable=True, handoff=False):
+    def add(
+        self, prompt, max_tokens=1, *, priority=0, stop=(), held=False, cacheable=True, handoff=False, adapter=None
+    ):
         sampling = SamplingParams(max_tokens=0 if handoff else max_tokens, stop_token_ids=frozenset(stop))
-        seq = Sequence(Request("r", Prompt(list(prompt)), sampling, priority), b"", PAGE, self._sink, len(self._seqs))
+        seq = Sequence(
+            Request("r", Prompt(list(prompt), adapter=adapter), sampling, priority),
+            b"",
+            PAGE,
+            self._sink,
+            len(self._seqs),
+        )
         seq.held, seq.cacheable = held, cacheable
         if handoff:
             found = self.store.exists(seq.keys[:-1]).count

@@ -20,14 +20,17 @@ def random_tokens(lengths, vocab_size=512, seed=0):
 
 
 class Stepper:
-    def __init__(self, decoder, *, page_size=16, num_pages=128, kv_dtype=None, max_rows=16, max_batch_tokens=1024):
+    def __init__(
+        self, decoder, *, page_size=16, num_pages=128, kv_dtype=None, max_rows=16, max_batch_tokens=1024, slots=None
+    ):
         config = decoder.config
         heads = config.num_kv_heads // decoder.shard.size
         shape = (num_pages, heads, config.num_layers, 2, page_size, config.head_dim)
         self.decoder, self.page_size = decoder, page_size
         self.kv = torch.full(shape, torch.nan, dtype=kv_dtype or decoder.dtype, device=decoder.device)
         limits = {"max_rows": max_rows, "max_model_len": config.max_position, "max_batch_tokens": max_batch_tokens}
-        self.forward = Forward(decoder, self.kv, page_size=page_size, **limits)
+        self.forward = Forward(decoder, self.kv, page_size=page_size, slots=slots, **limits)
+        self.adapter_slot = lambda row: NO_ADAPTER
         self.reset()
 
     def reset(self):
@@ -46,7 +49,7 @@ class Stepper:
             plan.starts.append(start)
             plan.counts.append(len(tokens))
             plan.num_outputs.append(num_outputs)
-            plan.adapter_slots.append(NO_ADAPTER)
+            plan.adapter_slots.append(self.adapter_slot(row))
             plan.token_ids += tokens
             for index in range(-(-start // self.page_size), -(-end // self.page_size)):
                 plan.page_rows.append(row)

@@ -94,7 +94,8 @@ class HttpApi:
 
     def _card(self, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "kvrelay"}
-        return card | {"max_model_len": self._pipeline.max_len}
+        parent = {} if name == self._model.name else {"parent": self._model.name}
+        return card | parent | {"max_model_len": self._pipeline.max_len}
 
     def _caller(self, request: web.Request) -> Caller:
         tenant = self._access.tenant(request.headers.get("Authorization"))

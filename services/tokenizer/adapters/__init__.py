@@ -1,0 +1,1 @@
+"""Loading and unloading LoRA adapters for the whole fleet."""

@@ -1,0 +1,42 @@
+"""Where an admin call may load an adapter from."""
+
+import os
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from kvrelay.shared.errors import Code, RequestError, invalid
+from kvrelay.shared.lora.source import CONFIG_FILE, WEIGHTS_FILE
+
+_MAX_CHARS = 1024
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCII)
+
+
+def to_location(path: str) -> str:
+    """A folder's real path, which means the same to every service, or else a Hugging Face id."""
+    if not 0 < len(path) <= _MAX_CHARS or not path.isprintable():
+        raise invalid(f"an adapter's path must be 1 to {_MAX_CHARS} printable characters", "lora_path")
+    return path if _HUB_ID.fullmatch(path) and not os.path.isdir(path) else _real(path)
+
+
+class Places:
+    def __init__(self, allowed: Iterable[str]) -> None:
+        self._folders = [_real(place) for place in allowed]  # `adapters/team` may be a folder that is yet to be made
+        self._hub_patterns = [place for place in allowed if not os.path.isdir(place)]
+
+    def check(self, location: str) -> None:
+        """The refusal does not depend on what is there, so it tells a caller nothing about other folders."""
+        if os.path.isabs(location):
+            paths = [Path(_real(os.path.join(location, name))) for name in ("", CONFIG_FILE, WEIGHTS_FILE)]
+            is_allowed = all(any(map(path.is_relative_to, self._folders)) for path in paths)
+        else:
+            names = location, location.partition("@")[0]
+            is_allowed = any(fnmatchcase(name, pattern) for name in names for pattern in self._hub_patterns)
+        if not is_allowed:
+            message = "adapters may be loaded only from the folders and Hugging Face ids that --lora-allow names"
+            raise RequestError(Code.PERMISSION_DENIED, message, "lora_path")
+
+
+def _real(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))

@@ -1,0 +1,45 @@
+"""Adapter slots on all ranks. Changes to them travel on the link of the steps, and so keep their place among those.
+
+Followers get their share from rank 0 and read no file: one that had changed meanwhile would leave a step half done.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvrelay.shared.lora.device import DeviceSlots
+from kvrelay.shared.parallel.link import Link
+
+
+class ParallelSlots:
+    def __init__(self, own: DeviceSlots, followers: Sequence[Link]) -> None:
+        self.num_slots = own.num_slots
+        self._own, self._followers = own, followers
+
+    def load(self, slot: int, adapter_id: str, path: str) -> None:
+        self._own.load(slot, adapter_id, path)
+        for link, share in zip(self._followers, self._own.read(adapter_id, path).shares[1:], strict=True):
+            link.send(slot=slot, size=len(share.values))
+            for tensor in share:
+                link.send_bytes(_bytes(tensor))
+
+    def clear(self, slot: int) -> None:
+        self._own.clear(slot)
+        for link in self._followers:
+            link.send(slot=slot, size=0)
+
+
+def follow_slot(message: dict[str, Any], link: Link, slots: DeviceSlots) -> None:
+    if not message["size"]:
+        slots.clear(message["slot"])
+        return
+    share = slots.layout.allocate(message["size"])
+    for tensor in share:
+        link.receive_into(_bytes(tensor))
+    slots.put(message["slot"], share)
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data

@@ -1,0 +1,98 @@
+"""Slots under the real step loop and scheduler, with a simulated device."""
+
+import random
+
+import pytest
+
+from kvrelay.shared.lora.slots import Slots
+from kvrelay.shared.request import Adapter
+from tests.support.simulation import Simulation, expected_output, prompt
+
+
+class Rig(Simulation):
+    """Checks, when each step runs, that its sequences' slots hold their adapters."""
+
+    def __init__(self, num_slots, named="abcdef", pinned="", **options):
+        super().__init__(**options)
+        self.num_slots, self.held, self.loads = num_slots, {}, ""
+        self.slots = self.engine.slots = Slots(self, self.registry)
+        self.slots.keep(set(named), list(pinned))
+        run = self.device._run
+
+        def checked_run(step, *rest):
+            wanted = [seq.request.prompt.adapter and seq.request.prompt.adapter.id for seq in step.seqs]
+            assert [self.held.get(slot) for slot in step.plan.adapter_slots] == wanted
+            return run(step, *rest)
+
+        self.device._run = checked_run
+
+    def load(self, slot, adapter_id, path):
+        self.held[slot] = adapter_id
+        self.loads += adapter_id
+
+    def clear(self, slot):
+        del self.held[slot]
+
+    def ask(self, name, max_tokens=2, length=5):
+        return self.add(prompt(0, length), max_tokens, adapter=name and Adapter(name, "/" + name))
+
+    def ask_in_turn(self, names):
+        for name in names:
+            self.ask(name)
+            self.settle()
+
+
+def test_the_least_recently_used_adapter_is_evicted():
+    rig = Rig(2)
+    rig.ask_in_turn("abacab")
+    assert rig.loads == "abcb"
+
+
+def test_pinned_adapters_stay_but_never_take_the_last_slot():
+    rig = Rig(2, pinned="ab")
+    rig.ask_in_turn("abcdab")
+    assert rig.loads == "abcdb"
+
+
+def test_an_unloaded_adapter_keeps_its_slot_until_its_last_sequence_ends():
+    rig = Rig(2)
+    first, second = rig.ask("a", 50), rig.ask("a", 50)
+    rig.run_until(lambda: rig.tokens(first) and rig.tokens(second))
+    rig.slots.keep(set(), [])
+    rig.engine.abort(first)
+    rig.run_until(lambda: len(rig.tokens(second)) > 20)
+    assert rig.held == {0: "a"}
+    rig.settle()
+    assert rig.held == {}
+    assert rig.metric("kvrelay_adapter_slots", state="free") == 2
+
+
+def test_a_stream_of_requests_for_one_adapter_starves_no_other_and_the_base_model_never_waits():
+    rig = Rig(1)
+    rig.ask("a", 6)
+    waiter, base = rig.ask("b"), rig.ask(None)
+    for _ in range(20):
+        rig.ask("a", 6)
+        rig.turn()
+    assert rig.finished[0] is base
+    assert waiter.ended
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_slots_are_right_through_aborts_retractions_and_unloading(seed):
+    rng, rig, seqs = random.Random(seed), Rig(3, num_pages=16), []
+    for _ in range(150):
+        if rng.random() < 0.4:
+            seqs.append(rig.ask(rng.choice([*"abcdef", None]), rng.randint(1, 30), rng.randint(1, 12)))
+        if seqs and rng.random() < 0.1:
+            rig.engine.abort(seqs.pop(rng.randrange(len(seqs))))
+        if rng.random() < 0.1:
+            named = rng.sample("abcdef", 4)
+            rig.slots.keep(set(named), named[: rng.randrange(4)])
+        rig.turn()
+    rig.settle()
+    assert all(
+        rig.tokens(seq) == expected_output(seq.request.prompt.token_ids, seq.sampling.max_tokens) for seq in seqs
+    )
+    assert rig.metric("kvrelay_retractions_total")
+    assert rig.metric("kvrelay_adapter_slots", state="used") == 0
