@@ -1,0 +1,36 @@
+# One image runs every service. By default it is for the CPU and carries no CUDA; `--build-arg DEVICE=gpu` is for NVIDIA.
+ARG DEVICE=cpu
+
+FROM python:3.12-slim AS base
+ENV PATH=/opt/kvrelay/bin:$PATH PIP_NO_CACHE_DIR=1
+RUN python -m venv /opt/kvrelay
+WORKDIR /src
+COPY constraints.txt ./
+
+# torch has a layer of its own, so that a change to the source does not download it again.
+FROM base AS cpu
+RUN pip install -c constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
+
+# torch's default build brings CUDA and Triton. Triton needs a C compiler at run time.
+FROM base AS gpu
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+RUN pip install -c constraints.txt torch
+
+FROM ${DEVICE}
+COPY pyproject.toml README.md LICENSE ./
+COPY kvrelay kvrelay
+# In a checkout these two are links, which Windows does not keep.
+COPY services kvrelay/services
+COPY shared kvrelay/shared
+RUN pip install -c constraints.txt '.[tracing]'
+
+# A new volume takes its owner from the folder that it is mounted on.
+RUN mkdir -p /var/lib/kvrelay/models /var/lib/kvrelay/pages /var/lib/kvrelay/keys /var/lib/kvrelay/arena
+RUN groupadd --gid 10001 kvrelay && useradd --uid 10001 --gid 10001 --home-dir /var/lib/kvrelay kvrelay \
+    && chown -R 10001:10001 /var/lib/kvrelay
+USER 10001:10001
+WORKDIR /var/lib/kvrelay
+ENV HF_HOME=/var/lib/kvrelay/models KVRELAY_HOST=0.0.0.0
+EXPOSE 50051 8000
+ENTRYPOINT ["kvrelay"]
+CMD ["up"]

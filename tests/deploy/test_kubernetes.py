@@ -1,0 +1,80 @@
+"""The manifests against the real settings, and against each other. No cluster runs them here."""
+
+import argparse
+from pkgutil import resolve_name
+
+import pytest
+import yaml
+
+from kvrelay.cli import COMMANDS
+from kvrelay.shared.settings import add_flags, options, read_settings
+from tests.support.image import REPOSITORY
+
+FOLDER = REPOSITORY / "deploy" / "kubernetes"
+FILES = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
+OBJECTS = {
+    (each["kind"], each["metadata"]["name"]): each
+    for name in FILES
+    for each in yaml.safe_load_all((FOLDER / name).read_text())
+}
+
+
+def pod(name):
+    return OBJECTS["DaemonSet" if name == "cache-store" else "Deployment", name]["spec"]["template"]
+
+
+def settings_of(name):
+    (container,) = pod(name)["spec"]["containers"]
+    command, *arguments = container["args"]
+    cls, parser = resolve_name(COMMANDS[command].settings), argparse.ArgumentParser()
+    add_flags(parser, cls)
+    own = {each["name"]: each.get("value", each["name"]) for each in container["env"]}
+    environ = OBJECTS["ConfigMap", "kvrelay"]["data"] | own
+    known = {option.variable for option in options(resolve_name(COMMANDS["up"].settings))}
+    assert {variable for variable in environ if variable.startswith("KVRELAY_")} <= known
+    return read_settings(cls, parser.parse_args(arguments), environ)
+
+
+def behind(address):
+    """The app that a Service's address leads to, and the Service."""
+    name, _, port = address.partition(":")
+    service = OBJECTS["Service", name]["spec"]
+    app = service["selector"]["app"]
+    assert pod(app)["metadata"]["labels"] == service["selector"]
+    assert int(port) == service["ports"][0]["port"] == settings_of(app).port
+    return app, service
+
+
+def test_every_file_is_applied():
+    assert {path.name for path in FOLDER.iterdir()} == {*FILES, "kustomization.yaml"}
+
+
+@pytest.mark.parametrize("name", ["tokenizer", "prefill", "decode", "cache-store"])
+def test_a_pod_starts_with_valid_settings_and_is_probed_where_it_listens(name):
+    settings, spec = settings_of(name), pod(name)["spec"]
+    (container,) = spec["containers"]
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports == {"grpc": settings.port, "http": settings.http_port}
+    assert container["readinessProbe"]["httpGet"] == {"path": "/health", "port": "http"}
+    assert settings.service_secret
+    assert spec["terminationGracePeriodSeconds"] > settings.drain_seconds + 5
+    assert spec["enableServiceLinks"] is False  # or a Service named kvrelay would set KVRELAY_PORT
+
+
+def test_the_front_door_sees_every_replica():
+    door = settings_of("tokenizer")
+    for address, name in ((*door.prefill, "prefill"), (*door.decode, "decode"), (door.store, "cache-store")):
+        app, service = behind(address)
+        assert (app, service["clusterIP"]) == (name, "None")
+
+
+@pytest.mark.parametrize("name", ["prefill", "decode"])
+def test_a_worker_shares_the_arena_of_its_own_node(name):
+    def arena(app):
+        spec = pod(app)["spec"]
+        return spec["volumes"][0]["hostPath"], spec["containers"][0]["volumeMounts"][0], spec["securityContext"]
+
+    app, service = behind(settings_of(name).store)
+    assert (app, service["internalTrafficPolicy"]) == ("cache-store", "Local")
+    assert arena(name) == arena(app)
+    assert arena(name)[1]["mountPath"] == settings_of(app).socket_dir
