@@ -21,7 +21,6 @@ class TileShape(NamedTuple):
     warps: int
     stages: int
     tma: bool
-    registers: int | None = None
 
 
 class Tiles(NamedTuple):

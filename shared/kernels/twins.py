@@ -104,7 +104,7 @@ class Groups:
         starts, counts = self._spans.starts, self._spans.counts
         for span in np.flatnonzero(counts > 1):
             for first in range(0, counts[span], _GROUP_QUERIES):
-                yield span[None], np.arange(first, min(first + _GROUP_QUERIES, counts[span]))
+                yield np.array([span]), np.arange(first, min(first + _GROUP_QUERIES, counts[span]))
         singles = np.flatnonzero(counts == 1)
         singles = singles[np.argsort(-starts[singles])]
         while len(singles):

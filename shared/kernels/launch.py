@@ -1,0 +1,72 @@
+# mypy: allow-untyped-defs
+"""How the decoder's Triton kernels are compiled and launched.
+
+On Hopper and later they are chained (programmatic dependent launch): a kernel may start while those before it still
+run. Until it calls `await_inputs` it may read only weights and the step's plan, and may write nothing. Every program
+must call it, even one with no work, since the next kernel relies on this one's end to mean that all earlier ones ended.
+"""
+
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_compile_only = ContextVar("compile_only", default=False)
+
+
+class Chip(NamedTuple):
+    processors: int
+    hopper: bool  # or a data-centre successor: the copy engine (TMA) and 227 KiB of shared memory
+    chains: bool
+
+
+@functools.cache
+def chip(device: torch.device) -> Chip:
+    if device.type != "cuda":  # Triton's interpreter takes an H100's paths, but cannot run its assembly
+        return Chip(processors=16, hopper=True, chains=False)
+    properties = torch.cuda.get_device_properties(device)
+    return Chip(properties.multi_processor_count, hopper=properties.major in (9, 10), chains=properties.major >= 9)
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], out: torch.Tensor, *args: Any, chained: bool = True, **meta: Any
+) -> None:
+    chained = chained and chip(out.device).chains
+    kernel.run(out, *args, grid=grid, warmup=_compile_only.get(), CHAINED=chained, launch_pdl=chained, **meta)
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Inside, kernels do not run. Those not yet compiled are compiled side by side, and are ready on leaving."""
+    token = _compile_only.set(True)
+    try:
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _compile_only.reset(token)
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr, BRIEF: tl.constexpr = True):
+    """Waits for all earlier kernels. A brief kernel lets its successor start first, to prefetch across both waits."""
+    if CHAINED:
+        if BRIEF:
+            gdc_launch_dependents()
+        gdc_wait()
+        if not BRIEF:
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers):
+    """Starts to bring the 128-byte lines at these addresses into the L2 cache."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
+    )

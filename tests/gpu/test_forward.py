@@ -1,0 +1,67 @@
+"""Whole steps on the GPU, through graphs and eagerly, against transformers."""
+
+import pytest
+import torch
+
+from tests.support.models import FAMILIES, reference_logprobs, tiny_model
+from tests.support.steps import Stepper, load, random_tokens
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.gpu
+# Wide enough for the tuned matrix products and attention tiles.
+WIDE = {
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+}
+
+
+def errors(folder, dtype, monkeypatch, **options):
+    """Each output's mean logprob error, over steps of all kinds, none of which may compile or wait for the device."""
+    stepper = Stepper(load(folder, "cuda", dtype), num_pages=512, max_rows=160, max_batch_tokens=8192, **options)
+    stepper.forward.warm_up()
+    assert stepper.kv.float().isnan().all()
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: pytest.fail(f"compiled {call['repr']}"))
+    run = stepper.forward.run
+
+    def run_without_waiting(plan):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return run(plan)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(stepper.forward, "run", run_without_waiting)
+    found = []
+    for lengths, chunks in [([1, 63, 64, 65, 2000, 700], (1, 1, 5, 64, 600)), ([*range(1, 40)] + [3] * 110, (1,))]:
+        stepper.reset()
+        sequences = random_tokens(lengths)
+        references = [reference_logprobs(folder, tokens) for tokens in sequences]
+        results = stepper.ragged(sequences, chunks=chunks)
+        found += [(logprobs - references[row][at]).abs().mean() for (row, at), logprobs in results.items()]
+    return torch.stack(found)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_matches_transformers(family, monkeypatch):
+    assert errors(tiny_model(family), torch.float32, monkeypatch).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "kv_dtype", "tolerance"),
+    [
+        ("qwen3", torch.float16, None, 0.02),
+        ("gemma3", torch.bfloat16, None, 0.15),
+        ("qwen3", torch.bfloat16, torch.float8_e4m3fn, 0.6),
+    ],
+    ids=str,
+)
+def test_half_precision_is_close(family, dtype, kv_dtype, tolerance, monkeypatch):
+    assert errors(tiny_model(family, **WIDE), dtype, monkeypatch, page_size=64, kv_dtype=kv_dtype).max() < tolerance
+
+
+def test_dummy_weights_are_the_same_on_every_device():
+    on_gpu, on_cpu = (load(tiny_model(), device, torch.bfloat16, dummy=True) for device in ("cuda", "cpu"))
+    assert torch.equal(on_gpu.layers[1].down.weight.cpu(), on_cpu.layers[1].down.weight)

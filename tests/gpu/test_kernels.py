@@ -1,0 +1,44 @@
+"""Each compiled kernel against its twin."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from tests.support import kernels
+
+pytestmark = pytest.mark.gpu
+all_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+
+
+@all_dtypes
+def test_elementwise(dtype):
+    kernels.check_embed_and_rotations("cuda", dtype)
+    for parts, normed in [(0, False), (1, False), (4, True)]:
+        kernels.check_add_norm("cuda", dtype, parts, normed)
+    kernels.check_rotate_and_store("cuda", dtype, dtype, 80, True)
+    kernels.check_rotate_and_store("cuda", dtype, kernels.FP8, 128, False)
+
+
+@pytest.mark.parametrize("tokens", [1, 17, 64, 100, 200, 700])
+def test_projections(tokens):
+    for outputs, inputs in [(6144, 4096), (4096, 14336), (28672, 4096), (1024, 3072), (960, 576)]:
+        kernels.check_projections("cuda", torch.bfloat16, tokens, outputs, inputs, "silu", False)
+    kernels.check_projections("cuda", torch.float16, tokens, 4608, 3584, "gelu_tanh", True)
+
+
+@pytest.mark.parametrize("case", kernels.ATTENTION_CASES)
+def test_attention(case):
+    options = {"head_dim": 128, **kernels.ATTENTION_CASES[case]}
+    kernels.check_attention("cuda", torch.bfloat16, [*kernels.RAGGED, (1000, 1500)], **options)
+    assert min(kernels.check_attention("cuda", torch.bfloat16, [(9000, 1), (5, 1), (8192, 64)], **options)) > 1
+
+
+@all_dtypes
+def test_attention_dtypes(dtype):
+    kernels.check_attention("cuda", dtype, [*kernels.RAGGED, (3000, 1), (3000, 9)], head_dim=64, group=3)
+
+
+def test_pages_beyond_32_bit_offsets():
+    kernels.check_attention("cuda", torch.bfloat16, kernels.RAGGED, head_dim=128, spare_pages=2**31 // 2**16 + 1)
+    kernels.check_rotate_and_store("cuda", torch.bfloat16, torch.bfloat16, 128, False, spare_pages=2**31 // 24576 + 1)

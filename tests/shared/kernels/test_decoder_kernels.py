@@ -1,0 +1,88 @@
+"""Each Triton kernel against its twin, in the interpreter. Its bfloat16 `dot` is broken, so that is left to the GPU."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+if torch.cuda.is_available():
+    pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds", allow_module_level=True)
+pytest.importorskip("triton")
+
+from kvrelay.shared.kernels import cuda, twins
+from tests.support import kernels
+from tests.support.models import reference_logprobs, tiny_model
+from tests.support.steps import Stepper, load, random_tokens, worst_error
+
+both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+@both_dtypes
+def test_embed_and_rotations(dtype):
+    kernels.check_embed_and_rotations("cpu", dtype)
+
+
+@both_dtypes
+@pytest.mark.parametrize(("parts", "normed"), [(0, False), (1, False), (4, True)])
+def test_add_norm(dtype, parts, normed):
+    kernels.check_add_norm("cpu", dtype, parts, normed)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "activation", "biased"),
+    [
+        (1, 256, 1024, "silu", False),
+        (19, 256, 1024, "gelu_tanh", True),
+        (100, 512, 512, "silu", True),
+        (3, 4200, 40, "silu", True),
+    ],
+)
+def test_projections(tokens, outputs, inputs, activation, biased):
+    kernels.check_projections("cpu", torch.float16, tokens, outputs, inputs, activation, biased)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype", "head_dim", "normed"),
+    [
+        (torch.float32, torch.float32, 80, True),
+        (torch.float16, torch.float16, 64, False),
+        (torch.float32, kernels.FP8, 64, True),
+    ],
+)
+def test_rotate_and_store(dtype, kv_dtype, head_dim, normed):
+    kernels.check_rotate_and_store("cpu", dtype, kv_dtype, head_dim, normed)
+
+
+@pytest.mark.parametrize("case", kernels.ATTENTION_CASES)
+def test_attention(case):
+    kernels.check_attention("cpu", torch.float16, kernels.RAGGED, **kernels.ATTENTION_CASES[case])
+
+
+@both_dtypes
+@pytest.mark.parametrize("window", [0, 70])
+def test_attention_with_split_keys(dtype, window):
+    assert min(kernels.check_attention("cpu", dtype, [(700, 1), (5, 1), (600, 5)], window=window)) > 1
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes garbage
+@pytest.mark.parametrize("padded", [False, True])
+def test_whole_steps_match_transformers(padded):
+    folder = tiny_model("gemma3", num_attention_heads=4, num_key_value_heads=1)
+    decoder = load(folder)
+    assert decoder.ops is twins
+    decoder.ops = cuda
+    stepper = Stepper(decoder, page_size=4, max_rows=4, max_batch_tokens=16)
+    if padded:  # stands in for CUDA graphs: inputs are bound once, to the staging buffer, and the result is reused
+        steps = stepper.forward._cuda
+        for layout in steps._layouts.decode + steps._layouts.mixed:
+            step, result = steps._idle_step(layout, adapted=False), torch.empty(layout.rows, 96)
+            graph = SimpleNamespace(replay=lambda step=step, result=result: result.copy_(step()))
+            steps._graphs.setdefault(False, {})[layout] = graph, result
+    sequences = random_tokens([5, 2, 6])
+    results = {
+        (row, 0): found for row, found in enumerate(stepper.step([(row, sequences[row][:1], 1) for row in range(3)]))
+    }
+    results |= stepper.ragged(sequences, chunks=(1, 4))
+    assert worst_error(results, [reference_logprobs(folder, tokens) for tokens in sequences]) < 5e-4
+    assert stepper.kv[:, 0, 0, 0, :, 0].isfinite().sum() == 5 + 2 + 6

@@ -1,0 +1,122 @@
+"""Checks of each Triton kernel against its twin. They run in Triton's interpreter, and again on a GPU."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from kvrelay.shared.kernels import cuda, twins
+from kvrelay.shared.kernels.batch import PADDING_ROW, Attention, Batch, Spans, ranges
+from kvrelay.shared.kernels.tiles import Tiles, count_split, cut
+
+FP8 = torch.float8_e4m3fn
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+
+
+def assert_close(found, expected, tolerance):
+    """Row by row, so that one wrong token cannot hide among many right ones. NaN never passes."""
+    found, expected = found.float().flatten(1), expected.float().flatten(1)
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
+
+
+def randn(device, dtype, *shape):
+    return torch.randn(shape, device=device).to(dtype)
+
+
+def make_batch(device, spans, kv_heads, page_size, head_dim, kv_dtype, spare_pages=3):
+    """A batch of (start, count) spans. Their sequences' KV is random, at the pool's end, and all else is NaN."""
+    torch.manual_seed(0)
+    starts, counts = np.array(spans).T
+    spans = Spans(np.arange(len(counts))[::-1].copy(), starts, counts, counts.cumsum() - counts)
+    needed = -(-(starts + counts) // page_size)
+    shape = (needed.sum() + spare_pages, kv_heads, 2, 2, page_size, head_dim)
+    kv = torch.full(shape, torch.nan, dtype=kv_dtype, device=device)
+    table = torch.zeros(len(counts), needed.max() + 1, dtype=torch.int32, device=device)
+    pages = (torch.randperm(needed.sum()) + spare_pages).to(device).split(needed.tolist())
+    for row, length, own in zip(spans.rows, starts + counts, pages, strict=True):
+        table[row, : len(own)] = own
+        at = torch.arange(length, device=device)
+        kv[own[at // page_size], :, 1, :, at % page_size] = randn(device, kv_dtype, length, kv_heads, 2, head_dim)
+    columns = (np.arange(counts.sum()) % 7 - 1, ranges(starts, counts), spans.rows.repeat(counts))
+    tensors = [torch.tensor(column, dtype=torch.int32, device=device) for column in columns]
+    last_tokens = torch.arange(len(counts), dtype=torch.int32, device=device) + 7
+    return spans, Batch(*tensors, None, None, None, last_tokens, table, kv)
+
+
+def check_embed_and_rotations(device, dtype):
+    _, batch = make_batch(device, [(4000, 9), (0, 1), (17, 8)], 1, 64, 16, dtype)
+    table = randn(device, dtype, 12, 96)
+    assert_close(cuda.embed(table, 3.0, batch), twins.embed(table, 3.0, batch), TOLERANCE[dtype])
+    arguments = (batch.positions * 30, torch.logspace(0, -5, 40, device=device), 1.2)
+    assert_close(cuda.rotations(*arguments), twins.rotations(*arguments), 1e-5)
+
+
+def check_add_norm(device, dtype, num_parts, normed):
+    torch.manual_seed(0)
+    parts = randn(device, torch.float32, num_parts, 5, 576) if num_parts else None
+    weight, parts_norm = randn(device, torch.float32, 2, 576)
+    residual = randn(device, dtype, 5, 576)
+    expected_residual = residual.float().clone()
+    arguments = (parts, parts_norm if normed else None, weight, 0.01)
+    assert_close(cuda.add_norm(residual, *arguments), twins.add_norm(expected_residual, *arguments), TOLERANCE[dtype])
+    assert_close(residual, expected_residual, TOLERANCE[dtype])
+
+
+def check_projections(device, dtype, tokens, outputs, inputs, activation, biased):
+    torch.manual_seed(0)
+    x, weight = randn(device, dtype, tokens, inputs), randn(device, dtype, outputs, inputs) / inputs**0.5
+    bias = randn(device, dtype, outputs) if biased else None
+    exact = twins.linear(x.float(), weight.float(), bias.float() if biased else None)
+    parts = cuda.linear(x, weight, bias)
+    assert_close(parts.sum(0), exact[0], TOLERANCE[dtype])
+    expected = twins.gate(exact, activation, torch.float32)
+    assert_close(cuda.gate(parts, activation, dtype), expected, TOLERANCE[dtype])
+    assert_close(cuda.gated_linear(x, weight, bias, activation), expected, TOLERANCE[dtype])
+
+
+def check_rotate_and_store(device, dtype, kv_dtype, head_dim, normed, spare_pages=3):
+    _, batch = make_batch(device, [(14, 5), (0, 1), (40, 2)], 3, 16, head_dim, kv_dtype, spare_pages)
+    parts = randn(device, torch.float32, 2, 8, (15 + 2 * 3) * head_dim)
+    rotation = randn(device, torch.float32, 8, 2, head_dim // 2)
+    norms = randn(device, torch.float32, 2, head_dim) if normed else (None, None)
+    attention = Attention(1, 1.0, 0, *norms, 0.01, (0.5, 0.005))  # V saturates in fp8
+    real = dataclasses.replace(batch, rows=batch.rows[:-1].clone(), positions=batch.positions[:-1], kv=batch.kv.clone())
+    batch.rows[-1] = PADDING_ROW
+    found = cuda.rotate_and_store(parts, rotation, attention, batch, dtype)
+    expected = twins.rotate_and_store(parts[:, :-1], rotation[:-1], attention, real, dtype)
+    assert_close(found[:-1], expected, TOLERANCE[dtype])
+    assert batch.kv[:3].float().isnan().all()
+    found, expected = (kv[spare_pages:].float() for kv in (batch.kv, real.kv))
+    assert torch.equal(found.isnan(), expected.isnan())
+    assert_close(found.nan_to_num(), expected.nan_to_num(), 0.05 if kv_dtype == FP8 else TOLERANCE[dtype])
+
+
+def check_attention(
+    device, dtype, spans, *, kv_dtype=None, group=4, head_dim=32, page_size=64, window=0, spare_pages=3
+):
+    """Returns how many tiles were split."""
+    spans, batch = make_batch(device, spans, 2, page_size, head_dim, kv_dtype or dtype, spare_pages)
+    q = randn(device, dtype, len(batch.rows), 2 * group, head_dim)
+    attention = Attention(1, 2 * head_dim**-0.5, window, None, None, 0.0, (0.5, 3.0))
+    queries = []
+    for shape, kept in zip(
+        cuda.tile_shapes(group, dtype, batch.kv), (spans.counts == 1, spans.counts > 1), strict=True
+    ):
+        tiles = np.pad(cut(spans.where(kept), shape), ((0, 1), (0, 0)))  # with an unused tile, as in a graph
+        queries.append(Tiles(shape, torch.from_numpy(tiles).to(device), count_split(tiles)))
+    expected = twins.attend(q.float(), twins.Groups(spans), attention, batch)
+    assert_close(cuda.attend(q, queries, attention, batch), expected, TOLERANCE[dtype])
+    return [tiles.num_split for tiles in queries]
+
+
+RAGGED = [(0, 1), (63, 1), (64, 1), (200, 1), (0, 70), (130, 37), (62, 3)]
+ATTENTION_CASES = {
+    "plain": {},
+    "small pages": {"page_size": 4},
+    "large pages": {"page_size": 256},
+    "window": {"window": 100},
+    "tiny window": {"window": 5, "page_size": 16},
+    "odd sizes": {"group": 7, "head_dim": 80},
+    "no groups": {"group": 1, "head_dim": 256},
+    "fp8": {"kv_dtype": FP8},
+}
