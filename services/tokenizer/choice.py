@@ -7,6 +7,7 @@ from kvrelay.services.tokenizer.fleet import Generation
 from kvrelay.services.tokenizer.job import Chat, Delta, Finish
 from kvrelay.services.tokenizer.metrics import DoorMetrics
 from kvrelay.services.tokenizer.model import ServedModel
+from kvrelay.services.tokenizer.pacer import Pacer
 from kvrelay.services.tokenizer.prompts import Prepared
 from kvrelay.services.tokenizer.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningParser, Thinking
 from kvrelay.services.tokenizer.tool_calls import ToolCallParser
@@ -26,9 +27,10 @@ class Choice:
         self.sources = TokenSources()  # all zero until the first delta
         self.timing = Timing()
         self.finish: Finish | None = None
+        self.first_at = 0.0  # when the first delta was read, once it has been
         self._metrics = metrics
         self._began = began
-        self._first_at = self._last_at = 0.0
+        self._last_at = 0.0
 
         options, chat = item.job.options, item.job.source
         markers: list[str] = []
@@ -47,13 +49,16 @@ class Choice:
             self.hidden_ids -= {vocabulary.added_ids.get(marker) for marker in markers}
         self._detokenizer = Detokenizer(vocabulary.token_bytes, self.hidden_ids, options.stop, options.min_tokens)
 
-    async def next(self) -> Delta:
+    async def next(self, pacer: Pacer) -> Delta:
         """Everything since the last call. Do not call it again once `finish` is set."""
+        unread = await self.generation.wait()
+        while self.first_at and not unread.finish_reason and not pacer.may_write():  # neither end is held back
+            await pacer.resumed.wait()
         output = await self.generation.next()
         delta = self._parse(output) if self._reasoning or self._tools else self._read(output)
         now, count = monotonic(), len(delta.token_ids)
-        if not self._first_at:
-            self._first_at = self._last_at = now
+        if not self.first_at:
+            self.first_at = self._last_at = now
             self.sources, self.timing = output.sources or self.sources, output.timing or self.timing
             self._metrics.first_token.observe(now - self._began)
         if gaps := count if self.num_tokens else max(0, count - 1):
@@ -62,7 +67,7 @@ class Choice:
         self.num_tokens += count
         if delta.finish:
             self.finish = delta.finish
-            self.timing.decode = now - self._first_at
+            self.timing.decode = now - self.first_at
             self._metrics.end_to_end.observe(now - self._began)
             self.generation.cancel()  # the worker knows nothing of stop strings
         return delta

@@ -18,6 +18,7 @@ from kvrelay.services.tokenizer.fleet import Fleet
 from kvrelay.services.tokenizer.job import Caller, Delta, Job
 from kvrelay.services.tokenizer.metrics import ABORTED, FAILED, DoorMetrics
 from kvrelay.services.tokenizer.model import ServedModel
+from kvrelay.services.tokenizer.pacer import Pacer
 from kvrelay.services.tokenizer.prompts import in_batch, prepare
 from kvrelay.services.tokenizer.sampling import resolve_sampling
 from kvrelay.shared.errors import Code, RequestError, invalid
@@ -49,6 +50,7 @@ class Pipeline:
         self.model = model
         self.fleet = fleet
         self.metrics = metrics
+        self.pacer = Pacer()
         self._runs: dict[Caller, Run] = {}
         self._draining = False
 
@@ -139,13 +141,14 @@ class Run:
         self.num_open = len(self.choices)
         if self.num_open > 1:
             self._ready = asyncio.Queue(1)  # so that a slow client's tokens pile up in the fleet, which merges them
-            self._readers = [asyncio.create_task(_read(choice, self._ready)) for choice in self.choices]
+            pacer = self._pipeline.pacer
+            self._readers = [asyncio.create_task(_read(choice, pacer, self._ready)) for choice in self.choices]
 
     async def next(self) -> tuple[Choice, Delta]:
         """The next delta of any choice. Call it while `num_open` is not 0."""
         if self._ready is None:
             choice = self.choices[0]
-            delta = await choice.next()
+            delta = await choice.next(self._pipeline.pacer)
         elif isinstance(ready := await self._ready.get(), Exception):
             raise ready
         else:
@@ -182,7 +185,7 @@ class Run:
         """A prompt counts once for all its choices, and its tokens are cached only if no choice computed them."""
         prompt_tokens = cached_tokens = 0
         for choices in self.by_job:
-            if started := [choice for choice in choices if choice.generation.has_output]:
+            if started := [choice for choice in choices if choice.first_at]:
                 prompt_tokens += len(started[0].item.prompt.token_ids)
                 cached_tokens += min(choice.sources.cached for choice in started)
         return Usage(prompt_tokens, cached_tokens, sum(choice.num_tokens for choice in self.choices))
@@ -213,13 +216,11 @@ class Run:
             metrics.cached_tokens.inc(usage.cached_tokens)
             metrics.completion_tokens.inc(usage.completion_tokens)
             metrics.hit_ratio.observe(usage.cached_tokens, usage.prompt_tokens)
-        fields = {"request_id": self.caller.request_id, "tenant": self.caller.tenant, "status": status}
+        fields: dict[str, Any] = {"request_id": self.caller.request_id, "tenant": self.caller.tenant, "status": status}
         fields |= self._summary(usage) if self.choices else {"embedded_tokens": self._embedded_tokens or ""}
-        log.info("request", **{name: value for name, value in fields.items() if value != ""}, seconds=self._elapsed())
+        seconds = round(monotonic() - self._began, 4)
+        log.info("request", **{name: value for name, value in fields.items() if value != ""}, seconds=seconds)
         self._span.end(fields, failed=code not in (None, Code.CANCELLED))
-
-    def _elapsed(self) -> float:
-        return round(monotonic() - self._began, 4)
 
     def _summary(self, usage: Usage) -> dict[str, Any]:
         """Tokens by tier are summed over the choices, as workers count them."""
@@ -237,9 +238,9 @@ class Run:
         }
 
 
-async def _read(choice: Choice, ready: asyncio.Queue[tuple[Choice, Delta] | Exception]) -> None:
+async def _read(choice: Choice, pacer: Pacer, ready: asyncio.Queue[tuple[Choice, Delta] | Exception]) -> None:
     try:
         while not choice.finish:
-            await ready.put((choice, await choice.next()))
+            await ready.put((choice, await choice.next(pacer)))
     except Exception as error:
         await ready.put(error)
