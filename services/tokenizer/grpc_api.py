@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 
@@ -36,10 +36,10 @@ from kvrelay.v1.admin_pb2 import CachedPrompt
 
 log = Logger(__name__)
 
-Context = grpc.aio.ServicerContext
+Context: TypeAlias = grpc.aio.ServicerContext
 Method = Callable[[Any, Any, Context], Awaitable[Any]]
 
-_FINISH = {finish: common_pb2.FinishReason.Value(f"FINISH_REASON_{finish.name}") for finish in Finish}
+_FINISH = {finish: getattr(common_pb2, f"FINISH_REASON_{finish.name}") for finish in Finish}
 
 
 def with_status(method: Method) -> Method:

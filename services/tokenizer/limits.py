@@ -1,9 +1,11 @@
 """The most that one request may ask for. docs/api.md lists these."""
 
 import contextlib
+from array import array
 from collections.abc import Sized
 from typing import Any
 
+import numpy as np
 import orjson
 
 from kvrelay.shared.errors import invalid
@@ -23,6 +25,7 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 256
 MAX_SCHEMA_BYTES = 256 << 10  # a regex and a list of choices too
 MAX_SCHEMA_DEPTH = 64
+MAX_BATCH_GRAMMAR_BYTES = 64 << 20  # over all sequences: each carries its grammar to its worker
 MAX_ID_CHARS = 256
 MAX_SALT_CHARS = 1024
 
@@ -38,9 +41,11 @@ def check_range(value: float | None, low: float, high: float, param: str) -> Non
 
 
 def check_token_ids(token_ids: list[int], vocab_size: int, param: str) -> None:
-    if token_ids and (min(token_ids) < 0 or max(token_ids) >= vocab_size):
-        bad = next(token_id for token_id in token_ids if not 0 <= token_id < vocab_size)
-        raise invalid(f"{param} has the token id {bad}; this model's ids are 0 to {vocab_size - 1}", param)
+    with contextlib.suppress(OverflowError):  # a negative id, or a huge one
+        if not token_ids or np.frombuffer(array("I", token_ids), np.uint32).max() < vocab_size:
+            return
+    bad = next(token_id for token_id in token_ids if not 0 <= token_id < vocab_size)
+    raise invalid(f"{param} has the token id {bad}; this model's ids are 0 to {vocab_size - 1}", param)
 
 
 def check_schema(value: Any, param: str) -> None:

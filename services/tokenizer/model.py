@@ -70,7 +70,8 @@ def load_model(settings: TokenizerSettings) -> ServedModel:
 
 def _defaults(generation: dict[str, Any], vocab_size: int) -> Options:
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = Options(max_tokens=generation.get("max_new_tokens"), **{name: generation.get(name) for name in names})
+    given = {name: generation[name] for name in names if name in generation}
+    defaults = Options(max_tokens=generation.get("max_new_tokens"), **given)
     if generation.get("do_sample") is False:
         defaults.temperature = 0.0
     try:

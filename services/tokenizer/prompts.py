@@ -132,16 +132,18 @@ def _check_prompt(model: ServedModel, job: Job, token_ids: list[int], max_len: i
 
 
 def _check_totals(prepared: list[Prepared]) -> None:
-    sequences = tokens = scores = 0
+    sequences = tokens = scores = grammars = 0
     for item in prepared:
         options, length = item.job.options, len(item.prompt.token_ids)
         sequences += options.n
         tokens += options.n * length
+        grammars += options.n * len(item.grammar)
         scores += 0 if options.prompt_logprobs is None else options.n * length * (1 + options.prompt_logprobs)
     for total, limit, what, param in (
         (sequences, limits.MAX_SEQUENCES, "sequences (prompts times n)", "n"),
         (tokens, limits.MAX_BATCH_TOKENS, "prompt tokens over all its choices", "prompt"),
         (scores, limits.MAX_PROMPT_LOGPROBS, "prompt logprobs, the top ones included", "logprobs"),
+        (grammars, limits.MAX_BATCH_GRAMMAR_BYTES, "bytes of grammar over all its choices", "n"),
     ):
         if total > limit:
             raise invalid(f"the request has {total} {what}; the limit is {limit}", param)

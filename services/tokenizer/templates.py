@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import orjson
 
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.job import Chat, Message, Tool
@@ -125,8 +126,8 @@ def _describe(tool: Tool) -> dict[str, Any]:
 def _arguments(text: str) -> Any:
     """Templates expect an object. A call that was cut short is not JSON, and goes back as the text that it is."""
     try:
-        return json.loads(text or "{}")
-    except (ValueError, RecursionError):
+        return orjson.loads(text or "{}")
+    except orjson.JSONDecodeError:
         return text
 
 

@@ -73,5 +73,6 @@ def test_grpcurl_generates_by_reflection(real_stack):
         [*command, "kvrelay.v1.InferenceService/Generate"], capture_output=True, text=True, check=True
     )
     messages = json.loads("[" + printed.stdout.replace("}\n{", "},{") + "]")
-    assert sum(len(message["tokenIds"]) for message in messages) == 16
+    # Releases of grpcurl differ in how they spell field names.
+    assert sum(len(message.get("token_ids") or message["tokenIds"]) for message in messages) == 16
     assert "".join(message.get("text", "") for message in messages).startswith(", there was")

@@ -78,13 +78,15 @@ async def _run_file(settings: GenerateSettings, entries: list[Entry]) -> int:
     bar = progress.add_task("generating", total=len(entries))
     pending = enumerate(entries)
     finished: dict[int, dict[str, Any]] = {}
-    num_written = num_failed = 0
+    errors: list[str] = []
+    num_written = 0
 
     async def work(client: AsyncClient, output: BinaryIO) -> None:
-        nonlocal num_written, num_failed
+        nonlocal num_written
         for place, entry in pending:
             finished[place] = await _answer(client, settings, entry)
-            num_failed += "error" in finished[place]
+            if error := finished[place].get("error"):
+                errors.append(error)
             progress.advance(bar)
             while num_written in finished:
                 line = orjson.dumps(finished.pop(num_written), default=lambda token: token.decode(errors="replace"))
@@ -99,9 +101,9 @@ async def _run_file(settings: GenerateSettings, entries: list[Entry]) -> int:
         await client.model_info()  # so that an absent server does not cost an earlier run's output
         with _open_output(settings.output) as output, progress:
             await asyncio.gather(*(work(client, output) for _ in range(min(settings.concurrency, len(entries)))))
-    if num_failed:
-        print(f'kvrelay generate: {num_failed} of {len(entries)} prompts failed; see "error"', file=sys.stderr)
-    return 1 if num_failed else 0
+    if errors:
+        print(f"kvrelay generate: {len(errors)} of {len(entries)} prompts failed, as at {errors[0]}", file=sys.stderr)
+    return 1 if errors else 0
 
 
 async def _answer(client: AsyncClient, settings: GenerateSettings, entry: Entry) -> dict[str, Any]:

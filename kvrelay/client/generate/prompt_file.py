@@ -51,7 +51,7 @@ def read_prompts(data: bytes, name: str, form: str) -> list[Entry]:
 
 def _json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Each value and the line where it starts. A value may span lines, and an array stands for its items."""
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(parse_float=_number)
     line, start, end = 1, 0, 0
     while (gap := _GAP.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
@@ -61,6 +61,12 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
             reason = getattr(error, "msg", "it is too large or too deep")
             raise ValueError(f"line {line} is not valid JSON ({reason}); for text, use --input-format text") from None
         yield from ((line, item) for item in (value if isinstance(value, list) else [value]))
+
+
+def _number(text: str) -> float:
+    """pandas writes 3 as 3.0 in a column that has gaps."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _entry(line: int, value: Any) -> Entry:

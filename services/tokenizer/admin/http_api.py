@@ -53,11 +53,11 @@ def admin_routes(admin: Admin) -> list[Route]:
 
     async def warm(request: web.Request) -> web.Response:
         body = await read_body(request, WarmBody)
-        return json_response(to_plain(await admin.warm(request_id(request), body.to_job(), body.tenant)))
+        return json_response(to_plain(await admin.warm(request_id.get(), body.to_job(), body.tenant)))
 
     async def pin(request: web.Request) -> web.Response:
         body = await read_body(request, PinBody)
-        return json_response(to_plain(await admin.pin(request_id(request), body.to_job(), body.tenant, body.seconds)))
+        return json_response(to_plain(await admin.pin(request_id.get(), body.to_job(), body.tenant, body.seconds)))
 
     async def profile(request: web.Request) -> web.Response:
         body = await read_body(request, ProfileBody)

@@ -10,15 +10,16 @@ from kvrelay.shared.request import MAX_TOP_LOGPROBS
 
 # Without fail_fast, each branch of a union that does not fit would build an error for every token id.
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
 Prompts = Annotated[
-    TokenIds | str | Annotated[list[str], Field(fail_fast=True)] | Annotated[list[TokenIds], Field(fail_fast=True)],
+    TokenIds | str | Strings | Annotated[list[TokenIds], Field(fail_fast=True)],
     Field(union_mode="left_to_right", description="Text, token ids, or a list of either."),
 ]
 JsonObject = dict[str, Any]
 
 
 class Body(BaseModel):
-    """Null is the same as absent. A field that is not declared is refused, unless its value asks for nothing."""
+    """Null is absent, and 3.0 is 3. A field that is not declared is refused, unless its value asks for nothing."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # fields that we lack, and the values that they may have
@@ -30,7 +31,7 @@ class Body(BaseModel):
         if not isinstance(given, dict):
             return given
         return {
-            name: value
+            name: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
             for name, value in given.items()
             if value is not None and name not in cls.labels and value not in cls.neutral.get(name, ())
         }
@@ -58,7 +59,7 @@ class StructuredOutputs(Body):
     json_: JsonObject | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Strings | None = None
 
 
 class GenerationBody(Body):
@@ -82,11 +83,13 @@ class GenerationBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], float] = {}
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], float] = Field(
+        {}, max_length=limits.MAX_LOGIT_BIASES
+    )
     seed: int | None = None
     n: int = 1
     best_of: int | None = Field(None, description="Must be 1 or equal n.")
-    stop: str | list[str] = []
+    stop: str | Strings = []
     stop_token_ids: TokenIds = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -94,7 +97,7 @@ class GenerationBody(Body):
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Strings | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     priority: int = Field(0, description="Lower goes first.")

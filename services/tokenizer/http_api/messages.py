@@ -1,5 +1,6 @@
 """JSON in and out, and OpenAI's error bodies."""
 
+import asyncio
 import re
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ log = Logger(__name__)
 
 B = TypeVar("B", bound=BaseModel)
 
+_INLINE_BYTES = 256 << 10  # a larger body is checked on a thread, so that running streams keep their pace
 _STATUS = {
     Code.CANCELLED: (499, "cancelled"),
     Code.INVALID_ARGUMENT: (400, "invalid_request_error"),
@@ -47,6 +49,10 @@ async def read_body(request: web.Request, kind: type[B]) -> B:
         data = (await request.read()).removeprefix(b"\xef\xbb\xbf")
     except web.RequestPayloadError:
         raise invalid("the body is cut short, or not encoded as its headers say") from None
+    return await asyncio.to_thread(_parse, data, kind) if len(data) > _INLINE_BYTES else _parse(data, kind)
+
+
+def _parse(data: bytes, kind: type[B]) -> B:
     try:
         content = orjson.loads(data)
     except orjson.JSONDecodeError as error:

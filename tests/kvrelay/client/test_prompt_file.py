@@ -22,6 +22,11 @@ def test_an_array_or_indented_objects_are_read_too():
         assert [entry.prompt for entry in read_prompts(text.encode(), "-", "auto")] == ["a", [1]]
 
 
+def test_whole_numbers_may_have_a_point():
+    (entry,) = read_prompts(b'{"prompt": "a", "max_tokens": 3.0, "top_p": 0.5}', "-", "auto")
+    assert repr(entry.options) == "{'max_tokens': 3, 'top_p': 0.5}"
+
+
 def test_the_format_can_be_forced():
     assert read_prompts(b'{"a": 1}', "x.jsonl", "text")[0].prompt == '{"a": 1}'
 

@@ -63,6 +63,7 @@ def test_json_whitespace_is_bounded_whatever_the_schema_says(language):
 def test_regexes_and_choices_are_not_read_as_grammar(language):
     accepts = language(("regex", '\\d+/"\n(a|b)'))
     assert accepts('12/"\nb') and not accepts('12/"\n') and not accepts('١/"\nb')
+    assert language(("regex", "^a+$"))("aa")
     values = ["a.b", "a", 'say "hi" | \\ /x/\n', "世界🌍\x7f", ""]
     accepts = language(("choice", values))
     assert all(map(accepts, values)) and not accepts("axb")

@@ -109,6 +109,13 @@ def test_a_template_with_tools_gets_them_as_objects():
     assert text == '[{"type": "function", "function": {"name": "f"}}]1tool!'
 
 
+@pytest.mark.parametrize("arguments", ['{"cut": "sho', r'"\ud800"'])
+async def test_a_past_call_need_not_be_json(arguments):
+    model = load(tiny_model())
+    chat = Chat([Message("assistant", tool_calls=[ToolCall(0, "a", "f", arguments)])])
+    assert json.dumps(arguments) in model.vocabulary.decode(await ids(model, chat))
+
+
 def test_the_tool_format_is_read_from_the_template_unless_given():
     source = "{% if tools %}Environment: ipython{% endif %}"
     assert ChatTemplate(source, {}, "auto").tool_format is LLAMA3

@@ -8,6 +8,7 @@ import re
 
 import openai
 import pytest
+import trustme
 
 from kvrelay import AsyncClient, Code, RequestError
 from kvrelay.services.tokenizer import limits
@@ -52,7 +53,7 @@ async def test_options_reach_the_workers_alike_from_both_protocols(door):
 
 async def test_neutral_values_are_accepted(door):
     idle = {"best_of": 1, "stop": None, "logprobs": None, "suffix": None, "user": "u", "logit_bias": {}, "novel": None}
-    assert (await door.http.post("/v1/completions", json={"prompt": "a", "top_k": -1, **idle})).status == 200
+    assert (await door.http.post("/v1/completions", json={"prompt": "a", "top_k": -1.0, **idle})).status == 200
 
 
 @pytest.mark.parametrize("route", ["/v1/completions", "/v1/chat/completions"])
@@ -233,6 +234,21 @@ async def test_ids_are_unique_and_abortable_within_a_tenant():
             await ann.generate("a", request_id="two\nlines")
         with pytest.raises(openai.AuthenticationError):
             await door.sdk.models.list()
+
+
+async def test_the_client_speaks_mutual_tls(tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pair")
+    tls = {"tls_ca": str(tmp_path / "ca"), "tls_cert": str(tmp_path / "pair"), "tls_key": str(tmp_path / "pair")}
+    async with (
+        scripted_door(tls_client_auth=True, **tls) as door,
+        AsyncClient(door.address, **tls) as known,
+        AsyncClient(door.address, tls_ca=tls["tls_ca"]) as nameless,
+    ):
+        assert (await known.model_info()).model == "tiny"
+        with pytest.raises(RequestError, match="unavailable"):
+            await nameless.model_info()
 
 
 async def test_draining_refuses_new_requests_and_fails_those_that_outlast_it(door):
