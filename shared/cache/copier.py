@@ -89,7 +89,10 @@ class PageCopier:
 
 
 def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager:
-    return torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+    if stream is None:
+        return contextlib.nullcontext()
+    torch.cuda.set_device(stream.device)  # or leaving the block would go back to GPU 0, and make a context there
+    return torch.cuda.stream(stream)
 
 
 def _copy(target: torch.Tensor, source: torch.Tensor) -> None:

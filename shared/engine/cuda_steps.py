@@ -45,7 +45,7 @@ class CudaSteps:
     def warm_up(self) -> None:
         # Kernels differ by the next power of two of the token count, and by nothing else that a step can change.
         counts = [*(1 << bits for bits in range(self._max_tokens.bit_length())), self._max_tokens]
-        samples = [Sections(*[tokens] * 4, TILE_FIELDS, TILE_FIELDS, 0, 0, 0, 0) for tokens in counts]
+        samples = [Sections(n, n, n, n, TILE_FIELDS, TILE_FIELDS, 0, 0, 0, 0) for n in counts]
         kinds = (False, True) if self._slots else (False,)
         with self._decoder.ops.compile_only():
             for sizes, adapted in product(samples, kinds):
@@ -74,8 +74,8 @@ class CudaSteps:
         layout = self._layouts.fit(tokens, len(tiles[1]), decodes_only) if self._graphs and tokens else None
         output_tiles = (_NOTHING, _NOTHING) if layout or decodes_only else self._cut(wanted)
         cells = integers(plan.page_rows) * self._page_table.shape[1] + integers(plan.page_indices)
-        arrays = Sections(
-            rows, integers(plan.token_ids), positions, outputs, *tiles, *output_tiles, cells, integers(plan.pages)
+        arrays = Sections._make(
+            (rows, integers(plan.token_ids), positions, outputs, *tiles, *output_tiles, cells, integers(plan.pages))
         )
         sizes = Sections(*layout[:-2], len(cells), len(cells)) if layout else Sections(*(part.size for part in arrays))
 

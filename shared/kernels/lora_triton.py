@@ -19,12 +19,11 @@ _STEP = tl.constexpr(RANK_STEP)
 class _Tiling(NamedTuple):
     splits: int  # of the inputs. A is so thin that without them a few programs would read it all.
     input_bytes: int  # of each row, at a time
-    outputs: int
-    expand_warps: int
+    outputs: int  # at a time: so few that a processor has registers for three programs
 
 
 # By the tokens in a tile.
-_TILINGS = {16: _Tiling(8, 512, 256, 4), 32: _Tiling(4, 512, 256, 4), 64: _Tiling(4, 256, 256, 8)}
+_TILINGS = {16: _Tiling(8, 512, 256), 32: _Tiling(4, 512, 128), 64: _Tiling(4, 256, 128)}
 
 
 @triton.jit
@@ -41,13 +40,20 @@ def _open_tile(tiles, tile, values, places, place, CAPACITY: tl.constexpr, PLACE
 
 
 @triton.jit
-def _shrunk_block(
-    shrunk, tile, segment, first_rank, split,
-    SEGMENTS: tl.constexpr, MAX_RANK: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr,
-):  # fmt: skip
+def _first_block(
+    shrunk, tile, segment, SEGMENTS: tl.constexpr, MAX_RANK: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr
+):
     """`shrunk` is [tiles, segments, steps of the rank, splits, BLOCK_M, step]."""
-    block = (((tile.to(tl.int64) * SEGMENTS + segment) * MAX_RANK + first_rank) // _STEP) * SPLITS + split
-    return shrunk + (block * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]) * _STEP + tl.arange(0, _STEP)[None, :]
+    start = (tile.to(tl.int64) * SEGMENTS + segment) * (MAX_RANK * SPLITS * BLOCK_M)
+    return shrunk + start + tl.arange(0, BLOCK_M)[:, None] * _STEP + tl.arange(0, _STEP)[None, :]
+
+
+@triton.jit
+def _sum_splits(block, mask, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr):
+    total = tl.load(block, mask, other=0.0)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(block + split * BLOCK_M * _STEP, mask, other=0.0)
+    return total
 
 
 @triton.jit(do_not_specialize=["first_place"])
@@ -60,6 +66,7 @@ def _shrink(
     segment, split, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     tokens, rank, a = _open_tile(tiles, tile, values, places, first_place + segment, CAPACITY, PLACES, BLOCK_M)
     is_token = tokens[:, None] >= 0
+    thin = _first_block(shrunk, tile, segment, SEGMENTS, MAX_RANK, SPLITS, BLOCK_M)
     await_inputs(CHAINED)
     for first_rank in range(0, rank, _STEP):
         a_rows = a + (first_rank + tl.arange(0, _STEP))[None, :] * INPUTS
@@ -69,8 +76,7 @@ def _shrink(
             xs = tl.load(x + tokens[:, None] * INPUTS + k[None, :], is_token & (k[None, :] < INPUTS), other=0.0)
             weights = tl.load(a_rows + k[:, None], k[:, None] < INPUTS, other=0.0)
             total = tl.dot(xs, weights, total, input_precision="ieee")
-        target = _shrunk_block(shrunk, tile, segment, first_rank, split, SEGMENTS, MAX_RANK, SPLITS, BLOCK_M)
-        tl.store(target, total, is_token)
+        tl.store(thin + (first_rank * SPLITS + split * _STEP) * BLOCK_M, total, is_token)
 
 
 @triton.jit(do_not_specialize=["first_place"])
@@ -92,6 +98,7 @@ def _expand(
 
     tokens, rank, a = _open_tile(tiles, tile, values, places, first_place + segment, CAPACITY, PLACES, BLOCK_M)
     is_token = tokens[:, None] >= 0
+    thin = _first_block(shrunk, tile, segment, SEGMENTS, MAX_RANK, SPLITS, BLOCK_M)
     b = a + rank * INPUTS + tl.arange(0, _STEP)[:, None] * width + n
     weights = tl.load(b, (n < width) & (rank > 0), other=0.0)  # while the kernel before this one still runs
     await_inputs(CHAINED)
@@ -99,15 +106,12 @@ def _expand(
         row = out + tokens[:, None] * (FIRST + (SEGMENTS - 1) * OTHER)
         target, mask = row + is_other * FIRST + others_before * OTHER + n, is_token & (n < width)
         base = tl.load(target, mask)
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for first_rank in tl.range(0, rank, _STEP, num_stages=1):
-            thin = tl.zeros((BLOCK_M, _STEP), tl.float32)
-            for split in tl.static_range(SPLITS):
-                source = _shrunk_block(shrunk, tile, segment, first_rank, split, SEGMENTS, MAX_RANK, SPLITS, BLOCK_M)
-                thin += tl.load(source, is_token, other=0.0)
-            total = tl.dot(thin.to(weights.dtype), weights, total, input_precision="ieee")
-            next_rank = first_rank + _STEP
-            weights = tl.load(b + next_rank * width, (n < width) & (next_rank < rank), other=0.0)
+        # The first step is outside the loop, which most adapters then skip. That saves many registers.
+        total = tl.dot(_sum_splits(thin, is_token, SPLITS, BLOCK_M).to(weights.dtype), weights, input_precision="ieee")
+        for first_rank in tl.range(_STEP, rank, _STEP, num_stages=1):
+            more = tl.load(b + first_rank * width, n < width, other=0.0)
+            summed = _sum_splits(thin + first_rank * SPLITS * BLOCK_M, is_token, SPLITS, BLOCK_M)
+            total = tl.dot(summed.to(more.dtype), more, total, input_precision="ieee")
         tl.store(target, base + total, mask)
 
 
@@ -117,7 +121,7 @@ def add_adapters(
 ) -> Tensor:  # fmt: skip
     """`values` and `places` have a row for each slot. All segments but the first are of one width."""
     num_tiles, block_m, segments = len(tiles), tiles.shape[1] - 1, len(widths)
-    splits, input_bytes, block_n, expand_warps = _TILINGS[block_m]
+    splits, input_bytes, block_n = _TILINGS[block_m]
     shrunk = x.new_empty(num_tiles * segments * max_rank * splits * block_m, dtype=torch.float32)
     shared = (
         tiles,
@@ -134,8 +138,5 @@ def add_adapters(
     block_k = input_bytes // x.element_size()
     launch(_shrink, (segments, splits, num_tiles), shrunk, x, *shared, block_m, block_k, num_warps=4, num_stages=4)
     blocks = sum(-(-width // block_n) for width in widths)
-    launch(
-        _expand, (blocks, num_tiles), parts, shrunk, *shared, block_m, widths[0], widths[-1], block_n,
-        num_warps=expand_warps,
-    )  # fmt: skip
+    launch(_expand, (blocks, num_tiles), parts, shrunk, *shared, block_m, widths[0], widths[-1], block_n, num_warps=4)
     return parts

@@ -23,10 +23,10 @@ _Alpha = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class PeftConfig(BaseModel):
-    """The defaults are PEFT's. Which projections are adapted is told by the tensors."""
+    """Which projections are adapted is told by the tensors."""
 
-    r: int = 8
-    lora_alpha: _Alpha = 8
+    r: int
+    lora_alpha: _Alpha
     use_rslora: bool = False
     rank_pattern: dict[re.Pattern[str], int] = {}
     alpha_pattern: dict[re.Pattern[str], _Alpha] = {}
@@ -49,13 +49,13 @@ def read_config(path: Path) -> PeftConfig:
     if not isinstance(given, dict):
         raise invalid(f"{path.name} does not hold a JSON object")
     if (kind := given.get("peft_type")) != "LORA":
-        raise invalid(f"{path.name} has peft_type {str(kind)[:40]!r}; only 'LORA' is supported")
+        raise invalid(f"{path.name} has peft_type {kind!r:.40}; only 'LORA' is supported")
     for name, value in given.items():
         if value and _VARIANT.fullmatch(name) and name not in _HARMLESS:
             raise invalid(f"{path.name} sets {name[:40]}, which is not supported")
     if str(start := given.get("init_lora_weights")).lower().startswith(_REWRITES_BASE):
         raise invalid(
-            f"init_lora_weights {str(start)[:40]!r} changes the base weights; convert it to plain LoRA in PEFT"
+            f"init_lora_weights {start!r:.40} changes the base weights; convert it to plain LoRA in PEFT"
         )
     try:
         return PeftConfig.model_validate({name: value for name, value in given.items() if value is not None})

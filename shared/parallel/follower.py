@@ -6,7 +6,7 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -48,7 +48,8 @@ class _Leader:
 def follow(number: int, links: Links) -> None:
     with _exit_on_failure():
         start = links.steps.receive()
-        values = {name: tuple(value) if isinstance(value, list) else value for name, value in start["settings"].items()}
+        values = start["settings"]
+        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
         settings, role, folder = WorkerSettings(**values), start["role"], Path(start["folder"])
         configure_logging(f"{role}-rank-{number}", settings.log_level, settings.log_format)
         leader = _Leader(Shard(number, settings.tp_size), links.steps)
@@ -59,15 +60,9 @@ def follow(number: int, links: Links) -> None:
             links.steps.send(error=str(error))
             threading.Event().wait()  # rank 0 tells the user and exits, unless it first sees a rank die
 
-        def copy(work: Callable[[Link], None], link: Link) -> None:
-            with _exit_on_failure():
-                if rank.decoder.device.type == "cuda":  # or this thread would also make a context on GPU 0
-                    torch.cuda.set_device(rank.decoder.device)
-                work(link)
-
         copies = CopyFollower(rank.copier, rank.page_format, leader.shard, rank.store)
         for work, link in ((copies.follow_saves, links.saves), (copies.follow_loads, links.loads)):
-            threading.Thread(target=copy, args=(work, link), name=work.__name__, daemon=True).start()
+            threading.Thread(target=_exit_on_failure()(work), args=(link,), name=work.__name__, daemon=True).start()
         forward = ParallelForward(rank.forward)
         gc.freeze()
         leader.smallest(0)

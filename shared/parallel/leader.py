@@ -1,5 +1,6 @@
 """Rank 0's hold on the other ranks: it starts them, and does not outlive any of them."""
 
+import contextlib
 import dataclasses
 import os
 import signal
@@ -8,8 +9,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
+import psutil
 import torch
 
 from kvrelay.shared.engine.rank import Rank
@@ -26,6 +29,9 @@ from kvrelay.shared.parallel.steps import ParallelForward
 
 log = Logger(__name__)
 
+_POLL_SECONDS = 0.1
+_FROZEN_POLLS = 50  # counted and not timed, since rank 0 may have been frozen along with the follower
+
 
 class Followers:
     def __init__(self, settings: WorkerSettings, role: str, folder: Path) -> None:
@@ -40,7 +46,10 @@ class Followers:
 
     def smallest(self, value: int) -> int:
         for rank, links in enumerate(self._links, 1):
-            reply = links.steps.receive()
+            try:
+                reply = links.steps.receive()
+            except ConnectionError:
+                threading.Event().wait()  # for `_watch`, which says how the rank ended
             if "error" in reply:
                 raise StartupError(f"rank {rank}: {reply['error']}")
             value = min(value, reply["value"])
@@ -83,8 +92,12 @@ class Followers:
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         """Not through the step loop, which may be waiting for the dead rank inside a collective."""
-        status = process.wait()
-        log.error("exiting", reason="a rank has died", rank=rank, status=status)
+        state, num_frozen = psutil.Process(process.pid), 0
+        while (status := process.poll()) is None and num_frozen < _FROZEN_POLLS:
+            with contextlib.suppress(psutil.Error):
+                num_frozen = num_frozen + 1 if state.status() == psutil.STATUS_STOPPED else 0
+            time.sleep(_POLL_SECONDS)
+        log.error("exiting", reason=f"a rank {'is frozen' if status is None else 'has died'}", rank=rank, status=status)
         for other in self._processes:
             other.kill()
         os._exit(1)

@@ -48,7 +48,8 @@ class Peft:
 
     def assert_greedy(self, name, prompt, output):
         assert output
-        assert self.logprobs(name, prompt + output)[len(prompt) - 1 : -1].argmax(-1).tolist() == output
+        logprobs = self.logprobs(name, prompt + output)[len(prompt) - 1 : -1]
+        assert (logprobs.max(-1).values - logprobs[range(len(output)), output]).max() < 1e-3  # rounding may break a tie
 
 
 def adapted_stepper(decoder, folders, max_rank=48, **options):

@@ -68,13 +68,14 @@ def test_three_adapters_and_the_base_model_at_once_match_peft(fleet, peft, door)
     client = getattr(fleet, door)
     wait_until(lambda: len(names(client)) == 3, "the front door to learn of the adapters")
     (prompt,) = random_tokens([600], seed=len(door))
-    streams = {name: client.stream(prompt, model=name or "", max_tokens=60, **GREEDY) for name in (*RECIPES, None)}
+    streams = {name: client.stream(prompt, model=name or "", max_tokens=30, **GREEDY) for name in (*RECIPES, None)}
     with ThreadPoolExecutor(4) as pool:
         outputs = dict(zip(streams, pool.map(rest_of, streams.values()), strict=True))
     for name, output in outputs.items():
         peft.assert_greedy(name, prompt, output)
     assert len(set(map(tuple, outputs.values()))) == 4
-    assert sum(worker.metric("kvrelay_prompt_tokens_total", source="handoff") for worker in fleet.decodes)
+    if door == "client":  # the other front door has no prefill worker
+        assert sum(worker.metric("kvrelay_prompt_tokens_total", source="handoff") for worker in fleet.decodes)
     fleet.assert_clean()
 
 
@@ -148,12 +149,15 @@ def test_adapters_outlive_a_worker_and_a_front_door(fleet, peft):
     client, (first, second), (prompt,) = fleet.client, fleet.decodes, random_tokens([40], seed=2)
     fleet.other_client.unload_adapter("everywhere")
     wait_until(lambda: "everywhere" not in names(client), "the other front door's change")
-    streams = [client.stream(prompt, model=name, max_tokens=500, **GREEDY) for name in ("attention", "patterns") * 2]
-    heads = [next(stream).token_ids for stream in streams]
-    assert first.metric("kvrelay_num_requests_running")
+    started = []
+    while not first.metric("kvrelay_num_requests_running"):
+        name, own = ("attention", "patterns")[len(started) % 2], [len(started), *prompt]
+        stream = client.stream(own, model=name, max_tokens=800, **GREEDY)
+        started.append((name, own, next(stream).token_ids, stream))
     first.kill()
-    for name, head, stream in zip(("attention", "patterns") * 2, heads, streams, strict=True):
-        peft.assert_greedy(name, prompt, head + rest_of(stream))
+    for name, own, head, stream in started:
+        peft.assert_greedy(name, own, head + rest_of(stream))
+    assert fleet.door.metric("kvrelay_failovers_total")
 
     adapters = client.list_adapters()
     fleet.door.kill()

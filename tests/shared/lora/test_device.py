@@ -42,7 +42,7 @@ def test_steps_through_the_kernels_match_peft(interpreted, tmp_path):
 
     decoder = load(tiny_model())
     decoder.ops = cuda
-    assert error_against_peft(decoder, Peft(tiny_model(), tmp_path), [4, 4, 3, 2], (3,)) < 2e-4
+    assert error_against_peft(decoder, Peft(tiny_model(), tmp_path), [3, 2, 3, 2], (3,)) < 2e-4
 
 
 @pytest.mark.parametrize(

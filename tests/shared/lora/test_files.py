@@ -78,6 +78,7 @@ def test_the_id_follows_every_value_and_the_scale(folder):
         ({"r": 8}, "imply [8, "),
         ({"r": 0}, "rank must be from 1 to 512"),
         ({"r": "many"}, "bad r"),
+        ({"lora_alpha": None}, "bad lora_alpha"),
         ({"lora_alpha": float("nan")}, "bad lora_alpha"),
         ({"rank_pattern": {"(": 4}}, "bad rank_pattern"),
     ],
