@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.text import decode_text
 
 T = TypeVar("T")
 
 REQUIRED: Any = dataclasses.MISSING
+
+_QUOTED = re.compile(r"""(?:^|=)(["']).*\1$""")
 
 
 def setting(
@@ -123,6 +126,11 @@ class Option:
         return "KVRELAY_" + self.name.upper()
 
     @property
+    def variables(self) -> tuple[str, ...]:
+        """All that can give it."""
+        return (self.variable, self.variable + "_FILE") if self.secret else (self.variable,)
+
+    @property
     def default_text(self) -> str:
         if self.default is REQUIRED:
             return "required"
@@ -137,15 +145,26 @@ class Option:
         return "" if value is None else ",".join(map(str, value)) if self.is_list else str(value)
 
     def read(self, text: str, origin: str) -> Any:
+        if not self.is_list:
+            return self._read_one(text.strip() if self.secret else text, origin)
+        lines = text.rstrip().split("\n")
+        items = tuple(
+            self._read_one(item.strip(), f"{origin}, line {number}" if len(lines) > 1 else origin)
+            for number, line in enumerate(lines, start=1)
+            for item in line.split(",")
+            if item.strip()
+        )
+        if self.secret and not items:  # as from `--api-key "$UNSET"`, which must not leave the door open
+            raise StartupError(f"{origin}: expected at least one value")
+        return items
+
+    def _read_one(self, text: str, origin: str) -> Any:
         parse = self.parse or (_boolean if self.kind is bool else self.kind)
         try:
             if self.choices and text not in self.choices:
                 raise ValueError("expected one of " + ", ".join(self.choices))
-            if self.is_list:
-                items = tuple(parse(item.strip()) for item in re.split(r"[,\n]", text) if item.strip())
-                if self.secret and not items:  # as from `--api-key "$UNSET"`, which must not leave the door open
-                    raise ValueError("expected at least one value")
-                return items
+            if self.secret and _QUOTED.search(text):  # they would become part of a key that nobody then knows
+                raise ValueError("expected a value without quotes around it")
             return parse(text)
         except ValueError as error:
             raise StartupError(f"{origin}: {error}" + ("" if self.secret else f", got {text!r}")) from None
@@ -187,9 +206,12 @@ def read_settings(cls: type[T], flags: argparse.Namespace, environ: Mapping[str,
 
 def _given(option: Option, flags: argparse.Namespace, environ: Mapping[str, str]) -> tuple[str, str] | None:
     """The text given for `option`, and where it was given."""
+    path = getattr(flags, option.name + "_file") if option.secret else None
     if (value := getattr(flags, option.name)) is not None:
+        if path is not None:
+            raise StartupError(f"give {option.flag} or {option.flag}-file, not both")
         return (",".join(value) if isinstance(value, list) else str(value)), option.flag
-    if option.secret and (path := getattr(flags, option.name + "_file")) is not None:
+    if path is not None:
         return _read_secret(path, option.flag + "-file")
     if not option.positional and (text := environ.get(option.variable)):
         return text, option.variable
@@ -199,10 +221,11 @@ def _given(option: Option, flags: argparse.Namespace, environ: Mapping[str, str]
 
 
 def _read_secret(path: str, origin: str) -> tuple[str, str]:
+    """Comments are blanked, or a heading such as `#keys` would be a key."""
     try:
-        text = Path(path).read_text(encoding="utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"{origin}: cannot read {path!r} as UTF-8 text: {getattr(error, 'strerror', '')}") from None
-    if not text:
-        raise StartupError(f"{origin}: {path!r} is empty")
+        text = re.sub(r"(?m)(?:^|[ \t])#.*", "", decode_text(Path(path).expanduser().read_bytes()))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"{origin}: cannot read {path!r}: {getattr(error, 'strerror', error)}") from None
+    if not text.strip():
+        raise StartupError(f"{origin}: {path!r} is empty, or has only comments")
     return text, origin

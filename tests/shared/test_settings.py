@@ -4,6 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.rpc.settings import token
 from kvrelay.shared.settings import REQUIRED, add_flags, address, format_size, read_settings, setting, size, within
 
 
@@ -89,6 +90,7 @@ def test_secrets_come_from_files_and_are_never_shown(tmp_path):
     file = tmp_path / "pin"
     file.write_text("\ufeff8421\r\n")
     assert read("--pin-file", str(file)).pin == read(KVRELAY_PIN_FILE=str(file)).pin == 8421
+    assert read(KVRELAY_PIN="8421\n").pin == 8421
     assert "8421" not in repr(read("--pin", "8421"))
     with pytest.raises(StartupError) as refused:
         read("--pin", "hunter2")
@@ -103,11 +105,37 @@ def test_a_missing_or_empty_secret_file_never_means_no_secret(tmp_path):
         read("--pin-file", str(tmp_path / "pin"))
 
 
-@pytest.mark.parametrize("arguments", [("--keys", ""), ("--keys", ","), ("--keys-file", "")])
-def test_an_empty_secret_flag_never_means_no_secret(arguments):
-    @dataclass(frozen=True)
-    class Locked:
-        keys: tuple[str, ...] = setting((), "Keys.", secret=True)
+@dataclass(frozen=True)
+class Locked:
+    keys: tuple[str, ...] = setting((), "Keys.", parse=token, secret=True)
 
+
+@pytest.mark.parametrize(
+    "arguments", [("--keys", ""), ("--keys", ","), ("--keys-file", ""), ("--keys", "a", "--keys-file", "more")]
+)
+def test_no_secret_flag_is_passed_over(arguments):
     with pytest.raises(StartupError, match="--keys"):
         read(*arguments, cls=Locked)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_file_may_have_comments_and_come_from_windows(tmp_path, encoding):
+    (file := tmp_path / "keys").write_bytes("#keys\r\none # Zoë's, old\r\n\r\n  #retired\r\nt#o \r\n".encode(encoding))
+    assert read("--keys-file", str(file), cls=Locked).keys == ("one", "t#o")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b'# keys\nok\n"hunter2"\n', "line 3: expected a value without quotes"),
+        (b"ok\nacme='hunter2'", "line 2: expected a value without quotes"),
+        (b"ok\n\nhunter2 3\n", "line 3: expected printable ASCII"),
+        (b"ok\nhunter2\xe9\n", "line 2 is not valid UTF-8"),
+        (b"#hunter2\n", "only comments"),
+    ],
+)
+def test_a_bad_key_file_names_the_line_and_not_the_key(tmp_path, content, words):
+    (file := tmp_path / "keys").write_bytes(content)
+    with pytest.raises(StartupError, match=words) as refused:
+        read("--keys-file", str(file), cls=Locked)
+    assert "hunter2" not in str(refused.value)

@@ -14,13 +14,14 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from kvrelay.client.aio import AsyncClient
-from kvrelay.client.generate.prompt_file import Entry, decode_text, read_prompts
+from kvrelay.client.generate.prompt_file import Entry, read_prompts
 from kvrelay.client.generate.settings import GenerateSettings
 from kvrelay.client.printing import print_stream
 from kvrelay.client.records import Prompt
 from kvrelay.client.sync import Client
 from kvrelay.client.wire import generate_request
 from kvrelay.shared.errors import Code, RequestError, StartupError
+from kvrelay.shared.text import decode_text
 
 _FATAL = (Code.UNAVAILABLE, Code.UNAUTHENTICATED, Code.PERMISSION_DENIED)  # the next prompt would fare no better
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay.client.records import Prompt
+from kvrelay.shared.text import decode_text
 
 _SOURCES = {"prompt": str, "messages": list, "token_ids": list}
 _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have a BOM in the middle
@@ -18,19 +19,6 @@ class Entry:
     prompt: Prompt
     options: dict[str, Any] = field(default_factory=dict)
     id: Any = None  # copied to the answer
-
-
-def decode_text(data: bytes) -> str:
-    """With `\\n` line endings. Raises ValueError rather than guess at a legacy encoding."""
-    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, by the BOM or the zero bytes
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = len(re.split(r"\r\n?|\n", data[: error.start].decode(encoding, "replace")))
-        raise ValueError(f"line {line} is not valid {encoding.upper()}; save the file as UTF-8") from None
-    if "\0" in text:
-        raise ValueError("this is not a text file; save it as UTF-8")
-    return re.sub(r"\r\n?", "\n", text).removesuffix("\x1a")
 
 
 def read_prompts(data: bytes, name: str, form: str) -> list[Entry]:
