@@ -1,14 +1,16 @@
 """The `kvrelay` command. Each subcommand is a settings class and a function, imported only when it is chosen."""
 
 import argparse
+import difflib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
+from kvrelay import __version__
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.settings import add_flags, read_settings
+from kvrelay.shared.settings import add_flags, options, read_settings
 
 
 @dataclass(frozen=True)
@@ -38,16 +40,22 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="kvrelay", description="An LLM server whose KV cache outlives its workers.")
-    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="version", version=f"kvrelay {__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in COMMANDS.items():
-        epilog = "Every flag is also an environment variable: --log-level is KVRELAY_LOG_LEVEL."
+        epilog = "Every flag is also an environment variable: --tls-ca is KVRELAY_TLS_CA."
         subparser = subparsers.add_parser(
             name, help=command.help, description=command.help, epilog=epilog, allow_abbrev=False
         )
         if arguments[:1] == [name]:
             add_flags(subparser, resolve_name(command.settings))
     flags = parser.parse_args(arguments)
+    if not flags.command:
+        parser.print_help(sys.stderr)
+        return 2
     command = COMMANDS[flags.command]
+    for name, meant in _misspelt(os.environ, command):
+        print(f"kvrelay {flags.command}: ignoring the variable {name}; did you mean {meant}?", file=sys.stderr)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         settings = read_settings(resolve_name(command.settings), flags)
@@ -57,3 +65,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def _misspelt(names: Iterable[str], command: Command) -> Iterator[tuple[str, str]]:
+    """Variables that no command reads and that are nearly one of this one's. KVRELAY_API_KEYS leaves a door open."""
+
+    def variables(*commands: Command) -> set[str]:
+        return {
+            name for each in commands for option in options(resolve_name(each.settings)) for name in option.variables
+        }
+
+    own = variables(command)
+    for name in sorted(name for name in names if name.upper().startswith("KVRELAY_") and name not in own):
+        meant = difflib.get_close_matches(name.upper(), own, n=1, cutoff=0.92)
+        if meant and name not in variables(*COMMANDS.values()):
+            yield name, meant[0]
