@@ -2,9 +2,14 @@
 
 import ast
 import functools
+import importlib.metadata
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 PACKAGE = Path(__file__).parents[1] / "kvrelay"
 
@@ -66,8 +71,28 @@ def test_no_service_imports_another(service):
     assert [chain for other in SERVICES if other != service and (chain := chain_to(other, service))] == []
 
 
-def test_shared_imports_no_service():
-    assert chain_to("kvrelay.services", "kvrelay.shared") is None
+@pytest.mark.parametrize(
+    ("package", "above"),
+    [
+        ("kvrelay.shared", ["services", "client", "launcher", "bench", "cli"]),
+        ("kvrelay.services", ["client", "launcher", "bench", "cli"]),
+        ("kvrelay.client", ["services", "launcher", "bench", "cli"]),
+    ],
+)
+def test_no_layer_imports_one_above_it(package, above):
+    assert [chain for name in above if (chain := chain_to(f"kvrelay.{name}", package))] == []
+
+
+def test_every_import_is_of_a_declared_dependency():
+    project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
+    declared = {
+        canonicalize_name(Requirement(text).name)
+        for text in (*project["dependencies"], *project["optional-dependencies"]["tracing"])
+    }
+    providers = importlib.metadata.packages_distributions()
+    imported = {name.partition(".")[0] for module in MODULES for name in imports(module)}
+    outside = imported - sys.stdlib_module_names - {"kvrelay", "triton"}  # which comes with torch's CUDA build
+    assert [name for name in outside if declared.isdisjoint(map(canonicalize_name, providers.get(name, ())))] == []
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def _of(command: str) -> type:
 
 def _sections() -> dict[str, tuple[type, list[type]]]:
     """Each title's class, and the classes whose flags an earlier section has given."""
-    services = {
+    services: dict[str, tuple[type, list[type]]] = {
         "Every service": (ServerSettings, []),
         "The model: `tokenizer`, `prefill` and `decode`": (ModelSettings, []),
         "`kvrelay tokenizer`": (_of("tokenizer"), [ServerSettings, ModelSettings]),

@@ -74,7 +74,7 @@ class CudaSteps:
         layout = self._layouts.fit(tokens, len(tiles[1]), decodes_only) if self._graphs and tokens else None
         output_tiles = (_NOTHING, _NOTHING) if layout or decodes_only else self._cut(wanted)
         cells = integers(plan.page_rows) * self._page_table.shape[1] + integers(plan.page_indices)
-        arrays = Sections._make(
+        arrays: Sections[np.ndarray] = Sections._make(
             (rows, integers(plan.token_ids), positions, outputs, *tiles, *output_tiles, cells, integers(plan.pages))
         )
         sizes = Sections(*layout[:-2], len(cells), len(cells)) if layout else Sections(*(part.size for part in arrays))

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """Adapters' share of a projection in two launches, however many adapters and segments it has: one for A, one for B.
 
 A program takes one tile: tokens of one adapter, gathered from anywhere in the batch. See `lora` for tiles and layout.
@@ -99,8 +100,9 @@ def _expand(
     tokens, rank, a = _open_tile(tiles, tile, values, places, first_place + segment, CAPACITY, PLACES, BLOCK_M)
     is_token = tokens[:, None] >= 0
     thin = _first_block(shrunk, tile, segment, SEGMENTS, MAX_RANK, SPLITS, BLOCK_M)
-    b = a + rank * INPUTS + tl.arange(0, _STEP)[:, None] * width + n
-    weights = tl.load(b, (n < width) & (rank > 0), other=0.0)  # while the kernel before this one still runs
+    ranks = tl.arange(0, _STEP)[:, None]
+    b = a + rank * INPUTS + ranks * width + n
+    weights = tl.load(b, (n < width) & (ranks < rank), other=0.0)  # while the kernel before this one still runs
     await_inputs(CHAINED)
     if rank > 0:
         row = out + tokens[:, None] * (FIRST + (SEGMENTS - 1) * OTHER)
@@ -123,18 +125,8 @@ def add_adapters(
     num_tiles, block_m, segments = len(tiles), tiles.shape[1] - 1, len(widths)
     splits, input_bytes, block_n = _TILINGS[block_m]
     shrunk = x.new_empty(num_tiles * segments * max_rank * splits * block_m, dtype=torch.float32)
-    shared = (
-        tiles,
-        values,
-        places,
-        first_place,
-        values.shape[1],
-        places.shape[1],
-        max_rank,
-        x.shape[1],
-        segments,
-        splits,
-    )
+    sizes = values.shape[1], places.shape[1], max_rank, x.shape[1], segments, splits
+    shared = tiles, values, places, first_place, *sizes
     block_k = input_bytes // x.element_size()
     launch(_shrink, (segments, splits, num_tiles), shrunk, x, *shared, block_m, block_k, num_warps=4, num_stages=4)
     blocks = sum(-(-width // block_n) for width in widths)

@@ -86,8 +86,8 @@ def render(status: Update) -> RenderableType:
         capacity = format_size(tier.capacity_bytes) if tier.capacity_bytes else "-"
         sizes = (f"{tier.pages:,}", format_size(tier.used_bytes), capacity)
         tiers.add_row(Text(tier.tier), *sizes, f"{tier.hit_ratio:.1%}")
-    state = ("ready", "green") if status.ready else ("not ready", "red")
-    head = Text.assemble((status.model, "bold"), "  ", state, f"  {status.prompt_tokens:,} prompt tokens served")
+    readiness = ("ready", "green") if status.ready else ("not ready", "red")
+    head = Text.assemble((status.model, "bold"), "  ", readiness, f"  {status.prompt_tokens:,} prompt tokens served")
     queues = Text("queues  " + ", ".join(f"{name} {depth:,}" for name, depth in sorted(status.queues.items())))
     return Group(head, "", workers, *notes, "", tiers, "", queues, *map(_store_line, status.stores))
 
