@@ -1,9 +1,11 @@
+# The first Python that constraints.txt has wheels for.
 PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 python3.11,$(shell \
-	$(name) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $(name))))
+	$(name) -c 'import sys; sys.exit(not 11 <= sys.version_info[1] <= 14)' 2>/dev/null && echo $(name))))
 BIN := .venv/bin
 PROTOC := .tools/protoc/bin/python
 STUBS ?= .
-# Stamps: what serving needs, and that with the test and lint tools.
+# Stamps: the right build of torch, all that serving needs, and that with the test and lint tools.
+TORCH := .venv/.torch
 RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 
@@ -57,14 +59,18 @@ constraints: $(DEV) ## Rewrite constraints.txt from what .venv holds.
 	mv .venv/constraints.txt constraints.txt
 
 $(BIN)/pip:
-	@test -n "$(PYTHON)" || { echo "kvrelay needs Python 3.11 or later. Name one with PYTHON=…" >&2; exit 1; }
+	@test -n "$(PYTHON)" || { echo "Found no Python 3.11 to 3.14. Install one, or name it with PYTHON=…" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-$(RUNTIME): pyproject.toml constraints.txt | $(BIN)/pip
+$(TORCH): constraints.txt | $(BIN)/pip
+	@$(BIN)/python tools/install_torch.py $(TORCH_INDEX)
+	@touch $@
+
+$(RUNTIME): pyproject.toml $(TORCH)
 	$(BIN)/pip install -c constraints.txt -e .
 	@touch $@
 
-$(DEV): pyproject.toml constraints.txt | $(BIN)/pip
+$(DEV): pyproject.toml $(TORCH)
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	@touch $@ $(RUNTIME)
 

@@ -1,0 +1,34 @@
+import pytest
+
+from tools import install_torch
+from tools.install_torch import CPU_INDEX, choose_index, lacks_wheels
+
+
+@pytest.mark.parametrize(
+    ("system", "has_gpu", "pip_config", "index"),
+    [
+        ("Linux", False, "", CPU_INDEX),
+        ("Linux", False, "global.extra-index-url='https://wheels.example/simple'", CPU_INDEX),
+        ("Linux", False, "global.index-url='https://mirror.example/simple'", None),
+        ("Linux", False, ":env:.find-links='/wheels'", None),
+        ("Linux", True, "", None),
+        ("Darwin", False, "", None),
+    ],
+)
+def test_only_linux_without_a_gpu_or_a_mirror_takes_the_cpu_build(system, has_gpu, pip_config, index):
+    assert choose_index(system, has_gpu, pip_config) == index
+
+
+def test_platforms_without_wheels_are_known():
+    assert not lacks_wheels("Darwin", "arm64", "23.1.0", ("", ""))
+    assert not lacks_wheels("Linux", "aarch64", "6.8.0", ("glibc", "2.39"))
+    assert lacks_wheels("Darwin", "x86_64", "24.0.0", ("", ""))
+    assert lacks_wheels("Darwin", "arm64", "22.6.0", ("", ""))
+    assert lacks_wheels("Linux", "x86_64", "4.18.0", ("glibc", "2.28"))
+    assert lacks_wheels("Linux", "x86_64", "6.8.0", ("", ""))
+
+
+def test_a_failing_index_is_an_error_only_if_it_was_asked_for(monkeypatch):
+    monkeypatch.setattr(install_torch, "choose_index", lambda *_: CPU_INDEX)
+    monkeypatch.setattr(install_torch, "install_from", lambda _: False)
+    assert (install_torch.main(), install_torch.main(CPU_INDEX)) == (0, 1)
