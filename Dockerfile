@@ -15,6 +15,8 @@ RUN pip install -c constraints.txt --no-deps --index-url https://download.pytorc
 FROM base AS gpu
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN pip install -c constraints.txt torch
+# As in NVIDIA's images. Some clusters mount the driver in /usr/local/nvidia.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 
 FROM ${DEVICE}
 COPY pyproject.toml README.md LICENSE ./
@@ -24,13 +26,14 @@ COPY services kvrelay/services
 COPY shared kvrelay/shared
 RUN pip install -c constraints.txt '.[tracing]'
 
-# A new volume takes its owner from the folder that it is mounted on.
-RUN mkdir -p /var/lib/kvrelay/models /var/lib/kvrelay/pages /var/lib/kvrelay/keys /var/lib/kvrelay/arena
-RUN groupadd --gid 10001 kvrelay && useradd --uid 10001 --gid 10001 --home-dir /var/lib/kvrelay kvrelay \
+RUN groupadd --gid 10001 kvrelay && useradd --uid 10001 --gid 10001 --home-dir /var/lib/kvrelay kvrelay
+# A new volume takes its owner from the folder that it is mounted on. These stay empty: Docker fails at random when
+# several containers fill one volume from their image.
+RUN mkdir -p /var/lib/kvrelay/models /var/lib/kvrelay/pages /var/lib/kvrelay/keys /var/lib/kvrelay/arena \
     && chown -R 10001:10001 /var/lib/kvrelay
 USER 10001:10001
 WORKDIR /var/lib/kvrelay
-ENV HF_HOME=/var/lib/kvrelay/models KVRELAY_HOST=0.0.0.0
+ENV HF_HOME=/var/lib/kvrelay/models KVRELAY_HOST=0.0.0.0 KVRELAY_BACKEND=file:///var/lib/kvrelay/pages
 EXPOSE 50051 8000
 ENTRYPOINT ["kvrelay"]
 CMD ["up"]

@@ -3,6 +3,7 @@
 name: kvrelay
 
 x-environment: &environment
+  KVRELAY_HOST: 0.0.0.0 # of the container; BIND_ADDRESS says where this machine listens
   KVRELAY_PORT: 50051
   KVRELAY_HTTP_PORT: 8000
   KVRELAY_STORE: cache-store:50051
@@ -10,10 +11,15 @@ x-environment: &environment
   KVRELAY_MODEL: ${KVRELAY_MODEL:-}
   HF_TOKEN: ${HF_TOKEN:-}
 
+x-logging: &logging # Docker's default keeps every line for ever
+  driver: json-file
+  options: { max-size: 20m, max-file: "5" }
+
 x-service: &service
   build: .
   init: true
   restart: unless-stopped
+  logging: *logging
   stop_grace_period: 30s # longer than --drain-seconds
   env_file:
     - { path: .env, required: false }
@@ -32,6 +38,7 @@ x-worker: &worker
   environment:
     <<: *environment
     KVRELAY_KV_CACHE_TOKENS: ${KVRELAY_KV_CACHE_TOKENS:-8192}
+    GOMP_SPINCOUNT: 10000 # workers share the cores, so a thread that has no work soon gives its core up
   volumes:
     - ${MODELS_DIR:-models}:/var/lib/kvrelay/models
     - arena:/var/lib/kvrelay/arena
@@ -49,8 +56,8 @@ services:
       KVRELAY_ADMIN_KEY: ${KVRELAY_ADMIN_KEY:-} # if empty, the random one in the file
       KVRELAY_ADMIN_KEY_FILE: /var/lib/kvrelay/keys/admin
     ports:
-      - 127.0.0.1:${GRPC_PORT:-50051}:50051
-      - 127.0.0.1:${HTTP_PORT:-8000}:8000
+      - ${BIND_ADDRESS:-127.0.0.1}:${GRPC_PORT:-50051}:50051
+      - ${BIND_ADDRESS:-127.0.0.1}:${HTTP_PORT:-8000}:8000
     volumes:
       - ${MODELS_DIR:-models}:/var/lib/kvrelay/models
       - keys:/var/lib/kvrelay/keys:ro

@@ -7,8 +7,10 @@ import re
 import shutil
 import signal
 import subprocess
+import sys
 import urllib.error
 import urllib.request
+import zipfile
 
 import pytest
 
@@ -74,6 +76,21 @@ def image(tmp_path_factory):
     return Image(tmp_path_factory.mktemp("image"))
 
 
+def test_a_wheel_from_the_checkout_holds_what_the_image_does(image, tmp_path):
+    """By way of the sdist, and through the two links, which the Dockerfile goes round."""
+    for name in ("kvrelay", "services", "shared"):
+        shutil.copytree(REPOSITORY / name, tmp_path / name, symlinks=True)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(REPOSITORY / name, tmp_path)
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=tmp_path, check=True)
+    with zipfile.ZipFile(*tmp_path.glob("dist/*.whl")) as wheel:
+        built = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    (site,) = image.root.glob("opt/kvrelay/lib/*/site-packages")
+    installed = {path for path in site.glob("kvrelay/**/*") if path.is_file() and path.suffix != ".pyc"}
+    assert built == {str(path.relative_to(site)) for path in installed}
+    assert built >= {"kvrelay/py.typed", "kvrelay/v1/inference_pb2.pyi", "kvrelay/shared/kernels/cuda.py"}
+
+
 def test_the_installed_wheel_serves_outside_the_checkout(image, tmp_path):
     assert image.user.partition(":")[0] not in ("0", "root")
     env = {name: image.env[name] for name in ("PATH", "PYTHONPATH", "OMP_NUM_THREADS")} | {"HOME": str(tmp_path)}
@@ -98,7 +115,7 @@ def test_the_installed_wheel_serves_outside_the_checkout(image, tmp_path):
 @pytest.fixture(scope="module")
 def deployment(image, tmp_path_factory):
     """`docker compose up --scale decode=3`, with a .env that names a model in a local folder."""
-    for program in ("ip", "nsenter", "redis-server", "prometheus"):
+    for program in ("ip", "nsenter", "setpriv", "redis-server", "prometheus"):
         require_program(program)
     if not can_make_namespaces():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("network namespaces need root")

@@ -18,7 +18,9 @@ from tests.support.programs import wait_until
 
 _SUBNET = "10.77.0"
 _CLONE_NEWNET = 0x40000000
-_OWN_ROOT = "/var/lib"  # empty in each container but for its volumes; other targets are replaced in the command
+_OWN_ROOT = "/var/lib"  # each container has the image's own; volumes elsewhere are replaced in the command
+# The image's user may read all, as this machine's Python and the test's folder may be root's. It writes only its own.
+_MAY_READ = ["--clear-groups", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
 
 
 def can_make_namespaces():
@@ -97,25 +99,31 @@ class Container:
         self._namespace, self.address = network.add_host(name)
         self._service, self._group = service, network.group
         self._log = folder / f"{name}-{self.address}.log"
-        self._env = {"PATH": os.environ["PATH"]}
+        self._env, self._as_user = {"PATH": os.environ["PATH"]}, []
         words = [word.replace("$$", "$") for word in service["command"]]
         (folder / "resolv.conf").write_text(f"nameserver {_SUBNET}.1\n")
         steps = [
             ["mount", "--bind", folder / "resolv.conf", "/etc/resolv.conf"],
-            ["mount", "-t", "tmpfs", "-", _OWN_ROOT],
+            ["mount", "-t", "tmpfs", "-o", "mode=755", "-", _OWN_ROOT],
+            ["cp", "-a", f"{image.root}{_OWN_ROOT}/.", _OWN_ROOT],
         ]
         for volume in service["volumes"]:
             source, target = folder / volume["source"], volume["target"]  # a bind's source is absolute
             source.mkdir(exist_ok=True)
             if target.startswith(_OWN_ROOT):
                 options = "bind,ro" if volume.get("read_only") else "bind"
-                steps += [["mkdir", "-p", target], ["mount", "-o", options, source, target]]
+                steps.append(["mkdir", "-p", target])
+                if volume["type"] == "volume":
+                    steps.append(["chown", f"--reference={target}", source])
+                steps.append(["mount", "-o", options, source, target])
             else:
                 words = [word.replace(f"={target}", f"={source}") for word in words]
                 steps.append(["cd", source])
         if "build" in service:
-            self._env = image.env | {"HOME": image.workdir} | service.get("environment", {})
-            words = (service["entrypoint"] or image.entrypoint) + words
+            self._env = image.env | {"HOME": image.workdir, "USER": "kvrelay"} | service.get("environment", {})
+            uid, gid = image.user.split(":")
+            self._as_user = ["setpriv", f"--reuid={uid}", f"--regid={gid}", *_MAY_READ]
+            words = self._as_user + (service["entrypoint"] or image.entrypoint) + words
             steps.append(["cd", image.workdir])
         elif words[0].startswith("-"):
             words.insert(0, name)
@@ -134,7 +142,7 @@ class Container:
     def exec(self, *words):
         """As `docker compose exec` does."""
         network = f"--net=/proc/{self._namespace}/ns/net"  # the process itself may not have entered it yet
-        command = ["nsenter", network, f"-t{self.popen.pid}", "-m", "-w", *words]
+        command = ["nsenter", network, f"-t{self.popen.pid}", "-m", "-w", *self._as_user, *words]
         return subprocess.run(command, env=self._env, capture_output=True, text=True, timeout=120)
 
     def is_healthy(self):

@@ -80,7 +80,7 @@ class Image:
             elif word == "COPY":
                 self._copy(*rest.split())
             elif word == "RUN" and "useradd" not in rest:  # which would change this machine
-                self._run(rest, path)
+                self._run(rest if os.geteuid() == 0 else rest.partition("&& chown")[0], path)
             elif word == "USER":
                 self.user = rest
             elif word == "ENTRYPOINT":
