@@ -36,10 +36,17 @@ def interpreted(monkeypatch):
     if HAS_GPU:
         pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds")
     interpreter = pytest.importorskip("triton.runtime.interpreter")
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_tensor, create_splat = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_splat
 
     def patch(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def splat(builder, shape, scalar):
+        """A comparison of scalars keeps its operands' type, and 3.9 refuses a mask of integers."""
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, interpreter.tl.int1)
+        return create_splat(builder, shape, scalar)
+
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
