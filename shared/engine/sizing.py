@@ -34,12 +34,9 @@ def resolve_settings(settings: WorkerSettings, config: ModelConfig, device: torc
     """The settings with no `auto` left."""
     _check_ranks(settings.tp_size, config, device)
     cuda = device.type == "cuda"
-    dtype = settings.dtype
-    if dtype == "auto" and cuda:
-        use_bfloat16 = config.dtype != "float16" and torch.cuda.get_device_capability(device) >= (8, 0)
-        dtype = "bfloat16" if use_bfloat16 else "float16"
-    elif dtype == "auto":
-        dtype = "float32"
+    dtype = _best_dtype(config, device) if settings.dtype == "auto" else settings.dtype
+    if dtype == "float16" and config.overflows_float16:
+        raise StartupError("this model overflows float16; use --dtype bfloat16 or float32")
     if settings.kv_cache_dtype == "fp8" and cuda and torch.cuda.get_device_capability(device) < (8, 9):
         raise StartupError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later")
     if (settings.max_model_len or 0) > config.max_position:
@@ -54,6 +51,15 @@ def resolve_settings(settings: WorkerSettings, config: ModelConfig, device: torc
         max_model_len=settings.max_model_len or config.max_position,
         prefetch_slack=(0.15 if cuda else 0.5) if settings.prefetch_slack is None else settings.prefetch_slack,
     )
+
+
+def _best_dtype(config: ModelConfig, device: torch.device) -> str:
+    if device.type != "cuda":
+        return "float32"
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if config.overflows_float16:
+        return "bfloat16" if has_bfloat16 else "float32"
+    return "bfloat16" if has_bfloat16 and config.dtype != "float16" else "float16"
 
 
 def _check_ranks(size: int, config: ModelConfig, device: torch.device) -> None:

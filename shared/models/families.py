@@ -1,15 +1,13 @@
 """What sets each model family apart from the one decoder that serves them all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-Settings = Mapping[str, Any]
+from kvrelay.shared.models.values import Settings, count, switch
 
 
 @dataclass(frozen=True)
 class Family:
-    name: str
     # What transformers assumes where config.json is silent. Published configs rely on these.
     defaults: Settings
     # Whether a layer slides, for configs that have a window but no `layer_types`.
@@ -19,14 +17,15 @@ class Family:
     output_norms: bool = False  # attention and MLP outputs are normed before they join the residual
     norm_offset: float = 0.0  # added to every norm's weight
     scales_embeddings: bool = False  # by the square root of the hidden size
+    overflows_float16: bool = False  # its trained activations do
 
 
 def _qwen_slides(settings: Settings, layer: int) -> bool:
-    return bool(settings.get("use_sliding_window")) and layer >= settings["max_window_layers"]
+    return switch(settings, "use_sliding_window") and layer >= settings["max_window_layers"]
 
 
 def _gemma_slides(settings: Settings, layer: int) -> bool:
-    return (layer + 1) % settings["sliding_window_pattern"] != 0
+    return (layer + 1) % count(settings, "sliding_window_pattern") != 0
 
 
 _QWEN_DEFAULTS = {
@@ -49,24 +48,27 @@ _GEMMA3_DEFAULTS = {
     "rope_theta": 1e6,
     "rope_local_base_freq": 1e4,
 }
+_MISTRAL = Family(
+    {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    slides=lambda settings, layer: True,
+)
 
 # By the `model_type` of config.json.
 FAMILIES = {
-    "llama": Family("llama", {"max_position_embeddings": 2048}),
-    "mistral": Family(
-        "mistral",
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-        slides=lambda settings, layer: True,
-    ),
-    "qwen2": Family("qwen2", _QWEN_DEFAULTS, slides=_qwen_slides, qkv_bias=True),
-    "qwen3": Family("qwen3", {**_QWEN_DEFAULTS, "head_dim": 128}, slides=_qwen_slides, qk_norm=True),
+    "llama": Family({"max_position_embeddings": 2048}),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,  # how transformers saves a Mistral that has `layer_types`
+    "qwen2": Family(_QWEN_DEFAULTS, slides=_qwen_slides, qkv_bias=True),
+    "qwen3": Family({**_QWEN_DEFAULTS, "head_dim": 128}, slides=_qwen_slides, qk_norm=True),
     "gemma3_text": Family(
-        "gemma3",
         _GEMMA3_DEFAULTS,
         slides=_gemma_slides,
         qk_norm=True,
         output_norms=True,
         norm_offset=1.0,
         scales_embeddings=True,
+        overflows_float16=True,
     ),
 }
+# Checkpoints with a vision tower, and the type of their `text_config` where it names none.
+TEXT_MODELS = {"gemma3": "gemma3_text", "mistral3": "mistral"}

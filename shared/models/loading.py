@@ -45,13 +45,8 @@ class _Loader:
     def __init__(
         self, checkpoint: Checkpoint, config: ModelConfig, device: torch.device, dtype: torch.dtype, shard: Shard
     ) -> None:
-        self._checkpoint, self._config, self._device, self._dtype, self._shard = (
-            checkpoint,
-            config,
-            device,
-            dtype,
-            shard,
-        )
+        self._checkpoint, self._config, self._shard = checkpoint, config, shard
+        self._device, self._dtype = device, dtype
 
     def layer(self, index: int) -> Layer:
         config, prefix = self._config, f"layers.{index}"

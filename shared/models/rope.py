@@ -1,11 +1,11 @@
 """Rotary position embeddings: their settings in one canonical form, and the frequencies that follow."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.values import Settings, count, number, switch
 
 if TYPE_CHECKING:
     import torch
@@ -51,32 +51,34 @@ class Rope:
         return base / self.factor * (1 - kept) + base * kept
 
 
-def parse_rope(settings: Mapping[str, Any], default_theta: float, context: int) -> Rope:
+def parse_rope(settings: Settings, default_theta: float, context: int) -> Rope:
     """Reads a `rope_parameters` or `rope_scaling` object."""
     kind = settings.get("rope_type") or settings.get("type") or "default"
-    theta = float(settings.get("rope_theta") or default_theta)
-    original = int(settings.get("original_max_position_embeddings") or context)
+    theta = number(settings, "rope_theta", default_theta)
+    original = count(settings, "original_max_position_embeddings", context)
     if settings.get("partial_rotary_factor") not in (None, 1):
         raise StartupError("partial rotary embeddings are not supported")
     if kind == "default":
         return Rope(kind, theta)
     if kind == "linear":
-        return Rope(kind, theta, float(settings["factor"]))
+        return Rope(kind, theta, number(settings, "factor"))
     if kind == "llama3":
-        slow, fast = float(settings["low_freq_factor"]), float(settings["high_freq_factor"])
-        return Rope(kind, theta, float(settings["factor"]), original, slow, fast)
+        slow, fast = number(settings, "low_freq_factor"), number(settings, "high_freq_factor")
+        if fast < slow:
+            raise ValueError("high_freq_factor is less than low_freq_factor")
+        return Rope(kind, theta, number(settings, "factor"), original, slow, fast)
     if kind == "yarn":
-        factor = float(settings.get("factor") or context / original)
-        slow, fast = float(settings.get("beta_slow") or 1), float(settings.get("beta_fast") or 32)
-        whole = bool(settings.get("truncate", True))
+        factor = number(settings, "factor", context / original)
+        slow, fast = number(settings, "beta_slow", 1), number(settings, "beta_fast", 32)
+        whole = switch(settings, "truncate", True)
         return Rope(kind, theta, factor, original, slow, fast, whole, _yarn_amplitude(settings, factor))
     raise StartupError(f"RoPE scaling {kind!r} is not supported; linear, llama3 and yarn are")
 
 
-def _yarn_amplitude(settings: Mapping[str, Any], factor: float) -> float:
+def _yarn_amplitude(settings: Settings, factor: float) -> float:
     if settings.get("attention_factor") is not None:
-        return float(settings["attention_factor"])
+        return number(settings, "attention_factor")
     growth = 0.1 * math.log(max(factor, 1.0))
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return (1 + growth * settings["mscale"]) / (1 + growth * settings["mscale_all_dim"])
+        return (1 + growth * number(settings, "mscale")) / (1 + growth * number(settings, "mscale_all_dim"))
     return 1 + growth

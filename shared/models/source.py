@@ -50,7 +50,10 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     if (folder / _INDEX).is_file():
-        files = [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
+        names = read_json(folder / _INDEX).get("weight_map")
+        if not names or not isinstance(names, dict):
+            raise StartupError(f"{folder / _INDEX} has no weight_map")
+        files = [folder / name for name in sorted(set(map(str, names.values())))]
         if missing := [file.name for file in files if not file.is_file()]:
             raise StartupError(f"{folder} lacks weight files that {_INDEX} lists: {', '.join(missing)}")
         return files

@@ -2,8 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoConfig
 
+from kvrelay.shared.engine.settings import WorkerSettings
+from kvrelay.shared.engine.sizing import resolve_settings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
 
@@ -25,6 +28,7 @@ OLD_SPELLINGS = [
     {**SHAPE, "model_type": "qwen2", "sliding_window": 64, "max_window_layers": 3, "use_sliding_window": True},
     {**SHAPE, "model_type": "qwen3", "rope_theta": 1000000, "rope_scaling": None},
     {**SHAPE, "model_type": "gemma3_text", "sliding_window_pattern": 3, "rope_local_base_freq": 5000},
+    {**SHAPE, "model_type": "mistral", "layer_types": ["full_attention"] + ["sliding_attention"] * 6, "head_dim": 8},
     {"model_type": "gemma3", "text_config": {**SHAPE, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}},
 ]
 
@@ -81,6 +85,32 @@ def test_yarn_extends_the_context(tmp_path):
     assert config_of(tmp_path, {**SHAPE, "model_type": "qwen3", "rope_scaling": YARN}).max_position == 131072
 
 
+def test_the_context_ends_where_dual_chunk_attention_would_begin(tmp_path):
+    chunks = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+    settings = {"model_type": "qwen2", "max_position_embeddings": 1010000, "dual_chunk_attention_config": chunks}
+    assert config_of(tmp_path, SHAPE | settings).max_position == 262144
+
+
+def test_whole_numbers_may_have_a_point(tmp_path):
+    assert repr(config_of(tmp_path, LLAMA | {"hidden_size": 256.0})) == repr(config_of(tmp_path, LLAMA))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "major", "dtype"),
+    [("llama", 9, "float16"), ("gemma3_text", 9, "bfloat16"), ("gemma3_text", 7, "float32")],
+)
+def test_a_checkpoint_in_float16_runs_in_it_unless_it_would_overflow(tmp_path, monkeypatch, model_type, major, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    config = config_of(tmp_path, {**SHAPE, "model_type": model_type, "torch_dtype": "float16"})
+    assert resolve_settings(WorkerSettings(), config, torch.device("cuda", 0)).dtype == dtype
+
+
+def test_float16_is_refused_where_it_would_overflow(tmp_path):
+    config = config_of(tmp_path, {**SHAPE, "model_type": "gemma3_text"})
+    with pytest.raises(StartupError, match="overflows float16"):
+        resolve_settings(WorkerSettings(dtype="float16"), config, torch.device("cpu"))
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -96,6 +126,14 @@ def test_yarn_extends_the_context(tmp_path):
         ({"head_dim": 512}, "head size 512"),
         ({"num_key_value_heads": 5}, "5 KV heads"),
         ({"hidden_size": "big"}, "hidden_size is 'big'"),
+        ({"num_hidden_layers": 2.5}, "num_hidden_layers is 2.5"),
+        ({"rope_theta": float("nan")}, "rope_theta is nan"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta is 0"),
+        ({"rope_scaling": {"type": "linear", "factor": -2}}, "factor is -2"),
+        ({"rms_norm_eps": float("inf")}, "rms_norm_eps is inf"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
+        ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"quant_method": "awq"}}, "quantized"),
     ],
 )
 def test_what_would_be_misread_is_refused(tmp_path, change, reason):
@@ -105,6 +143,9 @@ def test_what_would_be_misread_is_refused(tmp_path, change, reason):
 
 def test_missing_or_broken_file(tmp_path):
     with pytest.raises(StartupError, match=r"no config\.json"):
+        load_config(tmp_path)
+    (tmp_path / "adapter_config.json").touch()
+    with pytest.raises(StartupError, match="is an adapter"):
         load_config(tmp_path)
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(StartupError, match="cannot read"):

@@ -1,4 +1,3 @@
-import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kvrelay.shared.errors import RequestError, StartupError
 from kvrelay.shared.models.loading import Shard
@@ -23,8 +23,8 @@ def assert_matches(found, folder):
     torch.testing.assert_close(found, reference_logprobs(folder, TOKENS), atol=5e-4, rtol=0)
 
 
-def edited(tmp_path, edit, family="llama"):
-    folder = shutil.copytree(tiny_model(family), tmp_path / "model")
+def edited(tmp_path, edit):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
     save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
     return folder
 
@@ -34,6 +34,9 @@ def test_checkpoint_in_several_files(tmp_path):
     assert_matches(outputs(load(tmp_path)), tiny_model())
     next(tmp_path.glob("model-00002-*")).unlink()
     with pytest.raises(StartupError, match=r"lacks weight files.*model-00002"):
+        load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": null}')
+    with pytest.raises(StartupError, match="has no weight_map"):
         load(tmp_path)
 
 
@@ -47,16 +50,19 @@ def test_base_model_embeds_but_does_not_generate(tmp_path):
         decoder.logits(hidden)
 
 
-def test_text_model_of_a_gemma_with_vision(tmp_path):
-    def add_vision(tensors):
-        return {f"language_model.{name}": tensor for name, tensor in tensors.items()} | {
-            "vision_tower.x": torch.ones(1)
-        }
-
-    folder = edited(tmp_path, add_vision, "gemma3")
-    text = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
-    assert_matches(outputs(load(folder)), tiny_model("gemma3"))
+@pytest.mark.parametrize(("model_type", "family"), [("gemma3", "gemma3"), ("mistral3", "mistral")])
+def test_text_model_of_a_checkpoint_with_vision(tmp_path, model_type, family):
+    text = reference_model(tiny_model(family))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tied = text.config.tie_word_embeddings
+    config = AutoConfig.for_model(
+        model_type, text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=tied
+    )
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path)
+    assert_matches(outputs(load(tmp_path)), tiny_model(family))
 
 
 @pytest.mark.parametrize(
