@@ -1,6 +1,7 @@
 """The device's side of adapters: the slots' weights, and which of a step's tokens use which slot."""
 
 import contextlib
+import threading
 import weakref
 from functools import partial
 
@@ -25,6 +26,7 @@ class DeviceSlots:
     def __init__(self, decoder: Decoder, num_slots: int, max_rank: int) -> None:
         self.num_slots, self.max_rank = num_slots, max_rank
         self.in_memory: weakref.WeakValueDictionary[str, Packed] = weakref.WeakValueDictionary()  # by id
+        self._adding = threading.Lock()
         self._decoder = decoder
         self._layouts = [Layout(decoder, Shard(rank, decoder.shard.size)) for rank in range(decoder.shard.size)]
         self.layout = self._layouts[decoder.shard.rank]
@@ -47,8 +49,9 @@ class DeviceSlots:
         device = self._decoder.device
         # Pinning sets up a CUDA context on the thread's current device, which for a new thread is the first.
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            packed = self.in_memory[adapter_id] = Packed([layout.pack(files) for layout in self._layouts])
-        return packed
+            packed = Packed([layout.pack(files) for layout in self._layouts])
+        with self._adding:  # of two reads at once the first wins, since `load` must find what its sequence holds
+            return self.in_memory.setdefault(adapter_id, packed)
 
     def load(self, slot: int, adapter_id: str, path: str) -> None:
         """Steps launched after this call find the adapter in the slot."""

@@ -15,7 +15,7 @@ _MAX_BYTES = 1 << 20
 _VARIANT = re.compile(
     r"use_\w+|\w+_config|lora_bias|layer_replication|alora_invocation_tokens|target_parameters|trainable_token_indices"
 )
-_HARMLESS = ("use_rslora", "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config")
+_HARMLESS = re.compile(r"use_rslora|(runtime|eva|loftq|corda|astra|lora_ga)_config")
 # These subtract the adapter's first state from the base weights, so the adapter fits no unchanged checkpoint.
 _REWRITES_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
@@ -51,12 +51,10 @@ def read_config(path: Path) -> PeftConfig:
     if (kind := given.get("peft_type")) != "LORA":
         raise invalid(f"{path.name} has peft_type {kind!r:.40}; only 'LORA' is supported")
     for name, value in given.items():
-        if value and _VARIANT.fullmatch(name) and name not in _HARMLESS:
+        if value and _VARIANT.fullmatch(name) and not _HARMLESS.fullmatch(name):
             raise invalid(f"{path.name} sets {name[:40]}, which is not supported")
     if str(start := given.get("init_lora_weights")).lower().startswith(_REWRITES_BASE):
-        raise invalid(
-            f"init_lora_weights {start!r:.40} changes the base weights; convert it to plain LoRA in PEFT"
-        )
+        raise invalid(f"init_lora_weights {start!r:.40} changes the base weights; convert it to plain LoRA in PEFT")
     try:
         return PeftConfig.model_validate({name: value for name, value in given.items() if value is not None})
     except ValidationError as error:

@@ -3,6 +3,8 @@
 import gc
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -96,6 +98,20 @@ def test_bfloat16_files_are_read(folder):
     tensors = {name: tensor.bfloat16() for name, tensor in load_file(folder / WEIGHTS_FILE).items()}
     save_file(tensors, folder / WEIGHTS_FILE)
     assert torch.allclose(read(folder).shares[0].values, before, rtol=0.01, atol=1e-6)
+
+
+def test_two_reads_at_once_leave_one_copy_that_a_slot_finds(folder, monkeypatch):
+    decoder, barrier = load(tiny_model()), threading.Barrier(2, timeout=60)
+    slots, files = make_slots(decoder, LoraSettings(), 512), read_adapter(folder, decoder.config)
+
+    def read_together(*_):
+        barrier.wait()
+        return files
+
+    monkeypatch.setattr("kvrelay.shared.lora.device.read_adapter", read_together)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(slots.read, [files.id] * 2, [str(folder)] * 2)
+    assert first is second is slots.in_memory[files.id]
 
 
 def test_a_slot_keeps_its_weights_and_changed_files_are_refused_once_it_is_cleared(folder):

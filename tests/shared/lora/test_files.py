@@ -49,6 +49,7 @@ def test_the_id_never_changes_for_given_content(folder):
 def test_the_id_ignores_paths_spellings_and_settings_that_compute_nothing(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     configure(copy, "utf-8-sig", lora_dropout=0.1, lora_alpha=4.0, use_dora=False, rank_pattern=None, loftq_config={})
+    configure(copy, runtime_config={"ephemeral_gpu_offload": False})  # trainers that dump PEFT's dataclass write it
     tensors = load_file(copy / WEIGHTS_FILE)
     renamed = {name.replace("model.layers", "model.language_model.layers"): value for name, value in tensors.items()}
     save_file(renamed | {"model.vision_tower.layers.0.q_proj.lora_A.weight": A}, copy / WEIGHTS_FILE, {"by": "me"})
