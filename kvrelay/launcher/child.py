@@ -1,15 +1,15 @@
-"""One service's process, started again whenever it ends."""
+"""One service's process, started again whenever it ends or hangs."""
 
-import contextlib
-import http.client
+import math
 import signal
-import ssl
 import subprocess
 import time
 
 from kvrelay.launcher.plan import Service
+from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.logs import Logger
+from kvrelay.shared.rpc.pulse import PulsePipe
 
 log = Logger(__name__)
 
@@ -17,6 +17,7 @@ _FIRST_DELAY_SECONDS, _MAX_DELAY_SECONDS = 0.25, 30.0
 _STABLE_SECONDS = 30.0  # a process that was ready for this long has earned a prompt restart
 _FIRST_START_TRIES = 3
 _MISCONFIGURED = 2  # the exit status of a StartupError
+_MAX_GAP_SECONDS = 1.0  # of a longer gap between two calls of `tend`, the rest is our own pause and not the child's
 
 
 class Child:
@@ -30,24 +31,26 @@ class Child:
         self._start_at = 0.0
         self._delay_seconds = _FIRST_DELAY_SECONDS
         self._failures = 0
+        self._pulse = PulsePipe()
+        self._tended_at = 0.0
+        self._unready_seconds = 0.0  # since the current process was last ready
 
     def tend(self) -> None:
         """Starts it when that is due, and notes when it is ready or has ended. Raises if it cannot start at all."""
         now = time.monotonic()
+        self._unready_seconds += min(now - self._tended_at, _MAX_GAP_SECONDS)
+        self._tended_at = now
         if self._process is None:
             if now >= self._start_at:
-                arguments, environment = self.service.invocation()
-                self._process = subprocess.Popen(
-                    arguments,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stderr=self._stderr,
-                    process_group=self._process_group,
-                )
+                self._start()
         elif (status := self._process.poll()) is not None:
             self._schedule_restart(status, now)
-        elif self._ready_at is None and self._answers_ready():
-            self._ready_at, self.has_been_ready = now, True
+        elif self._pulse.take():
+            self._ready_at, self._unready_seconds, self.has_been_ready = self._ready_at or now, 0.0, True
+        elif self._ready_at is not None and self._unready_seconds > self._hung_seconds:
+            log.warning("killing a worker that hangs", child=self.service.name, seconds=round(self._unready_seconds))
+            self._unready_seconds = 0.0
+            self._process.kill()
 
     @property
     def is_running(self) -> bool:
@@ -63,6 +66,28 @@ class Child:
             self._process.kill()
             self._process.wait()
 
+    def close(self) -> None:
+        self.kill()
+        self._pulse.close()
+
+    @property
+    def _hung_seconds(self) -> float:
+        """Longer than a worker takes to drain. The front door is not ready whenever its workers are not."""
+        settings = self.service.settings
+        return settings.stuck_seconds + settings.drain_seconds if isinstance(settings, WorkerSettings) else math.inf
+
+    def _start(self) -> None:
+        self._pulse.take()  # what the last process left
+        arguments, environment = self.service.invocation()
+        self._process = subprocess.Popen(
+            arguments,
+            env=environment | self._pulse.environment,
+            stdin=subprocess.DEVNULL,
+            stderr=self._stderr,
+            pass_fds=[self._pulse.writing],
+            process_group=self._process_group,
+        )
+
     def _schedule_restart(self, status: int, now: float) -> None:
         how = f"signal {-status}" if status < 0 else f"status {status}"
         self._failures += 1
@@ -74,18 +99,3 @@ class Child:
         log.warning("restarting", child=self.service.name, ended_with=how, in_seconds=self._delay_seconds)
         self._process, self._ready_at, self._start_at = None, None, now + self._delay_seconds
         self._delay_seconds = min(2 * self._delay_seconds, _MAX_DELAY_SECONDS)
-
-    def _answers_ready(self) -> bool:
-        settings, authority = self.service.settings, f"{self.service.host}:{self.service.settings.http_port}"
-        connection = http.client.HTTPConnection(authority, timeout=1)
-        with contextlib.suppress(OSError, http.client.HTTPException):
-            if settings.tls_cert:
-                # It is our own child and we send it nothing, while its certificate is for its public name.
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-                context.load_cert_chain(settings.tls_cert, settings.tls_key)
-                connection = http.client.HTTPSConnection(authority, timeout=1, context=context)
-            with contextlib.closing(connection):
-                connection.request("GET", "/health")
-                return connection.getresponse().status == 200
-        return False

@@ -56,7 +56,7 @@ def main(settings: UpSettings) -> None:
             _stop(children, settings.drain_seconds + _EXIT_SECONDS, signals)
         finally:
             for child in reversed(children):
-                child.kill()
+                child.close()
 
 
 def _fetch_model(settings: UpSettings) -> tuple[UpSettings, ModelConfig]:

@@ -82,8 +82,9 @@ def worker_roles(settings: UpSettings) -> list[str]:
 def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> list[Service]:
     """The store, the workers, and last the front door. `shares` go with `worker_roles`."""
     has_outsiders = settings.decode or set(settings.prefill) - {"none"} or settings.store not in ("", "none")
-    if (settings.api_key or settings.tenant_key) and not (settings.service_secret or has_outsiders):
-        # Or other users of this machine could go round the keys.
+    is_locked = settings.api_key or settings.tenant_key or settings.admin_key or settings.tls_client_auth
+    if is_locked and not (settings.service_secret or has_outsiders):
+        # Or other users of this machine could go round the front door.
         settings = dataclasses.replace(settings, service_secret=secrets.token_urlsafe())
     if settings.lora and settings.max_loras is None:  # or a GPU would have no slot for them
         settings = dataclasses.replace(settings, max_loras=DEFAULT_SLOTS)

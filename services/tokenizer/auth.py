@@ -3,7 +3,6 @@
 Every route and RPC but health and metrics passes through here, so a new one is closed by default.
 """
 
-import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -54,6 +53,11 @@ class AuthSettings(ServerSettings):
         secret=True,
     )
 
+    def exposure(self) -> str | None:
+        if self.is_loopback or self.tls_client_auth or self.api_key or self.tenant_key:
+            return None
+        return "anybody who can reach this server can generate; give it an --api-key"
+
 
 def tenant_salt(tenant: str, cache_salt: str) -> bytes:
     """Goes into page keys. It depends on the tenant's name and not on a key, so rotating keys loses no cache."""
@@ -72,7 +76,7 @@ class Access:
         if self._admin_key and self._tenants and self._tenants.setdefault(self._admin_key, DEFAULT_TENANT):
             raise StartupError("--admin-key is also a tenant's key; give it one of its own")
         # The listening address decides, not the caller's: behind a proxy or sidecar every caller seems local.
-        self._local = _is_loopback(settings.host)
+        self._local = settings.is_loopback
 
     def tenant(self, authorization: str | None) -> str:
         """The tenant whose key is in this Authorization header."""
@@ -135,10 +139,3 @@ def _digest(key: str) -> bytes:
 def _bearer(authorization: str | None) -> bytes:
     scheme, _, key = (authorization or "").strip().partition(" ")
     return _digest(key.strip() if scheme.lower() == "bearer" else "")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

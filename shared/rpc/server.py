@@ -7,7 +7,7 @@ import signal
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import uvloop
@@ -21,6 +21,7 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.logs import Logger, configure_logging
 from kvrelay.shared.rpc.auth import Guard, GuardInterceptor, require_secret
 from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, read_pem
+from kvrelay.shared.rpc.pulse import PulseSender
 from kvrelay.shared.rpc.settings import ServerSettings
 from kvrelay.shared.tracing import configure_tracing, flush_spans
 
@@ -58,6 +59,7 @@ class Server:
         self._settings = settings
         self._service_names: list[str] = []
         self._health = health.aio.HealthServicer()
+        self._pulse = PulseSender()
         tls = _tls_context(settings)
         self._http_tls = tls if http is not None else None
         self._http = http if http is not None else web.Application()
@@ -99,6 +101,8 @@ class Server:
         await runner.setup()
         await web.SockSite(runner, self._http_socket, ssl_context=self._http_tls, backlog=4096).start()
         log.info("listening", host=settings.host, port=settings.port, http_port=settings.http_port, pid=os.getpid())
+        if warning := settings.exposure():
+            log.warning(warning, host=settings.host)
         watcher = asyncio.create_task(self._watch_health())
         try:
             yield
@@ -137,14 +141,25 @@ class Server:
         while True:
             await asyncio.sleep(_HEALTH_POLL_SECONDS)
             await self._publish_health()
+            if self._healthy():
+                self._pulse.send()
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        # To gRPC, :: means IPv4 as well.
+        return socket.create_server(
+            (host, port), family=family, dualstack_ipv6=host == "::" and socket.has_dualstack_ipv6()
+        )
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise StartupError(f"cannot listen on {host}:{port}: {reason.lower()}; check --host and {flag}") from None
+
+
+def _refuse_passphrase() -> NoReturn:
+    """OpenSSL would ask on the terminal, which stops a background process, and gRPC could not use the answer."""
+    raise StartupError("--tls-key is encrypted; give a key that has no passphrase")
 
 
 def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
@@ -152,7 +167,7 @@ def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
         return None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key)
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, _refuse_passphrase)
         if settings.tls_client_auth:
             context.load_verify_locations(settings.tls_ca)
             context.verify_mode = ssl.CERT_REQUIRED

@@ -1,5 +1,6 @@
 """Settings that every service takes."""
 
+import ipaddress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,12 @@ def token(text: str) -> str:
     return text
 
 
+def _host(text: str) -> str:
+    if not (host := text.strip("[]")):  # as from `--host "$UNSET"`, which sockets would take for every address
+        raise ValueError("expected an address or a name")
+    return host
+
+
 def _http_url(text: str) -> str:
     if not text.startswith(("http://", "https://")):
         raise ValueError("expected a URL such as http://collector:4318")
@@ -56,7 +63,7 @@ class TlsSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(TlsSettings):
-    host: str = setting("127.0.0.1", "The address to listen on.")
+    host: str = setting("127.0.0.1", "The address to listen on.", parse=_host)
     port: int = grpc_port_setting("tokenizer")
     http_port: int = http_port_setting("tokenizer")
     service_secret: str | None = setting(
@@ -77,3 +84,16 @@ class ServerSettings(TlsSettings):
             raise StartupError("--tls-client-auth needs --tls-cert, --tls-key and --tls-ca")
         if self.port == self.http_port:
             raise StartupError(f"--port and --http-port are both {self.port}; they must differ")
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def exposure(self) -> str | None:
+        """A warning, if strangers on the network could use the service."""
+        if self.is_loopback or self.tls_client_auth or self.service_secret:
+            return None
+        return "anybody who can reach this service can use it; give all services a --service-secret"

@@ -1,6 +1,8 @@
 import argparse
 import socket
 
+import pytest
+
 from kvrelay.launcher.plan import plan_services, worker_roles
 from kvrelay.launcher.ports import Ports
 from kvrelay.launcher.settings import UpSettings
@@ -34,6 +36,21 @@ def test_each_child_reads_back_the_settings_planned_for_it_and_no_secret_is_on_a
     assert not worker.settings.prefix_cache and door.chat_template == others["chat_template"]
     assert door.decode == (services["decode-0"].address, worker.address)
     assert door.store == worker.settings.store == services["cache-store"].address
+
+
+@pytest.mark.parametrize(
+    ("values", "has_secret"),
+    [
+        ({}, False),
+        ({"admin_key": "k"}, True),
+        ({"tenant_key": ("a=k",)}, True),
+        ({"tls_cert": "c", "tls_key": "k", "tls_ca": "a", "tls_client_auth": True}, True),
+        ({"api_key": ("k",), "store": "store:1"}, False),  # which would not know it
+    ],
+)
+def test_whatever_locks_the_front_door_locks_the_services_behind_it(values, has_secret):
+    (secret,) = {service.settings.service_secret for service in plan(**values).values()}
+    assert bool(secret) == has_secret
 
 
 def test_services_that_run_elsewhere_are_used_and_not_started():

@@ -10,10 +10,10 @@ import sys
 
 import psutil
 import pytest
-import trustme
 
 from kvrelay import Client
 from kvrelay.launcher.group import doomed_group
+from tests.support.certificates import Authority, as_flags
 from tests.support.models import tiny_model
 from tests.support.programs import free_port, wait_until
 from tests.support.prompts import greedy, random_prompt
@@ -81,13 +81,11 @@ def test_it_serves_restarts_a_dead_worker_and_stops_in_order(up, tmp_path):
 
 
 def test_with_keys_and_mutual_tls_and_no_prefill_worker_sigkill_leaves_nothing(up, tmp_path):
-    authority, ca, pair = trustme.CA(), str(tmp_path / "ca.pem"), str(tmp_path / "pair.pem")
-    authority.cert_pem.write_to_path(ca)
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pair)
-    tls = ["--tls-cert", pair, "--tls-key", pair, "--tls-ca", ca, "--tls-client-auth"]
+    server, caller = (Authority(tmp_path / name).issue() for name in ("servers", "callers"))
+    tls = [*as_flags(server | {"tls_ca": caller["tls_ca"]}), "--tls-client-auth"]  # it could not call itself
     launcher = up("--prefill-workers", 0, *tls, KVRELAY_API_KEY="hush")
     launcher.wait_for("kvrelay is serving")
-    with Client(launcher.address, api_key="hush", tls_ca=ca, tls_cert=pair, tls_key=pair, timeout=200) as client:
+    with Client(launcher.address, api_key="hush", timeout=200, **caller | {"tls_ca": server["tls_ca"]}) as client:
         assert greedy(client, random_prompt(0, 600)).usage.sources.computed == 600
     children = launcher.children()
     assert "hush" not in launcher.output + str([child.cmdline() for child in children])

@@ -5,6 +5,7 @@ from yarl import URL
 
 from kvrelay.services.tokenizer.auth import Access, AuthSettings, tenant_salt
 from kvrelay.shared.errors import Code, RequestError, StartupError
+from kvrelay.shared.rpc.settings import ServerSettings
 from kvrelay.shared.settings import options
 
 GENERATE = "/kvrelay.v1.InferenceService/Generate"
@@ -61,6 +62,13 @@ def test_who_may_call_what(method, key, settings, expected):
 def test_a_key_has_one_owner(settings):
     with pytest.raises(StartupError):
         Access(AuthSettings(**settings))
+
+
+def test_a_service_that_is_open_to_a_network_names_the_flag_that_closes_it():
+    assert "--api-key" in AuthSettings(host="0.0.0.0", admin_key="k", service_secret="s").exposure()
+    assert "--service-secret" in ServerSettings(host="::").exposure()
+    closed = [AuthSettings(), AuthSettings(host="0.0.0.0", **KEYS), ServerSettings(host="::", service_secret="s")]
+    assert not any(settings.exposure() for settings in closed)
 
 
 def test_a_malformed_tenant_key_is_not_echoed():

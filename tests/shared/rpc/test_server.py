@@ -2,19 +2,22 @@ import asyncio
 import contextlib
 import socket
 import ssl
+from pathlib import Path
 
 import aiohttp
 import grpc
 import pytest
-import trustme
 from aiohttp import web
+from cryptography.hazmat.primitives import serialization
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.rpc.channel import Dialer, channel_credentials
 from kvrelay.shared.rpc.server import Server
 from kvrelay.shared.rpc.settings import ServerSettings, TlsSettings
+from kvrelay.shared.settings import options
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
+from tests.support.certificates import Authority
 from tests.support.programs import free_port
 
 OK, UNAUTHENTICATED, UNAVAILABLE = grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNAVAILABLE
@@ -33,8 +36,8 @@ def on_free_ports(**values):
 
 
 @contextlib.asynccontextmanager
-async def serving(settings, **options):
-    server = Server(settings, **options)
+async def serving(settings, **values):
+    server = Server(settings, **values)
     server.add_service("WorkerService", worker_pb2_grpc.add_WorkerServiceServicer_to_server, Worker())
     async with server.listening():
         yield server
@@ -52,24 +55,14 @@ async def call(settings, dialer, server_name=None):
         return code
 
 
-async def get(url, **options):
-    async with aiohttp.ClientSession() as session, session.get(url, **options) as response:
+async def get(url, **values):
+    async with aiohttp.ClientSession() as session, session.get(url, **values) as response:
         return response.status
 
 
 @pytest.fixture
 def certify(tmp_path):
-    """Makes TLS settings for 127.0.0.1 and `worker`, trusting one authority and signed by it or by a stranger."""
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-
-    def certify(name, issuer=authority):
-        certificate = issuer.issue_cert("127.0.0.1", "worker")
-        certificate.cert_chain_pems[0].write_to_path(cert := tmp_path / f"{name}.pem")
-        certificate.private_key_pem.write_to_path(key := tmp_path / f"{name}.key")
-        return {"tls_cert": str(cert), "tls_key": str(key), "tls_ca": str(tmp_path / "ca.pem")}
-
-    return certify
+    return Authority(tmp_path / "ours").issue
 
 
 def tls_dialer(**values):
@@ -99,7 +92,7 @@ async def test_both_health_checks_follow_readiness_and_stopping():
 
 
 async def test_tls(certify):
-    settings = on_free_ports(**certify("server"))
+    settings = on_free_ports(**certify())
     trusting = tls_dialer(tls_ca=settings.tls_ca)
     async with serving(settings):
         assert await call(settings, trusting) == OK
@@ -110,14 +103,15 @@ async def test_tls(certify):
         assert await get(f"http://127.0.0.1:{settings.http_port}/metrics") == 200
 
 
-async def test_mutual_tls_on_both_ports(certify):
-    settings = on_free_ports(**certify("server"), tls_client_auth=True)
-    client = certify("client")
+async def test_mutual_tls_on_both_ports(certify, tmp_path):
+    settings = on_free_ports(**certify(), tls_client_auth=True)
+    client = certify()
+    stranger = Authority(tmp_path / "theirs").issue() | {"tls_ca": settings.tls_ca}
     url = f"https://127.0.0.1:{settings.http_port}/metrics"
     async with serving(settings, http=web.Application()):
         assert await call(settings, tls_dialer(**client)) == OK
         assert await call(settings, tls_dialer(tls_ca=settings.tls_ca)) == UNAVAILABLE
-        assert await call(settings, tls_dialer(**certify("stranger", trustme.CA()))) == UNAVAILABLE
+        assert await call(settings, tls_dialer(**stranger)) == UNAVAILABLE
         context = ssl.create_default_context(cafile=settings.tls_ca)
         with pytest.raises(aiohttp.ClientError):
             await get(url, ssl=context)
@@ -126,15 +120,27 @@ async def test_mutual_tls_on_both_ports(certify):
 
 
 async def test_tls_files_that_cannot_work_are_refused_at_start(certify):
-    good = certify("server")
+    good = certify()
     with pytest.raises(StartupError, match="--tls-key"):
-        Server(on_free_ports(**good | {"tls_key": certify("other")["tls_key"]}))
+        Server(on_free_ports(**good | {"tls_key": certify()["tls_key"]}))
     with pytest.raises(StartupError, match="together"):
         ServerSettings(tls_cert=good["tls_cert"])
     with pytest.raises(StartupError, match="--tls-ca"):
         ServerSettings(**good | {"tls_ca": None}, tls_client_auth=True)
     with pytest.raises(StartupError, match=r"missing\.pem"):
         Dialer.from_settings(ServerSettings(tls_ca="missing.pem"))
+    key, locked = Path(good["tls_key"]), serialization.BestAvailableEncryption(b"passphrase")
+    secret = serialization.load_pem_private_key(key.read_bytes(), None)
+    key.write_bytes(secret.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, locked))
+    with pytest.raises(StartupError, match="--tls-key is encrypted"):
+        Server(on_free_ports(**good))
+
+
+def test_an_empty_host_does_not_mean_every_address():
+    host = next(option for option in options(ServerSettings) if option.name == "host")
+    assert host.read("[::1]", "--host") == "::1"
+    with pytest.raises(StartupError, match="--host: expected an address"):
+        host.read("", "--host")
 
 
 @pytest.mark.parametrize(("field", "flag"), [("port", "--port"), ("http_port", "--http-port")])
