@@ -55,7 +55,7 @@ def collector():
 def observed(tmp_path_factory, collector):
     """A stack that has served one long prompt, with the id `followed`, for a caller who traces."""
     flags = ["--log-format", "json", "--otlp-traces-endpoint", collector[0]]
-    arguments = {"worker_args": [*flags, "--vllm-metrics"], "store_args": flags, "door_args": flags}
+    arguments = {"store_args": flags} | dict.fromkeys(("worker_args", "door_args"), (*flags, "--vllm-metrics"))
     with Stack(tiny_model(), tmp_path_factory.mktemp("observed"), **arguments) as stack:
         body = json.dumps({"prompt": random_prompt(0, 700), "max_tokens": 4}).encode()
         headers = {"X-Request-Id": "followed", "traceparent": f"00-{TRACE}-{CALLER_SPAN}-01"}
@@ -165,6 +165,19 @@ def test_the_manual_lists_exactly_what_is_exported(observed):
                     meaning = "".join(row[3] for row in rows if row[0] == name)
                     assert [value for _, value in labels if f"`{value}`" not in meaning] == [], name
             assert exported == {row[:3] for row in rows}
+
+
+def test_the_front_door_shows_the_gateway_its_decode_workers_load(observed):
+    def gauges():
+        found = dict(re.findall(r"^vllm:(\w+) (.*)", http_get(f"{observed.door.http_url}/metrics"), re.MULTILINE))
+        return [float(found[name]) for name in ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc")]
+
+    with Client(observed.door.address) as client:
+        stream = client.stream([5, 6, 7], n=2, max_tokens=4000, ignore_eos=True)
+        next(stream)
+        wait_until(lambda: (now := gauges())[:2] == [0, 2] and 0 < now[2] < 1, "the sequences to show")
+        stream.close()
+    wait_until(lambda: gauges() == [0, 0, 0], "them to go")
 
 
 def test_every_service_logs_the_request_id_in_json_lines(observed):
