@@ -11,10 +11,12 @@ COPY constraints.txt ./
 FROM base AS cpu
 RUN pip install -c constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
 
-# torch's default build brings CUDA and Triton. Triton needs a C compiler at run time.
+# torch's default build brings Triton, which needs a C compiler at run time, and CUDA 13, which needs driver 580.
+# For an older one: `--build-arg TORCH_INDEX=https://download.pytorch.org/whl/cu126`.
 FROM base AS gpu
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
-RUN pip install -c constraints.txt torch
+ARG TORCH_INDEX
+RUN pip install -c constraints.txt ${TORCH_INDEX:+--extra-index-url $TORCH_INDEX} torch
 # As in NVIDIA's images. Some clusters mount the driver in /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 

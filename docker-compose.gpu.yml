@@ -3,7 +3,7 @@
 x-gpu-worker: &gpu-worker
   build:
     context: .
-    args: { DEVICE: gpu }
+    args: { DEVICE: gpu, TORCH_INDEX: "${TORCH_INDEX:-}" }
   environment:
     KVRELAY_DEVICE: cuda # so that a missing GPU is an error, and not a slow server
     KVRELAY_KV_CACHE_TOKENS: ${KVRELAY_KV_CACHE_TOKENS:-} # empty: what the GPU has room for

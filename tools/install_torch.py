@@ -1,17 +1,17 @@
 """Installs the build of torch that suits this machine, before `make` installs the rest. It needs only pip.
 
-On Linux the default build brings gigabytes of CUDA libraries, which a machine without a GPU should not wait for.
+On Linux the default build brings gigabytes of CUDA 13, which is of no use without a GPU or with an older driver.
 """
 
-import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
+_CUDA_13_DRIVER = 580
 _PIP = [sys.executable, "-m", "pip"]
 _CONSTRAINTS = Path(__file__).parents[1] / "constraints.txt"
 
@@ -27,14 +27,24 @@ def lacks_wheels(system: str, machine: str, release: str, libc: tuple[str, str])
     return libc[0] != "glibc" or version(libc[1]) < (2, 31)
 
 
-def choose_index(system: str, has_gpu: bool, pip_config: str) -> str | None:
+def nvidia_driver() -> int | None:
+    """Its major version, if there is a GPU."""
+    try:
+        command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        return int(subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).partition(".")[0])
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        return None
+
+
+def choose_index(system: str, driver: int | None, pip_config: str) -> str | None:
     """None leaves torch to pip's own sources."""
-    if system != "Linux" or has_gpu:
+    if system != "Linux" or (driver or 0) >= _CUDA_13_DRIVER:
         return None
+    index = CUDA_12_INDEX if driver else CPU_INDEX
     if re.search(r"\.(index-url|find-links|no-index)=", pip_config):  # whoever set these wants no other source
-        print(f"If pip's sources have only torch's CUDA build, `make TORCH_INDEX={CPU_INDEX} …` is much smaller.")
+        print(f"torch comes from pip's own sources. This machine's build is at TORCH_INDEX={index}")
         return None
-    return CPU_INDEX
+    return index
 
 
 def install_from(index: str) -> bool:
@@ -52,10 +62,10 @@ def main(given_index: str = "") -> int:
         )
     if given_index:
         return 0 if install_from(given_index) else 1
-    has_gpu = bool(shutil.which("nvidia-smi")) or os.path.exists("/dev/nvidiactl")
-    index = choose_index(platform.system(), has_gpu, subprocess.check_output([*_PIP, "config", "list"], text=True))
+    pip_config = subprocess.check_output([*_PIP, "config", "list"], text=True)
+    index = choose_index(platform.system(), nvidia_driver(), pip_config)
     if index and not install_from(index):
-        print("That failed, so torch's default build follows. It is larger, and runs on the CPU too.", file=sys.stderr)
+        print("That failed, so torch's default build follows. It runs on the CPU too.", file=sys.stderr)
     return 0
 
 

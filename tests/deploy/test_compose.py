@@ -55,7 +55,7 @@ def test_the_override_gives_each_worker_a_gpu_and_all_its_memory(tmp_path):
     services = compose_config(tmp_path, *GPU)
     for name, gpu in (("prefill", "0"), ("decode", "1")):
         assert services[name]["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == [gpu]
-        assert services[name]["build"]["args"] == {"DEVICE": "gpu"}
+        assert services[name]["build"]["args"]["DEVICE"] == "gpu"
         assert services[name]["environment"]["KVRELAY_KV_CACHE_TOKENS"] == ""
 
 
@@ -189,6 +189,15 @@ def test_the_admin_key_is_random_and_pages_outlast_a_restart_of_redis(deployment
 def test_prometheus_finds_every_replica(deployment):
     wait_until(lambda: query(deployment, "sum(up)") == 6, "six targets to be up")
     assert query(deployment, 'sum(up{job="decode"})') == 3
+
+
+def test_the_front_door_follows_replicas_that_leave_and_join_the_name(deployment):
+    network, running = deployment
+    address = network.addresses["decode"].pop()
+    wait_until(lambda: f"worker removed role=decode address={address}:" in running["tokenizer"][0].log_text(), "DNS")
+    assert ready_workers(running) == 3
+    network.addresses["decode"].append(address)
+    wait_until(lambda: ready_workers(running) == 4, "the replica to join")
 
 
 def test_every_service_stops_cleanly_and_its_health_check_notices(deployment):

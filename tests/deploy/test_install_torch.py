@@ -1,22 +1,23 @@
 import pytest
 
 from tools import install_torch
-from tools.install_torch import CPU_INDEX, choose_index, lacks_wheels
+from tools.install_torch import CPU_INDEX, CUDA_12_INDEX, choose_index, lacks_wheels
 
 
 @pytest.mark.parametrize(
-    ("system", "has_gpu", "pip_config", "index"),
+    ("system", "driver", "pip_config", "index"),
     [
-        ("Linux", False, "", CPU_INDEX),
-        ("Linux", False, "global.extra-index-url='https://wheels.example/simple'", CPU_INDEX),
-        ("Linux", False, "global.index-url='https://mirror.example/simple'", None),
-        ("Linux", False, ":env:.find-links='/wheels'", None),
-        ("Linux", True, "", None),
-        ("Darwin", False, "", None),
+        ("Linux", None, "", CPU_INDEX),
+        ("Linux", None, "global.extra-index-url='https://wheels.example/simple'", CPU_INDEX),
+        ("Linux", None, "global.index-url='https://mirror.example/simple'", None),
+        ("Linux", None, ":env:.find-links='/wheels'", None),
+        ("Linux", 580, "", None),
+        ("Linux", 570, "", CUDA_12_INDEX),
+        ("Darwin", None, "", None),
     ],
 )
-def test_only_linux_without_a_gpu_or_a_mirror_takes_the_cpu_build(system, has_gpu, pip_config, index):
-    assert choose_index(system, has_gpu, pip_config) == index
+def test_the_build_suits_the_driver_unless_pip_has_sources_of_its_own(system, driver, pip_config, index):
+    assert choose_index(system, driver, pip_config) == index
 
 
 def test_platforms_without_wheels_are_known():
