@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import os
 import re
 import subprocess
 import sys
@@ -34,6 +35,9 @@ def collector():
     spans = []
 
     class Receiver(http.server.BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
         def do_POST(self):
             assert self.path == "/v1/traces"
             export = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
@@ -56,7 +60,11 @@ def observed(tmp_path_factory, collector):
     """A stack that has served one long prompt, with the id `followed`, for a caller who traces."""
     flags = ["--log-format", "json", "--otlp-traces-endpoint", collector[0]]
     arguments = {"store_args": flags} | dict.fromkeys(("worker_args", "door_args"), (*flags, "--vllm-metrics"))
-    with Stack(tiny_model(), tmp_path_factory.mktemp("observed"), **arguments) as stack:
+    stack = Stack(tiny_model(), tmp_path_factory.mktemp("observed"), **arguments)
+    (orders := stack.folder / "orders").write_text("")
+    stack.decodes[0].program = ["-P", str(ROOT / "tests" / "support" / "sabotaged_worker.py")]
+    stack.decodes[0].env = os.environ | {"ORDERS": str(orders)}
+    with stack:
         body = json.dumps({"prompt": random_prompt(0, 700), "max_tokens": 4}).encode()
         headers = {"X-Request-Id": "followed", "traceparent": f"00-{TRACE}-{CALLER_SPAN}-01"}
         http_get(urllib.request.Request(f"{stack.door.http_url}/v1/completions", body, headers))
@@ -215,3 +223,18 @@ def test_tracing_that_is_off_imports_nothing():
         "assert 'opentelemetry' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_crashing_worker_logs_its_batch_without_the_tokens(observed):
+    """Last, as it leaves the stack without a decode worker."""
+    (decode,) = observed.decodes
+    with Client(observed.door.address) as client:
+        stream = client.stream([101, 102, 103], max_tokens=4000, ignore_eos=True, request_id="doomed")
+        next(stream)
+        (observed.folder / "orders").write_text("crash")
+        assert decode.popen.wait(60) == 1
+    records = {record["event"]: record for record in map(json.loads, decode.log_text().splitlines())}
+    assert "ordered to crash" in records["the step loop failed"]["traceback"]
+    sequence = records["in the failed batch"]
+    assert (sequence["request_id"], sequence["prompt_tokens"]) == ("doomed", 3)
+    assert not re.search(r"101\W+102", decode.log_text())
