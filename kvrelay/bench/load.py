@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import multiprocessing
 import os
-import resource
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -19,6 +18,7 @@ from kvrelay.bench.openai_target import OpenAiTarget
 from kvrelay.bench.settings import BenchSettings
 from kvrelay.bench.target import Result, ServedModel, Target, TargetError
 from kvrelay.bench.workloads import Request
+from kvrelay.shared.sockets import allow_sockets
 
 _STREAMS_PER_PROCESS = 64
 _MAX_PROCESSES = min(4, max(1, (os.cpu_count() or 1) // 4))  # most cores are left to the server
@@ -93,7 +93,7 @@ async def _send_share(
     start_together: Callable[[], float],
     progress: Progress | None = None,
 ) -> list[Result]:
-    _allow_sockets(concurrency)
+    allow_sockets(concurrency)
     results = [Result(len(request.prompt), request.output_tokens) for request in requests]
     slots = asyncio.Semaphore(concurrency)
     async with contextlib.aclosing(_connect(settings)) as target:
@@ -138,11 +138,3 @@ async def _report_progress(results: list[Result], progress: Progress) -> None:
 
 def _connect(settings: BenchSettings) -> Target:
     return OpenAiTarget(settings) if settings.url else GrpcTarget(settings)
-
-
-def _allow_sockets(count: int) -> None:
-    """HTTP takes a socket a stream, and the usual soft limit is 1,024 files or fewer."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = count + 256 if hard == resource.RLIM_INFINITY else min(count + 256, hard)
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -12,6 +12,7 @@ from kvrelay.services.tokenizer.admin.http_api import admin_routes
 from kvrelay.services.tokenizer.admin.stores import Stores
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.fleet import Fleet
+from kvrelay.services.tokenizer.gateway import export_gateway_gauges
 from kvrelay.services.tokenizer.grpc_api import InferenceServicer
 from kvrelay.services.tokenizer.http_api.openapi import add_documented_routes
 from kvrelay.services.tokenizer.http_api.routes import HttpApi, make_app
@@ -20,11 +21,15 @@ from kvrelay.services.tokenizer.metrics import DoorMetrics
 from kvrelay.services.tokenizer.model import load_model
 from kvrelay.services.tokenizer.pipeline import Pipeline
 from kvrelay.services.tokenizer.settings import TokenizerSettings
+from kvrelay.shared.logs import Logger
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.server import Server, run_service
+from kvrelay.shared.sockets import allow_sockets
 from kvrelay.v1.adapters_pb2_grpc import add_AdapterServiceServicer_to_server
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+
+log = Logger(__name__)
 
 
 def main(settings: TokenizerSettings) -> None:
@@ -43,6 +48,8 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     dialer = Dialer.from_settings(settings)
     fleet = Fleet(settings, dialer, server.registry, vocab_size=model.vocab_size)
     pipeline = Pipeline(model, fleet, DoorMetrics(server.registry))
+    if settings.vllm_metrics:
+        export_gateway_gauges(server.registry, fleet)
     admin = Admin(pipeline, access, Stores(settings.store, dialer))
     catalog = Catalog(settings, model, fleet)
     add_documented_routes(app, HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog))
@@ -55,6 +62,8 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
 
 async def serve(settings: TokenizerSettings) -> None:
     server, pipeline, catalog = assemble(settings)
+    if (streams := allow_sockets(settings.max_requests)) < settings.max_requests:
+        log.warning("the limit on open files allows fewer HTTP streams than --max-requests", streams=streams)
     # A full collection walks every prompt's ids and all of transformers while each stream waits, so make them rare.
     gc.freeze()
     gc.set_threshold(50_000)
