@@ -1,5 +1,6 @@
 """One sequence of a request: workers' tokens in, the client's deltas out. This is the path that every token takes."""
 
+from math import isnan
 from time import monotonic
 
 from kvrelay.services.tokenizer.detokenizer import Detokenizer
@@ -11,6 +12,7 @@ from kvrelay.services.tokenizer.pacer import Pacer
 from kvrelay.services.tokenizer.prompts import Prepared
 from kvrelay.services.tokenizer.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningParser, Thinking
 from kvrelay.services.tokenizer.tool_calls import ToolCallParser
+from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import FinishReason, Output, Timing, TokenSources
 
 
@@ -27,10 +29,9 @@ class Choice:
         self.sources = TokenSources()  # all zero until the first delta
         self.timing = Timing()
         self.finish: Finish | None = None
-        self.first_at = 0.0  # when the first delta was read, once it has been
         self._metrics = metrics
         self._began = began
-        self._last_at = 0.0
+        self._first_at = self._last_at = 0.0  # when deltas were read, once one has been
 
         options, chat = item.job.options, item.job.source
         markers: list[str] = []
@@ -52,13 +53,15 @@ class Choice:
     async def next(self, pacer: Pacer) -> Delta:
         """Everything since the last call. Do not call it again once `finish` is set."""
         unread = await self.generation.wait()
-        while self.first_at and not unread.finish_reason and not pacer.may_write():  # neither end is held back
+        while self._first_at and not unread.finish_reason and not pacer.may_write():  # neither end is held back
             await pacer.resumed.wait()
         output = await self.generation.next()
         delta = self._parse(output) if self._reasoning or self._tools else self._read(output)
         now, count = monotonic(), len(delta.token_ids)
-        if not self.first_at:
-            self.first_at = self._last_at = now
+        if not self._first_at:
+            _check_scores(output)
+            delta.is_first = True
+            self._first_at = self._last_at = now
             self.sources, self.timing = output.sources or self.sources, output.timing or self.timing
             self._metrics.first_token.observe(now - self._began)
         if gaps := count if self.num_tokens else max(0, count - 1):
@@ -67,7 +70,7 @@ class Choice:
         self.num_tokens += count
         if delta.finish:
             self.finish = delta.finish
-            self.timing.decode = now - self.first_at
+            self.timing.decode = now - self._first_at
             self._metrics.end_to_end.observe(now - self._began)
             self.generation.cancel()  # the worker knows nothing of stop strings
         return delta
@@ -105,3 +108,9 @@ class Choice:
             if total.finish:
                 break
         return total
+
+
+def _check_scores(output: Output) -> None:
+    """Workers notice broken logits when they draw a token, and a request that only scores its prompt draws none."""
+    if any(isnan(score.logprob) for score in output.prompt_logprobs or ()):
+        raise RequestError(Code.INTERNAL, "the model's logits are NaN or infinite for this prompt")

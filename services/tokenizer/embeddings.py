@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.services.tokenizer.limits import check_range
-from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.errors import StartupError
 from kvrelay.shared.request import Pooling
 
 # sentence-transformers spells a mode as `pooling_mode: NAME`, or in older configs as `pooling_mode_NAME: true`.
@@ -24,15 +23,19 @@ class EmbeddingRecipe:
     def finish(self, states: list[bytes], dimensions: int | None) -> NDArray[np.float32]:
         """[inputs, dimensions], from workers' pooled states."""
         vectors = np.frombuffer(b"".join(states), "<f4").reshape(len(states), -1)
-        check_range(dimensions, 1, vectors.shape[1], "dimensions")
         vectors = np.ascontiguousarray(vectors[:, :dimensions])
-        if not np.isfinite(vectors).all():
-            raise RequestError(Code.INTERNAL, "the model's hidden states are not finite")
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12) if self.normalize else vectors
 
 
 def read_recipe(read_json: Callable[[str], Any]) -> EmbeddingRecipe:
     """From the sentence-transformers config. `read_json` gives a file of the model's folder, or None."""
+    try:
+        return _read_recipe(read_json)
+    except (KeyError, TypeError, AttributeError):
+        raise StartupError("the model's modules.json or pooling config is not sentence-transformers'") from None
+
+
+def _read_recipe(read_json: Callable[[str], Any]) -> EmbeddingRecipe:
     listed = read_json("modules.json")
     paths = {module["type"].rpartition(".")[2]: module["path"] for module in listed or ()}
     if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:

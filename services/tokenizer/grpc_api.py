@@ -89,7 +89,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
     async def CompleteBatch(self, request: pb.CompleteBatchRequest, context: Context) -> None:
         caller = self._caller(request.request_id, context)
         async with self._pipeline.admit(caller) as run:
-            limits.check_count(request.requests, limits.MAX_BATCH, "requests")
+            limits.check_batch(request.requests, "requests")
             jobs = []
             for place, item in enumerate(request.requests):
                 try:
@@ -114,7 +114,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         caller = self._caller(request.request_id, context)
         async with self._pipeline.admit(caller) as run:
-            limits.check_count(request.inputs, limits.MAX_BATCH, "inputs")
+            limits.check_batch(request.inputs, "inputs")
             if any(item.text and item.token_ids for item in request.inputs):
                 raise invalid("an input has both text and token_ids", "inputs")
             sources = [item.text or item.token_ids[:] for item in request.inputs]

@@ -105,6 +105,7 @@ class Job:
     priority: int = 0
     cache_salt: str = ""
     add_special_tokens: bool = True  # to text only
+    param: str = "prompt"  # the field that text or token ids came from, for errors
 
 
 class Finish(StrEnum):
@@ -124,6 +125,7 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     finish: Finish | None = None  # in the last
+    is_first: bool = False
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text

@@ -35,6 +35,12 @@ def check_count(items: Sized, limit: int, param: str, unit: str = "items") -> No
         raise invalid(f"{param} has {len(items)} {unit}; the limit is {limit}", param)
 
 
+def check_batch(items: Sized, param: str) -> None:
+    if not items:
+        raise invalid(f"{param} is empty", param)
+    check_count(items, MAX_BATCH, param)
+
+
 def check_range(value: float | None, low: float, high: float, param: str) -> None:
     if value is not None and not low <= value <= high:  # true of NaN as well
         raise invalid(f"{param} must be from {low} to {high}, got {value}", param)

@@ -10,11 +10,12 @@ from kvrelay.services.tokenizer.job import Options
 from kvrelay.services.tokenizer.sampling import check_options
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.services.tokenizer.templates import ChatTemplate, read_template
-from kvrelay.services.tokenizer.vocabulary import Vocabulary, load_tokenizer
+from kvrelay.services.tokenizer.vocabulary import Vocabulary
 from kvrelay.shared.errors import Code, RequestError, StartupError
 from kvrelay.shared.lora.registry import Registry
 from kvrelay.shared.models.config import ModelConfig, load_config
 from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.models.tokenizer import load_tokenizer
 from kvrelay.shared.request import Adapter
 
 

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import secrets
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
@@ -21,6 +20,7 @@ from kvrelay.services.tokenizer.model import ServedModel
 from kvrelay.services.tokenizer.pacer import Pacer
 from kvrelay.services.tokenizer.prompts import in_batch, prepare
 from kvrelay.services.tokenizer.sampling import resolve_sampling
+from kvrelay.services.tokenizer.usage import TIERS, Usage
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Request, Timing
@@ -36,13 +36,6 @@ def checked_request_id(given: str | None) -> str:
     if len(given) > limits.MAX_ID_CHARS or not (given.isascii() and given.isprintable()) or given != given.strip():
         raise invalid(f"a request id must be up to {limits.MAX_ID_CHARS} printable ASCII characters", "request_id")
     return given
-
-
-@dataclass(frozen=True, slots=True)
-class Usage:
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
 
 
 class Pipeline:
@@ -109,6 +102,7 @@ class Run:
         self.by_job: list[list[Choice]] = []
         self.choices: list[Choice] = []
         self.num_open = 0  # choices whose last delta has not been read
+        self.usage = Usage()  # of the deltas that have been read
         self.interruption = asyncio.timeout(None)  # made to expire to abort, wherever the handler is waiting
         self.abort_error: RequestError | None = None
         self._pipeline = pipeline
@@ -153,6 +147,9 @@ class Run:
             raise ready
         else:
             choice, delta = ready
+        self.usage.completion_tokens += len(delta.token_ids)
+        if delta.is_first:
+            self.usage.count_prompt(choice.place, len(choice.item.prompt.token_ids), choice.sources)
         if delta.finish:
             self.num_open -= 1
         return choice, delta
@@ -175,20 +172,12 @@ class Run:
         model = self._pipeline.model
         if needs := model.embedding.unsupported:
             raise invalid(f"this model's embeddings need {needs}; only last-token and mean pooling are built", "model")
+        limits.check_range(dimensions, 1, model.config.hidden_size, "dimensions")
         prompts = [item.prompt for item in await prepare(model, jobs, self.caller.tenant, self._pipeline.max_len)]
         states = await self._pipeline.fleet.embed(self.caller.request_id, prompts, model.embedding.pooling)
         vectors = model.embedding.finish(states, dimensions)
         self._embedded_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         return vectors, self._embedded_tokens
-
-    def usage(self) -> Usage:
-        """A prompt counts once for all its choices, and its tokens are cached only if no choice computed them."""
-        prompt_tokens = cached_tokens = 0
-        for choices in self.by_job:
-            if started := [choice for choice in choices if choice.first_at]:
-                prompt_tokens += len(started[0].item.prompt.token_ids)
-                cached_tokens += min(choice.sources.cached for choice in started)
-        return Usage(prompt_tokens, cached_tokens, sum(choice.num_tokens for choice in self.choices))
 
     def timing(self) -> Timing:
         """That of the slowest choice."""
@@ -203,7 +192,7 @@ class Run:
     def close(self, code: Code | None) -> None:
         for reader in self._readers:
             reader.cancel()
-        metrics, usage = self._pipeline.metrics, self.usage()
+        metrics, usage = self._pipeline.metrics, self.usage
         for choice in self.choices:
             choice.generation.cancel()
             metrics.sources.update(dataclasses.asdict(choice.sources))
@@ -213,25 +202,24 @@ class Run:
         metrics.embedded_tokens.inc(self._embedded_tokens)
         if usage.prompt_tokens:
             metrics.prompt_tokens.inc(usage.prompt_tokens)
-            metrics.cached_tokens.inc(usage.cached_tokens)
+            metrics.cached_tokens.inc(usage.sources.cached)
             metrics.completion_tokens.inc(usage.completion_tokens)
-            metrics.hit_ratio.observe(usage.cached_tokens, usage.prompt_tokens)
+            metrics.hit_ratio.observe(usage.sources.cached, usage.prompt_tokens)
         fields: dict[str, Any] = {"request_id": self.caller.request_id, "tenant": self.caller.tenant, "status": status}
-        fields |= self._summary(usage) if self.choices else {"embedded_tokens": self._embedded_tokens or ""}
+        fields |= self._summary() if self.choices else {"embedded_tokens": self._embedded_tokens or ""}
         seconds = round(monotonic() - self._began, 4)
         log.info("request", **{name: value for name, value in fields.items() if value != ""}, seconds=seconds)
         self._span.end(fields, failed=code not in (None, Code.CANCELLED))
 
-    def _summary(self, usage: Usage) -> dict[str, Any]:
+    def _summary(self) -> dict[str, Any]:
         """Tokens by tier are summed over the choices, as workers count them."""
         trails = [choice.generation.trail for choice in self.choices]
-        tiers = ("device", "memory", "backend", "handoff", "computed")
         return {
             "finish": ",".join(sorted({choice.finish for choice in self.choices if choice.finish})),
             "choices": len(self.choices),
-            "prompt_tokens": usage.prompt_tokens,
-            "completion_tokens": usage.completion_tokens,
-            **{tier: sum(getattr(choice.sources, tier) for choice in self.choices) for tier in tiers},
+            "prompt_tokens": self.usage.prompt_tokens,
+            "completion_tokens": self.usage.completion_tokens,
+            **{tier: sum(getattr(choice.sources, tier) for choice in self.choices) for tier in TIERS},
             "prefill": ",".join(dict.fromkeys(address for trail in trails for address in trail.prefill)),
             "decode": ",".join(dict.fromkeys(address for trail in trails for address in trail.decode)),
             "retries": sum(trail.retries for trail in trails),

@@ -27,9 +27,6 @@ class Prepared:
 
 async def prepare(model: ServedModel, jobs: list[Job], tenant: str, max_len: int) -> list[Prepared]:
     """All the jobs, or an error. Anything slow happens on a thread, so that running streams keep their pace."""
-    if not jobs:
-        raise invalid("the batch is empty", "prompt")
-    limits.check_count(jobs, limits.MAX_BATCH, "the batch", "prompts")
     if sum(map(_cost, jobs)) <= _INLINE_ITEMS:
         return _prepare(model, jobs, tenant, max_len)
     return await asyncio.to_thread(_prepare, model, jobs, tenant, max_len)
@@ -159,4 +156,4 @@ def _adds_special_tokens(job: Job) -> bool:
 
 
 def _param(job: Job) -> str:
-    return "messages" if isinstance(job.source, Chat) else "prompt"
+    return "messages" if isinstance(job.source, Chat) else job.param

@@ -13,10 +13,12 @@ from kvrelay.shared.settings import setting
 class TokenizerSettings(AdapterSettings, FleetSettings, ModelSettings, AuthSettings):
     served_model_name: str | None = setting(None, "The model's name in requests. By default, --model as given.")
     chat_template: str | None = setting(
-        None, "A Jinja chat template to use in place of the tokenizer's: a file, or the template itself."
+        None,
+        "A Jinja chat template to use in place of the tokenizer's: its text, its file, or a tokenizer_config.json.",
     )
     tool_format: str = setting(
         "auto",
         "How the model writes tool calls. `auto` tells from the chat template.",
         choices=("auto", "hermes", "llama3"),
     )
+    vllm_metrics: bool = setting(False, "Also export the `vllm:` gauges that the Kubernetes inference gateway reads.")

@@ -13,6 +13,7 @@ from kvrelay.services.tokenizer.job import Chat, Message, Tool
 from kvrelay.services.tokenizer.reasoning import THINK_CLOSE, THINK_OPEN
 from kvrelay.services.tokenizer.tool_calls import HERMES, LLAMA3, TOOL_FORMATS
 from kvrelay.shared.errors import StartupError, invalid
+from kvrelay.shared.text import decode_text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # Arguments of transformers' renderer, which a request's template variables must not set.
@@ -22,15 +23,28 @@ _RESERVED = {
 }
 
 
-def read_template(given: str) -> str:
-    """--chat-template's text."""
-    if "{{" in given or "{%" in given:
-        return given
+def read_template(given: str) -> str | dict[str, str]:
+    """--chat-template's text, or the named templates of a JSON file."""
     try:
-        return Path(given).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", "it is not UTF-8")
-        raise StartupError(f"--chat-template: cannot read {given!r}: {reason}") from None
+        text = given if "{{" in given or "{%" in given else decode_text(Path(given).expanduser().read_bytes())
+        source = _from_config(text) if re.match(r'\s*\{\s*"', text) else text
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise StartupError(f"--chat-template: cannot read {given[:200]!r}: {reason}") from None
+    if not re.search(r"\{[{%].*\bmessages\b", str(source), re.DOTALL):
+        raise StartupError(f"--chat-template: {given[:200]!r} is not a Jinja template that uses `messages`")
+    return source
+
+
+def _from_config(text: str) -> str | dict[str, str]:
+    """From tokenizer_config.json or chat_template.json, which would pass for templates that write JSON."""
+    source = json.loads(text).get("chat_template")
+    if isinstance(source, str):
+        return source
+    try:
+        return {named["name"]: named["template"] for named in source}
+    except (TypeError, KeyError):
+        raise ValueError("it is JSON, and has no chat_template") from None
 
 
 class ChatTemplate:

@@ -1,14 +1,9 @@
 """Text to token ids, and token ids to bytes."""
 
 import re
-from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer
 
-from kvrelay.shared.errors import StartupError
-
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _PROBE_CHARS = 1 << 17
 
 # A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from U+0100 on.
@@ -16,21 +11,6 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
-
-
-def load_tokenizer(folder: Path) -> Any:
-    """transformers' tokenizer for a folder."""
-    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):  # or it would make up an empty one
-        raise StartupError(f"there is no tokenizer in {str(folder)!r}; name one with --tokenizer")
-    from transformers import AutoTokenizer  # late, so that `main` can keep torch out first
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise StartupError(f"cannot load the tokenizer in {str(folder)!r}: {error}") from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise StartupError(f"the tokenizer in {str(folder)!r} has no tokenizer.json; name another with --tokenizer")
-    return tokenizer
 
 
 class TokenBytes(dict[int, bytes]):

@@ -8,10 +8,10 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from kvrelay.shared.errors import Code, RequestError, invalid
+from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
+from kvrelay.shared.models.tokenizer import load_tokenizer
 from kvrelay.shared.request import Request
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _MAX_ERROR_CHARS = 500
 
 
@@ -94,18 +94,13 @@ class GrammarCompiler:
         return Grammar(matcher, text_tokens, stop_ids)
 
     def _load_tokenizer(self) -> tuple[LLTokenizer, NDArray[np.uint32]]:
-        # transformers makes up an empty tokenizer for a folder that has only a config.
-        if not any((self._folder / name).is_file() for name in _TOKENIZER_FILES):
-            raise RequestError(Code.FAILED_PRECONDITION, "Structured output needs a tokenizer; this model has none.")
-        # Imported here because they take seconds, and most workers never see a grammar.
-        from llguidance.hf import from_tokenizer
-        from transformers import AutoTokenizer
+        from llguidance.hf import from_tokenizer  # late: it takes seconds, and most workers never see a grammar
 
         try:
-            source = AutoTokenizer.from_pretrained(self._folder)
+            source = load_tokenizer(self._folder)
             tokenizer = from_tokenizer(source, n_vocab=max(self._vocab_size, len(source)))
-        except Exception as error:  # the tokenizers library raises plain Exceptions
-            message = f"Structured output cannot use this model's tokenizer: {error}"
+        except (StartupError, ValueError) as error:
+            message = f"Structured output needs a tokenizer that it can use: {error}"
             raise RequestError(Code.FAILED_PRECONDITION, message) from error
         is_text = np.arange(-(-self._vocab_size // 32) * 32) < min(self._vocab_size, len(source))
         is_text[[token for token in tokenizer.eos_tokens if token < self._vocab_size]] = False

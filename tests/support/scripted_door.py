@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 from types import SimpleNamespace
 from unittest import mock
@@ -31,6 +32,7 @@ class ScriptedFleet:
         self._model = model
         self.script, self.group, self.error, self.hang = [], 1, None, False
         self.requests, self.running = [], set()
+        self.first = lambda request: {}  # fields of a sequence's first output
 
     def say(self, text, **behaviour):
         (self.script,) = self._model.vocabulary.encode([text], add_special_tokens=False)
@@ -58,6 +60,8 @@ class ScriptedFleet:
                 await asyncio.sleep(0.001)
             scores = None if sampling.logprobs is None else [TokenLogprob(token_id, -1.0, [(5, float("-inf"))])]
             output = Output([token_id], scores, None, TokenSources(computed=1), Timing())
+            if not place:
+                output = dataclasses.replace(output, **self.first(generation.request))
             if token_id == EOS_TOKEN_ID or place + 1 == sampling.max_tokens:
                 output.finish_reason = FinishReason.STOP if token_id == EOS_TOKEN_ID else FinishReason.LENGTH
             generation.add(output)

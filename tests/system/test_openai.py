@@ -177,11 +177,13 @@ def test_a_seed_repeats_alone_and_under_load_and_choices_differ(complete):
     assert len({choice for choices in loaded for choice in choices}) == 20
 
 
-def test_a_salt_keeps_caches_apart(complete):
+def test_a_salt_keeps_caches_apart_and_usage_names_the_tiers(complete):
     def cached(salt):
-        return complete(list(range(100, 200)), {"cache_salt": salt}).usage.prompt_tokens_details.cached_tokens
+        details = complete(list(range(100, 200)), {"cache_salt": salt}).usage.prompt_tokens_details
+        return details.cached_tokens, {tier: count for tier, count in details.sources.items() if count}
 
-    assert [cached("one"), cached("two"), cached("one")] == [0, 0, 96]
+    cold, warm = (0, {"computed": 100}), (96, {"device": 96, "computed": 4})
+    assert [cached("one"), cached("two"), cached("one")] == [cold, cold, warm]
 
 
 @pytest.mark.parametrize("encoding", [openai.omit, "float"], ids=["base64", "float"])

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from kvrelay.services.tokenizer import job, limits
+from kvrelay.services.tokenizer.sampling import INT32_MAX
 from kvrelay.shared.errors import invalid
 from kvrelay.shared.request import MAX_TOP_LOGPROBS
 
@@ -107,6 +108,7 @@ class GenerationBody(Body):
     def options(self, **more: Any) -> job.Options:
         if self.best_of not in (None, 1, self.n):
             raise invalid("best_of is not supported, other than 1 or equal to n", "best_of")
+        limits.check_range(self.max_completion_tokens, 0, INT32_MAX, "max_completion_tokens")
         return job.Options(
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             temperature=self.temperature,
@@ -283,7 +285,7 @@ class EmbeddingBody(Body):
     def jobs(self) -> list[job.Job]:
         options = job.Options()
         return [
-            job.Job(source, options, self.model, 0, self.cache_salt, self.add_special_tokens)
+            job.Job(source, options, self.model, 0, self.cache_salt, self.add_special_tokens, "input")
             for source in _sources(self.input, "input")
         ]
 
@@ -311,9 +313,7 @@ class DetokenizeBody(Body):
 
 
 def _sources(prompts: Any, param: str) -> list[job.Source]:
-    if not prompts:
-        raise invalid(f"{param} is empty", param)
-    if isinstance(prompts, str) or isinstance(prompts[0], int):
+    if prompts and (isinstance(prompts, str) or isinstance(prompts[0], int)):
         return [prompts]
-    limits.check_count(prompts, limits.MAX_BATCH, param)
+    limits.check_batch(prompts, param)
     return prompts

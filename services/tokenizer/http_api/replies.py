@@ -17,12 +17,12 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 def usage_json(run: Run) -> Json:
-    usage = run.usage()
+    usage = run.usage
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": usage.sources.cached, "sources": usage.sources},
     }
 
 

@@ -12,7 +12,7 @@ from kvrelay.services.tokenizer.model import load_model
 from kvrelay.services.tokenizer.prompts import prepare
 from kvrelay.services.tokenizer.sampling import resolve_sampling
 from kvrelay.services.tokenizer.settings import TokenizerSettings
-from kvrelay.services.tokenizer.templates import ChatTemplate
+from kvrelay.services.tokenizer.templates import ChatTemplate, read_template
 from kvrelay.services.tokenizer.tool_calls import HERMES, LLAMA3
 from kvrelay.shared.errors import RequestError, StartupError
 from kvrelay.shared.request import Pooling
@@ -87,13 +87,38 @@ async def test_a_config_alone_is_served_with_another_tokenizer(tmp_path):
     ("settings", "reason"),
     [
         ({"chat_template": "missing.jinja"}, "cannot read"),
-        ({"chat_template": "{% if %}"}, "line 1"),
+        ({"chat_template": "{% if %}{{ messages }}"}, "line 1"),
         ({"max_model_len": 10**6}, "--max-model-len"),
     ],
 )
 def test_bad_settings_stop_the_start(settings, reason):
     with pytest.raises(StartupError, match=reason):
         load(tiny_model(), **settings)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        CHAT_TEMPLATE,
+        json.dumps({"chat_template": CHAT_TEMPLATE}, indent=1),
+        json.dumps({"chat_template": [{"name": "default", "template": CHAT_TEMPLATE}]}),
+    ],
+    ids=["jinja", "config", "named"],
+)
+def test_a_template_file_is_read_as_people_save_it(tmp_path, text, encoding):
+    (path := tmp_path / "template").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert read_template(str(path)) in (CHAT_TEMPLATE, {"default": CHAT_TEMPLATE})
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [(b"", "not a Jinja"), (b"{{ .Prompt }}", "not a Jinja"), (b'{"a": 1}', "no chat_template"), (b"a\xe9", "UTF-8")],
+)
+def test_a_file_that_is_no_template_is_refused(tmp_path, data, reason):
+    (path := tmp_path / "template").write_bytes(data)
+    with pytest.raises(StartupError, match=reason):
+        read_template(str(path))
 
 
 def test_a_template_without_tools_has_them_spelled_out():
@@ -146,6 +171,11 @@ def test_a_templates_own_refusal_reaches_the_client():
 def test_the_sentence_transformers_config_is_followed(modules, pooling, recipe):
     listed = modules and [{"type": f"sentence_transformers.models.{name}", "path": f"1_{name}"} for name in modules]
     assert read_recipe({"modules.json": listed, "1_Pooling/config.json": pooling}.get) == recipe
+
+
+def test_a_foreign_modules_file_is_named():
+    with pytest.raises(StartupError, match="modules"):
+        read_recipe({"modules.json": {"a": 1}}.get)
 
 
 def test_dimensions_are_cut_before_normalizing():

@@ -5,6 +5,8 @@ import io
 import json
 import logging
 import re
+import sys
+import threading
 
 import openai
 import pytest
@@ -12,6 +14,8 @@ import trustme
 
 from kvrelay import AsyncClient, Code, RequestError
 from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.vocabulary import Vocabulary
+from kvrelay.shared.request import TokenLogprob, TokenSources
 from tests.support.fake_workers import until
 from tests.support.models import CHAT_TEMPLATE
 from tests.support.scripted_door import scripted_door
@@ -65,6 +69,7 @@ async def test_bad_fields_are_refused_by_name_before_any_chunk(door, route):
         *({"stop": bad} for bad in ([""], ["a"] * 65, "a" * 2000, [1])),
         *({"max_tokens": bad} for bad in (-1, 4096, 2**40)),
         *({"response_format": bad} for bad in ({"type": "xml"}, {"type": "json_schema"})),
+        {"max_completion_tokens": -1},
         {"top_p": 1.5},
         {"top_k": 2**40},
         {"repetition_penalty": 0},
@@ -95,6 +100,16 @@ async def test_bad_fields_are_refused_by_name_before_any_chunk(door, route):
         assert error["type"] == "invalid_request_error" and error["message"]
         assert re.match(r"\w+", error["param"])[0] == next(iter(bad)), error
     assert not door.fleet.requests
+
+
+async def test_bad_embedding_fields_are_refused_by_name_before_any_work(door):
+    inputs = ("", [], [""], ["a", ""], [512], [1] * 4097, ["a"] * 2049)
+    for bad in [*({"input": each} for each in inputs), {"dimensions": 0}, {"dimensions": 97}, {"encoding_format": "x"}]:
+        response = await door.http.post("/v1/embeddings", json={"input": "a"} | bad)
+        assert (response.status, (await response.json())["error"]["param"]) == (400, next(iter(bad)))
+    for call in (door.grpc.embed, door.grpc.generate_batch):
+        with pytest.raises(RequestError, match="is empty"):
+            await call([])
 
 
 async def test_bad_bodies_and_routes_get_openai_errors(door):
@@ -129,6 +144,45 @@ async def test_every_chunk_with_choices_has_a_token_and_usage_comes_only_when_as
     *chunks, last = await events(await door.http.post("/v1/chat/completions", json=body))
     assert all(chunk["usage"] is None for chunk in chunks)
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], len(door.fleet.script) + 1)
+
+
+async def test_usage_gives_tiers_and_counts_a_prompt_as_its_least_cached_choice(door):
+    by_choice = [TokenSources(device=4, computed=1), TokenSources(1, 1, 1, 1, 1), TokenSources(memory=4, computed=1)]
+    door.fleet.first = lambda request: {"sources": by_choice[request.sampling.choice]}
+    assert [answer.usage.sources for answer in await door.grpc.sample([7] * 5, 3)] == by_choice
+    body = {"prompt": [[7] * 5] * 2, "n": 3, "return_token_ids": True}
+    usage = (await (await door.http.post("/v1/completions", json=body)).json())["usage"]
+    tiers = dict.fromkeys(("device", "memory", "backend", "handoff", "computed"), 2)
+    assert (usage["prompt_tokens"], usage["prompt_tokens_details"]) == (10, {"cached_tokens": 6, "sources": tiers})
+    body |= {"stream": True, "stream_options": {"continuous_usage_stats": True}}
+    sent = 0
+    for chunk in await events(await door.http.post("/v1/completions", json=body)):
+        sent += len(chunk["choices"][0]["token_ids"])
+        assert chunk["usage"]["completion_tokens"] == sent
+    assert chunk["usage"] == usage
+
+
+async def test_scores_that_are_not_numbers_are_an_error(door):
+    door.fleet.first = lambda _: {"prompt_logprobs": [TokenLogprob(5, float("nan"))]}
+    response = await door.http.post("/v1/completions", json={"prompt": [4, 5], "echo": True, "logprobs": 0})
+    assert response.status == 500 and "NaN" in await response.text()
+
+
+async def test_other_streams_go_on_while_a_long_prompt_is_tokenized(door, monkeypatch):
+    encode, began, released = Vocabulary.encode, threading.Event(), threading.Event()
+
+    def slow_encode(self, texts, **options):
+        if len(texts[0]) > 1000:
+            began.set()
+            assert released.wait(30)
+        return encode(self, texts, **options)
+
+    monkeypatch.setattr(Vocabulary, "encode", slow_encode)
+    long = asyncio.create_task(door.grpc.generate("Once upon a time " * 200))
+    await until(began.is_set)
+    assert "".join([delta.text async for delta in door.grpc.stream(HI)]) == "Hello world"
+    released.set()
+    assert (await long).text == "Hello world"
 
 
 @pytest.mark.parametrize("group", [1, 3, 100])
@@ -272,6 +326,17 @@ async def test_a_batch_goes_to_the_fleet_whole_or_not_at_all(door):
     assert texts == list(enumerate(["aHello world"] * 2 + ["b cHello world"] * 2))
     assert [request.sampling.choice for request in door.fleet.requests] == [0, 1, 0, 1]
     assert reply.usage.prompt_tokens == 1 + len(await door.grpc.tokenize("b c"))
+
+
+async def test_a_file_of_prompts_waits_for_a_full_server(door, tmp_path):
+    (tmp_path / "in").write_text("a\nb\n")
+    door.fleet.say("", error=RequestError(Code.RESOURCE_EXHAUSTED, "full"))
+    flags = ["--address", door.address, "--input", str(tmp_path / "in"), "--output", str(tmp_path / "out")]
+    command = await asyncio.create_subprocess_exec(sys.executable, "-m", "kvrelay", "generate", *flags)
+    await until(lambda: len(door.fleet.requests) >= 2 and not door.fleet.running)
+    door.fleet.say("Hello", error=None)
+    assert await command.wait() == 0
+    assert [json.loads(line)["text"] for line in (tmp_path / "out").read_text().splitlines()] == ["Hello"] * 2
 
 
 async def test_a_request_leaves_one_log_line_and_its_usage_in_the_metrics(door, caplog):
