@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = COMMANDS[flags.command]
     for name, meant in _misspelt(os.environ, command):
         print(f"kvrelay {flags.command}: ignoring the variable {name}; did you mean {meant}?", file=sys.stderr)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the locale's encoding lacks
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         settings = read_settings(resolve_name(command.settings), flags)

@@ -28,6 +28,10 @@ class RequestError(Exception):
         self.message = message
         self.param = param
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Lets it cross between processes. Exception would pass the message alone to `__init__`."""
+        return RequestError, (self.code, self.message, self.param)
+
 
 def invalid(message: str, param: str | None = None) -> RequestError:
     return RequestError(Code.INVALID_ARGUMENT, message, param)

@@ -1,6 +1,5 @@
 """Reads request traces in the format that Mooncake publishes: a JSON object a line."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.text import decode_text
 
 BLOCK_TOKENS = 512
 
@@ -33,15 +33,14 @@ class TraceLine:
 def read_trace(path: str) -> list[TraceLine]:
     """The trace's requests, in order of time."""
     try:
-        data = Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = decode_text(Path(path).read_bytes())
     except OSError as error:
         raise StartupError(f"cannot read the trace {path!r}: {error.strerror}") from None
-    except UnicodeError:
+    except ValueError:
         raise StartupError(f"the trace {path!r} is not UTF-8 or UTF-16 text; if it is compressed, unpack it") from None
     adapter = TypeAdapter(TraceLine)
     lines = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         try:
             # Files that were joined end to end may each bring a byte-order mark.
             if line := line.strip().removeprefix("\ufeff"):

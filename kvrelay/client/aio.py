@@ -55,9 +55,14 @@ class AsyncClient:
         return (await self._call(self._stub.Abort, pb.AbortRequest(request_id=request_id))).aborted
 
     async def embed(
-        self, inputs: Sequence[str | Sequence[int]], *, model: str = "", dimensions: int | None = None
+        self,
+        inputs: Sequence[str | Sequence[int]],
+        *,
+        model: str = "",
+        dimensions: int | None = None,
+        cache_salt: str = "",
     ) -> list[list[float]]:
-        reply = await self._call(self._stub.Embed, wire.embed_request(inputs, model, dimensions))
+        reply = await self._call(self._stub.Embed, wire.embed_request(inputs, model, dimensions, cache_salt))
         return [embedding.values[:] for embedding in reply.embeddings]
 
     async def tokenize(

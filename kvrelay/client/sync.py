@@ -61,9 +61,14 @@ class Client:
         return self._call(self._stub.Abort, pb.AbortRequest(request_id=request_id)).aborted
 
     def embed(
-        self, inputs: Sequence[str | Sequence[int]], *, model: str = "", dimensions: int | None = None
+        self,
+        inputs: Sequence[str | Sequence[int]],
+        *,
+        model: str = "",
+        dimensions: int | None = None,
+        cache_salt: str = "",
     ) -> list[list[float]]:
-        reply = self._call(self._stub.Embed, wire.embed_request(inputs, model, dimensions))
+        reply = self._call(self._stub.Embed, wire.embed_request(inputs, model, dimensions, cache_salt))
         return [embedding.values[:] for embedding in reply.embeddings]
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], *, add_special_tokens: bool = True) -> list[int]:

@@ -40,6 +40,8 @@ def _fields(name: str, value: Any) -> dict[str, Any]:
     match name:
         case "prompt" if isinstance(value, str):
             return {"prompt": value}
+        case "prompt" if isinstance(value, bytes | bytearray | Mapping):  # they would pass for token ids
+            raise TypeError("expected text, token ids or a list of messages")
         case "prompt" if len(value) and isinstance(value[0], Mapping):
             return {"messages": [_message(turn) for turn in value]}
         case "prompt":
@@ -53,7 +55,7 @@ def _fields(name: str, value: Any) -> dict[str, Any]:
         case "json_object" if value is False:
             return {}
         case "json_schema":
-            value = value if isinstance(value, str) else json.dumps(value)
+            value = _json_text(value)
         case "choice":
             value = {"values": _strings(value)}
         case "stop":
@@ -72,11 +74,21 @@ def _strings(value: str | Sequence[str]) -> Sequence[str]:
 
 
 def _message(turn: Mapping[str, Any]) -> pb.ChatMessage:
-    fields = dict(turn)
+    fields = {name: value for name, value in turn.items() if value}  # the openai package adds empty fields of its own
     if isinstance(fields.get("content"), list):
         fields["content"] = "\n".join(part["text"] for part in fields["content"])
-    calls = [pb.ToolCall(id=call.get("id"), **call["function"]) for call in fields.pop("tool_calls", None) or ()]
+    calls = [_call(call) for call in fields.pop("tool_calls", ())]
     return pb.ChatMessage(**fields, tool_calls=calls)
+
+
+def _call(call: Mapping[str, Any]) -> pb.ToolCall:
+    """Its arguments are JSON text, as OpenAI has them, or an object, as transformers has."""
+    function = call["function"]
+    return pb.ToolCall(id=call.get("id"), name=function["name"], arguments=_json_text(function.get("arguments", "")))
+
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _tool(function: Mapping[str, Any]) -> pb.Tool:
@@ -94,12 +106,14 @@ def tokenize_request(prompt: str | Sequence[Mapping[str, Any]], add_special_toke
     return pb.TokenizeRequest(**_fields("prompt", prompt), add_special_tokens=add_special_tokens)
 
 
-def embed_request(inputs: Sequence[str | Sequence[int]], model: str, dimensions: int | None) -> pb.EmbedRequest:
+def embed_request(
+    inputs: Sequence[str | Sequence[int]], model: str, dimensions: int | None, cache_salt: str
+) -> pb.EmbedRequest:
     items = [
         pb.EmbedInput(text=item) if isinstance(item, str) else pb.EmbedInput(token_ids=item)
         for item in _not_text(inputs)
     ]
-    return pb.EmbedRequest(inputs=items, model=model, dimensions=dimensions)
+    return pb.EmbedRequest(inputs=items, model=model, dimensions=dimensions, cache_salt=cache_salt)
 
 
 def _not_text(items: Sequence[Any]) -> Sequence[Any]:

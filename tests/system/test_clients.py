@@ -79,13 +79,18 @@ def test_a_tool_loop(client):
     assert '"name": "now"' in client.detokenize(client.tokenize(turns))
 
 
-def test_errors_have_codes_and_name_their_cause(client):
+def test_errors_have_codes_name_their_cause_and_leave_a_running_neighbour_unharmed(stack, client):
+    neighbour = client.stream([5, 6, 7], temperature=0, ignore_eos=True, request_id="neighbour")
+    token_ids = next(neighbour).token_ids
     for prompt, options, code, reason in [
+        ("a", {"request_id": "neighbour"}, Code.INVALID_ARGUMENT, "already running"),
         ("", {}, Code.INVALID_ARGUMENT, "empty"),
         ([1] * 5000, {}, Code.INVALID_ARGUMENT, "4096"),
         ([-1], {}, Code.INVALID_ARGUMENT, "token id -1"),
         ("a", {"temperature": float("nan")}, Code.INVALID_ARGUMENT, "temperature"),
         ("a", {"logit_bias": {-1: 1}}, Code.INVALID_ARGUMENT, "logit_bias"),
+        ("a", {"logprobs": 50_000}, Code.INVALID_ARGUMENT, "logprobs"),
+        ("a", {"regex": "("}, Code.INVALID_ARGUMENT, "regex"),
         ("a", {"json_schema": "{"}, Code.INVALID_ARGUMENT, "json_schema"),
         ("a", {"tools": [{"name": "f"}]}, Code.INVALID_ARGUMENT, "messages"),
         ("a", {"model": "other"}, Code.NOT_FOUND, "other"),
@@ -93,6 +98,11 @@ def test_errors_have_codes_and_name_their_cause(client):
         with pytest.raises(RequestError, match=reason) as caught:
             client.generate(prompt, **options)
         assert caught.value.code is code
+    while len(token_ids) < 60:
+        token_ids += next(neighbour).token_ids
+    neighbour.close()
+    assert token_ids[:60] == reference_greedy(stack.model, [5, 6, 7], 60)
+    stack.assert_clean()
     with pytest.raises(TypeError, match="max_token"):
         client.generate("a", max_token=1)
     with pytest.raises(ValueError, match="top_k"):
@@ -107,17 +117,21 @@ def test_leaving_a_stream_stops_the_worker(stack, client):
     stack.assert_clean()
 
 
-def test_a_second_door_pools_by_its_config_and_drains_on_sigterm(stack, tmp_path):
+def test_a_second_door_follows_its_folders_configs_and_drains_on_sigterm(stack, tmp_path):
     folder = shutil.copytree(stack.model, tmp_path / "model")
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
     (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]')
+    (folder / "generation_config.json").write_text('{"eos_token_id": [70, 71]}')
     door = stack.add_door(stack.prefills, stack.decodes, "--model", folder, "--drain-seconds", 80).start().wait_ready()
     with Client(door.address) as client:
         ids = list(range(20, 70))
         with torch.no_grad():
             expected = reference_model(stack.model).model(torch.tensor([ids])).last_hidden_state[0].mean(0)
         torch.testing.assert_close(torch.tensor(client.embed([ids])[0]), expected, atol=1e-3, rtol=0)
+        for eos in (70, 71):
+            answer = client.generate("a", logit_bias={eos: 100}, max_tokens=5)
+            assert (answer.token_ids, answer.text, answer.finish_reason) == ([eos], "", "stop")
 
         stream = client.stream("a", ignore_eos=True, max_tokens=300)
         next(stream)
@@ -145,6 +159,12 @@ def test_generate_streams_one_prompt(client, command):
     expected = client.generate("Hello", **GREEDY).text + "\n"
     assert command("generate", "--ignore-eos", "Hello") == (0, expected, "")
     assert command("generate", "--ignore-eos", stdin="Hello\r\n") == (0, expected, "")
+
+
+def test_generate_survives_a_locale_that_lacks_the_answers_characters(stack, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output := io.BytesIO(), "ascii"))
+    flags = ["--address", stack.door.address, "--ignore-eos", "--seed", "1", "--max-tokens", "60"]
+    assert main(["generate", *flags, "Hello"]) == 0 and b"?" in output.getvalue()
 
 
 def test_generate_runs_a_file_in_order_past_a_bad_prompt(client, command, tmp_path):

@@ -17,13 +17,15 @@ from kvrelay.client.aio import AsyncClient
 from kvrelay.client.generate.prompt_file import Entry, read_prompts
 from kvrelay.client.generate.settings import GenerateSettings
 from kvrelay.client.printing import print_stream
-from kvrelay.client.records import Prompt
+from kvrelay.client.records import Completion, Prompt
 from kvrelay.client.sync import Client
 from kvrelay.client.wire import generate_request
 from kvrelay.shared.errors import Code, RequestError, StartupError
 from kvrelay.shared.text import decode_text
 
 _FATAL = (Code.UNAVAILABLE, Code.UNAUTHENTICATED, Code.PERMISSION_DENIED)  # the next prompt would fare no better
+_RETRY_SECONDS = 0.5
+_MAX_RETRIES = 600
 
 
 def main(settings: GenerateSettings) -> int:
@@ -113,7 +115,7 @@ async def _answer(client: AsyncClient, settings: GenerateSettings, entry: Entry)
         head["prompt"] = entry.prompt
     prompt, options = _request(settings, entry)
     try:
-        answer = dataclasses.asdict(await client.generate(prompt, **options))
+        answer = dataclasses.asdict(await _generate(client, prompt, options))
     except RequestError as error:
         if error.code in _FATAL:
             raise
@@ -122,6 +124,19 @@ async def _answer(client: AsyncClient, settings: GenerateSettings, entry: Entry)
     counts = {name: answer["usage"][name] for name in ("prompt_tokens", "completion_tokens")}
     body = {"text": answer["text"], "finish_reason": answer["finish_reason"]}
     return head | body | counts | {name: answer[name] for name in extras if answer[name]}
+
+
+async def _generate(client: AsyncClient, prompt: Prompt, options: Any) -> Completion:
+    """Waits while the server is full, or the rest of the file would fail in a moment."""
+    for _ in range(_MAX_RETRIES):
+        try:
+            return await client.generate(prompt, **options)
+        except RequestError as error:
+            # gRPC gives the same code to a message that is too large.
+            if error.code is not Code.RESOURCE_EXHAUSTED or "larger than max" in error.message:
+                raise
+        await asyncio.sleep(_RETRY_SECONDS)
+    return await client.generate(prompt, **options)
 
 
 @contextlib.contextmanager
