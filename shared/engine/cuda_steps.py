@@ -52,8 +52,8 @@ class CudaSteps:
                 self._idle_step(sizes, adapted)()
         for sizes, adapted in product(samples, kinds):
             hidden = self._idle_step(sizes, adapted)()
-            if self._decoder.can_generate:
-                self._decoder.logits(hidden[: len(self._page_table)])
+        for rows in range(len(self._page_table) * self._decoder.can_generate, 0, -1):
+            self._decoder.logits(hidden[:rows])  # cuBLAS takes milliseconds to choose a kernel for a new shape
         self._change_table(self._page_table.new_zeros(1), self._page_table[0, :1].clone())
         self._staging.warm_up()
         if self._wants_graphs:
@@ -71,7 +71,8 @@ class CudaSteps:
             wanted = spans.tails(integers(plan.num_outputs))
             rows, positions = spans.rows.repeat(spans.counts), ranges(spans.starts, spans.counts)
             outputs, tiles = ranges(wanted.offsets, wanted.counts), self._cut(spans)
-        layout = self._layouts.fit(tokens, len(tiles[1]), decodes_only) if self._graphs and tokens else None
+        has_graph = self._graphs and tokens
+        layout = self._layouts.fit(tokens, len(outputs), len(tiles[1]), decodes_only) if has_graph else None
         output_tiles = (_NOTHING, _NOTHING) if layout or decodes_only else self._cut(wanted)
         cells = integers(plan.page_rows) * self._page_table.shape[1] + integers(plan.page_indices)
         arrays: Sections[np.ndarray] = Sections._make(

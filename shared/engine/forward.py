@@ -77,7 +77,7 @@ def activation_bytes(config: ModelConfig, dtype: torch.dtype, max_batch_tokens: 
     attention = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
     per_token = dtype.itemsize * (3 * config.intermediate_size + 4 * config.hidden_size + 3 * attention)
     # Twice a step's peak, as the allocator keeps blocks of sizes that later steps cannot use. Graphs have their own.
-    steps = per_token * (2 * max(max_batch_tokens, max_rows) + 4 * MIXED_TOKENS[-1])
+    steps = per_token * (2 * max(max_batch_tokens, max_rows) + 2 * MIXED_TOKENS[-1])
     graph_results = dtype.itemsize * config.hidden_size * (sum(DECODE_TOKENS) + sum(MIXED_TOKENS))
     # The driver's copy of a graph takes a few KiB for each of a layer's dozen kernels.
     graph_nodes = (len(DECODE_TOKENS) + len(MIXED_TOKENS)) * config.num_layers * (128 << 10)

@@ -11,7 +11,8 @@ from kvrelay.shared.kernels.tiles import TILE_FIELDS, TileShape
 
 # A step is padded to the next of these token counts. All powers of two are among them: kernels change tiling there.
 DECODE_TOKENS = (1, 2, 4, 8, *range(16, 256, 8), *range(256, 513, 16))
-MIXED_TOKENS = (16, 32, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128))
+_SMALL = 512  # tokens. A larger graph has room for one output a row, not one a token.
 _SPANS = 16  # of several tokens, that a mixed graph always has room for. Unused tiles are not free.
 
 
@@ -27,16 +28,19 @@ class Layouts:
 
         self.decode = [layout(tokens, 0, 0) for tokens in _covering(DECODE_TOKENS, max_rows)]
         self.mixed = [
-            layout(tokens, tokens, tokens // span.tokens + _SPANS + span.enough)
+            layout(tokens, min(tokens, max(_SMALL, max_rows)), tokens // span.tokens + _SPANS + span.enough)
             for tokens in _covering(MIXED_TOKENS, max_tokens)
         ]
 
-    def fit(self, tokens: int, span_tiles: int, decodes_only: bool) -> Sections[int] | None:
+    def fit(self, tokens: int, outputs: int, span_tiles: int, decodes_only: bool) -> Sections[int] | None:
+        if tokens > _SMALL and not outputs:  # without a graph, it can skip most of the last layer
+            return None
         layouts = self.decode if decodes_only else self.mixed
         index = bisect_left(DECODE_TOKENS if decodes_only else MIXED_TOKENS, tokens)
-        return (
-            layouts[index] if index < len(layouts) and span_tiles * TILE_FIELDS <= layouts[index].span_tiles else None
-        )
+        if index >= len(layouts):
+            return None
+        layout = layouts[index]
+        return layout if outputs <= layout.outputs and span_tiles * TILE_FIELDS <= layout.span_tiles else None
 
 
 def _covering(counts: tuple[int, ...], limit: int) -> tuple[int, ...]:

@@ -30,6 +30,8 @@ def tile_shapes(group: int, dtype: torch.dtype, kv: Tensor) -> tuple[TileShape, 
     tma = roomy and page_size >= keys and head_dim % 16 == 0
     stages = 3 if hopper and dtype != torch.float32 else 2
     single = TileShape(1, least_rows, keys, -(-4 * processors // kv_heads), 32, 64, 4, stages, False)
+    if roomy and kv.dtype.itemsize == 1:  # the same bytes a turn
+        single = single._replace(keys=128, min_split_keys=128, stages=2)
     span = TileShape(rows // group, rows, keys, -(-processors // kv_heads), 16, 256, 8 if roomy else 4, stages, tma)
     return single, span
 

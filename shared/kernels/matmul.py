@@ -60,14 +60,21 @@ def _project(
 
 @functools.cache
 def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, processors: int) -> Tiling | None:
-    if tokens > 64 or outputs % 64 or inputs % 256:
+    """The fastest of a sweep on an H100. Long runs of a row stream best, as far as shared memory allows."""
+    if tokens > 128 or outputs % 128 or inputs % 256:
         return None
+    run, stages = {16: (256, 3), 128: (128, 4)}.get(tokens, (128, 5))
     if gated:
-        return Tiling(tokens, 64, 64, 1, 4, 4) if outputs // 64 > processors else Tiling(tokens, 32, 128, 1, 4, 4)
+        is_wide = outputs // 64 > processors
+        if tokens == 128:
+            return Tiling(tokens, 128, 64, 1, 8, 4) if is_wide else None
+        if tokens == 64:
+            return Tiling(tokens, 64, 64, 1, 4, 6)
+        return Tiling(tokens, 64 if is_wide else 32, run, 1, 4, stages)
     parts = 1
-    while outputs // 64 * parts < processors * 0.9 and inputs % (parts * 512) == 0 and parts < 8:
+    while outputs // 64 * parts * 2 <= processors and inputs % (parts * 512) == 0 and parts < 4:
         parts *= 2
-    return Tiling(tokens, 64, 128, parts, 4, 5)
+    return Tiling(tokens, 64, run, parts, 4, stages)
 
 
 def _choose(x: Tensor, outputs: int, gated: bool) -> Tiling | None:

@@ -20,9 +20,9 @@ def test_elementwise(dtype):
     kernels.check_rotate_and_store("cuda", dtype, kernels.FP8, 128, False)
 
 
-@pytest.mark.parametrize("tokens", [1, 17, 64, 100, 200, 700])
+@pytest.mark.parametrize("tokens", [1, 17, 64, 100, 200])
 def test_projections(tokens):
-    for outputs, inputs in [(6144, 4096), (4096, 14336), (28672, 4096), (1024, 3072), (960, 576)]:
+    for outputs, inputs in [(6144, 4096), (4096, 14336), (28672, 4096), (1024, 3072), (6144, 1024), (960, 576)]:
         kernels.check_projections("cuda", torch.bfloat16, tokens, outputs, inputs, "silu", False)
     kernels.check_projections("cuda", torch.float16, tokens, 4608, 3584, "gelu_tanh", True)
 

@@ -34,7 +34,8 @@ def test_add_norm(dtype, parts, normed):
     [
         (1, 256, 1024, "silu", False),
         (19, 256, 1024, "gelu_tanh", True),
-        (100, 512, 512, "silu", True),
+        (40, 256, 512, "silu", True),
+        (100, 2304, 256, "silu", True),
         (3, 4200, 40, "silu", True),
     ],
 )

@@ -37,13 +37,20 @@ def test_every_decode_step_fits_a_graph():
     rng, layouts = np.random.default_rng(0), Layouts(SINGLE, SPAN, max_rows=256, max_tokens=256)
     for _ in range(300):
         spans = random_spans(rng, 1)
-        layout = layouts.fit(len(spans.rows), 0, decodes_only=True)
+        layout = layouts.fit(len(spans.rows), 0, 0, decodes_only=True)
         assert len(spans.rows) <= layout.rows < len(spans.rows) + 8
         assert len(cut(spans, SINGLE)) * TILE_FIELDS <= layout.single_tiles
 
 
 def test_steps_too_large_for_a_graph_get_none():
     layouts = Layouts(SINGLE, SPAN, max_rows=1024, max_tokens=100)
-    assert layouts.fit(100, 10, decodes_only=False).rows == 128
-    assert layouts.fit(100, 50, decodes_only=False) is None
-    assert layouts.fit(513, 0, decodes_only=True) is None
+    assert layouts.fit(100, 1, 10, decodes_only=False).rows == 128
+    assert layouts.fit(100, 1, 50, decodes_only=False) is None
+    assert layouts.fit(513, 0, 0, decodes_only=True) is None
+
+
+def test_a_large_graph_takes_only_steps_with_a_few_outputs():
+    layouts = Layouts(SINGLE, SPAN, max_rows=256, max_tokens=8192)
+    assert layouts.fit(2000, 200, 10, decodes_only=False).rows == 2048
+    for tokens, outputs in [(2000, 0), (2000, 2000), (2049, 200)]:
+        assert layouts.fit(tokens, outputs, 10, decodes_only=False) is None
