@@ -26,6 +26,9 @@ from kvrelay.shared.engine.waiting import WaitingQueue
 # retraction, and sinks while there is none.
 _RESERVE_START, _RESERVE_MIN, _RESERVE_RISE, _RESERVE_DECAY = 0.3, 0.1, 0.1, 0.0005
 _MAX_RESERVED_TOKENS = 2048  # a large max_tokens mostly means "no limit", and says little about the output
+# A chunk's pages travel while the next is computed, but the last one's are waited for. So the chunks of a hand-off that
+# is alone taper off: each leaves a sixth of what remains, which takes about as long to compute as it takes to travel.
+_TAPER, _TAIL_TOKENS = 6, 512
 
 
 @dataclass(frozen=True)
@@ -223,6 +226,8 @@ class Scheduler:
     def _add_chunk(self, step: Step, seq: Sequence, spare: int) -> int:
         """Adds up to `spare` of its known tokens, and returns what is left of the budget."""
         start, end = seq.num_scheduled, len(seq.token_ids)
+        if seq.handoff and end - start > 2 * _TAIL_TOKENS and len(self.running) == 1 and not self.waiting:
+            spare = min(spare, end - start - max(_TAIL_TOKENS, (end - start) // _TAPER))
         is_last = end - start <= spare
         if not is_last:
             end = start + spare

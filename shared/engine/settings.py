@@ -25,7 +25,7 @@ class SchedulerSettings:
     page_size: int = setting(64, "Tokens in a KV page. All workers of a fleet need the same.", parse=_page_size)
     max_batch_tokens: int | None = setting(
         None,
-        "The most tokens in a step. By default 512 on the CPU; on CUDA 8192, or 2048 for prefill.",
+        "The most tokens in a step. By default 512 on the CPU; on CUDA 8192, or 4096 for prefill.",
         parse=within(1),
     )
     max_mixed_tokens: int | None = setting(
