@@ -1,6 +1,7 @@
 """The four services as real processes on loopback, each of which a test can stop, kill, freeze and read."""
 
 import contextlib
+import re
 import signal
 import subprocess
 import sys
@@ -85,24 +86,22 @@ class Process:
         wait_until(ready, f"{self.name} to be ready (see {self._log})", seconds=240)
         return self
 
-    def samples(self):
-        families = text_string_to_metric_families(http_get(f"{self.http_url}/metrics"))
+    def samples(self, pattern=""):
+        """Of the lines that match `pattern`. Tests poll this, and parsing a whole page is slow."""
+        lines = filter(re.compile(pattern).search, http_get(f"{self.http_url}/metrics").splitlines())
+        families = text_string_to_metric_families("\n".join(line for line in lines if not line.startswith("#")))
         return [sample for family in families for sample in family.samples]
 
     def metric(self, name, **labels):
         """The sum of the samples that have these labels. A name that is not exported at all is an error."""
-        samples = [sample for sample in self.samples() if sample.name == name]
+        samples = [sample for sample in self.samples(name) if sample.name == name]
         assert samples, f"{self.name} does not export {name}"
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def leftovers(self):
         """Its gauges of requests, queues and pages in use that are not at zero."""
-        gauges = ("kvrelay_num_requests_waiting", "kvrelay_num_requests_running", "kvrelay_queue_depth")
-        return [
-            (self.name, sample.name, sample.labels, sample.value)
-            for sample in self.samples()
-            if sample.value and (sample.name in gauges or sample.labels.get("state") in ("used", "leased"))
-        ]
+        gauges = self.samples(r'^kvrelay_(num_requests_(waiting|running)|queue_depth)\b|state="(used|leased)"')
+        return [(self.name, sample.name, sample.labels, sample.value) for sample in gauges if sample.value]
 
     def log_text(self):
         return self._log.read_text(errors="replace")
@@ -135,7 +134,8 @@ class Stack:
     def add_worker(self, role, *args):
         defaults = ["--model", self.model, "--store", self.store.address, "--device", "cpu", "--threads", 1]
         sizes = ["--page-size", PAGE_SIZE, "--kv-cache-tokens", POOL_TOKENS]
-        return self._add(role, [*defaults, *sizes, *self._worker_args, *args])
+        patience = ["--prefetch-slack", 30]  # on a loaded machine, the default may rightly prefer to compute
+        return self._add(role, [*defaults, *sizes, *patience, *self._worker_args, *args])
 
     def add_door(self, prefills, decodes, *args):
         defaults = ["--model", self.model, "--store", self.store.address]

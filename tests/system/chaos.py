@@ -119,6 +119,7 @@ async def ask_all(client, cases, midway=None, **options):
 
 
 async def inflict(target, kind, seconds):
+    assert target.running, f"{target.popen.args} ended by itself, with {target.popen.returncode}"
     if kind == "freeze":
         target.freeze()
         await asyncio.sleep(seconds)
@@ -172,9 +173,9 @@ def is_same(case, expected, actual):
     return all(getattr(actual, name) == getattr(expected, name) for name in ("token_ids", "text", "finish_reason"))
 
 
-def private_bytes(process):
-    memory = psutil.Process(process.popen.pid).memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
+def private_bytes(stack):
+    memories = {process.name: psutil.Process(process.popen.pid).memory_info() for process in stack.processes}
+    return {name: memory.rss - getattr(memory, "shared", 0) for name, memory in memories.items()}
 
 
 async def examine(stack, redis, seed, num_requests, num_faults, longest_freeze):
@@ -182,8 +183,11 @@ async def examine(stack, redis, seed, num_requests, num_faults, longest_freeze):
     cases = make_cases(rng, num_requests)
     faults = make_faults(rng, [*stack.workers, stack.store, redis], num_faults)
     async with AsyncClient(stack.door.address) as client:
-        references = await ask_all(client, cases)
-        memory = {process: private_bytes(process) for process in stack.processes}
+        # Only the front door lives through the faults, so the undisturbed run is what would show the others' leaks.
+        references = await ask_all(client, cases[: len(cases) // 4])
+        warm = private_bytes(stack)
+        references += await ask_all(client, cases[len(references) :])
+        undisturbed = private_bytes(stack)
         answers = await disturbed_run(client, cases, faults, rng, longest_freeze)
         near_ties = 0
         for number, (case, expected, actual) in enumerate(zip(cases, references, answers, strict=True)):
@@ -199,7 +203,8 @@ async def examine(stack, redis, seed, num_requests, num_faults, longest_freeze):
         stack.assert_clean()
     except AssertionError as error:
         report.problems.append(f"not clean at the end: {error}")
-    growth = {process.name: private_bytes(process) - before for process, before in memory.items()}
+    report.problems += [f"{each.name} logged a traceback" for each in stack.processes if "Traceback" in each.log_text()]
+    growth = {name: max(size, undisturbed[name]) - warm[name] for name, size in private_bytes(stack).items()}
     report.problems += [f"{name} grew by {size >> 20} MiB" for name, size in growth.items() if size > FLAT_BYTES]
     pauses = sorted(answer.pause for answer in answers)
     report.figures = {
@@ -222,9 +227,9 @@ async def examine(stack, redis, seed, num_requests, num_faults, longest_freeze):
 
 def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0):
     # Pool, arena and Redis are all too small for the traffic, so that each tier evicts.
-    # The drain is short, so that some streams are handed back.
+    # The drain is short, so that some streams are handed back. The slack is the default of the product.
     sizes = {
-        "worker_args": ["--kv-cache-tokens", 6144, "--drain-seconds", 1],
+        "worker_args": ["--kv-cache-tokens", 6144, "--drain-seconds", 1, "--prefetch-slack", 0.5],
         "store_args": ["--memory-bytes", "32MiB"],
     }
     with (

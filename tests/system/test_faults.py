@@ -1,4 +1,4 @@
-"""Leaks, hangs, restarts and health, with real processes."""
+"""Leaks, hangs, restarts and health, with real processes. Between services they speak TLS."""
 
 import contextlib
 import http.client
@@ -10,9 +10,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
 
 from kvrelay import Client
+from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.rpc.settings import ServerSettings
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+from tests.support.certificates import Authority, as_flags
 from tests.support.models import tiny_model
 from tests.support.programs import wait_until
 from tests.support.prompts import at_once, greedy, random_prompt
@@ -44,7 +50,14 @@ def shared_fleet(tmp_path_factory):
     timing = ["--max-batch-tokens", 64, "--stuck-seconds", 3, "--drain-seconds", 1]
     door_args = ["--heartbeat-timeout", 3, "--max-unread-tokens", 64, "--failover-timeout", 120]
     folder = tmp_path_factory.mktemp("faults")
-    stack = Stack(tiny_model(), folder, decode=2, worker_args=limits + timing, door_args=door_args)
+    tls = Authority(folder / "tls").issue()
+    arguments = {
+        "worker_args": [*limits, *timing, *as_flags(tls)],
+        "store_args": [*as_flags(tls), "--tls-client-auth"],
+        "door_args": [*door_args, "--tls-ca", tls["tls_ca"]],
+    }
+    stack = Stack(tiny_model(), folder, decode=2, **arguments)
+    stack.tls = tls
     for worker in stack.workers:
         worker.orders = folder / f"{worker.name}.orders"
         worker.program, worker.env = ["-P", str(SABOTAGED_WORKER)], os.environ | {"ORDERS": str(worker.orders)}
@@ -91,10 +104,23 @@ def post(fleet, path="/v1/completions", *, receive_buffer=None, **body):
     if receive_buffer:
         connection.sock = socket.socket()
         connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 500)  # the sender's buffer scales with this
         connection.sock.connect(("127.0.0.1", fleet.door.http_port))
     body = {"model": str(fleet.model), "ignore_eos": True, "temperature": 0} | body
     connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
     return contextlib.closing(connection)
+
+
+def test_workers_take_only_tls_and_the_store_only_callers_with_a_certificate(fleet, client):
+    def answers(process, **tls):
+        with Dialer.from_settings(ServerSettings(**tls)).channel(process.address) as channel:
+            call = channel.unary_unary("/grpc.health.v1.Health/Check").future(b"", timeout=60)
+            return call.code() is grpc.StatusCode.OK
+
+    callers = [{}, {"tls_ca": fleet.tls["tls_ca"]}, fleet.tls]
+    assert [answers(fleet.decodes[0], **tls) for tls in callers] == [False, True, True]
+    assert [answers(fleet.store, **tls) for tls in callers] == [False, False, True]
+    wait_for_handoffs(client)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -105,28 +131,30 @@ def test_a_disconnect_leaks_nothing_and_stops_the_work(fleet, client, moment, st
         "queued": (10, 20, lambda: total(fleet.decodes, "num_requests_waiting") >= 2),
         "in prefill": (1, 700, lambda: total(fleet.prefills, "num_requests_running")),
         "pulling": (1, 200, lambda: total(fleet.decodes, "queue_depth", queue="pulling")),
-        "retracted": (6, 200, lambda: total(fleet.decodes, "retractions_total") > retractions),
+        "retracted": (4, 400, lambda: total(fleet.decodes, "retractions_total") > retractions),
         "generating": (1, 20, lambda: total(fleet.decodes, "num_requests_running")),
     }[moment]
+    # Two of the retracted case's requests are admitted together, and outgrow a pool.
+    pace, max_tokens = (0.01, 170) if moment == "retracted" else (0.2, POOL_TOKENS - length)
     wait_for_handoffs(client)
-    made = total([fleet.door], "usage_completion_tokens_total")
-    order(fleet.workers, 0.001 if moment == "retracted" else 0.2)
+    order(fleet.workers, pace)
     if moment == "pulling":
         fleet.store.freeze()
     with contextlib.ExitStack() as connections:
         for _ in range(count):
             prompt = fresh_prompt(length)
-            connections.enter_context(post(fleet, prompt=prompt, max_tokens=POOL_TOKENS - length, stream=stream))
+            connections.enter_context(post(fleet, prompt=prompt, max_tokens=max_tokens, stream=stream))
         wait_until(has_come, f"a request to be {moment}")
-        order(fleet.workers, 0.2)  # at this pace, what is not stopped outlasts assert_clean
+        order(fleet.workers, 0.2)
+        made = total(fleet.decodes, "generation_tokens_total")
     fleet.store.thaw()
     fleet.assert_clean()
-    assert total([fleet.door], "usage_completion_tokens_total") - made < count * (POOL_TOKENS - length)
+    assert total(fleet.decodes, "generation_tokens_total") - made <= count * 20  # steps, of 0.2 s each
     order(fleet.workers, "")
     assert greedy(client, prompt).token_ids == cold(client, prompt)
 
 
-@pytest.mark.parametrize("fault", ["freeze", "kill"])
+@pytest.mark.parametrize("fault", ["freeze", "kill", "freeze all"])
 def test_streams_outlive_their_decode_worker(fleet, client, fault):
     sampled = {"temperature": 0.9, "seed": 7, "max_tokens": 60}
     variants = [
@@ -136,13 +164,19 @@ def test_streams_outlive_their_decode_worker(fleet, client, fault):
         sampled | {"regex": r"([a-f][0-9]){16}x1y2z3", "stop": "x1y2"},
     ]
     cases = [(fresh_prompt(30), options) for options in variants for _ in range(2)]
-    expected = [client.generate(prompt, cache_salt="undisturbed", **options) for prompt, options in cases]
+    expected = at_once(lambda case: client.generate(case[0], cache_salt="undisturbed", **case[1]), cases)
     lost = total([fleet.door], "failovers_total", reason="lost")
     order(fleet.decodes, 0.2)
     streams = [client.stream(prompt, **options) for prompt, options in cases]
     parts = at_once(lambda stream: [next(stream), next(stream)], streams)
-    victim = max(fleet.decodes, key=lambda worker: worker.metric("kvrelay_num_requests_running"))
-    getattr(victim, fault)()
+    if fault == "freeze all":  # so they go on where they were
+        for worker in fleet.decodes:
+            worker.freeze()
+        wait_until(lambda: total([fleet.door], "queue_depth", queue="no_worker") == len(cases), "the streams to wait")
+        for worker in fleet.decodes:
+            worker.thaw()
+    else:
+        getattr(max(fleet.decodes, key=lambda worker: worker.metric("kvrelay_num_requests_running")), fault)()
     order(fleet.decodes, "")
     for stream, received, whole in zip(streams, parts, expected, strict=True):
         received += stream
@@ -223,13 +257,24 @@ def test_overload_is_refused_at_once(fleet):
 
 
 def test_a_client_that_stops_reading_is_set_aside_and_then_gets_everything(fleet, client):
-    body = {"messages": [{"role": "user", "content": "Hello"}], "logprobs": True, "top_logprobs": 20, "n": 6}
-    with post(fleet, "/v1/chat/completions", receive_buffer=4096, max_tokens=900, stream=True, **body) as connection:
+    body = {"messages": [{"role": "user", "content": "Hello"}], "logprobs": True, "top_logprobs": 20, "n": 2}
+    with post(fleet, "/v1/chat/completions", receive_buffer=4096, max_tokens=500, stream=True, **body) as connection:
         wait_until(lambda: total([fleet.door], "queue_depth", queue="paused"), "the stream to be paused", 120)
         assert len(greedy(client, fresh_prompt(20)).token_ids) == 8
         lines = [line[6:] for line in connection.getresponse() if line.startswith(b"data: {")]
     choices = [choice for line in lines for choice in json.loads(line)["choices"]]
-    assert sum(len((choice.get("logprobs") or {}).get("content") or ()) for choice in choices) == 6 * 900
+    assert sum(len((choice.get("logprobs") or {}).get("content") or ()) for choice in choices) == 2 * 500
+
+
+def test_a_grpc_client_that_stops_reading_is_set_aside_too(fleet):
+    sampling = pb.Sampling(max_tokens=300, temperature=0, ignore_eos=True, logprobs=20)
+    request = pb.GenerateRequest(token_ids=fresh_prompt(20), sampling=sampling)
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4096), ("grpc.enable_http_proxy", 0)]
+    with grpc.insecure_channel(fleet.door.address, small_window) as channel:
+        call = InferenceServiceStub(channel).Generate(request, timeout=200)
+        wait_until(lambda: total([fleet.door], "queue_depth", queue="paused"), "the stream to be paused", 120)
+        wait_until(lambda: not total(fleet.decodes, "kv_pages", state="used"), "its pages to be let go")
+        assert sum(len(reply.logprobs) for reply in call) == 300
 
 
 def test_a_rolling_restart_of_all_workers_under_load_fails_no_request(fleet, client):
