@@ -12,7 +12,7 @@ from kvrelay.shared.metrics import LATENCY_BUCKETS
 
 @dataclass(eq=False)
 class Counts(Collector):
-    """All in pages. A hit is counted when a page is read, a miss when a look-up or a read does not find it."""
+    """All in pages. Look-ups count as hits and misses. Reads do not, or every hand-off would pass for a hit."""
 
     memory_hits: int = 0
     backend_hits: int = 0
@@ -25,7 +25,7 @@ class Counts(Collector):
 
     def collect(self) -> Iterator[Metric]:
         for name, help, memory, backend in (
-            ("hits", "Pages read from each tier.", self.memory_hits, self.backend_hits),
+            ("hits", "Pages that look-ups found in each tier.", self.memory_hits, self.backend_hits),
             ("evictions", "Pages evicted from each tier.", self.memory_evictions, self.backend_evictions),
         ):
             family = CounterMetricFamily(f"kvrelay_store_{name}", help, labels=["tier"])
@@ -33,7 +33,7 @@ class Counts(Collector):
             family.add_metric(["backend"], backend)
             yield family
         for name, help, value in (
-            ("misses", "Pages sought and found in neither tier.", self.misses),
+            ("misses", "Pages that look-ups did not find.", self.misses),
             ("damaged_pages", "Damaged or foreign pages that were dropped.", self.damaged),
             ("dropped_writes", "Pages that were not written to the backend.", self.dropped_writes),
             ("backend_failures", "Backend calls that failed or stalled.", self.backend_failures),

@@ -64,7 +64,10 @@ class Store:
         missing = [index for index, key in enumerate(keys) if not self.memory.pages.touch(key)]
         num_stored = await self._count_in_backend([keys[index] for index in missing])
         count = missing[num_stored] if num_stored < len(missing) else len(keys)
-        self._count_misses(0, len(keys) - count)
+        self.counts.memory_hits += count - num_stored
+        self.counts.backend_hits += num_stored
+        self.counts.misses += len(keys) - count
+        self.hit_ratio.observe(count, len(keys))
         return count
 
     async def read(self, keys: Sequence[bytes], page_bytes: int) -> tuple[list[Page], list[bool]]:
@@ -87,11 +90,7 @@ class Store:
                 self.memory.release(page)
             held.clear()
         loaded = set(missing)
-        from_backend = [page.key in loaded for page in pages]
-        self.counts.backend_hits += sum(from_backend)
-        self.counts.memory_hits += len(pages) - sum(from_backend)
-        self._count_misses(len(pages), len(keys) - len(pages))
-        return pages, from_backend
+        return pages, [page.key in loaded for page in pages]
 
     def reserve(self, names: Sequence[Name], page_bytes: int, max_slots: int) -> list[Page]:
         """A held page for each leading name: the stored one, or else a slot to write. Never asks the backend."""
@@ -171,11 +170,6 @@ class Store:
             await asyncio.sleep(0.25)
             self.memory.expire_pins()
             self.holders.expire_reads()
-
-    def _count_misses(self, hits: int, misses: int) -> None:
-        self.counts.misses += misses
-        if hits or misses:
-            self.hit_ratio.observe(hits, hits + misses)
 
     async def _count_in_backend(self, keys: Sequence[bytes]) -> int:
         with contextlib.suppress(TimeoutError, BackendUnavailable):

@@ -111,6 +111,10 @@ class _Session:
                 seq.grammar = await asyncio.to_thread(self._compile_grammar, seq.request)
         except RequestError as error:
             self._outbox([(seq.handle, Output(error=error))])
+        except Exception:  # nothing else would ever end the sequence
+            log.exception("could not prepare a request", request_id=seq.request.request_id)
+            failure = RequestError(Code.INTERNAL, "the worker could not prepare the request's grammar or adapter")
+            self._outbox([(seq.handle, Output(error=failure))])
         else:
             self._worker.submit([seq])
 

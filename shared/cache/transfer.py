@@ -108,7 +108,8 @@ class PageTransfer:
         return [index < committed for index in range(len(entries))]
 
     def count_dropped(self, num_pages: int) -> None:
-        self._written.labels("dropped").inc(num_pages)
+        if self.store.is_wanted:
+            self._written.labels("dropped").inc(num_pages)
 
     def pull(self, keys: list[bytes], pages: list[int]) -> list[str]:
         """Loads the first `len(pages)` of a chain's `keys`. Returns the tier of each leading page that is sound."""
@@ -131,8 +132,8 @@ class PageTransfer:
             # Whatever hurt it may have hurt those after it. They are about to be computed again, so drop them too.
             self.store.drop(keys[len(tiers)], damaged_header, keys[len(tiers) + 1 :])
             self._pulled.labels("damaged").inc()
-        elif len(tiers) < len(pages):
-            self._pulled.labels("missing").inc(len(pages) - len(tiers))
+        elif not tiers:  # after a short batch, the caller asks again
+            self._pulled.labels("missing").inc(len(keys))
         return tiers
 
     def _observe(self, direction: str, num_pages: int, began: float) -> None:

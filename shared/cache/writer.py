@@ -39,11 +39,15 @@ class PageWriter:
         self._pending = threading.Semaphore(0)
         threading.Thread(target=inbox.guarded(self._run), name="page-writer", daemon=True).start()
 
+    @property
+    def has_room(self) -> bool:
+        return self.num_queued < self._max_queued and self._transfer.store_id is not None
+
     def offer(self, nodes: list[Node], *, evicting: bool = False) -> None:
         """Writes those of a chain's pages that the store is not known to have, unless it is down or far behind."""
         store_id = self._transfer.store_id
         if nodes := [node for node in nodes if node.stored_in is None or (store_id and node.stored_in != store_id)]:
-            if store_id and (evicting or self.num_queued < self._max_queued):
+            if store_id and (evicting or self.has_room):
                 self._enqueue(nodes, False, evicting, None, None)
             else:
                 self._transfer.count_dropped(len(nodes))

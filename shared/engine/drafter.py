@@ -21,6 +21,9 @@ class Drafter(Protocol):
     def worthwhile(self, num_running: int) -> bool:
         """Whether to draft at all in a batch of this size."""
 
+    def may_propose(self, seq: Draftable) -> bool:
+        """False if it would propose nothing, now or after any one more token."""
+
     def propose(self, seq: Draftable, limit: int) -> list[int]:
         """At most `limit` tokens that may come next; often none."""
 
@@ -45,12 +48,15 @@ class NgramDrafter:
     def worthwhile(self, num_running: int) -> bool:
         return num_running <= MAX_RUNNING
 
+    def may_propose(self, seq: Draftable) -> bool:
+        history = self._history(seq)
+        text = history.text
+        return len(text) + 1 >= history.resume_at and text.rfind(text[1 - MIN_MATCH :], 0, len(text) - 1) >= 0
+
     def propose(self, seq: Draftable, limit: int) -> list[int]:
-        history = self._histories.setdefault(seq, _History())
-        tokens = seq.token_ids
+        history, tokens = self._history(seq), seq.token_ids
         if limit <= 0 or len(tokens) < history.resume_at:
             return []
-        history.text += "".join(map(chr, tokens[len(history.text) :]))
         start = _after_longest_match(history.text)
         if start is None:
             return []
@@ -60,7 +66,7 @@ class NgramDrafter:
     def observe(self, seq: Draftable, drafted: int, accepted: int) -> None:
         if not drafted:
             return
-        history = self._histories.setdefault(seq, _History())
+        history = self._history(seq)
         if accepted == drafted:
             history.draft_length = min(2 * history.draft_length, MAX_DRAFT)
         else:
@@ -70,6 +76,11 @@ class NgramDrafter:
         else:
             history.resume_at = len(seq.token_ids) + history.pause
             history.pause = min(2 * history.pause + 1, MAX_PAUSE)
+
+    def _history(self, seq: Draftable) -> _History:
+        history = self._histories.setdefault(seq, _History())
+        history.text += "".join(map(chr, seq.token_ids[len(history.text) :]))
+        return history
 
 
 def _after_longest_match(text: str) -> int | None:

@@ -12,6 +12,7 @@ from kvrelay.shared.cache.radix import Node
 from kvrelay.shared.cache.transfer import PageTransfer
 from kvrelay.shared.engine.drafter import Drafter, NgramDrafter
 from kvrelay.shared.engine.metrics import ComputeRate, EngineMetrics, export_gauges
+from kvrelay.shared.engine.plan import NO_ADAPTER, StepPlan
 from kvrelay.shared.engine.scheduler import Limits, Scheduler, Step
 from kvrelay.shared.engine.sequence import Sequence, Sink
 from kvrelay.shared.engine.settings import EngineSettings
@@ -67,9 +68,10 @@ class Engine:
     def turn(self) -> None:
         """Plans and launches step n+1 while step n runs, then collects step n."""
         self.inbox.drain(0 if self._is_busy else _DEADLINE_POLL_SECONDS if self.scheduler.waiting else _IDLE_SECONDS)
-        drafter = self._drafter if self._drafter and self._drafter.worthwhile(len(self.scheduler.running)) else None
-        if self._flight and (drafter or self._flight.has_drafts or self.scheduler.starved):
-            self._land()  # drafting and retracting need the last step's tokens
+        if self._flight and (self._flight.has_drafts or self.scheduler.starved):
+            self._land()  # the next plan depends on how many drafts passed, and a retraction on an idle device
+        if drafter := self._useful_drafter():
+            self._land()  # drafts follow the last step's tokens
         self.last_turn = now = time.monotonic()
         step = self._plan_with_drafts(drafter, now) if drafter else self.scheduler.plan(now)
         self.tiers.poll(len(self.scheduler.running))
@@ -82,6 +84,15 @@ class Engine:
             self._flight = _Flight(step, self._runner.sample(step, hidden), now, has_drafts)
             if not self._runner.is_asynchronous:
                 self._land()
+
+    def measure_rate(self, num_tokens: int) -> None:
+        """Times a step in the empty pool. A worker that only ever hit would not know what a pull is worth."""
+        pages = list(range(self.allocator.pages_for(num_tokens)))
+        plan = StepPlan([0], [0], [num_tokens], [0], [NO_ADAPTER], [0] * num_tokens)
+        plan.page_rows, plan.page_indices, plan.pages = [0] * len(pages), pages, pages
+        began = time.monotonic()
+        self._runner.sample(Step(), self._runner.forward(plan)).result()
+        self.rate.observe(num_tokens, time.monotonic() - began)
 
     def add(self, seq: Sequence) -> None:
         if len(self.scheduler.waiting) >= (limit := self._settings.max_waiting_requests):
@@ -109,7 +120,9 @@ class Engine:
         return count
 
     def page_states(self) -> dict[str, int]:
-        free, cached = self.allocator.num_free, self.allocator.tree.num_evictable
+        """Any thread may call it, so pages may move between the two readings."""
+        free = self.allocator.num_free
+        cached = min(self.allocator.tree.num_evictable, self.allocator.num_pages - free)
         return {"free": free, "cached": cached, "used": self.allocator.num_pages - free - cached}
 
     # What the scheduler tells us.
@@ -142,6 +155,14 @@ class Engine:
     def released(self, seq: Sequence) -> None:
         if self.slots:
             self.slots.give_back(seq)
+        self.tiers.released(seq)
+
+    def _useful_drafter(self) -> Drafter | None:
+        """None if the next step can have no drafts, and so may overlap the one in flight."""
+        drafter, running = self._drafter, self.scheduler.running
+        if drafter and drafter.worthwhile(len(running)):
+            return drafter if any(seq.has_output and drafter.may_propose(seq) for seq in running) else None
+        return None
 
     def _plan_with_drafts(self, drafter: Drafter, now: float) -> Step | None:
         streams = [
@@ -172,8 +193,8 @@ class Engine:
                 if start + count == seq.num_to_compute:
                     self._computed_all(seq)
         self.scheduler.retire(flight.step)
+        self._metrics.generated.inc(num_generated)  # first, so that a scrape after the last token has it
         self._send()
-        self._metrics.generated.inc(num_generated)
         began, self._landed_at = max(flight.launched_at, self._landed_at), time.monotonic()
         if len(plan.token_ids) - plan.num_decodes >= self.allocator.page_size:
             self.rate.observe(len(plan.token_ids), self._landed_at - began)
@@ -181,8 +202,8 @@ class Engine:
     def _take(self, seq: Sequence, sample: "Sample") -> int:
         """Appends a sample's tokens up to the first that ends the sequence, and returns how many those are."""
         if sample.error:
-            if seq.node.depth > (num_shared := seq.sources.cached // seq.page_size if seq.sources else 0):
-                self.allocator.tree.detach(seq.node.path(num_shared)[0])  # its own pages may hold NaN
+            if sample.error.code == Code.INTERNAL and seq.node.depth:
+                self.allocator.tree.detach(seq.node.path()[0])  # any of its pages may hold NaN, whoever computed it
             self._end(seq, Output(error=sample.error))
             return 0
         output = Output(sample.token_ids, sample.logprobs, finish_reason=FinishReason.STOP if sample.ended else None)
@@ -197,7 +218,7 @@ class Engine:
                 break
         if seq.draft_ids and self._drafter:
             self._drafter.observe(seq, len(seq.draft_ids), len(sample.token_ids) - 1)
-            self._metrics.count_drafts(len(seq.draft_ids), len(sample.token_ids) - 1)
+            self._metrics.count_drafts(len(seq.draft_ids), len(output.token_ids) - 1)
         self.scheduler.advance(seq, len(seq.token_ids) - 1)
         if not seq.has_output:
             self._describe_prompt(seq, output)

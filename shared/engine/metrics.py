@@ -1,7 +1,6 @@
 """What a worker's engine counts, and the gauges that are read from it at scrape time."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -62,7 +61,7 @@ class ComputeRate:
         return self._tokens / self._seconds if self._seconds else 0.0
 
     def seconds_per_page(self) -> float:
-        return self._page_size * self._seconds / self._tokens if self._tokens else math.inf
+        return self._page_size * self._seconds / self._tokens if self._tokens else 0.0
 
 
 class _PoolCollector(Collector):

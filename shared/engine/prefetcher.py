@@ -55,17 +55,20 @@ class Prefetcher:
         allocator: PageAllocator,
         inbox: Inbox,
         seconds_per_page: Callable[[], float],
+        may_allocate: Callable[[int], bool],
     ) -> None:
-        """`seconds_per_page` is the measured cost of computing one; infinite until there is a measurement."""
+        """`seconds_per_page` is the measured cost of computing one. `may_allocate` can put off a pull of so many."""
         self._settings = settings
         self._transfer = transfer
         self._allocator = allocator
         self._tree = allocator.tree
         self._inbox = inbox
         self._seconds_per_page = seconds_per_page
+        self._may_allocate = may_allocate
         self._fetches: dict[Sequence, _Fetch] = {}
         self._deferred: dict[_Fetch, int] = {}  # in line for this many pages under the cap
         self._pulls: dict[bytes, _Pull] = {}  # by each key that is on its way
+        self._late: set[_Fetch] = set()  # those that fit, and wait only for a pull
         self._cap = int(allocator.num_pages * settings.prefetch_fraction)
         self._num_held = 0
         self._lookers = ThreadPoolExecutor(2, "page-lookup")
@@ -110,6 +113,8 @@ class Prefetcher:
             fetch.num_late_pulls += 1
             fetch.since = time.monotonic()
             self._pull(fetch, self._tree.match(fetch.keys))
+            if fetch.busy:
+                self._late.add(fetch)
         return False
 
     def remove(self, seq: Sequence) -> None:
@@ -118,16 +123,24 @@ class Prefetcher:
             return
         if fetch.busy:
             self._count_wait(fetch)
+            self._give_up(fetch)
         self._deferred.pop(fetch, None)
         self._num_held -= fetch.num_held
-        for pull in {self._pulls[key] for key in fetch.keys if key in self._pulls} if fetch.busy else ():
-            pull.cancelled = not any(each.seq in self._fetches for each in pull.fetches)
 
     def poll(self) -> None:
-        """Starts the deferred pulls that there is now room for."""
+        """Ends overdue pulls whose pages their own sequences need, and starts deferred ones that now have room."""
+        for fetch in [fetch for fetch in self._late if fetch.seq.ready_at < time.monotonic()]:
+            self._give_up(fetch)
         while self._deferred and self._has_room(self._deferred[fetch := next(iter(self._deferred))]):
             del self._deferred[fetch]
             self._proceed(fetch)
+
+    def _give_up(self, fetch: _Fetch) -> None:
+        """Its pull stops after the batch under way, unless a twin still wants it."""
+        fetch.reachable, fetch.looked_up = 0, True
+        self._late.discard(fetch)
+        for pull in {self._pulls[key] for key in fetch.keys if key in self._pulls}:
+            pull.cancelled = not any(each.reachable for each in pull.fetches)
 
     def _proceed(self, fetch: _Fetch) -> None:
         if fetch.busy:
@@ -151,7 +164,8 @@ class Prefetcher:
 
     def _has_room(self, num_pages: int) -> bool:
         """Whether a pull now would stay under the cap, and evict nothing that was pulled for others."""
-        return self._num_held + num_pages <= min(self._cap, self._allocator.num_available)
+        fits = self._num_held + num_pages <= min(self._cap, self._allocator.num_available)
+        return fits and self._may_allocate(num_pages)
 
     def _policy(self, seq: Sequence) -> str:
         policy = self._settings.prefetch_policy
@@ -166,9 +180,10 @@ class Prefetcher:
                 deadline = 0.0
             case "timeout":
                 deadline = fetch.since + self._settings.prefetch_timeout
-            case "adaptive" if math.isfinite(cost := self._seconds_per_page()):
+            case "adaptive":
                 # `_landed` extends this by what each page saves, so it stays ahead only while loading is the faster.
-                deadline = time.monotonic() + (self._settings.prefetch_slack or 0) + num_pages * cost
+                saved = num_pages * self._seconds_per_page()
+                deadline = time.monotonic() + (self._settings.prefetch_slack or 0) + saved
             case _:
                 deadline = math.inf  # each call to the store is bounded
         fetch.seq.ready_at = deadline
@@ -189,6 +204,7 @@ class Prefetcher:
 
     def _resume(self, fetch: _Fetch) -> None:
         fetch.busy = False
+        self._late.discard(fetch)
         if self._fetches.get(fetch.seq) is fetch:
             self._count_wait(fetch)
             self._proceed(fetch)
@@ -212,15 +228,14 @@ class Prefetcher:
         self._wait(fetch, min(len(keys), self._transfer.batch_pages))
 
     def _load(self, pull: _Pull) -> None:
-        failed = False
-        for start in range(0, len(pull.keys), self._transfer.batch_pages):
-            if failed or pull.cancelled:
-                break
+        """Goes on after a short batch, since a small arena or a slow backend serves only so much at a time."""
+        start, failed = 0, False
+        while start < len(pull.keys) and not (failed or pull.cancelled):
             pages = pull.pages[start : start + self._transfer.batch_pages]
             with on_behalf_of(pull.fetches[0].seq.request):
                 tiers = self._transfer.pull(pull.keys[start:], pages)
             self._inbox.post(partial(self._landed, pull, tiers))
-            failed = len(tiers) < len(pages)
+            start, failed = start + len(tiers), not tiers
         self._inbox.post(partial(self._pulled, pull, failed))
 
     def _landed(self, pull: _Pull, tiers: list[str]) -> None:
@@ -232,7 +247,7 @@ class Prefetcher:
             if pull.node.page != pull.pages[index]:  # it was computed meanwhile
                 self._allocator.free([pull.pages[index]])
         pull.num_landed += len(tiers)
-        saved = len(tiers) * self._seconds_per_page() if tiers else 0.0
+        saved = len(tiers) * self._seconds_per_page()
         for fetch in self._fetches.values():  # they share the store and the device, so all gain by it
             if fetch.busy and self._policy(fetch.seq) == "adaptive" and not fetch.seq.held:
                 fetch.seq.ready_at += saved
@@ -243,8 +258,8 @@ class Prefetcher:
                 del self._pulls[key]
         self._allocator.free(pull.pages[pull.num_landed :])
         self._tree.unlock(pull.node)
-        if failed:
-            owner = pull.fetches[0]
-            owner.reachable, owner.looked_up = pull.node.depth, True
+        depth = pull.node.depth
         for fetch in pull.fetches:
+            if failed and fetch.keys[depth : depth + 1] == [pull.keys[pull.num_landed]]:  # a twin would fare no better
+                fetch.reachable, fetch.looked_up = min(fetch.reachable, depth), True
             self._resume(fetch)

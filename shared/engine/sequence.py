@@ -70,6 +70,7 @@ class Sequence:
         self.pages: list[int] = []
         self.node: Node  # locked; its path is the first `node.depth` of `pages`, and the rest are our own
         self.num_mapped = 0  # leading pages that the device's page table has
+        self.num_offered = 0  # leading pages that write_through has offered to the store
         self.num_computed = 0  # tokens whose KV is written
         self.num_scheduled = 0  # those, and the tokens of steps in flight
         self.draft_ids: list[int] = []

@@ -67,6 +67,8 @@ def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: C
         slots = Slots(followers.lead_slots(rank.adapters) if followers else rank.adapters, registry)
     allocator = PageAllocator(rank.num_pages, settings.page_size)
     engine = Engine(settings, limits, allocator, runner, transfer, registry, slots)
+    sample_tokens = 1024 if device.type == "cuda" else 64  # enough to be bound by arithmetic, as prompts are
+    engine.measure_rate(min(sample_tokens, limits.max_batch_tokens, rank.max_sequence_tokens))
     log.info("engine ready", seconds=time.monotonic() - began)
     return LoadedEngine(
         engine=engine,

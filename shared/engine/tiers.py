@@ -26,7 +26,7 @@ class Tiers:
     ) -> None:
         """`report(seq, is_last)` is called when a hand-off has got further, or as far as it can."""
         self.writer = PageWriter(transfer, allocator, inbox)
-        self.prefetcher = Prefetcher(settings, transfer, allocator, inbox, seconds_per_page)
+        self.prefetcher = Prefetcher(settings, transfer, allocator, inbox, seconds_per_page, self._write_back)
         self._policy = settings.write_policy
         self._transfer = transfer
         self._allocator = allocator
@@ -41,17 +41,25 @@ class Tiers:
         if handoff := seq.handoff:
             handoff.cached_pages = min(seq.node.depth, handoff.cached_pages if seq.sources else len(seq.keys))
             self._hand_off(seq, handoff, seq.node.path(handoff.stored_pages))
-        elif self._policy != "write_back":
-            self.writer.offer(seq.node.path())  # these are being reused; under write_through, this mends gaps
+        elif self._policy == "write_through":
+            self._write_through(seq)  # mends gaps in its cached prefix
+        elif self._policy == "write_through_selective":
+            self.writer.offer(seq.node.path())  # these are being reused
 
     def published(self, seq: Sequence, nodes: list[Node]) -> None:
         if handoff := seq.handoff:
-            self._hand_off(seq, handoff, [node for node in nodes if node.depth > handoff.stored_pages])
+            self._hand_off(seq, handoff, nodes)  # even those that the store had: it may have lost or dropped them
         elif self._policy == "write_through":
-            self.writer.offer(nodes)
+            self._write_through(seq)
+
+    def released(self, seq: Sequence) -> None:
+        if self._policy == "write_through" and not seq.handoff:
+            self.writer.offer(seq.node.path(seq.num_offered))
+            seq.num_offered = 0
 
     def retracted(self, seq: Sequence) -> None:
-        self.writer.offer(seq.node.path())  # whatever the policy: they are about to be evicted, and will be wanted
+        if self._policy != "write_through":
+            self.writer.offer(seq.node.path())  # they are about to be evicted, and will be wanted
         self.prefetcher.add(seq)
 
     def poll(self, num_running: int) -> None:
@@ -64,6 +72,12 @@ class Tiers:
             for node in list(self._allocator.tree.coldest()):
                 if not node.children:
                     self.writer.offer(node.path(), evicting=True)
+
+    def _write_through(self, seq: Sequence) -> None:
+        """While the store is down or behind, the pages wait: the sequence keeps them until it is released anyway."""
+        if self.writer.has_room:
+            self.writer.offer(seq.node.path(seq.num_offered))
+            seq.num_offered = seq.node.depth
 
     def _write_back(self, num_pages: int) -> bool:
         """Under write_back, writes the pages that allocating `num_pages` would evict. True if none is left to write."""

@@ -1,10 +1,12 @@
 """One Prefill call: puts a prompt's pages in the store, and reports how far that has got."""
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator
 
 from kvrelay.shared.cache.keys import reusable_pages
+from kvrelay.shared.cache.store_link import CALL_SECONDS
 from kvrelay.shared.engine.sequence import Handoff
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Prompt, Request, SamplingParams
@@ -13,6 +15,8 @@ from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.worker import Worker
 
 log = Logger(__name__)
+
+_LOOKUP_SECONDS = CALL_SECONDS + 0.3
 
 
 async def prefill(
@@ -29,7 +33,9 @@ async def prefill(
     outbox = Outbox()
     span = Span("prefill", traceparent)
     seq = worker.sequence(span.adopt(Request(request_id, prompt, SamplingParams(max_tokens=0), priority)), outbox)
-    found = (await asyncio.to_thread(store.exists, seq.keys)).count
+    found = 0
+    with contextlib.suppress(TimeoutError):  # behind a slow backend, a burst of look-ups queues for the threads
+        found = (await asyncio.wait_for(asyncio.to_thread(store.exists, seq.keys), _LOOKUP_SECONDS)).count
     # What the store has may be in its arena alone, which a reader on another store cannot see.
     seq.handoff = handoff = Handoff(durable, found, cached_pages=found, stored_pages=0 if durable else found)
     is_over = handoff.stored_pages == num_pages or not store.available

@@ -2,7 +2,10 @@
 
 import contextlib
 import signal
+import socket
 import subprocess
+import threading
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -82,6 +85,40 @@ class RedisServer:
         authority.cert_pem.write_to_path(ca)
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pair)
         return ["--tls-cert-file", pair, "--tls-key-file", pair, "--tls-ca-cert-file", ca, "--tls-auth-clients", "no"]
+
+
+class DistantRedis:
+    """A way to a local server on which whatever is sent arrives `delay` seconds later."""
+
+    def __init__(self, server):
+        self.delay = 0.0
+        self._server_port = server.port
+        self._listener = socket.create_server(("127.0.0.1", free_port()))
+        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+
+    def __enter__(self):
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                far = socket.create_connection(("127.0.0.1", self._server_port))
+                for ends in ((near, far, True), (far, near, False)):
+                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
+
+    def _relay(self, source, target, is_delayed):
+        with source, contextlib.suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 22):
+                time.sleep(self.delay if is_delayed else 0)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
 
 
 @contextlib.contextmanager

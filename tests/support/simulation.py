@@ -54,6 +54,7 @@ class Device:
         self.pool = [[0] * PAGE for _ in range(num_pages)]
         self.plans = []
         self.poisoned = set()  # pages whose values are not finite
+        self.errors = {}  # what these sequences get in place of a token
         self._table, self._last = {}, {}
 
     def bind(self, seq):
@@ -86,7 +87,7 @@ class Device:
                 while len(drawn) <= len(drafts[seq]) and drawn[-1] == drafts[seq][len(drawn) - 1]:
                     drawn.append(_draw(history[: first + len(drawn)]))
                 self._last[row] = drawn[-1]
-                samples[seq] = SimpleNamespace(token_ids=drawn, logprobs=None, error=None, ended=False)
+                samples[seq] = SimpleNamespace(token_ids=drawn, logprobs=None, error=self.errors.get(seq), ended=False)
         return samples
 
     def save(self, pages, buffers, slots):
@@ -105,9 +106,11 @@ class Store:
 
     def __init__(self):
         self.pages = {}
-        self.available = True
+        self.available = self.is_wanted = True
         self.info = SimpleNamespace(store_id="store")
         self.max_pages = None
+        self.lease_pages = None  # the most that one call serves
+        self.num_reads = 0
         self.reads, self.writes = threading.Event(), threading.Event()
         self.reads.set()
         self.writes.set()
@@ -117,15 +120,17 @@ class Store:
 
     @contextlib.contextmanager
     def read(self, keys, page_bytes):
+        self.num_reads += 1
         self.reads.wait(60)
-        found = itertools.takewhile(bool, map(self.pages.get, keys))
+        found = itertools.takewhile(bool, map(self.pages.get, keys[: self.lease_pages]))
         yield [SimpleNamespace(data=memoryview(page), tier="memory", epoch=None, offset=None) for page in found]
 
     @contextlib.contextmanager
     def write(self, entries, page_bytes, durable=False):
         self.writes.wait(60)
         room = None if self.max_pages is None else max(0, self.max_pages - len(self.pages))
-        buffers = [None if entry.key in self.pages else memoryview(bytearray(page_bytes)) for entry in entries[:room]]
+        entries = entries[:room][: self.lease_pages]
+        buffers = [None if entry.key in self.pages else memoryview(bytearray(page_bytes)) for entry in entries]
 
         def commit(count):
             for entry, buffer in zip(entries[:count], buffers, strict=False):
@@ -168,7 +173,7 @@ class Simulation:
         )
         seq.held, seq.cacheable = held, cacheable
         if handoff:
-            found = self.store.exists(seq.keys[:-1]).count
+            found = self.store.exists(seq.keys[:-1]).count  # a call that finds all never reaches the engine
             seq.handoff = Handoff(False, found, found, found)
         self._seqs.append(seq)
         self.outputs[seq] = []

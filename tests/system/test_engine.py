@@ -1,11 +1,13 @@
 """The engine's features through real processes, against transformers."""
 
+import dataclasses
 import shutil
 
 import pytest
 
 from kvrelay import Client
 from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.request import TokenSources
 from tests.support.models import FAMILIES, reference_greedy, reference_logprobs, tiny_model
 from tests.support.prompts import at_once, greedy, random_prompt
 from tests.support.stack import PAGE_SIZE, Stack
@@ -13,13 +15,15 @@ from tests.support.stack import PAGE_SIZE, Stack
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_equals_transformers_cold_and_from_the_store(tmp_path, family):
-    model, long = tiny_model(family), random_prompt(0, 601)
+    model, long = tiny_model(family), random_prompt(0, 497)
     # The pool holds one long prompt, so the second pushes the first out of it.
-    args = ["--kv-cache-tokens", 640, "--prefetch-policy", "wait_complete"]
-    with Stack(model, tmp_path, worker_args=args) as stack, Client(stack.door.address) as client:
-        cold, other, warm = (greedy(client, prompt, 20) for prompt in (long, random_prompt(1, 620), long))
+    with (
+        Stack(model, tmp_path, prefill=0, worker_args=["--kv-cache-tokens", 560]) as stack,
+        Client(stack.door.address) as client,
+    ):
+        cold, other, warm = (greedy(client, prompt, 20) for prompt in (long, random_prompt(1, 540), long))
     assert cold.token_ids == warm.token_ids == reference_greedy(model, long, 20)
-    assert (cold.usage.sources.handoff, other.usage.cached_tokens, warm.usage.sources.memory) == (592, 0, 592)
+    assert (cold.usage.cached_tokens, other.usage.cached_tokens, warm.usage.sources.memory) == (0, 0, 496)
 
 
 @pytest.fixture(scope="module")
@@ -84,8 +88,30 @@ def test_twins_compute_their_prompt_once_and_one_may_finish_early(stack):
     assert computed() - before == 1500 + 1500 % PAGE_SIZE
 
 
+def test_a_scrape_just_after_a_burst_agrees_with_the_answers(stack):
+    [decode], sources = stack.decodes, [field.name for field in dataclasses.fields(TokenSources)]
+
+    def counters():
+        prompt_tokens = [decode.metric("kvrelay_prompt_tokens_total", source=source) for source in sources]
+        store_hits = stack.store.metric("kvrelay_store_hits_total")
+        return [*prompt_tokens, decode.metric("kvrelay_generation_tokens_total"), store_hits]
+
+    prompts = [random_prompt(780 + index, length) for index, length in enumerate([5, 70, 600, 900])]
+    with Client(stack.door.address) as client:
+        for is_warm in (False, True):
+            stack.assert_clean()
+            before = counters()
+            usages = [answer.usage for answer in at_once(lambda prompt: greedy(client, prompt), prompts)]
+            assert decode.metric("kvrelay_num_requests_running") == decode.metric("kvrelay_num_requests_waiting") == 0
+            *prompt_tokens, generated, store_hits = (now - then for now, then in zip(counters(), before, strict=True))
+            assert prompt_tokens == [sum(getattr(usage.sources, source) for usage in usages) for source in sources]
+            assert generated == 8 * len(prompts)
+            assert [usage.cached_tokens for usage in usages] == ([0, 64, 592, 896] if is_warm else [0] * 4)
+            assert is_warm or store_hits == 0  # though two of them were handed over
+
+
 def test_fp8_pages_are_half_of_float16s_and_come_back_from_the_store(tmp_path):
-    prompt, args = random_prompt(0, 601), ["--kv-cache-dtype", "fp8", "--prefetch-policy", "wait_complete"]
+    prompt, args = random_prompt(0, 601), ["--kv-cache-dtype", "fp8"]
     with Stack(tiny_model(), tmp_path, worker_args=args) as stack, Client(stack.door.address) as client:
         answer = greedy(client, prompt, 20, logprobs=0)
         pulled = stack.decodes[0].metric("kvrelay_transfer_bytes_total", direction="pull")

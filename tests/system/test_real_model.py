@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+import uuid
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 from kvrelay import Client
 from kvrelay.shared.engine.settings import EngineSettings
@@ -17,18 +19,31 @@ from tests.support.stack import Stack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE = EngineSettings.page_size
-LENGTHS = [1, PAGE - 1, PAGE, PAGE + 1, 2000]
+LONG = 2000
+LENGTHS = [1, PAGE - 1, PAGE, PAGE + 1, LONG]
 OUTPUT = 5
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
 
 
 @pytest.fixture(scope="module")
-def cases():
-    """(prompt, transformers' tokens) by length. No two share a page."""
-    from tokenizers import Tokenizer
+def folder():
+    return resolve_model(MODEL, None, weights=True)
 
-    folder = resolve_model(MODEL, None, weights=True)
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(" ".join(TEXT.split()) * 2).ids
+
+@pytest.fixture(scope="module")
+def tokenizer(folder):
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def story(folder, tokenizer):
+    return reference_greedy(folder, tokenizer.encode("Once upon a time").ids, 16)
+
+
+@pytest.fixture(scope="module")
+def cases(folder, tokenizer):
+    """(prompt, transformers' tokens) by length. No two share a page."""
+    tokens = tokenizer.encode(" ".join(TEXT.split()) * 2).ids
     prompts = [tokens[7 * index :][:length] for index, length in enumerate(LENGTHS)]
     return {len(prompt): (prompt, reference_greedy(folder, prompt, OUTPUT)) for prompt in prompts}
 
@@ -46,27 +61,40 @@ def real_stack(request, tmp_path_factory, cases):
 
 
 def test_greedy_tokens_equal_transformers_alone_and_sixteen_at_once(real_stack, cases):
-    [prefill], [decode] = real_stack.prefills, real_stack.decodes
+    """The long prompt is slow to compute, so it is cold once a backend: alone with files, in the batch with Redis."""
+    workers = [*real_stack.prefills, *real_stack.decodes]
 
     def computed():
-        return [worker.metric("kvrelay_prompt_tokens_total", source="computed") for worker in (prefill, decode)]
+        return [worker.metric("kvrelay_prompt_tokens_total", source="computed") for worker in workers]
 
+    def ask(length):
+        prompt, expected = cases[length]
+        answer = greedy(client, prompt, OUTPUT, cache_salt="" if length == LONG else uuid.uuid4().hex)
+        assert answer.token_ids == expected, length
+        return answer.usage
+
+    def alone():
+        return [ask(length) for length in LENGTHS]
+
+    def together():
+        return at_once(ask, (LENGTHS * 4)[:16])
+
+    first, second = (alone, together) if real_stack.backend.startswith("file") else (together, alone)
     with Client(real_stack.door.address) as client:
-        for length, (prompt, expected) in cases.items():
-            before = computed()
-            answer = greedy(client, prompt, OUTPUT)
-            assert (answer.token_ids, answer.usage.cached_tokens) == (expected, 0), length
-        assert [after - earlier for after, earlier in zip(computed(), before, strict=True)] == [1984, 16]
-        assert answer.usage.sources.handoff == 1984
-
-        batch = [cases[length] for length in (LENGTHS * 4)[:16]]
-        answers = at_once(lambda case: greedy(client, case[0], OUTPUT), batch)
-        assert [answer.token_ids for answer in answers] == [expected for _, expected in batch]
-        assert answers[4].usage.cached_tokens == 1984
+        before = computed()
+        cold = first()
+        by_prefill, by_decode = (after - earlier for after, earlier in zip(computed(), before, strict=True))
+        warm = second()
+    long_pages = LONG // PAGE * PAGE
+    assert by_prefill == long_pages
+    assert by_decode == sum(usage.prompt_tokens - long_pages * (usage.prompt_tokens == LONG) for usage in cold)
+    assert any((usage.sources.handoff, usage.cached_tokens) == (long_pages, 0) for usage in cold)
+    assert {usage.cached_tokens for usage in cold + warm if usage.prompt_tokens != LONG} == {0}
+    assert {usage.cached_tokens for usage in warm if usage.prompt_tokens == LONG} == {long_pages}
     real_stack.assert_clean()
 
 
-def test_grpcurl_generates_by_reflection(real_stack):
+def test_grpcurl_generates_by_reflection(real_stack, tokenizer, story):
     request = '{"prompt": "Once upon a time", "sampling": {"max_tokens": 16, "temperature": 0}}'
     command = [require_program("grpcurl"), "-plaintext", "-d", request, real_stack.door.address]
     printed = subprocess.run(
@@ -74,5 +102,5 @@ def test_grpcurl_generates_by_reflection(real_stack):
     )
     messages = json.loads("[" + printed.stdout.replace("}\n{", "},{") + "]")
     # Releases of grpcurl differ in how they spell field names.
-    assert sum(len(message.get("token_ids") or message["tokenIds"]) for message in messages) == 16
-    assert "".join(message.get("text", "") for message in messages).startswith(", there was")
+    assert [token for message in messages for token in message.get("token_ids") or message["tokenIds"]] == story
+    assert "".join(message.get("text", "") for message in messages) == tokenizer.decode(story)

@@ -64,7 +64,10 @@ def test_stats_and_metrics_agree_with_what_happened(tmp_path):
         client, entries = store.client(attach_arena=False), chain("a", 10)
         put(client, entries[:4])
         tiers(client, entries[:4])
+        assert store.metric("kvrelay_cache_hit_ratio") == 0  # that was a hand-off, which no look-up precedes
+        client.exists(keys_of(entries[:4]))
         store.flush("memory")
+        client.exists(keys_of(entries))
         tiers(client, entries)
         assert store.stub.PinPages(pb.PinPagesRequest(keys=keys_of(entries), seconds=1.5)).count == 4
         stats = store.stats()

@@ -83,6 +83,16 @@ async def test_overflow_drops_the_rest_of_a_chain_and_counts_it(store):
     assert all(await backed(store, entries))
 
 
+async def test_draining_ends_at_its_deadline_and_otherwise_when_all_is_written(store):
+    gate = Gate(store.breaker.backend, "set")
+    put(store, entries := chain("a", 4))
+    await store.write_behind.drain(0.05)
+    assert len(store.write_behind) == 4
+    gate.open.set()
+    await store.write_behind.drain(60)
+    assert all(store.breaker.backend.exists(keys_of(entries)))
+
+
 async def test_a_slot_reused_during_its_backup_is_neither_spared_nor_written(store):
     victims, gate = chain("victims", 4), Gate(store.memory.arena, "copy_out")
     put(store, victims)
@@ -130,7 +140,7 @@ async def test_a_chain_longer_than_the_arena_streams_through_it(store):
 
 async def test_a_miss_evicts_nothing(store):
     put(store, chain("a", ARENA_PAGES))
-    assert (await read(store, chain("absent", 8)), store.counts.memory_evictions, store.counts.misses) == (0, 0, 8)
+    assert (await read(store, chain("absent", 8)), store.counts.memory_evictions) == (0, 0)
 
 
 async def test_pages_after_a_damaged_one_are_written_afresh(store, tmp_path):

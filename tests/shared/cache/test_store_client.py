@@ -6,11 +6,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
 from kvrelay.shared.cache.arena_map import HAS_MEMFD
 from kvrelay.shared.cache.store_client import StoreClient
+from kvrelay.shared.cache.store_frames import FRAME_BYTES
 from kvrelay.shared.rpc.channel import Dialer
 from tests.support.programs import free_port, wait_until
 from tests.support.store import PAGE, chain, content, keys_of, put, running_store, tiers
@@ -52,6 +54,22 @@ def test_pages_come_back_from_either_tier_by_either_path(store, client, pages):
 def test_page_sizes(client, pages, size):
     assert put(client, pages[:1], size) == 1
     assert tiers(client, pages, size) == ["memory"]
+
+
+def test_a_read_cut_half_way_gives_its_whole_pages(store, pages, monkeypatch):
+    client, size = store.client(attach_arena=False), 2 * FRAME_BYTES
+    put(client, pages[:3], size)
+    assert len(tiers(client, pages, size)) == 3
+    batch_get = client._link.stub.BatchGet
+
+    def cut(request, **options):
+        frames = batch_get(request, **options)
+        yield from islice(frames, 3)
+        frames.cancel()
+        yield from frames
+
+    monkeypatch.setattr(client._link.stub, "BatchGet", cut)
+    assert len(tiers(client, pages, size)) == 1
 
 
 def test_only_committed_pages_are_visible(store, client, pages):

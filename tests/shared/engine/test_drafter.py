@@ -23,6 +23,17 @@ def test_proposals_match_a_plain_search_as_the_sequence_grows():
     assert drafter.propose(seq, 0) == []
 
 
+def test_it_knows_one_token_ahead_when_it_will_have_nothing():
+    rng, drafter, seq, refusals = random.Random(0), NgramDrafter(), Seq([0]), 0
+    for _ in range(300):
+        may_propose = drafter.may_propose(seq)
+        now = drafter.propose(seq, 3)
+        seq.token_ids.append(rng.randrange(8))
+        assert may_propose or not (now or drafter.propose(seq, 3))
+        refusals += not may_propose
+    assert 0 < refusals < 300
+
+
 def test_drafts_lengthen_while_accepted_and_become_rare_while_rejected():
     drafter, seq = NgramDrafter(), Seq([1] * 10)
 

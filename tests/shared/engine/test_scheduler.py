@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from kvrelay.shared.errors import Code
+from kvrelay.shared.engine.plan import LAST_SAMPLED
+from kvrelay.shared.errors import Code, RequestError
 from tests.support.simulation import PAGE, Simulation, expected_output, prompt
 
 
@@ -22,15 +23,20 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed):
         prefetch_fraction=rng.choice([0, 0.3, 1]),
         speculative=rng.choice(["off", "ngram"]),
     )
+    sim.store.lease_pages = rng.choice([None, 1, 2])
     capacity = num_pages * PAGE
     documents = [[rng.randrange(3) for _ in range(capacity)] for _ in range(3)]
-    expected, aborted = {}, set()
+    expected, aborted, held, handoffs = {}, set(), [], []
     for _ in range(30):
         tokens = rng.choice(documents)[: rng.randrange(1, capacity * 2 // 3)] + [rng.randrange(3)] * rng.randrange(2)
         max_tokens, stop = rng.randint(1, capacity - len(tokens)), rng.choice([(), (), (0,)])
         if rng.random() < 0.15 and len(tokens) >= PAGE:
-            sim.add(tokens[: len(tokens) // PAGE * PAGE], handoff=True)
-        seq = sim.add(tokens, max_tokens, priority=rng.randrange(3), stop=stop, cacheable=rng.random() < 0.9)
+            handoffs.append(sim.add(tokens[: len(tokens) // PAGE * PAGE], handoff=True))
+        options = {"priority": rng.randrange(3), "cacheable": rng.random() < 0.9, "held": rng.random() < 0.2}
+        seq = sim.add(tokens, max_tokens, stop=stop, **options)
+        held = [each for each in (*held, seq) if each.held]
+        for each in held:  # what a prefill worker reports need not be there
+            sim.engine.tiers.prefetcher.hint(each, rng.randint(0, len(each.keys)), 0, rng.random() < 0.4)
         expected[seq] = expected_output(tokens, max_tokens, stop)
         for _ in range(rng.choice([0, 0, 1, 6])):
             if not seq.ended:
@@ -40,7 +46,13 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed):
             aborted.add(victim)
         if rng.random() < 0.2 and sim.store.pages:
             sim.store.pages.pop(rng.choice(list(sim.store.pages)), None)
+        if rng.random() < 0.2 and sim.store.pages:
+            rng.choice(list(sim.store.pages.values()))[256] ^= 1
+        sim.store.available = rng.random() < 0.9
+    for seq in held:
+        sim.engine.tiers.prefetcher.hint(seq, 0, 0, True)
     sim.settle()
+    assert all(seq in sim.finished for seq in handoffs)
     for seq, tokens in expected.items():
         assert sim.tokens(seq) == (tokens[: len(sim.tokens(seq))] if seq in aborted else tokens)
         assert sim.finished.count(seq) == (seq not in aborted)
@@ -118,6 +130,18 @@ def test_the_youngest_is_retracted_and_resumes_from_the_store():
     assert sum(len(plan.token_ids) for plan in sim.device.plans) <= 2 * 63 + PAGE
 
 
+@pytest.mark.parametrize(("code", "kept"), [(Code.INTERNAL, 0), (Code.INVALID_ARGUMENT, 20)], ids=["nan", "grammar"])
+def test_a_prefix_that_led_to_nan_is_not_used_again(code, kept):
+    sim = Simulation()
+    sim.store.available = False
+    sim.generate(prompt(0, 21))
+    sim.device.errors[failed := sim.add(prompt(0, 21))] = RequestError(code, "")
+    sim.settle()
+    assert sim.outputs[failed][0].error.code == code
+    assert sim.generate(prompt(0, 21)).sources.device == kept
+    sim.assert_conserved()
+
+
 def test_a_full_queue_refuses():
     sim = Simulation(max_waiting_requests=2)
     seqs = [sim.add(prompt(name, 3)) for name in range(3)]
@@ -137,3 +161,20 @@ def test_drafts_save_steps_and_rejected_ones_never_reach_the_cache():
     assert accepted > 0 and sim.metric("kvrelay_draft_tokens_total", result="rejected") > 0
     assert len(sim.device.plans) == 300 - accepted
     assert sim.generate(seq.token_ids, 20).sources.device == 356
+
+
+@pytest.mark.parametrize(("tokens", "overlaps"), [(prompt(0, 30), True), ([0, 0, 1, 1, 2, 2, 0, 2, 1, 0], False)])
+def test_steps_overlap_while_no_draft_is_possible(tokens, overlaps):
+    sim = Simulation(speculative="ngram")
+    sim.generate(tokens, 4)
+    assert (LAST_SAMPLED in sim.device.plans[2].token_ids) == overlaps
+
+
+@pytest.mark.parametrize(("alone", "chunks"), [(True, [3332, 668]), (False, [4000])])
+def test_a_hand_off_ends_with_a_short_chunk_unless_others_wait(alone, chunks):
+    sim = Simulation(1100, batch=4096)
+    sim.add(prompt(0, 4000), handoff=True)
+    if not alone:
+        sim.add(prompt(1, 8), handoff=True)
+    sim.settle()
+    assert [plan.counts[0] for plan in sim.device.plans] == chunks

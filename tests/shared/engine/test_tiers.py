@@ -36,6 +36,13 @@ def test_write_back_waits_for_eviction_and_loses_nothing():
     assert sim.generate(DOCUMENT).sources.cached == 40
 
 
+def test_write_back_also_saves_the_pages_that_a_pull_evicts(warm_store):
+    sim = Simulation(num_pages=24, store=warm_store, write_policy="write_back")
+    sim.generate(prompt(1, 90))
+    assert sim.generate(DOCUMENT).sources.memory == 40
+    assert sim.generate(prompt(1, 90)).sources.cached == 88
+
+
 def test_write_back_is_flushed_when_the_worker_stops():
     sim = Simulation(write_policy="write_back")
     sim.generate(DOCUMENT)
@@ -62,6 +69,40 @@ def test_a_hand_off_writes_pages_that_the_device_has_and_the_store_lost():
     assert (seq.handoff.cached_pages, len(sim.store.pages), len(sim.device.plans)) == (10, 10, steps)
 
 
+@pytest.mark.parametrize("fault", ["lost", "damaged"])
+def test_a_hand_off_replaces_the_pages_that_it_found_and_could_not_pull(warm_store, fault):
+    sim, longer = Simulation(store=warm_store), prompt(0, 12 * PAGE)
+    warm_store.reads.clear()
+    seq = sim.add(longer, handoff=True)
+    if fault == "lost":
+        del warm_store.pages[seq.keys[4]]
+    else:
+        warm_store.pages[seq.keys[4]][256] ^= 1
+    warm_store.reads.set()
+    sim.settle()
+    assert (seq.handoff.cached_pages, seq.handoff.stored_pages) == (4, 12)
+    assert Simulation(store=warm_store).generate([*longer, 1]).sources.memory == 12 * PAGE
+
+
+def test_writes_and_pulls_go_on_after_a_short_lease():
+    first = Simulation()
+    first.store.lease_pages = 1
+    first.generate(DOCUMENT)
+    second = Simulation(store=first.store)
+    assert second.generate(DOCUMENT).sources.memory == 40
+    written = [first.metric("kvrelay_pages_written_total", result=result) for result in ("stored", "dropped")]
+    pulled = [second.metric("kvrelay_pages_pulled_total", result=result) for result in ("memory", "missing")]
+    assert written == pulled == [10, 0]
+
+
+@pytest.mark.parametrize(("is_wanted", "dropped"), [(True, 10), (False, 0)], ids=["down", "none"])
+def test_pages_count_as_dropped_only_if_there_should_be_a_store(is_wanted, dropped):
+    sim = Simulation()
+    sim.store.available, sim.store.is_wanted = False, is_wanted
+    sim.generate(DOCUMENT)
+    assert sim.metric("kvrelay_pages_written_total", result="dropped") == dropped
+
+
 def test_a_partial_write_is_acknowledged_as_its_prefix():
     sim = Simulation()
     sim.store.max_pages = 4
@@ -76,11 +117,23 @@ def test_a_stalled_store_holds_its_pages_locked_but_never_a_step():
     sim.store.writes.clear()
     seq = sim.add(DOCUMENT, 80)
     sim.run_until(lambda: seq.ended)
-    assert sim.engine.page_states()["used"] >= 16
+    assert sim.engine.page_states()["used"] == 16
     assert sim.metric("kvrelay_pages_written_total", result="dropped") == 30 - 16
     sim.store.writes.set()
     sim.settle()
     assert len(sim.store.pages) == 16
+
+
+def test_a_store_that_catches_up_before_the_request_ends_loses_no_page():
+    sim = Simulation(num_pages=32)
+    sim.store.writes.clear()
+    seq = sim.add(DOCUMENT, 80)
+    sim.run_until(lambda: len(seq.token_ids) > 25 * PAGE)
+    sim.store.writes.set()
+    while sim.engine.tiers.writer.num_queued:
+        sim.engine.inbox.drain(0.01)
+    sim.settle()
+    assert (len(sim.store.pages), sim.metric("kvrelay_pages_written_total", result="dropped")) == (30, 0)
 
 
 def test_a_page_that_is_not_finite_is_not_stored_and_harms_no_other():
@@ -109,7 +162,7 @@ def test_pages_lost_between_prefill_and_pull_are_a_counted_miss(warm_store):
     sim.settle()
     assert sim.tokens(seq) == expected_output(DOCUMENT, 5)
     assert seq.sources == TokenSources(handoff=16, computed=25)
-    assert sim.metric("kvrelay_pages_pulled_total", result="missing") > 0
+    assert sim.metric("kvrelay_pages_pulled_total", result="missing") == 6
 
 
 @pytest.mark.parametrize(
@@ -139,7 +192,7 @@ def test_the_threshold_decides_what_is_worth_pulling(warm_store, threshold, pull
 @pytest.mark.parametrize("policy", ["best_effort", "timeout", "adaptive"])
 def test_these_policies_stop_waiting_for_a_stalled_store(warm_store, policy):
     sim = Simulation(store=warm_store, prefetch_policy=policy, prefetch_timeout=0.05, prefetch_slack=0.05)
-    sim.generate(prompt(1, 30))  # measures the compute rate
+    sim.engine.rate.observe(PAGE, 0.001)
     warm_store.reads.clear()
     seq = sim.add(DOCUMENT, 3)
     sim.run_until(lambda: seq.ended)
@@ -149,12 +202,34 @@ def test_these_policies_stop_waiting_for_a_stalled_store(warm_store, policy):
     sim.assert_conserved()
 
 
-@pytest.mark.parametrize("policy", ["wait_complete", "timeout", "adaptive"])
-def test_these_policies_wait_for_a_store_that_is_worth_it(warm_store, policy):
-    sim = Simulation(store=warm_store, prefetch_policy=policy, prefetch_timeout=60, prefetch_slack=0.2)
-    sim.engine.rate.observe(PAGE, 60.0)  # computing is slower still
+def test_a_request_that_stops_waiting_gets_back_the_pages_that_its_pull_holds(warm_store):
+    sim = Simulation(num_pages=12, store=warm_store, prefetch_policy="timeout", prefetch_timeout=0.05)
     warm_store.reads.clear()
-    seq = sim.add(DOCUMENT)
+    seq = sim.add(DOCUMENT, 3, held=True)
+    sim.engine.tiers.prefetcher.hint(seq, 10, 0, True)
+    sim.run_until(lambda: warm_store.num_reads and sim.engine.last_turn > seq.ready_at)
+    warm_store.reads.set()
+    sim.settle()
+    assert (warm_store.num_reads, sim.tokens(seq)) == (1, expected_output(DOCUMENT, 3))
+    assert seq.sources.handoff == 3 * PAGE  # the batch that was under way
+
+
+@pytest.mark.parametrize(
+    ("settings", "seconds_per_page"),
+    [
+        ({"prefetch_policy": "wait_complete", "prefetch_timeout": 0, "prefetch_slack": 0}, 0),
+        ({"prefetch_policy": "timeout", "prefetch_timeout": 60, "prefetch_slack": 0}, 0),
+        ({"prefetch_policy": "adaptive", "prefetch_timeout": 0, "prefetch_slack": 60}, 0),
+        ({"prefetch_policy": "adaptive", "prefetch_timeout": 0, "prefetch_slack": 0}, 60),
+    ],
+    ids=["wait_complete", "a long timeout", "a long slack", "slow computing"],
+)
+def test_these_settings_wait_for_a_slow_store(warm_store, settings, seconds_per_page):
+    sim = Simulation(store=warm_store, **settings)
+    sim.engine.rate.observe(PAGE, seconds_per_page)
+    warm_store.reads.clear()
+    seq = sim.add(DOCUMENT, held=True)  # so that no look-up has to fit in the slack
+    sim.engine.tiers.prefetcher.hint(seq, 10, 10, True)
     sim.run_until(lambda: sim.engine.last_turn > seq.arrival + 0.3)
     warm_store.reads.set()
     sim.settle()
@@ -177,6 +252,15 @@ def test_pulls_start_in_the_queue_under_the_cap_and_the_rest_follow(fraction, pu
     assert sim.metric("kvrelay_pages_pulled_total", result="memory") == pulled_early
     sim.settle()
     assert [seq.sources.memory for seq in seqs] == [40] * 3
+
+
+def test_twins_share_a_failed_pull_too():
+    sim = Simulation()
+    seqs = [sim.add(DOCUMENT, held=True) for _ in range(4)]
+    for seq in seqs:
+        sim.engine.tiers.prefetcher.hint(seq, 10, 0, True)
+    sim.settle()
+    assert sim.store.num_reads == 1
 
 
 def test_twins_pull_once(warm_store):

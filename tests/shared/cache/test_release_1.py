@@ -1,0 +1,84 @@
+"""`release_1/` holds a very small model, and the folder that the first release's file backend filled from PROMPT.
+
+Users have such folders, so these files must never be made anew: a release that fails here loses their caches.
+"""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from prometheus_client import CollectorRegistry
+
+from kvrelay.services.cache_store.backends import BackendUrl
+from kvrelay.services.cache_store.backends.base import ENVELOPE
+from kvrelay.services.tokenizer.auth import tenant_salt
+from kvrelay.shared.engine.sequence import Sequence
+from kvrelay.shared.engine.settings import WorkerSettings
+from kvrelay.shared.engine.startup import load_engine
+from kvrelay.shared.request import Prompt, Request, SamplingParams, TokenSources
+from kvrelay.shared.rpc.channel import Dialer
+from tests.support.models import reference_logprobs
+from tests.support.programs import wait_until
+from tests.support.redis import RedisServer
+from tests.support.store import running_store
+
+STORED = Path(__file__).parent / "release_1"
+PROMPT = [3, 1, 4, 15, 9, 2, 6, 5, 8]
+
+
+def page_files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*.page")}
+
+
+def first_output(store, kv_cache_dtype):
+    settings = WorkerSettings(
+        model=str(STORED / "model"),
+        store=store.address,
+        device="cpu",
+        page_size=4,
+        kv_cache_tokens=64,
+        kv_cache_dtype=kv_cache_dtype,
+        prefetch_policy="wait_complete",
+    )
+    with torch.enable_grad():  # an engine turns it off for its thread
+        loaded, outputs = load_engine(settings, "decode", Dialer(), CollectorRegistry()), []
+        wait_until(lambda: loaded.store.available, "the store")
+        request = Request("r", Prompt(PROMPT, tenant_salt("", "")), SamplingParams(max_tokens=1, logprobs=16))
+        loaded.engine.add(Sequence(request, loaded.key_space, 4, outputs.extend))
+        while not outputs or loaded.engine.tiers.writer.num_queued:
+            loaded.engine.turn()
+    loaded.store.close()
+    return outputs[0][1]
+
+
+def test_its_pages_hit_and_mean_what_they_meant(tmp_path):
+    shutil.copytree(STORED / "pages", tmp_path / "pages")
+    expected = reference_logprobs(STORED / "model", PROMPT)[-1].tolist()
+    with running_store(tmp_path) as store:
+        for kv_cache_dtype, tolerance in (("auto", 1e-4), ("fp8", 0.6)):
+            output = first_output(store, kv_cache_dtype)
+            assert output.sources == TokenSources(backend=8, computed=1)
+            assert [logprob for _, logprob in sorted(output.logprobs[0].top)] == pytest.approx(expected, abs=tolerance)
+        assert store.client().info.backend_id == (STORED / "pages" / "kvrelay.ledger").read_bytes()[:16].hex()
+
+
+def copy_pages(tmp_path, url):
+    source = BackendUrl(shutil.copytree(STORED / "pages", tmp_path / "source").as_uri()).open(1 << 20)
+    target = BackendUrl(url).open(1 << 20)
+    for path, data in page_files(STORED / "pages").items():
+        assert target.set(source.get([bytes.fromhex(path.stem)], [memoryview(bytearray(len(data) - ENVELOPE.size))]))
+
+
+def test_the_file_backend_writes_the_same_files(tmp_path):
+    copy_pages(tmp_path, (tmp_path / "target").as_uri())
+    assert page_files(tmp_path / "target") == page_files(STORED / "pages") != {}
+    ledgers = [(folder / "kvrelay.ledger").read_bytes() for folder in (tmp_path / "target", STORED / "pages")]
+    assert ledgers[0][16:] == ledgers[1][16:]
+
+
+def test_redis_holds_the_same_bytes_under_the_same_names(tmp_path):
+    with RedisServer(tmp_path) as redis:
+        copy_pages(tmp_path, redis.url)
+        values = {name.decode(): redis.client.get(name) for name in redis.page_names()}
+    assert values == {f"kvrelay:page:{path.stem}": data for path, data in page_files(STORED / "pages").items()}
