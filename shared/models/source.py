@@ -26,12 +26,15 @@ def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
 
+    from kvrelay.shared.models.progress import download_progress
+
     patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
     try:
         # This falls back on the local cache when the hub cannot be reached.
-        folder = huggingface_hub.snapshot_download(
-            model, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
-        )
+        with download_progress(model):
+            folder = huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
+            )
     except errors.GatedRepoError as error:
         raise StartupError(f"model {model!r} is gated: accept its licence on the hub and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:

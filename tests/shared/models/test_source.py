@@ -1,4 +1,4 @@
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
