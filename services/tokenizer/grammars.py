@@ -1,6 +1,7 @@
 """Structured output and enforced tool calls, as one grammar in llguidance's Lark dialect. Workers compile it."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -116,4 +117,4 @@ def _literal(text: str) -> str:
 def _reason(problem: str) -> str:
     """llguidance's message, without its listing of a grammar that the client never wrote."""
     lines = [line.strip() for line in problem.splitlines() if "|" not in line[:8]]
-    return " ".join(filter(None, lines))[:400]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(line for line in lines if line.strip("^")))[:400]

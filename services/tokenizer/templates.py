@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,15 @@ _RESERVED = {
     *("messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask"),
     *("add_generation_prompt", "continue_final_message"),
 }
+# What editors leave after a block tag, at the end of a line or of the file. It would become part of every prompt.
+_STRAY_SPACE = re.compile(r"(?<=%\})(?:\s+\Z|[ \t]+(?=\n))")
 
 
 def read_template(given: str) -> str | dict[str, str]:
     """--chat-template's text, or the named templates of a JSON file."""
     try:
         text = given if "{{" in given or "{%" in given else decode_text(Path(given).expanduser().read_bytes())
-        source = _from_config(text) if re.match(r'\s*\{\s*"', text) else text
+        source = _from_config(text) if re.match(r'\s*\{\s*"', text) else _STRAY_SPACE.sub("", text)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise StartupError(f"--chat-template: cannot read {given[:200]!r}: {reason}") from None
@@ -49,7 +52,7 @@ def _from_config(text: str) -> str | dict[str, str]:
 
 class ChatTemplate:
     """A template that knows nothing of tools, or writes calls in a format that we do not parse, is given them as
-    ordinary turns: a system turn describes the tools, and calls and results are spelled out."""
+    ordinary turns: the first turn describes the tools, and calls and results are spelled out."""
 
     def __init__(self, source: str | dict[str, str], special_tokens: dict[str, Any], tool_format: str) -> None:
         """`source` may be a tokenizer's named templates."""
@@ -69,6 +72,7 @@ class ChatTemplate:
             self._render([], chat_template=self._source)  # compiles it
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template is invalid at line {error.lineno}: {error.message}") from None
+        self._takes_system = self._writes_system_turn()
 
     def render(self, chat: Chat) -> str:
         _check(chat)
@@ -76,6 +80,8 @@ class ChatTemplate:
         turns = [self._turn(message) for message in chat.messages]
         if not self._knows_tools:
             turns, tools = self._spell_out(turns, tools), []
+        elif self.tool_format is LLAMA3:
+            turns = _one_call_a_turn(turns)
         opens_turn = chat.add_generation_prompt
         try:
             (text,), _ = self._render(
@@ -89,6 +95,14 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and fails in any way on turns that it does not expect
             raise invalid(f"the chat template refused these messages: {str(error)[:300]}", "messages") from None
         return text
+
+    def _writes_system_turn(self) -> bool:
+        turns = [{"role": "system", "content": "<probe>"}, {"role": "user", "content": "Hi"}]
+        try:
+            (text,), _ = self._render([turns], chat_template=self._source, **self._special_tokens)
+        except Exception:
+            return False
+        return "<probe>" in text
 
     def _turn(self, message: Message) -> dict[str, Any]:
         is_system = message.role == "developer" and "developer" not in self._source
@@ -122,14 +136,38 @@ class ChatTemplate:
             example = self._write_call("function_name", {"argument_name": "value"})
             guide = f"These functions are available:\n{listing}\n\nTo call one, answer in this form:\n{example}"
             if plain[0]["role"] == "system":
-                guide = plain.pop(0)["content"] + "\n\n" + guide
-            plain.insert(0, {"role": "system", "content": guide})
+                plain[0]["content"] += "\n\n" + guide
+            elif self._takes_system:
+                plain.insert(0, {"role": "system", "content": guide})
+            else:
+                plain[0]["content"] = guide + "\n\n" + plain[0]["content"]
         return plain
 
     def _write_call(self, name: str, arguments: Any) -> str:
         form = self.tool_format
         call = json.dumps({"name": name, form.arguments_key: arguments}, ensure_ascii=False)
         return f"{form.opener}\n{call}\n{form.closer}".strip()
+
+
+def _one_call_a_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Llama 3's templates refuse a turn with several calls, so each becomes a turn, followed by its result."""
+    split: list[dict[str, Any]] = []
+    rest = deque(turns)
+    while rest:
+        turn = rest.popleft()
+        calls, results = turn.get("tool_calls", ()), []
+        if len(calls) < 2:
+            split.append(turn)
+            continue
+        while rest and rest[0]["role"] == "tool":
+            results.append(rest.popleft())
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
+        for place, call in enumerate(calls):
+            split.append(turn | {"tool_calls": [call], "content": "" if place else turn["content"]})
+            split += results[place : place + 1]
+        split += results[len(calls) :]
+    return split
 
 
 def _describe(tool: Tool) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def test_bad_settings_stop_the_start(settings, reason):
     ids=["jinja", "config", "named"],
 )
 def test_a_template_file_is_read_as_people_save_it(tmp_path, text, encoding):
-    (path := tmp_path / "template").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    (path := tmp_path / "template").write_bytes(f"{text} \n\n".replace("\n", "\r\n").encode(encoding))
     assert read_template(str(path)) in (CHAT_TEMPLATE, {"default": CHAT_TEMPLATE})
 
 
@@ -126,6 +126,21 @@ def test_a_template_without_tools_has_them_spelled_out():
     assert text.startswith("<|im_start|>system") and "Finds weather." in text
     assert '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>\n<tool_call>' in text
     assert "user\n<tool_response>\nrain\n</tool_response>\n<tool_response>\nsun" in text
+
+
+def test_a_template_without_a_system_turn_has_tools_in_the_users():
+    source = "{{ raise_exception('No system turn') if messages[0].role == 'system' }}" + CHAT_TEMPLATE
+    text = ChatTemplate(source, {}, "auto").render(Chat(TOOL_TURNS, [Tool("f", "Finds weather.")]))
+    assert text.startswith("<|im_start|>user") and text.index("Finds weather.") < text.index("Weather?")
+
+
+def test_a_llama_template_gets_parallel_calls_one_at_a_time_each_with_its_result():
+    source = (
+        "{% if tools %}ipython{% endif %}{% for turn in messages %} {{ turn.content }}"
+        "{{ turn.tool_calls | map(attribute='id') | join('+') }}{% endfor %}"
+    )
+    turns = [*TOOL_TURNS[:2], TOOL_TURNS[3], TOOL_TURNS[2], Message("user", "Thanks")]
+    assert ChatTemplate(source, {}, "auto").render(Chat(turns, [Tool("f")])) == "ipython Weather? a rain b sun Thanks"
 
 
 def test_a_template_with_tools_gets_them_as_objects():
