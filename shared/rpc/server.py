@@ -165,6 +165,8 @@ def _refuse_passphrase() -> NoReturn:
 def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
+    for path in (settings.tls_cert, settings.tls_key, settings.tls_ca):
+        read_pem(path)  # OpenSSL would not say which is missing
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(settings.tls_cert, settings.tls_key, _refuse_passphrase)

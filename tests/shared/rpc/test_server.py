@@ -129,6 +129,8 @@ async def test_tls_files_that_cannot_work_are_refused_at_start(certify):
         ServerSettings(**good | {"tls_ca": None}, tls_client_auth=True)
     with pytest.raises(StartupError, match=r"missing\.pem"):
         Dialer.from_settings(ServerSettings(tls_ca="missing.pem"))
+    with pytest.raises(StartupError, match=r"missing\.key"):
+        Server(on_free_ports(**good | {"tls_key": "missing.key"}))
     key, locked = Path(good["tls_key"]), serialization.BestAvailableEncryption(b"passphrase")
     secret = serialization.load_pem_private_key(key.read_bytes(), None)
     key.write_bytes(secret.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, locked))
