@@ -1,12 +1,13 @@
-"""How a model's hidden states become embeddings."""
+"""How a model's inputs and hidden states become embeddings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.services.tokenizer.job import Chat, Job, Message
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.request import Pooling
 
@@ -19,6 +20,16 @@ class EmbeddingRecipe:
     pooling: Pooling = Pooling.LAST
     normalize: bool = True
     unsupported: str = ""  # what the model asks for that we cannot do; it can still generate
+    template_kwargs: dict[str, Any] | None = None  # if not None, a text is a user's turn in the chat template
+
+    def frame(self, job: Job) -> Job:
+        """The job with its input as the model was trained to see it."""
+        if self.template_kwargs is None or not (job.source and isinstance(job.source, str)):
+            return job
+        kwargs = dict(self.template_kwargs)
+        opens_turn = bool(kwargs.pop("add_generation_prompt", False))
+        chat = Chat([Message("user", job.source)], template_kwargs=kwargs, add_generation_prompt=opens_turn)
+        return replace(job, source=chat)
 
     def finish(self, states: list[bytes], dimensions: int | None) -> NDArray[np.float32]:
         """[inputs, dimensions], from workers' pooled states."""
@@ -32,7 +43,7 @@ def read_recipe(read_json: Callable[[str], Any]) -> EmbeddingRecipe:
     try:
         return _read_recipe(read_json)
     except (KeyError, TypeError, AttributeError):
-        raise StartupError("the model's modules.json or pooling config is not sentence-transformers'") from None
+        raise StartupError("the model's sentence-transformers config (modules.json and its like) is invalid") from None
 
 
 def _read_recipe(read_json: Callable[[str], Any]) -> EmbeddingRecipe:
@@ -47,4 +58,8 @@ def _read_recipe(read_json: Callable[[str], Any]) -> EmbeddingRecipe:
     mode = modes if isinstance(modes, str) else "+".join(modes)
     if mode not in _POOLINGS:
         return EmbeddingRecipe(unsupported=f"{mode} pooling")
-    return EmbeddingRecipe(_POOLINGS[mode], normalize=listed is None or "Normalize" in paths)
+    recipe = EmbeddingRecipe(_POOLINGS[mode], normalize=listed is None or "Normalize" in paths)
+    backbone = read_json("sentence_bert_config.json") or {}
+    if "message" not in (backbone.get("modality_config") or ()):
+        return recipe
+    return replace(recipe, template_kwargs=(backbone.get("processing_kwargs") or {}).get("chat_template") or {})

@@ -105,7 +105,7 @@ class Job:
     priority: int = 0
     cache_salt: str = ""
     add_special_tokens: bool = True  # to text only
-    param: str = "prompt"  # the field that text or token ids came from, for errors
+    param: str = ""  # the field that the source came from, if not `prompt` or `messages`
 
 
 class Finish(StrEnum):

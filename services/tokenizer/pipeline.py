@@ -173,6 +173,7 @@ class Run:
         if needs := model.embedding.unsupported:
             raise invalid(f"this model's embeddings need {needs}; only last-token and mean pooling are built", "model")
         limits.check_range(dimensions, 1, model.config.hidden_size, "dimensions")
+        jobs = [model.embedding.frame(job) for job in jobs]
         prompts = [item.prompt for item in await prepare(model, jobs, self.caller.tenant, self._pipeline.max_len)]
         states = await self._pipeline.fleet.embed(self.caller.request_id, prompts, model.embedding.pooling)
         vectors = model.embedding.finish(states, dimensions)

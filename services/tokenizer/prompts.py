@@ -156,4 +156,4 @@ def _adds_special_tokens(job: Job) -> bool:
 
 
 def _param(job: Job) -> str:
-    return "messages" if isinstance(job.source, Chat) else job.param
+    return job.param or ("messages" if isinstance(job.source, Chat) else "prompt")

@@ -188,6 +188,25 @@ def test_the_sentence_transformers_config_is_followed(modules, pooling, recipe):
     assert read_recipe({"modules.json": listed, "1_Pooling/config.json": pooling}.get) == recipe
 
 
+@pytest.mark.parametrize(
+    ("config", "text"),
+    [
+        ({"max_seq_length": 512}, "Hi"),
+        ({"modality_config": {"text": {}}}, "Hi"),
+        ({"modality_config": {"text": {}, "message": {}}}, "<|im_start|>user\nHi<|im_end|>\n"),
+        (
+            {"modality_config": {"message": {}}, "processing_kwargs": {"chat_template": {"add_generation_prompt": 1}}},
+            "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n",
+        ),
+    ],
+)
+async def test_a_text_to_embed_is_a_turn_where_sentence_transformers_makes_it_one(folder, config, text):
+    (folder / "sentence_bert_config.json").write_text(json.dumps(config))
+    model = load(folder)
+    framed, given = (model.embedding.frame(Job(source, Options())).source for source in ("Hi", [5]))
+    assert (model.vocabulary.decode(await ids(model, framed)), given) == (text, [5])
+
+
 def test_a_foreign_modules_file_is_named():
     with pytest.raises(StartupError, match="modules"):
         read_recipe({"modules.json": {"a": 1}}.get)
