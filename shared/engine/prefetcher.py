@@ -29,7 +29,7 @@ class _Fetch:
     reachable: int  # leading pages believed to be on the device or in the store
     looked_up: bool
     since: float  # when it began to wait for the store alone
-    counted_until: float = 0.0  # its wait up to here is in its timing
+    counted_until: float = 0.0  # its wait up to here is in its timing, or was not for the store
     busy: bool = False  # a look-up or a pull is under way for it
     num_held: int = 0  # pages pulled for it, which count against the cap
     num_late_pulls: int = 0
@@ -223,7 +223,7 @@ class Prefetcher:
             fetch.num_held += len(pages)
             self._num_held += len(pages)
             self._pullers.submit(self._inbox.guarded(partial(self._load, pull)))
-        fetch.busy = True
+        fetch.busy, fetch.counted_until = True, time.monotonic()
         self._deferred.pop(fetch, None)
         self._wait(fetch, min(len(keys), self._transfer.batch_pages))
 

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from kvrelay.shared.request import TokenSources
@@ -250,7 +252,9 @@ def test_pulls_start_in_the_queue_under_the_cap_and_the_rest_follow(fraction, pu
         sim.engine.inbox.drain(0.01)
     assert not blocker.ended
     assert sim.metric("kvrelay_pages_pulled_total", result="memory") == pulled_early
+    time.sleep(0.1)
     sim.settle()
+    assert min(seq.timing.queue for seq in seqs) >= 0.1  # waiting for room to pull is not pulling
     assert [seq.sources.memory for seq in seqs] == [40] * 3
 
 
@@ -269,3 +273,15 @@ def test_twins_pull_once(warm_store):
     sim.settle()
     assert [seq.sources.cached for seq in seqs] == [40] * 4
     assert sim.metric("kvrelay_pages_pulled_total", result="memory") == 10
+
+
+def test_the_inbox_is_served_during_a_long_step():
+    sim, served = Simulation(200, batch=512), []
+    sim.add(prompt(0, 300))
+    sim.turn()
+    forward, sample = sim.device.forward, sim.device.sample
+    sim.add(prompt(1, 8))
+    sim.device.forward = lambda plan: sim.engine.inbox.post(lambda: served.append("inbox")) or forward(plan)
+    sim.device.sample = lambda *args: served.append("next step") or sample(*args)
+    sim.settle()
+    assert served[:2] == ["inbox", "next step"]
