@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import secrets
 from collections.abc import AsyncIterator
@@ -144,7 +145,10 @@ class Run:
             choice = self.choices[0]
             delta = await choice.next(self._pipeline.pacer)
         elif isinstance(ready := await self._ready.get(), Exception):
-            raise ready
+            try:
+                raise ready
+            finally:
+                del ready  # or it and this frame would make a cycle that holds the prompts
         else:
             choice, delta = ready
         self.usage.completion_tokens += len(delta.token_ids)
@@ -231,5 +235,7 @@ async def _read(choice: Choice, pacer: Pacer, ready: asyncio.Queue[tuple[Choice,
     try:
         while not choice.finish:
             await ready.put((choice, await choice.next(pacer)))
+    except RequestError as error:
+        await ready.put(copy.copy(error))  # one that is never read must not lead back here
     except Exception as error:
         await ready.put(error)

@@ -98,8 +98,9 @@ class Flight:
         self.generation.fail(error)
 
     def end(self) -> None:
+        """Leaves no reference cycle: the front door collects those rarely, and each would hold a whole prompt."""
         if self.queue:
-            self.queue = self.generation.on_read = None
+            self.queue = self.generation.on_read = self.generation.on_cancel = None
             self._leave_worker()
             self._leave_handoff()
             self._on_end(self)

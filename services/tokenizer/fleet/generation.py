@@ -1,6 +1,7 @@
 """One sequence, as its client sees it: a stream of outputs, whichever workers they come from."""
 
 import asyncio
+import copy
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ class Generation:
         self.token_ids = list(request.output_token_ids)  # all so far, read or not
         self.has_output = False
         self.on_read: Callable[[], None] | None = None  # called once, when the reader has caught up
-        self._on_cancel = on_cancel
+        self.on_cancel: Callable[[], None] | None = on_cancel  # None once the sequence has ended
         self._unread: Output | None = None
         self._error: RequestError | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -34,7 +35,7 @@ class Generation:
         """Waits until there is something to read, and leaves it unread."""
         while self._unread is None:
             if self._error:
-                raise self._error
+                raise copy.copy(self._error)  # the traceback of one that is kept here would make a cycle
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         return self._unread
@@ -48,7 +49,8 @@ class Generation:
         return output
 
     def cancel(self) -> None:
-        self._on_cancel()
+        if self.on_cancel:
+            self.on_cancel()
         self.fail(RequestError(Code.CANCELLED, "the request was cancelled"))
 
     def add(self, output: Output) -> int:

@@ -57,6 +57,7 @@ class Handoff:
         if not self.ended:
             self._call.cancel()
             self._task.cancel()
+            del self._task  # it keeps its CancelledError, whose traceback leads back here
             self._end("cancelled")
 
     async def _follow(self, request_id: str) -> None:

@@ -1,6 +1,7 @@
 """JSON in and out, and OpenAI's error bodies."""
 
 import asyncio
+import copy
 import re
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -116,7 +117,7 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
         request_id.set(checked_request_id(request.headers.get("X-Request-Id")))
         return await handler(request)
     except RequestError as error:
-        failure, status = error, _STATUS[error.code][0]
+        failure, status = copy.copy(error), _STATUS[error.code][0]  # no traceback, which would make a cycle
     except web.HTTPRequestEntityTooLarge:
         failure, status = invalid(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"), 413
     except web.HTTPClientError as error:
