@@ -108,9 +108,11 @@ def test_a_taken_front_door_port_is_reported(up, flag):
     )
 
 
-def test_a_missing_model_or_missing_weights_are_reported_before_anything_starts(up, tmp_path):
+def test_a_missing_model_and_missing_or_pickled_weights_are_reported_before_anything_starts(up, tmp_path):
     shutil.copytree(tiny_model(), tmp_path / "empty", ignore=shutil.ignore_patterns("*.safetensors"))
-    for name, message in (("absent", "does not exist"), ("empty", "has no model.safetensors")):
+    (shutil.copytree(tmp_path / "empty", tmp_path / "pickled") / "pytorch_model.bin").touch()
+    messages = {"absent": "does not exist", "empty": "has no model.safetensors", "pickled": "only pickle-format"}
+    for name, message in messages.items():
         launcher = up("--model", tmp_path / name)
         assert launcher.popen.wait(120) == 2
         assert message in launcher.output and "listening" not in launcher.output and "Traceback" not in launcher.output
