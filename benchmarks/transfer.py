@@ -16,7 +16,7 @@ from benchmarks.store import RUNS, new_chains, running_store
 from kvrelay.shared.cache.copier import PageCopier
 from kvrelay.shared.cache.page_format import PageFormat
 from kvrelay.shared.cache.store_client import StoreClient
-from kvrelay.shared.cache.transfer import PageTransfer
+from kvrelay.shared.cache.transfer import CPU_BATCH_BYTES, CUDA_BATCH_BYTES, PageTransfer
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.rpc.channel import Dialer
 
@@ -54,12 +54,13 @@ def main() -> None:
     kv = torch.empty(2 * count, config.num_kv_heads, page_format.head_bytes // 2, dtype=torch.bfloat16, device=device)
     copier = PageCopier(kv, page_format)
     print(f"{options.shape.name}, {options.tokens} tokens, {torch.cuda.get_device_name() if kv.is_cuda else 'CPU'}")
-    with running_store(None, arena=str(2 * count * page_format.page_bytes)) as store:
-        for path, attach, pages in (("arena", True, count), ("gRPC frames", False, max(1, count // 4))):
+    with running_store(None, arena=str(4 * count * page_format.page_bytes)) as store:
+        for path, attach, pages in (("arena", True, count), ("gRPC frames", False, max(1, count // 8))):
             client = StoreClient(store.address, Dialer(), attach_arena=attach, on_map=copier.pin)
             with contextlib.closing(client):
                 client.start(60)
-                transfer = PageTransfer(client, copier, page_format, CollectorRegistry())
+                batch_bytes = CUDA_BATCH_BYTES if kv.is_cuda else CPU_BATCH_BYTES
+                transfer = PageTransfer(client, copier, page_format, CollectorRegistry(), batch_bytes)
                 runs = [round_trip(transfer, kv, pages) for _ in range(1 + RUNS)][1:]
             out, back = (
                 pages * page_format.page_bytes / statistics.median(each) / 1e9 for each in zip(*runs, strict=True)

@@ -1,4 +1,8 @@
-"""The Unix socket that hands out the arena. Nothing else is said on it: its closing tells that a worker has exited."""
+"""The Unix socket that hands out the arena.
+
+A worker keeps one connection silent, so that its closing tells at once that the worker has exited. Its others carry
+`local_calls`.
+"""
 
 import asyncio
 import contextlib
@@ -6,49 +10,59 @@ import os
 import socket
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from pathlib import Path
 
 from kvrelay.services.cache_store.arena import Arena
-from kvrelay.services.cache_store.leases import Holder, Holders
+from kvrelay.services.cache_store.leases import Holders
 from kvrelay.shared.cache.arena_map import GREETING, socket_address
+from kvrelay.shared.cache.local_calls import LENGTH, METHODS, Refused, framed
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.logs import Logger
+from kvrelay.v1 import cache_store_pb2 as pb
 
 log = Logger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 
-@contextlib.contextmanager
-def offer_arena(arena: Arena, holders: Holders, folder: str | None) -> Iterator[str]:
-    """Yields the name to advertise, which is empty if the arena cannot be shared.
+def socket_name(arena: Arena, folder: str | None) -> str:
+    """The name to advertise, which is empty if the arena cannot be shared.
 
     Without a folder the name is abstract: it vanishes with the process, but reaches only this network namespace.
     """
     if arena.fd < 0:
-        yield ""
-        return
+        return ""
     name = f"kvrelay-{arena.epoch:016x}.sock"
-    advertised = str(Path(folder).expanduser().absolute() / name) if folder else "@" + name
+    return str(Path(folder).expanduser().absolute() / name) if folder else "@" + name
+
+
+@contextlib.contextmanager
+def offer_arena(advertised: str, arena: Arena, holders: Holders, servicer: object) -> Iterator[None]:
+    if not advertised:
+        yield
+        return
+    is_file = not advertised.startswith("@")
     with socket.socket(socket.AF_UNIX) as listener:
         try:
-            if folder:
+            if is_file:
                 _prepare_folder(Path(advertised).parent)
             listener.bind(socket_address(advertised))
             listener.listen(128)
-            if folder:
+            if is_file:
                 os.chmod(advertised, 0o600)
         except OSError as error:
             raise StartupError(f"--socket-dir: cannot listen on {advertised!r}: {error.strerror or error}") from None
         listener.setblocking(False)
-        loop = asyncio.get_running_loop()
-        loop.add_reader(listener.fileno(), _accept, listener, arena, holders)
+        accepting = asyncio.create_task(
+            _accept(listener, partial(_serve, arena=arena, holders=holders, servicer=servicer))
+        )
         try:
-            yield advertised
+            yield
         finally:
-            loop.remove_reader(listener.fileno())
-            if folder:
+            accepting.cancel()
+            if is_file:
                 Path(advertised).unlink(missing_ok=True)
 
 
@@ -64,32 +78,54 @@ def _prepare_folder(folder: Path) -> None:
                 path.unlink()
 
 
-def _accept(listener: socket.socket, arena: Arena, holders: Holders) -> None:
+async def _accept(listener: socket.socket, serve: Callable[[socket.socket], Coroutine[None, None, None]]) -> None:
+    async with asyncio.TaskGroup() as connections:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # out of file descriptors, perhaps
+                await asyncio.sleep(0.1)
+            else:
+                connections.create_task(serve(connection))
+
+
+async def _serve(connection: socket.socket, arena: Arena, holders: Holders, servicer: object) -> None:
     assert sys.platform == "linux"
-    try:
-        connection, _ = listener.accept()
-    except OSError:
-        return
     _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     if uid not in (os.geteuid(), 0):  # an abstract socket has no file mode to do this
         log.warning("refused the arena to another user", uid=uid)
         connection.close()
         return
-    holder = holders.join()
-    connection.setblocking(False)
-    with contextlib.suppress(OSError):  # it has left already, which the reader will find
-        socket.send_fds(connection, [GREETING.pack(arena.epoch, holder.id)], [arena.fd])
-    asyncio.get_running_loop().add_reader(connection.fileno(), _leave_if_closed, connection, holders, holder)
-
-
-def _leave_if_closed(connection: socket.socket, holders: Holders, holder: Holder) -> None:
+    holder, writer = holders.join(), None
     try:
-        if connection.recv(4096):
-            return
-    except BlockingIOError:
-        return
-    except OSError:
+        socket.send_fds(connection, [GREETING.pack(arena.epoch, holder.id)], [arena.fd])
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+        while True:
+            [size] = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+            writer.write(framed(await _answer(pb.LocalCall.FromString(await reader.readexactly(size)), servicer)))
+    except (OSError, EOFError):
         pass
-    asyncio.get_running_loop().remove_reader(connection.fileno())
-    connection.close()
-    holders.leave(holder)
+    except Exception:
+        log.exception("a call on the arena's socket failed")
+    finally:
+        (writer or connection).close()
+        holders.leave(holder)
+
+
+async def _answer(call: pb.LocalCall, servicer: object) -> pb.LocalReply:
+    request = METHODS[call.method][0].FromString(call.request)
+    try:
+        response = await getattr(servicer, call.method)(request, _Context(call))
+    except Refused as error:
+        return pb.LocalReply(refusal=str(error))
+    return pb.LocalReply(response=response.SerializeToString())
+
+
+class _Context:
+    """As much of gRPC's as those methods use."""
+
+    def __init__(self, call: pb.LocalCall) -> None:
+        self.invocation_metadata = call.metadata.items
+
+    async def abort(self, _: object, details: str) -> None:
+        raise Refused(details)

@@ -8,7 +8,7 @@ import os
 from prometheus_client import CollectorRegistry
 
 from kvrelay.services.cache_store.arena import open_arena
-from kvrelay.services.cache_store.arena_socket import offer_arena
+from kvrelay.services.cache_store.arena_socket import offer_arena, socket_name
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.servicer import StoreServicer
 from kvrelay.services.cache_store.settings import StoreSettings
@@ -35,9 +35,10 @@ async def _serve(settings: StoreSettings) -> None:
     store = Store(arena, backend, url, settings.backend_queue_bytes, server.registry)
     _export_gauges(store, server.registry)
     gc.freeze()  # a full collection pauses every call, so leave it less to walk
-    with offer_arena(arena, store.holders, settings.socket_dir) as arena_socket:
+    arena_socket = socket_name(arena, settings.socket_dir)
+    servicer = StoreServicer(store, arena_socket)
+    with offer_arena(arena_socket, arena, store.holders, servicer):
         log.info("arena is ready", size=format_size(arena.capacity), socket=arena_socket or "none")
-        servicer = StoreServicer(store, arena_socket)
         server.add_service("CacheStoreService", add_CacheStoreServiceServicer_to_server, servicer)
         async with asyncio.TaskGroup() as group:
             chores = [store.breaker.keep_probing(), store.write_behind.run(), store.keep_house()]

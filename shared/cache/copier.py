@@ -42,17 +42,15 @@ class PageCopier:
     def save(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: object = None) -> list[list[int] | None]:
         """Fills each buffer but for its header. Returns each page's sums, or None where a value is not finite."""
         with _on(self._out_stream):
-            sums = self._page_sums(self._words, torch.tensor(pages, device=self._device), self._weights, self._masks)
-            for page, buffer in zip(pages, buffers, strict=True):
-                _copy(self._payload(buffer), self._bytes[page])
+            sums = self._page_sums(self._words, self._indices(pages), self._weights, self._masks)
+            _copy([self._payload(buffer) for buffer in buffers], [self._bytes[page] for page in pages])
             return [None if row[-1] else row[:-1] for row in self._when_done(sums)]
 
     def load(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: object = None) -> list[list[int]]:
         """Returns the sums of what arrived in the pool, so that a buffer that changed meanwhile cannot pass."""
         with _on(self._in_stream):
-            indices = torch.tensor(pages, device=self._device)
-            for page, buffer in zip(pages, buffers, strict=True):
-                _copy(self._bytes[page], self._payload(buffer))
+            indices = self._indices(pages)
+            _copy([self._bytes[page] for page in pages], [self._payload(buffer) for buffer in buffers])
             sums = self._page_sums(self._words, indices, self._weights, self._masks)
             return [row[:-1] for row in self._when_done(sums)]
 
@@ -77,6 +75,9 @@ class PageCopier:
 
         return unpin
 
+    def _indices(self, pages: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(pages, pin_memory=self._device.type == "cuda").to(self._device, non_blocking=True)
+
     def _payload(self, buffer: memoryview) -> torch.Tensor:
         return torch.frombuffer(buffer, dtype=torch.uint8, count=self._bytes.shape[1], offset=self._offset)
 
@@ -95,8 +96,9 @@ def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager:
     return torch.cuda.stream(stream)
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    if target.is_cuda or source.is_cuda:
-        target.copy_(source, non_blocking=True)
-    else:
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets and (targets[0].is_cuda or sources[0].is_cuda):
+        torch._foreach_copy_(targets, sources, non_blocking=True)  # one call, so one wait for the GIL
+        return
+    for target, source in zip(targets, sources, strict=True):
         target.numpy()[:] = source.numpy()  # torch would start a team of compute threads for this thread

@@ -13,7 +13,8 @@ from kvrelay.shared.metrics import LATENCY_BUCKETS
 
 log = Logger(__name__)
 
-_BATCH_BYTES = 128 << 20  # 3 ms over PCIe: long beside a call to the store, short beside a prompt
+CPU_BATCH_BYTES = 128 << 20
+CUDA_BATCH_BYTES = 512 << 20  # 12 ms over PCIe: long beside a call to the store, short beside a prompt
 _BATCH_PAGES = 64
 
 
@@ -35,10 +36,15 @@ class Copier(Protocol):
 
 class PageTransfer:
     def __init__(
-        self, store: StoreClient, copier: Copier, page_format: PageFormat, registry: CollectorRegistry
+        self,
+        store: StoreClient,
+        copier: Copier,
+        page_format: PageFormat,
+        registry: CollectorRegistry,
+        batch_bytes: int = CPU_BATCH_BYTES,
     ) -> None:
         self.store = store
-        self.batch_pages = max(1, min(_BATCH_PAGES, _BATCH_BYTES // page_format.page_bytes))
+        self.batch_pages = max(1, min(_BATCH_PAGES, batch_bytes // page_format.page_bytes))
         self._copier = copier
         self._format = page_format
         self._written = Counter(
