@@ -109,4 +109,5 @@ class GrammarCompiler:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise invalid(f"The grammar is invalid or too complex: {matcher.get_error()[:_MAX_ERROR_CHARS].strip()}")
+        reason = matcher.get_error().replace("<non-verbose/>", "").replace("NoExtensionBias", "no token can follow")
+        raise invalid(f"The grammar is invalid or too complex: {reason[:_MAX_ERROR_CHARS].strip()}")

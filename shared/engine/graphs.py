@@ -11,7 +11,8 @@ from kvrelay.shared.kernels.tiles import TILE_FIELDS, TileShape
 
 # A step is padded to the next of these token counts. All powers of two are among them: kernels change tiling there.
 DECODE_TOKENS = (1, 2, 4, 8, *range(16, 256, 8), *range(256, 513, 16))
-MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128))
+MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128), 4096)
+_MAX_PADDING = 128  # tokens
 _SMALL = 512  # tokens. A larger graph has room for one output a row, not one a token.
 _SPANS = 16  # of several tokens, that a mixed graph always has room for. Unused tiles are not free.
 
@@ -37,7 +38,7 @@ class Layouts:
             return None
         layouts = self.decode if decodes_only else self.mixed
         index = bisect_left(DECODE_TOKENS if decodes_only else MIXED_TOKENS, tokens)
-        if index >= len(layouts):
+        if index >= len(layouts) or layouts[index].rows - tokens > _MAX_PADDING:
             return None
         layout = layouts[index]
         return layout if outputs <= layout.outputs and span_tiles * TILE_FIELDS <= layout.span_tiles else None

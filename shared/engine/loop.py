@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from kvrelay.shared.engine.sampler import Sample
 
 _IDLE_SECONDS, _DEADLINE_POLL_SECONDS = 0.05, 0.005
+_LONG_STEP_TOKENS, _STEP_POLL_SECONDS = 256, 0.0005
 
 
 @dataclass(slots=True)
@@ -181,8 +182,12 @@ class Engine:
         if (flight := self._flight) is None:
             return
         self._flight = None
-        samples = flight.pending.result()
         plan, num_generated = flight.step.plan, 0
+        # Pulls and hand-offs advance through the inbox, and should not stand still for the whole of a long step.
+        while len(plan.token_ids) - plan.num_decodes >= _LONG_STEP_TOKENS and not flight.pending.is_done():
+            self.inbox.drain(_STEP_POLL_SECONDS)
+            self._send()
+        samples = flight.pending.result()
         for seq, start, count in zip(flight.step.seqs, plan.starts, plan.counts, strict=True):
             if seq.ended:
                 continue

@@ -27,6 +27,9 @@ class PendingStep:
     samples: PendingSamples | None
     done: torch.cuda.Event | None  # where there are no samples to wait for
 
+    def is_done(self) -> bool:
+        return (not self.done or self.done.query()) and (not self.samples or self.samples.is_done())
+
     def result(self) -> dict[Sequence, Sample]:
         """Waits, without the GIL, until the whole step has run."""
         if self.done:

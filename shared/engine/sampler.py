@@ -18,7 +18,8 @@ from kvrelay.shared.engine.logprobs import score_tokens, token_logprob
 from kvrelay.shared.engine.penalties import Penalties, needs_penalties
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.kernels import sampling
-from kvrelay.shared.kernels.sampling import DRAW, FAILED, NO_DRAFT, SCRATCH_ROWS, Edit, to_device
+from kvrelay.shared.kernels.courier import to_device, to_host
+from kvrelay.shared.kernels.sampling import DRAW, FAILED, NO_DRAFT, SCRATCH_ROWS, Edit
 from kvrelay.shared.request import MAX_TOP_LOGPROBS, SamplingParams, TokenLogprob
 
 GREEDY_BELOW = 1e-5  # at lower temperatures the noise is lost in the logits' rounding
@@ -73,6 +74,9 @@ class PendingSamples:
     _extras: list[_Extras] = field(default_factory=list)
     _scores: Sequence[Tensor] = ()  # on the host, as from score_tokens
     _copied: torch.cuda.Event | None = None
+
+    def is_done(self) -> bool:
+        return self._copied is None or self._copied.query()
 
     def result(self) -> list[Sample]:
         """Waits, without the GIL, and advances the grammars. Call it once."""
@@ -194,10 +198,11 @@ class Sampler:
                     if top is not None:
                         scored += range(first, first + 1 + len(draft_ids))
 
-        results = [self._draw_tokens(logits, draws, edits, self._last_tokens)]
+        drawn, scores = self._draw_tokens(logits, draws, edits, self._last_tokens), []
         if scored:
-            results += _score(logits, results[0], scored, max(each.top_logprobs or 0 for each in extras))
-        tokens, *scores = (result.to("cpu", non_blocking=True) for result in results)  # into pinned memory
+            top = max(each.top_logprobs or 0 for each in extras)
+            scores = [part.to("cpu", non_blocking=True) for part in _score(logits, drawn, scored, top)]
+        tokens = to_host(drawn)
         copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
         return PendingSamples(tokens, first_draws, extras, scores, copied)
 

@@ -31,7 +31,7 @@ class SchedulerSettings:
     max_mixed_tokens: int | None = setting(
         None,
         "The most prompt tokens in a step that running streams share, which bounds their pause. "
-        "By default 256 on the CPU and 2048 on CUDA.",
+        "By default 256 on the CPU and 4096 on CUDA.",
         parse=within(1),
     )
     max_running_requests: int | None = setting(

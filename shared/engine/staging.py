@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.shared.kernels import courier
 from kvrelay.shared.kernels.batch import PADDING_ROW
 
 T = TypeVar("T")
@@ -37,13 +38,13 @@ class Staging:
     def send(self, arrays: Sections[np.ndarray], sizes: Sections[int]) -> None:
         """Pads each array to its size, with values that kernels skip, and queues the copy."""
         offsets = _offsets(sizes)
-        host = self._allocate(offsets[-1])
+        host = courier.host_buffer(offsets[-1], self._buffer.device)
         values = host.numpy()
         values[: offsets[1]], values[offsets[1] :] = PADDING_ROW, 0
         for offset, array in zip(offsets, arrays, strict=False):
             if array.size:
                 values[offset : offset + array.size] = array.ravel()
-        self._buffer[: len(values)].copy_(host, non_blocking=True)
+        courier.send(host, self._buffer)
 
     def views(self, sizes: Sections[int]) -> Sections[Tensor]:
         return Sections(*(self._buffer[at : at + size] for at, size in zip(_offsets(sizes), sizes, strict=False)))
@@ -55,12 +56,8 @@ class Staging:
 
     def warm_up(self) -> None:
         """Pinning memory takes milliseconds, so stock torch's allocator with the sizes that it rounds up to."""
-        sizes = [1 << bits for bits in range(4, min(len(self._buffer), 1 << 18).bit_length() + 1)]
-        _stock = [self._allocate(size) for size in sizes * _STEPS_IN_FLIGHT]
-
-    def _allocate(self, size: int) -> Tensor:
-        # torch hands a pinned block out again only once the copies from it have ended: a ring that never waits.
-        return torch.empty(size, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+        sizes = [1 << bits for bits in range(min(len(self._buffer), 1 << 18).bit_length() + 1)]
+        _stock = [courier.host_buffer(size, self._buffer.device) for size in sizes * _STEPS_IN_FLIGHT]
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:

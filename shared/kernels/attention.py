@@ -26,13 +26,13 @@ def tile_shapes(group: int, dtype: torch.dtype, kv: Tensor) -> tuple[TileShape, 
     roomy = hopper and dtype.itemsize * head_dim <= 256 and dtype != torch.float32
     least_rows = max(16, triton.next_power_of_2(group))
     keys = 64 if roomy else 32
-    rows = max(least_rows, 128 if roomy else 32 if dtype == torch.float32 else 64)
+    rows = max(least_rows, 32 if dtype == torch.float32 else 64)
     tma = roomy and page_size >= keys and head_dim % 16 == 0
     stages = 3 if hopper and dtype != torch.float32 else 2
     single = TileShape(1, least_rows, keys, -(-4 * processors // kv_heads), 32, 64, 4, stages, False)
     if roomy and kv.dtype.itemsize == 1:  # the same bytes a turn
         single = single._replace(keys=128, min_split_keys=128, stages=2)
-    span = TileShape(rows // group, rows, keys, -(-processors // kv_heads), 16, 256, 8 if roomy else 4, stages, tma)
+    span = TileShape(rows // group, rows, keys, -(-(1 + roomy) * processors // kv_heads), 16, 256, 4, stages, tma)
     return single, span
 
 

@@ -134,10 +134,3 @@ def _draw_token(logits: NDArray[np.float32], draw: np.void) -> int:
         ids = np.flatnonzero((bits < 2**26) | (logits >= best - temperature * (4.2 + 2.9)))
         bits = bits[ids]
     return int(ids[(logits[ids] + temperature * gumbel_noise(bits)).argmax()])
-
-
-def to_device(parts: list[NDArray[np.int32]], device: torch.device) -> Tensor:
-    """Joins flat arrays on the device, without waiting. torch keeps the pinned buffer until the copy has run."""
-    staged = torch.empty(sum(map(len, parts)), dtype=torch.int32, pin_memory=device.type == "cuda")
-    np.concatenate(parts, out=staged.numpy())
-    return staged.to(device, non_blocking=True)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.shared.kernels import sampling
-from kvrelay.shared.kernels.sampling import DRAW, SCRATCH_ROWS, Edit, to_device, uses_filters
+from kvrelay.shared.kernels.courier import to_device
+from kvrelay.shared.kernels.sampling import DRAW, SCRATCH_ROWS, Edit, uses_filters
 
 BLOCK = 4096  # tokens for one program of the edit and draw kernels
 FILTER_LANES = 4096

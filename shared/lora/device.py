@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay.shared.engine.plan import NO_ADAPTER, StepPlan
 from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
-from kvrelay.shared.kernels import lora, twins
+from kvrelay.shared.kernels import courier, lora, twins
 from kvrelay.shared.kernels.batch import AddAdapters, integers
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.settings import DEFAULT_CUDA_RANK, DEFAULT_SLOTS, MAX_RANK, LoraSettings
@@ -103,12 +103,12 @@ class TritonSlots(DeviceSlots):
     def send(self, plan: StepPlan, outputs: np.ndarray, num_tokens: int, num_outputs: int) -> None:
         """Queues the copy of a step's tiles. The two counts include a graph's padding."""
         size = self._size(num_tokens) + self._size(num_outputs)
-        host = torch.full((size,), NO_ADAPTER, dtype=torch.int32, pin_memory=self._tiles.is_cuda)
+        host = courier.host_buffer(size, self._tiles.device).fill_(NO_ADAPTER)
         slots, (tiles, output_tiles) = _token_slots(plan), self._split(host, num_tokens, num_outputs)
         lora.fill_tiles(tiles.numpy(), slots)
         if outputs.size:
             lora.fill_tiles(output_tiles.numpy(), slots[outputs])
-        self._tiles[:size].copy_(host, non_blocking=True)
+        courier.send(host, self._tiles)
 
     def bind_sent(self, num_tokens: int, num_outputs: int) -> tuple[AddAdapters, AddAdapters]:
         """`bind`, for whichever step of these sizes was last sent when the kernels run."""

@@ -68,7 +68,10 @@ class Device:
         drafts = {seq: list(seq.draft_ids) for seq in step.seqs}
         ends = [start + count for start, count in zip(plan.starts, plan.counts, strict=True)]
         drawing = {seq for seq, end in zip(step.seqs, ends, strict=True) if seq.samples and end >= len(seq.token_ids)}
-        return SimpleNamespace(result=lambda: self._run(step, drafts, drawing))
+        return SimpleNamespace(
+            is_done=itertools.chain([False], itertools.repeat(True)).__next__,
+            result=lambda: self._run(step, drafts, drawing),
+        )
 
     def _run(self, step, drafts, drawing):
         plan, samples = step.plan, {}

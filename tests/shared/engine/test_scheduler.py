@@ -2,13 +2,15 @@ import random
 
 import pytest
 
+from kvrelay.shared.engine import loop
 from kvrelay.shared.engine.plan import LAST_SAMPLED
 from kvrelay.shared.errors import Code, RequestError
 from tests.support.simulation import PAGE, Simulation, expected_output, prompt
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed):
+def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, monkeypatch):
+    monkeypatch.setattr(loop, "_LONG_STEP_TOKENS", 8)
     rng = random.Random(seed)
     num_pages, batch = rng.choice([6, 12, 40]), rng.choice([1, 5, 16, 64])
     sim = Simulation(

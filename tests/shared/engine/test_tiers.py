@@ -278,9 +278,9 @@ def test_twins_pull_once(warm_store):
 def test_the_inbox_is_served_during_a_long_step():
     sim, served = Simulation(200, batch=512), []
     sim.add(prompt(0, 300))
-    sim.turn()
+    sim.run_until(lambda: sim.device.plans)
     forward, sample = sim.device.forward, sim.device.sample
-    sim.add(prompt(1, 8))
+    sim.add(prompt(1, 2))
     sim.device.forward = lambda plan: sim.engine.inbox.post(lambda: served.append("inbox")) or forward(plan)
     sim.device.sample = lambda *args: served.append("next step") or sample(*args)
     sim.settle()

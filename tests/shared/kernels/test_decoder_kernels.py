@@ -9,13 +9,19 @@ if torch.cuda.is_available():
     pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds", allow_module_level=True)
 pytest.importorskip("triton")
 
-from kvrelay.shared.kernels import cuda, twins
+from kvrelay.shared.kernels import courier_triton, cuda, twins
 from tests.support import kernels
 from tests.support.models import reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 pytestmark = pytest.mark.usefixtures("interpreted")
+
+
+def test_copy_words():
+    source, target = torch.arange(300, dtype=torch.int32), torch.full((400,), -1, dtype=torch.int32)
+    courier_triton.copy_words(target, source)
+    assert target.tolist() == [*range(300), *[-1] * 100]
 
 
 @both_dtypes
