@@ -207,6 +207,7 @@ async def examine(stack, redis, seed, num_requests, num_faults, longest_freeze):
     growth = {name: max(size, undisturbed[name]) - warm[name] for name, size in private_bytes(stack).items()}
     report.problems += [f"{name} grew by {size >> 20} MiB" for name, size in growth.items() if size > FLAT_BYTES]
     pauses = sorted(answer.pause for answer in answers)
+    plain_pauses = [answer.pause for case, answer in zip(cases, answers, strict=True) if "regex" not in case.options]
     report.figures = {
         "requests": len(answers),
         "cancelled": sum(not answer.finish_reason and not answer.error for answer in answers),
@@ -220,6 +221,8 @@ async def examine(stack, redis, seed, num_requests, num_faults, longest_freeze):
         "pause in seconds: median, 99th percentile, longest": [
             round(pauses[int(share * (len(pauses) - 1))], 2) for share in (0.5, 0.99, 1)
         ],
+        # A worker loads its tokenizer for its first grammar.
+        "longest pause without a grammar": round(max(plain_pauses, default=0), 2),
         "memory growth in MiB": {name: round(size / 2**20, 1) for name, size in growth.items()},
     }
     return report
