@@ -7,11 +7,11 @@ import sys
 
 from kvrelay import Client
 
-CITIES = ["Lisbon", "Oslo", "Nairobi", "Lima", "Hanoi", "Perth", "Quebec"]
-DOCUMENT = "\n".join(f"Parcel {n} went to {CITIES[n % 7]} and weighed {n * 3 + 2} kg." for n in range(1, 41))
+FACTS = "The depot is in Lisbon. Its manager is called Marta. The delivery vans are green."
+DOCUMENT = "\n".join([*(f"On day {day}, the depot shipped {day * 3 + 2} parcels." for day in range(1, 41)), FACTS])
 
 with Client(*sys.argv[1:]) as client:
-    for question in ("Where did parcel 2 go?", "How much did parcel 10 weigh?", "Where did parcel 40 go?"):
+    for question in ("In which city is the depot?", "What is the manager called?", "What colour are the vans?"):
         # The document comes first: only a prompt's beginning can be shared.
         turn = {"role": "user", "content": f"{DOCUMENT}\n\n{question}"}
         answer = client.generate([turn], max_tokens=30, temperature=0)
