@@ -24,5 +24,5 @@ def test_what_is_no_prompt_is_refused(prompt):
 
 
 def test_an_error_can_cross_between_processes():
-    error = copy.copy(RequestError(Code.NOT_FOUND, "no such model", "model"))  # by the protocol that multiprocessing uses
+    error = copy.copy(RequestError(Code.NOT_FOUND, "no such model", "model"))  # as multiprocessing does
     assert (error.code, str(error), error.param) == (Code.NOT_FOUND, "no such model", "model")
