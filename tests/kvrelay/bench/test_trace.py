@@ -10,7 +10,9 @@ LINE = '{"timestamp": 5, "input_length": 600, "output_length": 7, "hash_ids": [0
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_reads_files_as_editors_save_them_and_sorts_by_time(tmp_path, encoding):
-    earlier = '{"hash_ids": ["0", "f3"], "input_length": 3.0, "output_length": "2", "timestamp": 1.5, "note": "a\u2028b"}'
+    earlier = (
+        '{"hash_ids": ["0", "f3"], "input_length": 3.0, "output_length": "2", "timestamp": 1.5, "note": "a\u2028b"}'
+    )
     (path := tmp_path / "trace").write_bytes(f"{LINE}\r\n\r\n{earlier}".encode(encoding))
     assert read_trace(str(path)) == [TraceLine(1.5, 3, 2, [0, "f3"]), TraceLine(5, 600, 7, [0, 1])]
 
