@@ -9,7 +9,7 @@ TORCH := .venv/.torch
 RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 
-.PHONY: help install run test test-gpu lint protos check-protos docs constraints bench bench-gpu chaos
+.PHONY: help install run test test-gpu lint protos check-protos docs surface constraints bench bench-gpu chaos
 
 help: ## List these targets. ARGS="…" passes flags to the command behind one.
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "  make %-13s %s\n", $$1, $$2 }'
@@ -52,6 +52,9 @@ check-protos: ## Lint protos/ with buf, and fail if kvrelay/v1 is stale.
 
 docs: $(RUNTIME) ## Regenerate the tables of docs/configuration.md.
 	$(BIN)/python -m tools.settings_tables
+
+surface: $(RUNTIME) ## Record new public names, so that tests keep them from going.
+	$(BIN)/python -m tools.public_surface
 
 constraints: $(DEV) ## Rewrite constraints.txt from what .venv holds.
 	sed -n '/^#/p' constraints.txt > .venv/constraints.txt

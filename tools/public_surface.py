@@ -1,0 +1,75 @@
+"""Adds today's public names to tests/public_surface.txt, from which none may go: `make surface`."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from pkgutil import resolve_name
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+
+import kvrelay
+from kvrelay.cli import COMMANDS
+from kvrelay.client.records import Options
+from kvrelay.shared.settings import options
+from kvrelay.v1 import adapters_pb2, admin_pb2, cache_store_pb2, inference_pb2
+
+RECORD = Path(__file__).parents[1] / "tests" / "public_surface.txt"
+
+Name = tuple[str, str]  # what has it, and the name
+
+
+def _flags() -> Iterator[Name]:
+    for name, command in COMMANDS.items():
+        yield from ((f"kvrelay {name}", option.flag) for option in options(resolve_name(command.settings)))
+
+
+def _python() -> Iterator[Name]:
+    yield from (("options", name) for name in Options.__annotations__)
+    for name in kvrelay.__all__:
+        cls = getattr(kvrelay, name)
+        members = {*vars(cls), *getattr(cls, "__members__", ())}
+        members |= {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+        yield "kvrelay", name
+        yield from ((f"kvrelay.{name}", member) for member in members if not member.startswith("_"))
+        if name.endswith("Client"):
+            yield from ((f"kvrelay.{name}()", parameter) for parameter in inspect.signature(cls).parameters)
+
+
+def _fields(message: Descriptor, seen: set[Descriptor]) -> Iterator[Name]:
+    if message in seen or not message.full_name.startswith("kvrelay."):
+        return
+    seen.add(message)
+    field: FieldDescriptor
+    for field in message.fields:
+        yield message.full_name, f"{field.name}={field.number}"
+        for value in field.enum_type.values if field.enum_type else ():
+            yield field.enum_type.full_name, f"{value.name}={value.number}"
+        if field.message_type:
+            yield from _fields(field.message_type, seen)
+
+
+def _rpcs() -> Iterator[Name]:
+    seen: set[Descriptor] = set()
+    for module in (inference_pb2, admin_pb2, adapters_pb2, cache_store_pb2):
+        for service in module.DESCRIPTOR.services_by_name.values():
+            for method in service.methods:
+                if module is not cache_store_pb2 or method.name.startswith("Batch"):
+                    yield service.full_name, method.name
+                    yield from _fields(method.input_type, seen)
+                    yield from _fields(method.output_type, seen)
+
+
+def current() -> set[Name]:
+    return {*_flags(), *_python(), *_rpcs()}
+
+
+def recorded() -> set[Name]:
+    rows = (line.split(": ") for line in RECORD.read_text().splitlines())
+    return {(owner, name) for owner, names in rows for name in names.split()}
+
+
+if __name__ == "__main__":
+    names = sorted(recorded() | current())
+    owners = dict.fromkeys(owner for owner, _ in names)
+    RECORD.write_text("".join(f"{each}: {' '.join(n for owner, n in names if owner == each)}\n" for each in owners))
