@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from pkgutil import resolve_name
 
-from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.descriptor import Descriptor
 
 import kvrelay
 from kvrelay.cli import COMMANDS
@@ -40,11 +40,10 @@ def _fields(message: Descriptor, seen: set[Descriptor]) -> Iterator[Name]:
     if message in seen or not message.full_name.startswith("kvrelay."):
         return
     seen.add(message)
-    field: FieldDescriptor
     for field in message.fields:
         yield message.full_name, f"{field.name}={field.number}"
-        for value in field.enum_type.values if field.enum_type else ():
-            yield field.enum_type.full_name, f"{value.name}={value.number}"
+        if enum := field.enum_type:
+            yield from ((enum.full_name, f"{value.name}={value.number}") for value in enum.values)
         if field.message_type:
             yield from _fields(field.message_type, seen)
 

@@ -1,6 +1,7 @@
 """The manifests against the real settings, and against each other. No cluster runs them here."""
 
 import argparse
+import re
 from pkgutil import resolve_name
 
 import pytest
@@ -78,3 +79,12 @@ def test_a_worker_shares_the_arena_of_its_own_node(name):
     assert (app, service["internalTrafficPolicy"]) == ("cache-store", "Local")
     assert arena(name) == arena(app)
     assert arena(name)[1]["mountPath"] == settings_of(app).socket_dir
+
+
+@pytest.mark.parametrize("name", ["prefill", "decode"])
+def test_a_worker_scales_on_a_queue_that_it_exports(name):
+    (rule,) = OBJECTS["HorizontalPodAutoscaler", name]["spec"]["metrics"]
+    metric = rule["pods"]["metric"]
+    ((label, value),) = metric["selector"]["matchLabels"].items()
+    exported = (REPOSITORY / "docs" / "metrics.md").read_text().partition("## Workers")[2].partition("\n## ")[0]
+    assert re.search(rf"^\| `{metric['name']}{{{label}}}` .*`{value}`", exported, re.MULTILINE)
