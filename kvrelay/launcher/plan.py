@@ -15,6 +15,7 @@ from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.decode.settings import DecodeSettings
 from kvrelay.services.prefill.settings import PrefillSettings
 from kvrelay.services.tokenizer.settings import TokenizerSettings
+from kvrelay.shared.children import same_imports
 from kvrelay.shared.lora.settings import DEFAULT_SLOTS
 from kvrelay.shared.rpc.settings import DEFAULT_PORTS, ServerSettings
 from kvrelay.shared.settings import options
@@ -57,7 +58,7 @@ def invocation(command: str, settings: Any, defaults: Mapping[str, str]) -> tupl
     """Arguments and environment that give a `kvrelay` command just these settings. Secrets go by environment."""
     ours = {option.variable + suffix for option in options(UpSettings) for suffix in ("", "_FILE")}
     inherited = {name: value for name, value in os.environ.items() if name not in ours}
-    environment = {**defaults, **inherited}
+    environment = {**defaults, **inherited, **same_imports()}
     if "CUDA_VISIBLE_DEVICES" in defaults:  # it was chosen from among the inherited ones
         environment["CUDA_VISIBLE_DEVICES"] = defaults["CUDA_VISIBLE_DEVICES"]
     arguments = [sys.executable, "-m", "kvrelay", command]

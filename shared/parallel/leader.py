@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from kvrelay.shared.children import same_imports
 from kvrelay.shared.engine.rank import Rank
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
@@ -80,7 +81,7 @@ class Followers:
         # A child inherits this thread's mask, so it is safe from its first instruction.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
         try:
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=fds)
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=fds, env=os.environ | same_imports())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for end in theirs:

@@ -173,27 +173,6 @@ def test_ranks_listen_on_loopback_only(sizes):
         assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_a_stream_outlives_a_dead_rank(sizes, doomed):
-    door = sizes.stack.add_door([], [doomed, sizes.workers[1]], "--routing", "round_robin").start()
-    doomed.start().wait_ready()
-    door.wait_ready()
-    wait_until(lambda: door.metric("kvrelay_workers", state="ready") == 2, "the workers to join")
-    [follower], prompt = followers(doomed), random_prompt(0, SHORT)
-    expected = sizes.answer(1, prompt, max_tokens=400).token_ids
-    with Client(door.address) as client:
-        for _ in range(2):  # one of them reaches the doomed worker
-            parts = client.stream(prompt, max_tokens=400, temperature=0, ignore_eos=True)
-            tokens = next(parts).token_ids
-            if doomed.metric("kvrelay_num_requests_running"):
-                break
-            parts.close()
-        follower.kill()
-        assert tokens + [token for part in parts for token in part.token_ids] == expected
-    assert doomed.popen.wait(30) == 1
-    assert door.metric("kvrelay_failovers_total", reason="lost") == 1
-    door.kill()
-
-
 # The tests from here on end the shared workers.
 
 
@@ -205,13 +184,27 @@ def test_a_frozen_rank_is_killed_and_ends_its_worker(sizes):
     wait_gone([follower])
 
 
-def test_a_dead_rank_ends_an_idle_worker(sizes):
-    worker = sizes.workers[3]
-    first, second = followers(worker)
-    first.kill()
-    assert worker.popen.wait(30) == 1
-    assert "a rank has died" in worker.log_text()
-    wait_gone([second])
+def test_a_stream_outlives_a_dead_rank(sizes):
+    doomed = sizes.workers[3]
+    door = sizes.stack.add_door([], [doomed, sizes.workers[1]], "--routing", "round_robin").start()
+    door.wait_ready()
+    wait_until(lambda: door.metric("kvrelay_workers", state="ready") == 2, "the workers to join")
+    [follower, other], prompt = followers(doomed), random_prompt(0, SHORT)
+    expected = sizes.answer(1, prompt, max_tokens=300).token_ids
+    with Client(door.address) as client:
+        for _ in range(2):  # one of them reaches the doomed worker
+            parts = client.stream(prompt, max_tokens=300, temperature=0, ignore_eos=True)
+            tokens = next(parts).token_ids
+            if doomed.metric("kvrelay_num_requests_running"):
+                break
+            parts.close()
+        follower.kill()
+        assert tokens + [token for part in parts for token in part.token_ids] == expected
+    assert doomed.popen.wait(30) == 1
+    assert "a rank has died" in doomed.log_text()
+    wait_gone([other])
+    assert door.metric("kvrelay_failovers_total", reason="lost") == 1
+    door.kill()
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -226,7 +219,10 @@ def test_a_rank_that_is_killed_while_loading_takes_the_other_along(doomed, rank)
 
 
 def test_a_followers_startup_error_reaches_the_user(doomed, tmp_path):
-    script = f"import os, sys\nos.chdir('/' if 'kvrelay.shared.parallel' in sys.orig_argv else r'{tiny_model()}')"
+    """The follower starts in a folder that has no model, but has a module that it must not import."""
+    (own := tmp_path / "own").mkdir()
+    (own / "torch.py").write_text("raise SystemExit(9)")
+    script = f"import os, sys\nos.chdir(r'{own}' if 'kvrelay.shared.parallel' in sys.orig_argv else r'{tiny_model()}')"
     (tmp_path / "sitecustomize.py").write_text(script)
     doomed.env = {**os.environ, "PYTHONPATH": str(tmp_path)}
     assert doomed.start("--model", ".").popen.wait(240) == 2
