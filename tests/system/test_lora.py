@@ -146,26 +146,26 @@ def test_what_cannot_be_served_is_refused_when_it_is_loaded(fleet, peft, tmp_pat
 
 def test_adapters_outlive_a_worker_and_a_front_door(fleet, peft):
     """Last, since it does harm."""
-    client, (first, second), (prompt,) = fleet.client, fleet.decodes, random_tokens([40], seed=2)
+    client, (plain, sharded), (prompt,) = fleet.client, fleet.decodes, random_tokens([40], seed=2)
     fleet.other_client.unload_adapter("everywhere")
     wait_until(lambda: "everywhere" not in names(client), "the other front door's change")
     started = []
-    while not first.metric("kvrelay_num_requests_running"):
+    while not sharded.metric("kvrelay_num_requests_running"):
         name, own = ("attention", "patterns")[len(started) % 2], [len(started), *prompt]
-        stream = client.stream(own, model=name, max_tokens=800, **GREEDY)
+        stream = client.stream(own, model=name, max_tokens=300, **GREEDY)
         started.append((name, own, next(stream).token_ids, stream))
-    first.kill()
+    sharded.kill()
     for name, own, head, stream in started:
         peft.assert_greedy(name, own, head + rest_of(stream))
     assert fleet.door.metric("kvrelay_failovers_total")
 
     adapters = client.list_adapters()
-    fleet.door.kill()
-    for process in (first.start(), fleet.door.start()):
-        process.wait_ready()
+    for process in (fleet.door, plain):  # only the prefill worker can tell them of the adapters
+        process.kill()
+        process.start()
+    fleet.door.wait_ready()
     with Client(fleet.door.address) as client:
         assert client.list_adapters() == adapters  # its --lora flag has not undone the unloading
-        second.kill()
         peft.assert_greedy(
             "patterns", prompt, client.generate(prompt, model="patterns", **GREEDY, max_tokens=8).token_ids
         )

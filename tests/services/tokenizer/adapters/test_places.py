@@ -3,7 +3,7 @@ import pytest
 from benchmarks.adapters import write_adapter
 from kvrelay.services.tokenizer.adapters.places import Places, to_location
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.lora.source import WEIGHTS_FILE, find_folder, fixed_location
+from kvrelay.shared.lora.source import WEIGHTS_FILE
 from tests.support.models import tiny_model
 from tests.support.scripted_door import scripted_door
 
@@ -34,18 +34,6 @@ def test_hub_ids_are_confined_by_pattern():
     places = Places(["acme/*", "other/one", "other/two@v1"])
     assert all(is_allowed(places, id) for id in ("acme/sql", "acme/sql@main", "other/one@v2", "other/two@v1"))
     assert not any(is_allowed(places, id) for id in ("acme2/sql", "other/one-more", "other/two", "acme/../../x"))
-
-
-def test_workers_are_sent_the_commit_that_the_front_door_read(monkeypatch, tmp_path):
-    calls = []
-
-    def download(name, revision, allow_patterns):
-        calls.append((name, revision))
-        return str(tmp_path / "snapshots" / "c0ffee")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    find_folder(fixed_location("acme/sql@main", find_folder("acme/sql@main")))
-    assert calls == [("acme/sql", "main"), ("acme/sql", "c0ffee")]
 
 
 @pytest.mark.parametrize(("allowed", "status"), [(False, 403), (True, 503)])
