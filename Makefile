@@ -58,7 +58,7 @@ surface: $(RUNTIME) ## Record new public names, so that tests keep them from goi
 
 constraints: $(DEV) ## Rewrite constraints.txt from what .venv holds.
 	sed -n '/^#/p' constraints.txt > .venv/constraints.txt
-	$(BIN)/pip freeze --exclude-editable | grep -Eiv '^(triton|nvidia|cuda)' | sed 's/+.*//' >> .venv/constraints.txt
+	$(BIN)/pip freeze --exclude-editable | grep -Eiv '^(nvidia|cuda)' | sed 's/+.*//' >> .venv/constraints.txt
 	mv .venv/constraints.txt constraints.txt
 
 $(BIN)/pip:

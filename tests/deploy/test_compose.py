@@ -68,7 +68,7 @@ def test_the_example_lists_every_setting_with_its_default():
 def test_the_constraints_pin_every_dependency_but_those_that_torch_chooses():
     pinned = re.findall(r"^([\w.-]+)==[\w.]+$", (REPOSITORY / "constraints.txt").read_text(), re.MULTILINE)
     unpinned = dependencies("kvrelay", ["tracing"]) - {re.sub(r"[_.]", "-", name.lower()) for name in pinned}
-    assert {name for name in unpinned if not re.match("triton|nvidia|cuda|setuptools", name)} == set()
+    assert {name for name in unpinned if not re.match("nvidia|cuda|setuptools", name)} == set()
 
 
 @pytest.fixture(scope="module")
