@@ -119,7 +119,7 @@ def main() -> None:
     for name in options.only:
         device, host = bench.time([bench.plan(step) for step in SCENARIOS[name]])
         print(f"{name:24} {device:8.3f} ms, host {host:6.3f} ms", flush=True)
-    estimate = activation_bytes(bench.config, torch.bfloat16, MAX_BATCH_TOKENS, MAX_ROWS)
+    estimate = activation_bytes(bench.config, torch.bfloat16, MAX_BATCH_TOKENS, MAX_ROWS, graph_sets=1)
     print(f"memory besides weights and pool: {(free - torch.cuda.mem_get_info()[0]) >> 20} of {estimate >> 20} MiB")
     if options.profile:  # last, since the profiler slows every later launch
         for name in options.only:

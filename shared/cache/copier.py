@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -15,6 +15,7 @@ from kvrelay.shared.settings import format_size
 log = Logger(__name__)
 
 _REGISTER_PORTABLE = 1
+_FIRST_PAGES = 8
 
 
 class PageCopier:
@@ -42,15 +43,18 @@ class PageCopier:
     def save(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: object = None) -> list[list[int] | None]:
         """Fills each buffer but for its header. Returns each page's sums, or None where a value is not finite."""
         with _on(self._out_stream):
-            sums = self._page_sums(self._words, self._indices(pages), self._weights, self._masks)
-            _copy([self._payload(buffer) for buffer in buffers], [self._bytes[page] for page in pages])
+            indices = self._indices(pages)
+            for on_device, on_host in self._groups(pages, buffers):
+                _copy(on_host, on_device)
+            sums = self._page_sums(self._words, indices, self._weights, self._masks)
             return [None if row[-1] else row[:-1] for row in self._when_done(sums)]
 
     def load(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: object = None) -> list[list[int]]:
         """Returns the sums of what arrived in the pool, so that a buffer that changed meanwhile cannot pass."""
         with _on(self._in_stream):
             indices = self._indices(pages)
-            _copy([self._bytes[page] for page in pages], [self._payload(buffer) for buffer in buffers])
+            for on_device, on_host in self._groups(pages, buffers):
+                _copy(on_device, on_host)
             sums = self._page_sums(self._words, indices, self._weights, self._masks)
             return [row[:-1] for row in self._when_done(sums)]
 
@@ -74,6 +78,13 @@ class PageCopier:
                 runtime.cudaHostUnregister(pointer)
 
         return unpin
+
+    def _groups(
+        self, pages: Sequence[int], buffers: Sequence[memoryview]
+    ) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+        """A few pages first, so that they travel while the rest are being wrapped."""
+        for part in (slice(_FIRST_PAGES), slice(_FIRST_PAGES, None)):
+            yield [self._bytes[page] for page in pages[part]], [self._payload(buffer) for buffer in buffers[part]]
 
     def _indices(self, pages: Sequence[int]) -> torch.Tensor:
         return torch.tensor(pages, pin_memory=self._device.type == "cuda").to(self._device, non_blocking=True)

@@ -44,7 +44,7 @@ class PageTransfer:
         batch_bytes: int = CPU_BATCH_BYTES,
     ) -> None:
         self.store = store
-        self.batch_pages = max(1, min(_BATCH_PAGES, batch_bytes // page_format.page_bytes))
+        self.batch_pages = max(1, min(_BATCH_PAGES, round(batch_bytes / page_format.page_bytes)))
         self._copier = copier
         self._format = page_format
         self._written = Counter(

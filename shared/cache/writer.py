@@ -1,6 +1,7 @@
 """The queue of pages on their way to the store. They stay locked in the tree until their copy has ended."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from kvrelay.shared.request import Request
 from kvrelay.shared.tracing import on_behalf_of
 
 _QUEUE_SHARE = 0.5  # of the pool; beyond it a slow store loses pages, rather than requests their room
+_GATHER_SECONDS = 0.05  # a write costs the step loop as much of the GIL for one page as for dozens
 
 
 @dataclass(slots=True)
@@ -35,6 +37,8 @@ class PageWriter:
         self._tree = allocator.tree
         self._max_queued = max(1, int(allocator.num_pages * _QUEUE_SHARE))
         self._inbox = inbox
+        self._gathered: list[_Write] = []
+        self._due_at = 0.0  # of those
         self._queue: deque[_Write] = deque()
         self._pending = threading.Semaphore(0)
         threading.Thread(target=inbox.guarded(self._run), name="page-writer", daemon=True).start()
@@ -58,6 +62,14 @@ class PageWriter:
         """Writes pages that a reader is waiting for. `done` gets each batch, and which of its pages arrived."""
         self._enqueue(nodes, durable, False, done, request)
 
+    def dispatch(self, *, may_gather: bool) -> None:
+        """Passes what has been offered on to the thread; or, if nothing is urgent, perhaps at a later call."""
+        if not self._gathered or (may_gather and time.monotonic() < self._due_at):
+            return
+        self._queue += self._gathered
+        self._pending.release(len(self._gathered))
+        self._gathered = []
+
     def _enqueue(
         self, nodes: list[Node], durable: bool, cold: bool, done: Callable | None, request: Request | None
     ) -> None:
@@ -65,11 +77,14 @@ class PageWriter:
         for node in nodes:
             node.stored_in = store_id
         self.num_queued += len(nodes)
+        if cold or done or self.num_queued >= self._transfer.batch_pages:
+            self._due_at = 0.0
+        elif not self._gathered:
+            self._due_at = time.monotonic() + _GATHER_SECONDS
         for start in range(0, len(nodes), self._transfer.batch_pages):
             batch = nodes[start : start + self._transfer.batch_pages]
             self._tree.lock(batch[-1])
-            self._queue.append(_Write(batch, durable, cold, done, request))
-            self._pending.release()
+            self._gathered.append(_Write(batch, durable, cold, done, request))
 
     def _run(self) -> None:
         while self._pending.acquire():

@@ -55,7 +55,6 @@ class CudaSteps:
         for rows in range(len(self._page_table) * self._decoder.can_generate, 0, -1):
             self._decoder.logits(hidden[:rows])  # cuBLAS takes milliseconds to choose a kernel for a new shape
         self._change_table(self._page_table.new_zeros(1), self._page_table[0, :1].clone())
-        self._staging.warm_up()
         if self._wants_graphs:
             layouts = self._layouts.decode + self._layouts.mixed
             self._graphs = {kind: capture(layouts, partial(self._idle_step, adapted=kind)) for kind in kinds}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.engine.cuda_steps import CudaSteps
-from kvrelay.shared.engine.graphs import DECODE_TOKENS, MIXED_TOKENS
+from kvrelay.shared.engine.graphs import graph_bytes
 from kvrelay.shared.engine.plan import StepPlan
 from kvrelay.shared.kernels import twins
 from kvrelay.shared.kernels.batch import Batch, Spans, integers, ranges
@@ -72,13 +72,13 @@ class Forward:
         return self._decoder.forward(batch)
 
 
-def activation_bytes(config: ModelConfig, dtype: torch.dtype, max_batch_tokens: int, max_rows: int) -> int:
+def activation_bytes(
+    config: ModelConfig, dtype: torch.dtype, max_batch_tokens: int, max_rows: int, graph_sets: int
+) -> int:
     """An upper estimate of the memory that steps, graphs and `max_rows` logits take, besides weights and pool."""
     attention = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
     per_token = dtype.itemsize * (3 * config.intermediate_size + 4 * config.hidden_size + 3 * attention)
-    # Twice a step's peak, as the allocator keeps blocks of sizes that later steps cannot use. Graphs have their own.
-    steps = per_token * (2 * max(max_batch_tokens, max_rows) + 2 * MIXED_TOKENS[-1])
-    graph_results = dtype.itemsize * config.hidden_size * (sum(DECODE_TOKENS) + sum(MIXED_TOKENS))
-    # The driver's copy of a graph takes a few KiB for each of a layer's dozen kernels.
-    graph_nodes = (len(DECODE_TOKENS) + len(MIXED_TOKENS)) * config.num_layers * (128 << 10)
-    return steps + graph_results + graph_nodes + 2 * dtype.itemsize * max_rows * config.vocab_size
+    tokens = max(max_batch_tokens, max_rows)
+    graphs = graph_sets * graph_bytes(per_token, dtype.itemsize * config.hidden_size, config.num_layers, tokens)
+    # Half again a step's peak, as the allocator keeps blocks of sizes that later steps cannot use.
+    return per_token * tokens * 3 // 2 + graphs + 2 * dtype.itemsize * max_rows * config.vocab_size

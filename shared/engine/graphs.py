@@ -11,9 +11,10 @@ from kvrelay.shared.kernels.tiles import TILE_FIELDS, TileShape
 
 # A step is padded to the next of these token counts. All powers of two are among them: kernels change tiling there.
 DECODE_TOKENS = (1, 2, 4, 8, *range(16, 256, 8), *range(256, 513, 16))
-MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128), 4096)
-_MAX_PADDING = 128  # tokens
-_SMALL = 512  # tokens. A larger graph has room for one output a row, not one a token.
+MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128), 8192)
+_MAX_PADDING = 128
+_SMALL = 512  # a larger graph has room for one output a row, not one a token
+_LONG_PROMPT = 2048
 _SPANS = 16  # of several tokens, that a mixed graph always has room for. Unused tiles are not free.
 
 
@@ -34,7 +35,7 @@ class Layouts:
         ]
 
     def fit(self, tokens: int, outputs: int, span_tiles: int, decodes_only: bool) -> Sections[int] | None:
-        if tokens > _SMALL and not outputs:  # without a graph, it can skip most of the last layer
+        if tokens > max(_SMALL, outputs * _LONG_PROMPT):  # without a graph, long prompts skip most of the last layer
             return None
         layouts = self.decode if decodes_only else self.mixed
         index = bisect_left(DECODE_TOKENS if decodes_only else MIXED_TOKENS, tokens)
@@ -45,7 +46,14 @@ class Layouts:
 
 
 def _covering(counts: tuple[int, ...], limit: int) -> tuple[int, ...]:
-    return counts[: bisect_left(counts, limit) + 1]
+    return tuple(count for count in counts[: bisect_left(counts, limit) + 1] if count <= limit + _MAX_PADDING)
+
+
+def graph_bytes(token_bytes: int, hidden_bytes: int, num_layers: int, max_tokens: int) -> int:
+    """What one set of graphs keeps: the largest step's activations, all results, and the driver's nodes."""
+    counts = DECODE_TOKENS + _covering(MIXED_TOKENS, max_tokens)
+    results = hidden_bytes * sum(min(count, _SMALL) for count in counts)
+    return token_bytes * max(counts) + results + len(counts) * num_layers * (128 << 10)
 
 
 def capture(

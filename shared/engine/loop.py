@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from kvrelay.shared.engine.sampler import Sample
 
 _IDLE_SECONDS, _DEADLINE_POLL_SECONDS = 0.05, 0.005
-_LONG_STEP_TOKENS, _STEP_POLL_SECONDS = 256, 0.0005
+_LONG_STEP_TOKENS, _STEP_POLL_SECONDS = 256, 0.0003
 
 
 @dataclass(slots=True)
@@ -77,7 +77,8 @@ class Engine:
         step = self._plan_with_drafts(drafter, now) if drafter else self.scheduler.plan(now)
         self.tiers.poll(len(self.scheduler.running))
         self._is_busy = bool(step or self._flight)
-        self._send()
+        if not self._runner.is_asynchronous:
+            self._send()
         hidden = self._runner.forward(step.plan) if step else None
         self._land()  # before sampling, so that grammars and penalties know the last token
         if step and hidden is not None:
@@ -85,6 +86,8 @@ class Engine:
             self._flight = _Flight(step, self._runner.sample(step, hidden), now, has_drafts)
             if not self._runner.is_asynchronous:
                 self._land()
+        if not self._flight:
+            self._send()
 
     def measure_rate(self, num_tokens: int) -> None:
         """Times a step in the empty pool. A worker that only ever hit would not know what a pull is worth."""
@@ -181,13 +184,13 @@ class Engine:
         """Waits for the step in flight, and gives its tokens to their sequences."""
         if (flight := self._flight) is None:
             return
-        self._flight = None
+        self._send()
         plan, num_generated = flight.step.plan, 0
         # Pulls and hand-offs advance through the inbox, and should not stand still for the whole of a long step.
         while len(plan.token_ids) - plan.num_decodes >= _LONG_STEP_TOKENS and not flight.pending.is_done():
             self.inbox.drain(_STEP_POLL_SECONDS)
             self._send()
-        samples = flight.pending.result()
+        self._flight, samples = None, flight.pending.result()
         for seq, start, count in zip(flight.step.seqs, plan.starts, plan.counts, strict=True):
             if seq.ended:
                 continue
@@ -198,8 +201,7 @@ class Engine:
                 if start + count == seq.num_to_compute:
                     self._computed_all(seq)
         self.scheduler.retire(flight.step)
-        self._metrics.generated.inc(num_generated)  # first, so that a scrape after the last token has it
-        self._send()
+        self._metrics.generated.inc(num_generated)
         began, self._landed_at = max(flight.launched_at, self._landed_at), time.monotonic()
         if len(plan.token_ids) - plan.num_decodes >= self.allocator.page_size:
             self.rate.observe(len(plan.token_ids), self._landed_at - began)
@@ -259,6 +261,8 @@ class Engine:
         self._outputs[seq.sink].append((seq.handle, output))
 
     def _send(self) -> None:
+        """Wakes other threads. The loop does so only when it is about to wait, or they would fight it for the GIL."""
+        self.tiers.writer.dispatch(may_gather=self._flight is not None and not self.scheduler.starved)
         while self._outputs:
             sink, outputs = self._outputs.popitem()
             sink(outputs)

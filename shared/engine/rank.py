@@ -72,10 +72,10 @@ def build_rank(
         settings.kv_cache_dtype, config.num_kv_heads, config.num_layers, page_size, config.head_dim
     )
     num_heads = config.num_kv_heads // shard.size
-    working_bytes = activation_bytes(config, dtype, limits.max_batch_tokens, limits.max_rows)
+    graph_sets = (2 if adapters else 1) if device.type == "cuda" and settings.cuda_graphs else 0
+    working_bytes = activation_bytes(config, dtype, limits.max_batch_tokens, limits.max_rows, graph_sets)
     if device.type == "cuda":
         working_bytes += sampler.memory_bytes(config.vocab_size, limits.max_rows)
-        working_bytes += 2 * activation_bytes(config, dtype, 0, 0) if adapters else 0  # their graphs, which are larger
     peers.smallest(0)  # ranks on the CPU share its memory, so none may measure it before all have their weights
     num_pages = peers.smallest(sizing.pool_pages(settings, device, num_heads * page_format.head_bytes, working_bytes))
     peers.connect(device)  # no StartupError may follow: the others would be left waiting in a collective

@@ -36,6 +36,7 @@ class Limits:
     max_batch_tokens: int
     max_mixed_tokens: int
     max_rows: int  # at most max_batch_tokens
+    backlog_requests: int = 0  # with this many waiting, max_mixed_tokens is lifted; 0 for never
 
 
 class Listener(Protocol):
@@ -93,7 +94,7 @@ class Scheduler:
                 seq.draft_ids.clear()
             spare -= len(seq.draft_ids)
             self._add_span(step, seq, seq.token_ids[-1:] + seq.draft_ids, 1 + len(seq.draft_ids))
-        if streams:
+        if streams and not 0 < self._limits.backlog_requests <= len(self.waiting):
             mixed = self._limits.max_mixed_tokens
             spare = min(spare, max(mixed - len(streams), (mixed + 1) // 2))
         for seq in prompts:

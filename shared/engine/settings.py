@@ -31,8 +31,13 @@ class SchedulerSettings:
     max_mixed_tokens: int | None = setting(
         None,
         "The most prompt tokens in a step that running streams share, which bounds their pause. "
-        "By default 256 on the CPU and 4096 on CUDA.",
+        "By default 256 on the CPU and 2048 on CUDA.",
         parse=within(1),
+    )
+    backlog_requests: int = setting(
+        16,
+        "While this many requests wait, steps are bounded by --max-batch-tokens alone. 0 turns that off.",
+        parse=within(0),
     )
     max_running_requests: int | None = setting(
         None, "The most sequences in a step. By default 64 on the CPU and 512 on CUDA.", parse=within(1, 4096)

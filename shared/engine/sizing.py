@@ -78,9 +78,10 @@ def _check_ranks(size: int, config: ModelConfig, device: torch.device) -> None:
 
 def step_limits(settings: EngineSettings, device: torch.device, role: str) -> Limits:
     # A prefill worker's steps are smaller, so that its first pages travel while its later ones are computed.
-    tokens, mixed, rows = (4096 if role == "prefill" else 8192, 4096, 512) if device.type == "cuda" else (512, 256, 64)
+    tokens, mixed, rows = (4096 if role == "prefill" else 8192, 2048, 512) if device.type == "cuda" else (512, 256, 64)
     tokens = settings.max_batch_tokens or tokens
-    return Limits(tokens, settings.max_mixed_tokens or mixed, min(tokens, settings.max_running_requests or rows))
+    rows = min(tokens, settings.max_running_requests or rows)
+    return Limits(tokens, settings.max_mixed_tokens or mixed, rows, settings.backlog_requests)
 
 
 def pool_pages(settings: EngineSettings, device: torch.device, page_bytes: int, working_bytes: int) -> int:

@@ -12,7 +12,6 @@ from kvrelay.shared.kernels.batch import PADDING_ROW
 
 T = TypeVar("T")
 _ALIGNMENT = 4  # in int32s. Triton would compile a kernel again for a pointer that is not 16-byte aligned.
-_STEPS_IN_FLIGHT = 4
 
 
 class Sections(NamedTuple, Generic[T]):
@@ -53,11 +52,6 @@ class Staging:
         """The views of `cells` and `pages` alone, which is all that a captured step needs."""
         cells, pages = _offsets(sizes)[-3:-1]
         return self._buffer[cells : cells + sizes.cells], self._buffer[pages : pages + sizes.pages]
-
-    def warm_up(self) -> None:
-        """Pinning memory takes milliseconds, so stock torch's allocator with the sizes that it rounds up to."""
-        sizes = [1 << bits for bits in range(min(len(self._buffer), 1 << 18).bit_length() + 1)]
-        _stock = [courier.host_buffer(size, self._buffer.device) for size in sizes * _STEPS_IN_FLIGHT]
 
 
 def _offsets(sizes: Sequence[int]) -> list[int]:

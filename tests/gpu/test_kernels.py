@@ -42,3 +42,14 @@ def test_attention_dtypes(dtype):
 def test_pages_beyond_32_bit_offsets():
     kernels.check_attention("cuda", torch.bfloat16, kernels.RAGGED, head_dim=128, spare_pages=2**31 // 2**16 + 1)
     kernels.check_rotate_and_store("cuda", torch.bfloat16, torch.bfloat16, 128, False, spare_pages=2**31 // 24576 + 1)
+
+
+def test_the_couriers_ring_keeps_what_the_device_has_yet_to_read():
+    from kvrelay.shared.kernels import courier
+
+    ring, targets = courier.Ring(half_words=64), []
+    torch.cuda._sleep(200_000_000)
+    for number, size in enumerate([30] * 10 + [200] + [30] * 10):
+        targets.append(torch.empty(size, dtype=torch.int32, device="cuda"))
+        courier.send(ring.take(size).fill_(number), targets[-1])
+    assert [set(target.tolist()) for target in targets] == [{number} for number in range(21)]

@@ -157,7 +157,7 @@ class Simulation:
         transfer = PageTransfer(self.store, self.device, PageFormat("float32", 1, 1, PAGE, 1), self.registry)
         transfer.batch_pages = 3
         settings = EngineSettings(page_size=PAGE, **{"prefetch_policy": "wait_complete", **settings})
-        limits = Limits(batch, mixed, min(rows, batch))
+        limits = Limits(batch, mixed, min(rows, batch), settings.backlog_requests)
         self.engine = Engine(settings, limits, self.allocator, self.device, transfer, self.registry)
         self.outputs = {}
         self.finished = []  # in order

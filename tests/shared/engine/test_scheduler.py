@@ -180,3 +180,14 @@ def test_a_hand_off_ends_with_a_short_chunk_unless_others_wait(alone, chunks):
         sim.add(prompt(1, 8), handoff=True)
     sim.settle()
     assert [plan.counts[0] for plan in sim.device.plans] == chunks
+
+
+@pytest.mark.parametrize(("waiting", "largest"), [(2, 8), (3, 32)])
+def test_a_backlog_lifts_the_bound_on_mixed_steps(waiting, largest):
+    sim = Simulation(256, batch=32, mixed=8, backlog_requests=3)
+    stream = sim.add([7], 100)
+    sim.run_until(lambda: stream.has_output)
+    for name in range(waiting):
+        sim.add(prompt(name, 80), cacheable=False)
+    sim.settle()
+    assert largest - PAGE < max(len(plan.token_ids) for plan in sim.device.plans) <= largest

@@ -52,5 +52,6 @@ def test_steps_too_large_for_a_graph_get_none():
 def test_a_large_graph_takes_only_steps_with_a_few_outputs():
     layouts = Layouts(SINGLE, SPAN, max_rows=256, max_tokens=8192)
     assert layouts.fit(2000, 200, 10, decodes_only=False).rows == 2048
-    for tokens, outputs in [(2000, 0), (2000, 2000), (2049, 200), (4097, 200)]:
+    assert layouts.fit(8150, 200, 10, decodes_only=False).rows == 8192
+    for tokens, outputs in [(2000, 0), (2000, 2000), (2049, 200), (8192, 1)]:
         assert layouts.fit(tokens, outputs, 10, decodes_only=False) is None
