@@ -8,6 +8,7 @@ import math
 import statistics
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from benchmarks.server import serve
 from kvrelay import Client
@@ -17,8 +18,9 @@ WINDOW = 1024
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", nargs="?", type=Path, default=Path(__file__).parents[1] / "docs" / "architecture.md")
-    text = parser.parse_args().text.read_text(encoding="utf-8-sig")
+    parser.add_argument("text", nargs="?", type=Path, help="by default, the start of Python's `help('SPECIALMETHODS')`")
+    path = parser.parse_args().text
+    text = path.read_text(encoding="utf-8-sig") if path else topics["specialnames"][:40_000]
     for kv_dtype in ("auto", "fp8"):
         flags = ["--prefill-workers", "0", "--kv-cache-dtype", kv_dtype]
         with (

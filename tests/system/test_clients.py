@@ -15,7 +15,7 @@ import torch
 from kvrelay import AsyncClient, Client, Code, RequestError
 from kvrelay.cli import main
 from tests.support.models import VOCAB_SIZE, reference_greedy, reference_logprobs, reference_model
-from tests.support.programs import free_port, wait_until
+from tests.support.programs import free_port, require_program, wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -161,6 +161,17 @@ def test_the_programs_in_the_api_page_run(stack, capsys):
     for program in programs:
         exec(re.sub(r"localhost:\d+", stack.door.address, program), {})
         assert capsys.readouterr().out.strip()
+
+
+def test_the_readmes_examples_run(stack, capsys):
+    readme = (EXAMPLES.parent / "README.md").read_text()
+    readme = readme.replace("localhost:50051", stack.door.address).replace("http://localhost:8000", stack.door.http_url)
+    [program] = re.findall(r"(?s)```python\n(.*?)```", readme)
+    exec(program, {})
+    assert capsys.readouterr().out.strip()
+    [line] = re.findall(r"(?s)```sh\n(grpcurl .*?)```", readme)
+    require_program("grpcurl")
+    assert '"tokenIds"' in subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True).stdout
 
 
 def test_generate_streams_one_prompt(client, command):
