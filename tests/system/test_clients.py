@@ -171,7 +171,7 @@ def test_the_readmes_examples_run(stack, capsys):
     assert capsys.readouterr().out.strip()
     [line] = re.findall(r"(?s)```sh\n(grpcurl .*?)```", readme)
     require_program("grpcurl")
-    assert '"tokenIds"' in subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True).stdout
+    assert '"text"' in subprocess.run(["sh", "-c", line], capture_output=True, text=True, check=True).stdout
 
 
 def test_generate_streams_one_prompt(client, command):

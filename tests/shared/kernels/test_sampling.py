@@ -39,9 +39,7 @@ def test_the_twin_skips_no_token_that_could_win():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes masked lanes too
 @pytest.mark.parametrize(("vocab", "dtype"), [(1100, torch.bfloat16), (77, torch.float32)])
-def test_kernels_match_the_twin(vocab, dtype, monkeypatch):
-    if not pytest.importorskip("triton").knobs.runtime.interpret:
-        pytest.skip("Triton's interpreter is off")
+def test_kernels_match_the_twin(vocab, dtype, monkeypatch, interpreted):
     from kvrelay.shared.kernels import sampling_triton
 
     for name, size in {"BLOCK": 512, "FILTER_LANES": 512, "SCRATCH_ROWS": 16}.items():

@@ -90,6 +90,7 @@ def test_slots_are_right_through_aborts_retractions_and_unloading(seed):
             named = rng.sample("abcdef", 4)
             rig.slots.keep(set(named), named[: rng.randrange(4)])
         rig.turn()
+    seqs += [rig.ask("a", 50, length) for length in (1, 2, 3)]  # together they outgrow the pool
     rig.settle()
     assert all(
         rig.tokens(seq) == expected_output(seq.request.prompt.token_ids, seq.sampling.max_tokens) for seq in seqs
