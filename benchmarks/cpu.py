@@ -86,7 +86,7 @@ class Benchmark:
             times = self._generate(requests)
             return times[-1] - times[0]
 
-        with self._serve("batch", "--prefill-workers", "1") as server:
+        with self._serve("batch", "--prefill-workers", "1", "--prefill-threshold", "128") as server:
             ours, baseline = self._take_turns(lambda: self._random(16), lambda r: _seconds(server.send(r)), theirs)
             handed_over = server.worker_metric("kvrelay_prompt_tokens_total", "source")["handoff"]
         row = f"16 requests, four services, {handed_over} prompt tokens handed over by prefill"

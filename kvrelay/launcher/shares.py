@@ -58,7 +58,7 @@ def _divide_gpus(settings: EngineSettings, config: ModelConfig, roles: list[str]
 
 
 def _cpu_share(settings: EngineSettings, config: ModelConfig, roles: list[str], role: str, cores: int) -> Share:
-    """Prefill and decode mostly take turns, so each role gets all the cores, and threads spin only briefly."""
+    """Each role gets all the cores, since a worker gives up half of its threads while another is busy."""
     fraction = settings.memory_fraction and _capped(settings.memory_fraction, len(roles))
     if not fraction and len(roles) > 2:  # a worker's own default leaves room for one other
         is_half, size = settings.dtype in ("bfloat16", "float16"), settings.tp_size

@@ -6,6 +6,7 @@ from torch import Tensor
 from kvrelay.shared.engine.cuda_steps import CudaSteps
 from kvrelay.shared.engine.graphs import graph_bytes
 from kvrelay.shared.engine.plan import StepPlan
+from kvrelay.shared.engine.threads import ThreadShare
 from kvrelay.shared.kernels import twins
 from kvrelay.shared.kernels.batch import Batch, Spans, integers, ranges
 from kvrelay.shared.lora.device import DeviceSlots, TritonSlots
@@ -31,7 +32,7 @@ class Forward:
         self._decoder, self._kv, self._slots = decoder, kv, slots
         self.last_tokens = torch.zeros(max_rows, dtype=torch.int32, device=kv.device)
         self._page_table = torch.zeros(max_rows, -(-max_model_len // page_size), dtype=torch.int32, device=kv.device)
-        self._cuda = None
+        self._cuda, self._threads = None, ThreadShare()
         if decoder.ops is not twins:
             assert slots is None or isinstance(slots, TritonSlots)
             max_tokens = max(max_batch_tokens, max_rows)
@@ -52,6 +53,7 @@ class Forward:
         if self._cuda:
             return self._cuda.run(plan, spans)
 
+        self._threads.adjust()
         device = self._kv.device
         if plan.pages:
             self._page_table[plan.page_rows, plan.page_indices] = self._page_table.new_tensor(plan.pages)

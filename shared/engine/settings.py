@@ -100,7 +100,10 @@ class EngineSettings(LoraSettings, SchedulerSettings, TierSettings, ModelSetting
         1, "Processes to shard the model over. On CUDA each takes a GPU, from --device on.", parse=within(1, 64)
     )
     threads: int | None = setting(
-        None, "Compute threads on the CPU, for all ranks together. By default one a core.", parse=within(1)
+        None,
+        "Compute threads on the CPU, for all ranks together. By default one a core. "
+        "A worker uses half of them while other programs keep the cores busy.",
+        parse=within(1),
     )
     cuda_graphs: bool = setting(True, "Run small steps as CUDA graphs.")
     speculative: str = setting("off", "Draft tokens, and check several in one step.", choices=("off", "ngram"))

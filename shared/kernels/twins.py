@@ -4,7 +4,6 @@ A projection's result is "parts", [parts, tokens, width], whose sum is the produ
 dimension leaves the sum to the kernel that reads it next. Such parts are float32. Here there is always one part.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,7 +15,9 @@ from torch import Tensor
 from kvrelay.shared.kernels.batch import Attention, Batch, Spans
 
 FP8_MAX = 448.0
-_FEW_TOKENS = 64
+# torch's float32 products go to MKL, which on AMD processors shuns AVX-512 and leaves thin products to one thread.
+_HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+_ONEDNN_WEIGHTS = 1 << 17  # for fewer, its calls cost more than they save
 _GROUP_KEYS = 2048  # single tokens attend together until their gathered KV outgrows the processor's cache
 _GROUP_QUERIES = 512  # bounds a span's mask
 
@@ -32,13 +33,22 @@ def rotations(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tenso
     return torch.stack((angles.cos(), angles.sin()), 1) * amplitude
 
 
+def pack(weight: Tensor) -> Tensor:
+    """The weight in the layout that `linear` is fastest with, which may be of no use to anything else."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 16) if _suits_onednn(weight) else weight
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return weight.is_cpu and _HAS_ONEDNN and weight.dtype == torch.float32 and weight.numel() >= _ONEDNN_WEIGHTS
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    slices = math.gcd(len(weight), torch.get_num_threads()) if x.is_cpu and x.dtype == torch.float32 else 1
-    if slices == 1 or len(x) > _FEW_TOKENS:
-        return F.linear(x, weight, bias)[None]
-    # On AMD processors MKL leaves a thin product to one thread, but gives each product of a batch its own.
-    y = torch.bmm(x.expand(slices, -1, -1), weight.unflatten(0, (slices, -1)).mT).transpose(0, 1).flatten(1)
-    return (y if bias is None else y + bias)[None]
+    if _suits_onednn(weight) and len(x):
+        # It compiles and keeps a kernel for each shape, so padding keeps the shapes few.
+        padding = -len(x) % (1 if len(x) <= 2 else 4 if len(x) <= 16 else 16 if len(x) <= 64 else 32)
+        padded = F.pad(x, (0, 0, 0, padding)) if padding else x
+        return torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")[None, : len(x)]
+    return F.linear(x, weight, bias)[None]
 
 
 def gate(parts: Tensor, activation: str, dtype: torch.dtype) -> Tensor:

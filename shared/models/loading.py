@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.kernels.twins import pack
 from kvrelay.shared.models.checkpoint import DUMMY_SEED, Checkpoint, DummyCheckpoint
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.models.decoder import Decoder, Layer, Projection, Shard
@@ -95,14 +96,14 @@ class _Loader:
             ]
             return torch.cat([part.to(self._device, self._dtype) for part in parts])
 
-        return Projection(stack("weight", self._config.hidden_size), stack("bias") if bias else None)
+        return Projection(pack(stack("weight", self._config.hidden_size)), stack("bias") if bias else None)
 
     def _by_inputs(self, name: str, width: int, bias: bool) -> Projection:
         """A projection back to the hidden size. A rank has some of its inputs, and the ranks' results are summed."""
         hidden = self._config.hidden_size
         weight = self._checkpoint.read(f"{name}.weight", (hidden, width), (slice(None), self._shard.part(width)))
         offsets = self._place(self._checkpoint.read(f"{name}.bias", (hidden,))) if bias else None
-        return Projection(self._place(weight), offsets if self._shard.rank == 0 else None)
+        return Projection(pack(self._place(weight)), offsets if self._shard.rank == 0 else None)
 
     def _kv_scale(self, attention: str, which: str) -> float:
         names = (f"{attention}.{which}_scale", f"{attention}.kv_scale")

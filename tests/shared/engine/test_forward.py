@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.shared.engine.plan import StepPlan
+from kvrelay.shared.kernels import twins
 from tests.support.models import FAMILIES, reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
 
@@ -52,15 +53,15 @@ def test_half_precision_is_close(dtype, tolerance):
     assert error_against_transformers(folder, Stepper(load(folder, dtype=dtype))) < tolerance
 
 
-def test_products_shared_among_threads_match_transformers(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+def test_the_products_of_large_models_match_transformers(monkeypatch):
+    monkeypatch.setattr(twins, "_ONEDNN_WEIGHTS", 0)
     folder = tiny_model("qwen2")
     assert error_against_transformers(folder, Stepper(load(folder))) < 5e-4
 
 
 def test_steps_without_outputs_or_spans(monkeypatch):
+    monkeypatch.setattr(twins, "_ONEDNN_WEIGHTS", 0)
     stepper = Stepper(load(tiny_model()))
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     assert len(stepper.step([(0, [5, 6, 7], 0)])) == 0
     assert stepper.forward.run(StepPlan()).shape == (0, 96)
     torch.testing.assert_close(stepper.step([(0, [8], 1)])[0], reference_logprobs(tiny_model(), [5, 6, 7, 8])[3])
