@@ -14,10 +14,12 @@ from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from kvrelay.services.cache_store.arena import Arena
 from kvrelay.services.cache_store.leases import Holders
 from kvrelay.shared.cache.arena_map import GREETING, socket_address
-from kvrelay.shared.cache.local_calls import LENGTH, METHODS, Refused, framed
+from kvrelay.shared.cache.local_calls import LENGTH, METHODS, Refused, framed, framed_size
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.logs import Logger
 from kvrelay.v1 import cache_store_pb2 as pb
@@ -101,8 +103,9 @@ async def _serve(connection: socket.socket, arena: Arena, holders: Holders, serv
         socket.send_fds(connection, [GREETING.pack(arena.epoch, holder.id)], [arena.fd])
         reader, writer = await asyncio.open_unix_connection(sock=connection)
         while True:
-            [size] = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-            writer.write(framed(await _answer(pb.LocalCall.FromString(await reader.readexactly(size)), servicer)))
+            size = framed_size(await reader.readexactly(LENGTH.size))
+            writer.write(framed(await _answer(await reader.readexactly(size), servicer)))
+            await writer.drain()
     except (OSError, EOFError):
         pass
     except Exception:
@@ -112,10 +115,15 @@ async def _serve(connection: socket.socket, arena: Arena, holders: Holders, serv
         holders.leave(holder)
 
 
-async def _answer(call: pb.LocalCall, servicer: object) -> pb.LocalReply:
-    request = METHODS[call.method][0].FromString(call.request)
+async def _answer(message: bytes, servicer: object) -> pb.LocalReply:
     try:
+        call = pb.LocalCall.FromString(message)
+        if call.method not in METHODS:
+            raise Refused(f"the method must be one of {', '.join(METHODS)}")
+        request = METHODS[call.method][0].FromString(call.request)
         response = await getattr(servicer, call.method)(request, _Context(call))
+    except DecodeError:
+        return pb.LocalReply(refusal="the call cannot be parsed")
     except Refused as error:
         return pb.LocalReply(refusal=str(error))
     return pb.LocalReply(response=response.SerializeToString())
