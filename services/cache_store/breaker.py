@@ -18,6 +18,7 @@ T = TypeVar("T")
 READ_STALL_SECONDS = 1.5
 WRITE_STALL_SECONDS = 10.0  # a busy disk throttles writers, which should not stop reads
 _PROBE_SECONDS = 1.0
+_MAX_PROBES = 8  # at once: one may be stuck for long, as a name look-up has no time-out
 _THREADS = 16
 _LOOKUP_KEYS = 1024
 _BATCH_BYTES = 16 << 20
@@ -41,6 +42,8 @@ class Breaker:
         self.closed = asyncio.Event()  # set while calls go through
         self._counts = counts
         self._pool = ThreadPoolExecutor(_THREADS, "backend")
+        self._probe_pool = ThreadPoolExecutor(_MAX_PROBES, "backend-probe")
+        self._probes: set[asyncio.Future[BackendStatus]] = set()
         self._stalled: set[asyncio.Future[Any]] = set()
         self._has_warned = False
 
@@ -52,7 +55,11 @@ class Breaker:
         """Returns only when `work` has, however late, since it may be using a slot. Cancelling leaves it running."""
         if not self.available:
             raise BackendUnavailable
-        return await self._run(work, stall_seconds)
+        future = self._start(self._pool, work, stall_seconds)
+        try:
+            return await asyncio.shield(future)
+        except Exception:
+            raise BackendUnavailable from None
 
     async def exists(self, keys: Sequence[bytes], *, leading: bool) -> list[bool]:
         """With `leading`, the answer may end anywhere after the first miss."""
@@ -64,29 +71,33 @@ class Breaker:
         return found
 
     async def probe(self) -> None:
-        try:
-            self.status = await self._run(self.backend.status, READ_STALL_SECONDS)
-        except BackendUnavailable:
-            return
-        self._counts.backend_evictions = self.status.evictions
-        if not self.available and not self._stalled:
-            log.info("backend is available", backend=self.url)
-            self._has_warned = False
-            self.closed.set()
+        """Stops waiting for a probe that stalls, so that the next can overtake it."""
+        if len(self._probes) < _MAX_PROBES:
+            self._probes.add(future := self._start(self._probe_pool, self.backend.status, READ_STALL_SECONDS))
+            future.add_done_callback(self._on_probed)
+            await asyncio.wait([future], timeout=READ_STALL_SECONDS)
 
     async def keep_probing(self) -> None:
         while True:
             await self.probe()
             await asyncio.sleep(_PROBE_SECONDS)
 
-    async def _run(self, work: Callable[[], T], stall_seconds: float) -> T:
+    def _start(self, pool: ThreadPoolExecutor, work: Callable[[], T], stall_seconds: float) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()
-        future = loop.run_in_executor(self._pool, work)
+        future = loop.run_in_executor(pool, work)
         future.add_done_callback(partial(self._on_done, loop.call_later(stall_seconds, self._on_stall, future)))
-        try:
-            return await asyncio.shield(future)
-        except Exception:
-            raise BackendUnavailable from None
+        return future
+
+    def _on_probed(self, future: asyncio.Future[BackendStatus]) -> None:
+        self._probes.remove(future)
+        if future.exception():
+            return
+        self.status = future.result()
+        self._counts.backend_evictions = self.status.evictions
+        if not self.available and self._stalled <= self._probes:  # other stalled calls may be holding slots
+            log.info("backend is available", backend=self.url)
+            self._has_warned = False
+            self.closed.set()
 
     def _on_stall(self, future: asyncio.Future[Any]) -> None:
         self._stalled.add(future)

@@ -4,10 +4,8 @@ Commands name one key each and are pipelined, since a cluster refuses commands t
 each call's keys and bytes, which bounds Redis's reply buffers. Eviction is left to Redis's own `maxmemory-policy`.
 """
 
-import contextlib
 import itertools
 import secrets
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,6 +14,9 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kvrelay.services.cache_store.backends.base import ENVELOPE, BackendStatus, Miss, Record, seal, unseal
+from kvrelay.shared.logs import Logger
+
+log = Logger(__name__)
 
 _PAGE_PREFIX = "kvrelay:page:"
 _ID_KEY = "kvrelay:id"
@@ -34,7 +35,7 @@ class RedisBackend:
         self._server = redis.Redis.from_url(url, **_options())
         self._server.connection_pool.make_connection()  # refuses unknown options now, without connecting
         self._client: Any = None
-        self._connecting = threading.Lock()
+        self._took_writes = True
         self._was_healthy = True
 
     def status(self) -> BackendStatus:
@@ -44,8 +45,7 @@ class RedisBackend:
             client.nodes_manager.initialize()
         self._was_healthy = False
         if (stored_id := client.get(_ID_KEY)) is None:  # new, restarted or evicted: the first store to ask names it
-            with contextlib.suppress(redis.OutOfMemoryError):
-                client.set(_ID_KEY, self._id, nx=True)
+            self._run([("SET", _ID_KEY, self._id, "NX")])
             stored_id = client.get(_ID_KEY)
         self._id = stored_id or self._id
         servers = [client.get_redis_connection(node) for node in client.get_primaries()] if is_cluster else [client]
@@ -71,7 +71,11 @@ class RedisBackend:
 
     def set(self, records: Sequence[Record]) -> int:
         replies = self._run(("SET", _name(record.key), seal(record) + record.data) for record in records)
-        return next((index for index, reply in enumerate(replies) if isinstance(reply, Exception)), len(replies))
+        count = next((index for index, reply in enumerate(replies) if isinstance(reply, Exception)), len(replies))
+        if count < len(replies) and self._took_writes:
+            log.warning("Redis refuses writes; still reading from it", reason=str(replies[count]))
+        self._took_writes = count == len(replies)
+        return count
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._run(("UNLINK", _name(key)) for key in keys)
@@ -80,27 +84,27 @@ class RedisBackend:
         names = self._connect().scan_iter(match=_PAGE_PREFIX + "*", count=_CLEAR_BATCH)
         count = 0
         while batch := list(itertools.islice(names, _CLEAR_BATCH)):
-            count += sum(self._run(("UNLINK", name) for name in batch))
+            for reply in self._run(("UNLINK", name) for name in batch):
+                if isinstance(reply, Exception):
+                    raise reply
+                count += reply
         return count
 
     def _connect(self) -> Any:
-        """The server itself says whether it is part of a cluster."""
-        with self._connecting:
-            if self._client is None:
-                is_cluster = self._server.info("cluster").get("cluster_enabled")  # type: ignore[union-attr, unused-ignore]
-                self._client = redis.RedisCluster.from_url(self._url, **_options()) if is_cluster else self._server
-            return self._client
+        """The server itself says whether it is part of a cluster. No lock, or a stuck probe would hold up the next."""
+        if self._client is None:
+            is_cluster = self._server.info("cluster").get("cluster_enabled")  # type: ignore[union-attr, unused-ignore]
+            self._client = redis.RedisCluster.from_url(self._url, **_options()) if is_cluster else self._server
+        return self._client
 
     def _run(self, commands: Iterable[tuple[Any, ...]]) -> list[Any]:
-        """A full Redis, or a value of another type, is a reply. Other errors are raised."""
+        """A refused write, or a value of another type, is a reply. Other errors are raised."""
         pipeline = self._connect().pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)
         replies = pipeline.execute(raise_on_error=False)
         for reply in replies:
-            if isinstance(reply, Exception) and not (
-                isinstance(reply, redis.OutOfMemoryError) or "WRONGTYPE" in str(reply)
-            ):
+            if isinstance(reply, Exception) and not _leaves_reads_working(reply):
                 raise reply
         return replies
 
@@ -109,6 +113,11 @@ def _options() -> dict[str, Any]:
     # The store's breaker does the retrying.
     timeouts = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
     return timeouts | {"retry": Retry(NoBackoff(), 0), "protocol": 2}
+
+
+def _leaves_reads_working(error: Exception) -> bool:
+    is_named = isinstance(error, redis.OutOfMemoryError | redis.ReadOnlyError)
+    return is_named or any(code in str(error) for code in ("MISCONF", "NOREPLICAS", "WRONGTYPE"))
 
 
 def _fill(key: bytes, value: bytes | Exception | None, buffer: memoryview) -> Record | Miss:

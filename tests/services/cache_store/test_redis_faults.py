@@ -1,15 +1,18 @@
 """Real stores on a real Redis that fills up, loses keys, dawdles, freezes and restarts."""
 
 import random
+import socket
 import threading
 import time
 
 import pytest
+from redis import ResponseError
 
+from kvrelay.services.cache_store.backends.redis import RedisBackend
 from tests.support.programs import wait_until
 from tests.support.redis import RedisServer
 from tests.support.stack import http_get
-from tests.support.store import chain, keys_of, put, running_store, tiers
+from tests.support.store import PAGE, chain, content, keys_of, put, records, running_store, tiers
 
 PASSWORD = "hunter2-hunter2"
 
@@ -73,6 +76,50 @@ def test_a_full_redis_keeps_serving(store, client, redis, policy):
     store.flush("memory")
     assert 0 < sum(len(tiers(client, entries, size)) for entries in chains) < 16 * 8
     assert (store.stats().dropped_writes > before.dropped_writes) == (policy == "noeviction")
+
+
+@pytest.mark.parametrize("refusal", ["READONLY", "MISCONF", "NOREPLICAS"])
+def test_a_redis_that_refuses_writes_is_still_read(tmp_path, refusal):
+    with RedisServer(tmp_path) as server, socket.create_server(("127.0.0.1", 0)) as silent_primary:
+        backend, (old, new) = RedisBackend(server.url, 0), chain("a", 2)
+        assert backend.set(records([old])) == 1
+        if refusal == "READONLY":
+            server.client.replicaof(*silent_primary.getsockname())
+        elif refusal == "NOREPLICAS":
+            server.client.config_set("min-replicas-to-write", 1)
+        else:
+            (tmp_path / f"redis-{server.port}" / "dump.rdb").mkdir()
+            server.client.config_set("save", "3600 1")
+            server.client.bgsave()
+            wait_until(lambda: server.client.info()["rdb_last_bgsave_status"] == "err", "the save to fail")
+        assert backend.status().id  # though it cannot be stored
+        assert backend.set(records([new])) == 0
+        backend.delete([old.key])
+        assert backend.exists([old.key, new.key]) == [True, False]
+        assert backend.get([old.key], [memoryview(bytearray(PAGE))])[0].data == content(old.key)
+        with pytest.raises(ResponseError):
+            backend.clear()
+
+
+def test_a_stuck_name_look_up_holds_up_no_other_probe(redis, monkeypatch):
+    backend, look_up = RedisBackend(redis.url, 0), socket.getaddrinfo
+    is_stuck, may_end = threading.Event(), threading.Event()
+
+    def stuck(*args):
+        monkeypatch.undo()
+        is_stuck.set()
+        may_end.wait(60)
+        return look_up(*args)
+
+    monkeypatch.setattr(socket, "getaddrinfo", stuck)
+    (first := threading.Thread(target=backend.status)).start()
+    try:
+        assert is_stuck.wait(60)
+        assert backend.status().id
+        assert first.is_alive()
+    finally:
+        may_end.set()
+        first.join()
 
 
 def test_half_a_second_a_call_costs_a_reader_its_budget_and_a_writer_nothing(store, client, redis):

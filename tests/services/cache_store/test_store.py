@@ -128,6 +128,33 @@ async def test_a_failing_backend_is_retried_and_the_queue_waits_for_it(store, mo
     assert store.counts.backend_failures > store.counts.dropped_writes == 0
 
 
+async def test_stuck_probes_are_overtaken_and_take_few_threads(store, monkeypatch):
+    breaker, status = store.breaker, store.breaker.backend.status
+    releases = []
+
+    def stuck():
+        releases.append(release := threading.Event())
+        release.wait(60)
+        raise OSError("the name was not resolved")
+
+    monkeypatch.setattr(breaker_module, "READ_STALL_SECONDS", 0.02)
+    breaker.backend.status = stuck
+    try:
+        await until(lambda: len(releases) == breaker_module._MAX_PROBES and not breaker.available)
+        await breaker.probe()
+        assert len(releases) == len(breaker._probes) == breaker_module._MAX_PROBES
+        monkeypatch.setattr(breaker_module, "READ_STALL_SECONDS", 30)
+        breaker.backend.status = status
+        releases[0].set()
+        await until(lambda: breaker.available)
+        assert len(breaker._probes) >= breaker_module._MAX_PROBES - 1
+        put(store, entries := chain("a", 2))
+        assert all(await backed(store, entries))
+    finally:
+        for release in releases:
+            release.set()
+
+
 async def test_a_chain_longer_than_the_arena_streams_through_it(store):
     entries = chain("long", 3 * ARENA_PAGES)
     chunks = [entries[start : start + 4] for start in range(0, len(entries), 4)]
