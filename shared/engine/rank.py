@@ -102,7 +102,7 @@ def build_rank(
     forward.warm_up()
     copier = PageCopier(kv, page_format, first_head=shard.rank * num_heads)
     store = StoreClient(settings.store, dialer, on_map=copier.pin if kv.is_cuda else None)
-    if settings.store != "none":  # only now: pinning the arena would break the capture of a CUDA graph
+    if store.is_wanted:  # only now: pinning the arena would break the capture of a CUDA graph
         store.start(_STORE_WAIT_SECONDS)
     return Rank(decoder, forward, copier, store, page_format, num_pages, max_sequence_tokens, adapters)
 

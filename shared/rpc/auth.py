@@ -1,7 +1,8 @@
 """Refusing gRPC calls before they reach a handler."""
 
+import contextlib
 import hmac
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, NoReturn
 
 import grpc
@@ -20,6 +21,14 @@ async def abort(context: grpc.aio.ServicerContext, error: RequestError) -> NoRet
     # A status travels in a header, and clients drop headers of more than 8 KiB.
     await context.abort(_STATUS[error.code], error.message.encode(errors="replace")[:2000].decode(errors="ignore"))
     raise AssertionError("abort() returned")
+
+
+@contextlib.asynccontextmanager
+async def as_status(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        await abort(context, error)
 
 
 def require_secret(secret: str | None) -> Guard:

@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
 
 from grpc.aio import ServicerContext as Context
 
-from kvrelay.shared.errors import RequestError
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
-from kvrelay.shared.rpc.auth import abort
+from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.wire import prompt_from_wire
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.prefill import prefill
@@ -21,14 +19,6 @@ from kvrelay.v1 import worker_pb2_grpc
 log = Logger(__name__)
 
 _HEARTBEAT_SECONDS = 0.25
-
-
-@contextlib.asynccontextmanager
-async def _as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        await abort(context, error)
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
@@ -57,7 +47,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             whole=request.whole,
             traceparent=request.traceparent,
         )
-        async with _as_status(context), contextlib.aclosing(progress):
+        async with as_status(context), contextlib.aclosing(progress):
             async for handoff in progress:
                 cached = min(handoff.cached_pages, handoff.stored_pages)
                 await context.write(
@@ -65,7 +55,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
                 )
 
     async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
-        async with _as_status(context):
+        async with as_status(context):
             self._worker.serving()
             from kvrelay.shared.engine.readers import PoolingReader  # imports torch, which is loaded by now
 
@@ -92,11 +82,11 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             return pb.PoolResponse(vectors=[reader.vector_bytes() for reader in readers])
 
     async def FlushDevice(self, request: pb.FlushDeviceRequest, context: Context) -> pb.FlushDeviceResponse:
-        async with _as_status(context):
+        async with as_status(context):
             return pb.FlushDeviceResponse(num_pages=await self._worker.ask(self._worker.serving().engine.flush_cache))
 
     async def RecordProfile(self, request: pb.RecordProfileRequest, context: Context) -> pb.RecordProfileResponse:
-        async with _as_status(context), self._profiling:
+        async with as_status(context), self._profiling:
             return pb.RecordProfileResponse(trace=await record_profile(self._worker, request.seconds))
 
     def _info(self) -> pb.WorkerInfo | None:
@@ -131,7 +121,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         pages = engine.page_states()
         load.free_pages, load.cached_pages, load.used_pages = pages["free"], pages["cached"], pages["used"]
         load.compute_tokens_per_second = engine.rate.tokens_per_second()
-        if (store := loaded.store.info) and loaded.store.available:
+        if store := loaded.store.info:
             tokens_per_byte = loaded.page_format.page_size / loaded.page_format.page_bytes
             load.store_id, load.backend_id = store.store_id, store.backend_id
             load.backend_read_tokens_per_second = store.backend_read_bytes_per_second * tokens_per_byte

@@ -124,9 +124,8 @@ class Worker:
         await wait_for(lambda: not engine.tiers.writer.num_queued, 1.0)
 
     def _run(self) -> None:
-        from kvrelay.shared.engine.startup import (
-            load_engine,
-        )  # torch takes seconds to import; the ports answer meanwhile
+        # torch takes seconds to import; the ports answer meanwhile.
+        from kvrelay.shared.engine.startup import load_engine
 
         loaded = load_engine(self.settings, self.role, Dialer.from_settings(self.settings), self._registry)
         gc.freeze()  # or full collections would walk torch's modules between two steps
