@@ -9,12 +9,12 @@ from kvrelay.shared.settings import format_size
 
 # On an H100 80GB: (mini-sglang, the card's floor, our target). docs/benchmarking.md says where they come from.
 REFERENCES = {
-    ("llama-3.1-8b", "single"): (159, 201, 165),
-    ("llama-3.1-8b", "mixed"): (8250, 10419, 8650),
-    ("llama-3.1-8b", "prefill"): (34880, 49546, 36600),
+    ("llama-3.1-8b", "single"): (158, 201, 165),
+    ("llama-3.1-8b", "mixed"): (8245, 10419, 8650),
+    ("llama-3.1-8b", "prefill"): (34574, 49546, 36600),
     ("llama-3.1-8b", "reuse"): (12.6, 1.9, 3.5),
-    ("qwen3-0.6b", "single"): (620, 2446, 750),
-    ("qwen3-0.6b", "mixed"): (18570, 25948, 19500),
+    ("qwen3-0.6b", "single"): (605, 2446, 750),
+    ("qwen3-0.6b", "mixed"): (18673, 25948, 19500),
 }
 HANDOFF_TARGET = 1.15
 _SHARES_OF_MIXED = {"burst": 1, "lora": 0.8}  # the targets of rows that are judged against `mixed`
