@@ -30,6 +30,7 @@ log = Logger(__name__)
 
 # Every torch call gives up the GIL. By default, a busy RPC thread could then keep it for 5 ms.
 _SWITCH_SECONDS = 0.0002
+_RANK_WATCH_SECONDS = 2.0  # if a step failed because a rank died, its watcher says so and exits well within this
 
 
 class Worker:
@@ -135,6 +136,8 @@ class Worker:
             while True:
                 loaded.engine.turn()
         except Exception:
+            if self.settings.tp_size > 1:
+                time.sleep(_RANK_WATCH_SECONDS)
             log.exception("the step loop failed", **loaded.engine.page_states())
             for seq in loaded.engine.scheduler.running:
                 log.error(
