@@ -33,7 +33,9 @@ class Network:
         self.addresses = {}  # by service
         self._holders = []
         self.hub = self._new_namespace()
-        self._ip(self.hub, "link add br0 type bridge", f"addr add {_SUBNET}.1/24 dev br0", "link set br0 up")
+        # Left alone, a bridge takes its ports' lowest MAC address, and earlier hosts lose DNS whenever that changes.
+        bridge = "link add br0 address 02:00:00:00:00:01 type bridge"
+        self._ip(self.hub, bridge, f"addr add {_SUBNET}.1/24 dev br0", "link set br0 up")
         with self.entered():
             self._dns = socket.socket(type=socket.SOCK_DGRAM)
             self._dns.bind((f"{_SUBNET}.1", 53))
