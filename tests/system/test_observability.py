@@ -114,6 +114,8 @@ def test_every_dashboard_query_returns_data(observed, query):
             greedy(client, random_prompt(seed, 600))
     wait_until(lambda: query('sum(kvrelay_requests_total{status="ok"}) >= 4'), "the traffic to be scraped")
     wait_until(lambda: query('kvrelay_prompt_tokens_total{job="decode", source="handoff"} > 1800'), "the same")
+    transfers = observed.store.metric("kvrelay_store_transfer_seconds_count")  # each service is scraped in its own time
+    wait_until(lambda: query(f"sum(kvrelay_store_transfer_seconds_count) >= {transfers}"), "the same")
     assert [expression for expression in expressions if not query(expression)] == []
 
 
