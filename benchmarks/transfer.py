@@ -16,7 +16,7 @@ from benchmarks.store import RUNS, new_chains, running_store
 from kvrelay.shared.cache.copier import PageCopier
 from kvrelay.shared.cache.page_format import PageFormat
 from kvrelay.shared.cache.store_client import StoreClient
-from kvrelay.shared.cache.transfer import CPU_BATCH_BYTES, CUDA_BATCH_BYTES, PageTransfer
+from kvrelay.shared.cache.transfer import PageTransfer
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.rpc.channel import Dialer
 
@@ -59,8 +59,7 @@ def main() -> None:
             client = StoreClient(store.address, Dialer(), attach_arena=attach, on_map=copier.pin)
             with contextlib.closing(client):
                 client.start(60)
-                batch_bytes = CUDA_BATCH_BYTES if kv.is_cuda else CPU_BATCH_BYTES
-                transfer = PageTransfer(client, copier, page_format, CollectorRegistry(), batch_bytes)
+                transfer = PageTransfer(client, copier, page_format, CollectorRegistry(), on_cuda=kv.is_cuda)
                 runs = [round_trip(transfer, kv, pages) for _ in range(1 + RUNS)][1:]
             out, back = (
                 pages * page_format.page_bytes / statistics.median(each) / 1e9 for each in zip(*runs, strict=True)

@@ -39,3 +39,8 @@ def invalid(message: str, param: str | None = None) -> RequestError:
 
 class StartupError(Exception):
     """A command cannot start as configured. It prints the message, without a traceback, and exits with status 2."""
+
+
+def code_of_status(number: int) -> Code:
+    """The code for a gRPC status number. One that we do not use counts as INTERNAL."""
+    return Code(number) if number in list(Code) else Code.INTERNAL

@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from kvrelay.client.records import AdapterInfo, Completion, Logprob, ModelInfo, Options, Prompt, ToolCall, Usage
-from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.errors import Code, RequestError, code_of_status
 from kvrelay.shared.rpc.wire import sources_from_wire, timing_from_wire
 from kvrelay.v1 import adapters_pb2, common_pb2
 from kvrelay.v1 import inference_pb2 as pb
@@ -170,4 +170,4 @@ def request_errors(address: str) -> Iterator[None]:
         number, message = error.code().value[0], error.details() or error.code().name
         if number == Code.UNAVAILABLE:
             message = f"the server at {address} is unavailable: {message}"
-        raise RequestError(Code(number) if number in list(Code) else Code.INTERNAL, message) from None
+        raise RequestError(code_of_status(number), message) from None

@@ -13,8 +13,8 @@ from kvrelay.shared.metrics import LATENCY_BUCKETS
 
 log = Logger(__name__)
 
-CPU_BATCH_BYTES = 128 << 20
-CUDA_BATCH_BYTES = 512 << 20  # 12 ms over PCIe: long beside a call to the store, short beside a prompt
+_CPU_BATCH_BYTES = 128 << 20
+_CUDA_BATCH_BYTES = 512 << 20  # 12 ms over PCIe: long beside a call to the store, short beside a prompt
 _BATCH_PAGES = 64
 
 
@@ -41,9 +41,11 @@ class PageTransfer:
         copier: Copier,
         page_format: PageFormat,
         registry: CollectorRegistry,
-        batch_bytes: int = CPU_BATCH_BYTES,
+        *,
+        on_cuda: bool = False,
     ) -> None:
         self.store = store
+        batch_bytes = _CUDA_BATCH_BYTES if on_cuda else _CPU_BATCH_BYTES
         self.batch_pages = max(1, min(_BATCH_PAGES, round(batch_bytes / page_format.page_bytes)))
         self._copier = copier
         self._format = page_format

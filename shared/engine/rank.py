@@ -17,7 +17,8 @@ from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.lora.device import DeviceSlots, make_slots
 from kvrelay.shared.models.config import ModelConfig
-from kvrelay.shared.models.loading import Decoder, Shard, load_decoder
+from kvrelay.shared.models.decoder import Decoder, Shard
+from kvrelay.shared.models.loading import load_decoder
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.settings import format_size
 

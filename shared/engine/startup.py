@@ -10,7 +10,7 @@ from kvrelay.shared.cache.allocator import PageAllocator
 from kvrelay.shared.cache.keys import digest_fields, key_space
 from kvrelay.shared.cache.page_format import PageFormat
 from kvrelay.shared.cache.store_client import StoreClient
-from kvrelay.shared.cache.transfer import CPU_BATCH_BYTES, CUDA_BATCH_BYTES, PageTransfer
+from kvrelay.shared.cache.transfer import PageTransfer
 from kvrelay.shared.engine import sizing
 from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.rank import NoPeers, build_rank
@@ -20,9 +20,10 @@ from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.lora.slots import Slots
+from kvrelay.shared.models.checkpoint import DUMMY_SEED
 from kvrelay.shared.models.config import ModelConfig, load_config
+from kvrelay.shared.models.decoder import Decoder
 from kvrelay.shared.models.digest import weights_digest
-from kvrelay.shared.models.loading import DUMMY_SEED, Decoder
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.parallel.leader import Followers
 from kvrelay.shared.rpc.channel import Dialer
@@ -61,8 +62,7 @@ def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: C
     sampler = Sampler(config.vocab_size, forward.last_tokens)
     sampler.warm_up(rank.decoder.dtype)
     runner = Runner(rank.decoder, forward, sampler)
-    batch_bytes = CUDA_BATCH_BYTES if device.type == "cuda" else CPU_BATCH_BYTES
-    transfer = PageTransfer(rank.store, copier, rank.page_format, registry, batch_bytes)
+    transfer = PageTransfer(rank.store, copier, rank.page_format, registry, on_cuda=device.type == "cuda")
     slots = None
     if rank.adapters:
         slots = Slots(followers.lead_slots(rank.adapters) if followers else rank.adapters, registry)

@@ -6,11 +6,9 @@ import torch
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.twins import pack
-from kvrelay.shared.models.checkpoint import DUMMY_SEED, Checkpoint, DummyCheckpoint
+from kvrelay.shared.models.checkpoint import Checkpoint, DummyCheckpoint
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.models.decoder import Decoder, Layer, Projection, Shard
-
-__all__ = ["DUMMY_SEED", "Decoder", "Shard", "load_decoder"]
 
 
 def load_decoder(

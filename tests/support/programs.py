@@ -3,12 +3,34 @@
 import fcntl
 import os
 import shutil
+import signal
 import socket
 import tempfile
 import time
 from pathlib import Path
 
 import pytest
+
+
+class Program:
+    """A process that a test can kill and freeze. Subclasses set `popen` when they start it."""
+
+    popen = None
+
+    @property
+    def running(self):
+        return self.popen is not None and self.popen.poll() is None
+
+    def kill(self):
+        if self.popen:
+            self.popen.kill()
+            self.popen.wait()
+
+    def freeze(self):
+        self.popen.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.popen.send_signal(signal.SIGCONT)
 
 
 def require_program(name):

@@ -1,7 +1,6 @@
 """A real Redis server, or a real three-node cluster, on loopback."""
 
 import contextlib
-import signal
 import socket
 import subprocess
 import threading
@@ -12,16 +11,15 @@ from urllib.parse import quote
 import redis
 
 from kvrelay.launcher.group import doomed_group
-from tests.support.programs import free_port, require_program, wait_until
+from tests.support.programs import Program, free_port, require_program, wait_until
 
 
-class RedisServer:
+class RedisServer(Program):
     """Running inside the `with` block. It keeps its port across restarts, and loses its data."""
 
     def __init__(self, folder, *args, password=None, tls=False):
         self._program = require_program("redis-server")
         self.port = free_port()
-        self.popen = None
         self._folder = Path(folder) / f"redis-{self.port}"
         self._folder.mkdir(parents=True)
         self._args = ["--bind", "127.0.0.1", "--save", "", "--dir", self._folder, *args]
@@ -45,10 +43,6 @@ class RedisServer:
     def __exit__(self, *_):
         self._exits.close()
 
-    @property
-    def running(self):
-        return self.popen is not None and self.popen.poll() is None
-
     def start(self):
         with (self._folder / "log").open("ab") as log:
             command = [self._program, *map(str, self._args)]
@@ -63,17 +57,6 @@ class RedisServer:
 
         wait_until(answers, "Redis to answer")
         return self
-
-    def kill(self):
-        if self.popen:
-            self.popen.kill()
-            self.popen.wait()
-
-    def freeze(self):
-        self.popen.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.popen.send_signal(signal.SIGCONT)
 
     def page_names(self):
         return self.client.keys("kvrelay:page:*")

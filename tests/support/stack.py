@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import signal
 import subprocess
 import sys
 import urllib.request
@@ -11,7 +10,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay.launcher.group import doomed_group
-from tests.support.programs import free_port, wait_until
+from tests.support.programs import Program, free_port, wait_until
 
 PAGE_SIZE = 16
 POOL_TOKENS = 16384
@@ -31,7 +30,7 @@ def is_healthy(http_url):
         return False
 
 
-class Process:
+class Process(Program):
     """One service. It keeps its ports and its log across restarts; `args` and `env` may be changed between them."""
 
     def __init__(self, service, name, folder, group, args):
@@ -40,13 +39,8 @@ class Process:
         self.program, self.env = ["-m", "kvrelay"], None
         self.port, self.http_port = free_port(), free_port()
         self.address, self.http_url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.http_port}"
-        self.popen = None
         self._log = Path(folder) / f"{name}.log"
         self._group = group
-
-    @property
-    def running(self):
-        return self.popen is not None and self.popen.poll() is None
 
     def start(self, *extra_args):
         """Returns at once. `extra_args` hold for this start only."""
@@ -63,17 +57,6 @@ class Process:
         """SIGTERM. Returns the exit status."""
         self.popen.terminate()
         return self.popen.wait(timeout=90)
-
-    def kill(self):
-        if self.popen:
-            self.popen.kill()
-            self.popen.wait()
-
-    def freeze(self):
-        self.popen.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.popen.send_signal(signal.SIGCONT)
 
     def is_ready(self):
         return is_healthy(self.http_url)

@@ -8,7 +8,7 @@ from enum import StrEnum
 import grpc
 
 from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
-from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.errors import Code, RequestError, code_of_status
 from kvrelay.shared.logs import Logger
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
@@ -105,7 +105,7 @@ class Worker:
         except TimeoutError:
             raise WorkerLost(self.reason) from None
         except grpc.aio.AioRpcError as error:
-            code = next((code for code in Code if code == error.code().value[0]), Code.INTERNAL)
+            code = code_of_status(error.code().value[0])
             if code in (Code.UNAVAILABLE, Code.CANCELLED):
                 raise WorkerLost(error.details()) from None
             raise RequestError(code, error.details()) from None

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kvrelay.shared.errors import RequestError, StartupError
-from kvrelay.shared.models.loading import Shard
+from kvrelay.shared.models.decoder import Shard
 from tests.support.models import reference_logprobs, reference_model, tiny_model
 from tests.support.steps import Stepper, load
 
