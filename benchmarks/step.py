@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from kvrelay.shared.engine.forward import Forward, activation_bytes
-from kvrelay.shared.engine.plan import NO_ADAPTER, StepPlan
+from kvrelay.shared.engine.execution.forward import Forward, activation_bytes
+from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER, StepPlan
 from kvrelay.shared.models.config import load_config
-from kvrelay.shared.models.loading import load_decoder
+from kvrelay.shared.models.weights.loading import load_decoder
 
 PAGE_SIZE, MAX_ROWS, MAX_BATCH_TOKENS, POOL_PAGES = 64, 512, 8192, 5000
 Step = list[tuple[int, int, int]]  # each span's start, count and number of outputs

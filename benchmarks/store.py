@@ -23,8 +23,8 @@ import psutil
 
 from benchmarks.server import free_ports
 from kvrelay.launcher.group import doomed_group
-from kvrelay.shared.cache.store_client import PageEntry, StoreClient
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.store_client.client import PageEntry, StoreClient
 from kvrelay.v1 import cache_store_pb2 as pb
 from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceStub
 

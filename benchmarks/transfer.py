@@ -13,12 +13,12 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from benchmarks.store import RUNS, new_chains, running_store
-from kvrelay.shared.cache.copier import PageCopier
 from kvrelay.shared.cache.page_format import PageFormat
-from kvrelay.shared.cache.store_client import StoreClient
-from kvrelay.shared.cache.transfer import PageTransfer
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.offload.copier import PageCopier
+from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.store_client.client import StoreClient
 
 PAGE_SIZE = 64
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.text import decode_text
+from kvrelay.shared.runtime.text import decode_text
 
 T = TypeVar("T")
 

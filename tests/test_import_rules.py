@@ -100,7 +100,7 @@ def test_every_import_is_of_a_declared_dependency():
     [
         "kvrelay.client",
         "kvrelay.services.cache_store",
-        "kvrelay.shared.engine.scheduler",
+        "kvrelay.shared.engine.scheduling.scheduler",
         "kvrelay.shared.cache.allocator",
         "kvrelay.shared.cache.radix",
     ],

@@ -18,7 +18,7 @@ from kvrelay.bench.openai_target import OpenAiTarget
 from kvrelay.bench.settings import BenchSettings
 from kvrelay.bench.target import Result, ServedModel, Target, TargetError
 from kvrelay.bench.workloads import Request
-from kvrelay.shared.sockets import allow_sockets
+from kvrelay.shared.runtime.sockets import allow_sockets
 
 _STREAMS_PER_PROCESS = 64
 _MAX_PROCESSES = min(4, max(1, (os.cpu_count() or 1) // 4))  # most cores are left to the server

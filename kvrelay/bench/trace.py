@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.text import decode_text
+from kvrelay.shared.runtime.text import decode_text
 
 BLOCK_TOKENS = 512
 

@@ -8,8 +8,8 @@ import time
 from kvrelay.launcher.plan import Service
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.logs import Logger
-from kvrelay.shared.rpc.pulse import PulsePipe
+from kvrelay.shared.rpc.ready_pipe import PulsePipe
+from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 

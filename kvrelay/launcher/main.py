@@ -15,10 +15,10 @@ from kvrelay.launcher.plan import plan_services, worker_roles
 from kvrelay.launcher.ports import Ports
 from kvrelay.launcher.settings import UpSettings
 from kvrelay.launcher.shares import divide
-from kvrelay.shared.logs import Logger, configure_logging
 from kvrelay.shared.models.config import ModelConfig, load_config
 from kvrelay.shared.models.source import resolve_model, weight_files
 from kvrelay.shared.rpc.server import bind
+from kvrelay.shared.runtime.logs import Logger, configure_logging
 
 log = Logger(__name__)
 

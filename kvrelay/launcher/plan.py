@@ -15,9 +15,9 @@ from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.decode.settings import DecodeSettings
 from kvrelay.services.prefill.settings import PrefillSettings
 from kvrelay.services.tokenizer.settings import TokenizerSettings
-from kvrelay.shared.children import same_imports
 from kvrelay.shared.lora.settings import DEFAULT_SLOTS
 from kvrelay.shared.rpc.settings import DEFAULT_PORTS, ServerSettings
+from kvrelay.shared.runtime.children import same_imports
 from kvrelay.shared.settings import options
 
 _SETTINGS: dict[str, type[ServerSettings]] = {

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from kvrelay.launcher.hardware import Gpu
 from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.memory import host_memory
 from kvrelay.shared.models.config import ModelConfig
+from kvrelay.shared.runtime.memory import host_memory
 
 _GPU_FRACTION = 0.9  # for all the workers of a device together
 _HOST_POOLS_FRACTION = 0.3  # for all the pools on the CPU together

@@ -9,11 +9,11 @@ import sys
 import time
 
 from kvrelay.services.cache_store.extents import FreeExtents
-from kvrelay.shared.cache.arena_map import HAS_MEMFD, ArenaMap
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.logs import Logger
-from kvrelay.shared.memory import host_memory
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.settings import format_size
+from kvrelay.shared.store_client.arena_map import HAS_MEMFD, ArenaMap
 
 log = Logger(__name__)
 

@@ -18,10 +18,10 @@ from google.protobuf.message import DecodeError
 
 from kvrelay.services.cache_store.arena import Arena
 from kvrelay.services.cache_store.leases import Holders
-from kvrelay.shared.cache.arena_map import GREETING, socket_address
-from kvrelay.shared.cache.local_calls import LENGTH, METHODS, Refused, framed, framed_size
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.logs import Logger
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.store_client.arena_map import GREETING, socket_address
+from kvrelay.shared.store_client.local_calls import LENGTH, METHODS, Refused, framed, framed_size
 from kvrelay.v1 import cache_store_pb2 as pb
 
 log = Logger(__name__)

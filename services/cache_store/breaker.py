@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.backends.base import Backend, BackendStatus
 from kvrelay.services.cache_store.metrics import Counts
-from kvrelay.shared.logs import Logger
+from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from kvrelay.services.cache_store.arena import slot_bytes
 from kvrelay.services.cache_store.memory_tier import MemoryTier, Page, State
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.logs import Logger
+from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 

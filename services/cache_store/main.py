@@ -13,9 +13,9 @@ from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.servicer import StoreServicer
 from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.cache_store.store import BUDGET_SECONDS, Store
-from kvrelay.shared.logs import Logger
-from kvrelay.shared.metrics import gauge, labelled_gauge, queue_depths
 from kvrelay.shared.rpc.server import Server, run_service
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.metrics import gauge, labelled_gauge, queue_depths
 from kvrelay.shared.settings import format_size
 from kvrelay.v1.cache_store_pb2_grpc import add_CacheStoreServiceServicer_to_server
 

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
-from kvrelay.shared.metrics import LATENCY_BUCKETS
+from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS
 
 
 @dataclass(eq=False)

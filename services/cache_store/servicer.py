@@ -12,12 +12,12 @@ from kvrelay.services.cache_store.leases import READ_LEASE_SECONDS, Holder
 from kvrelay.services.cache_store.memory_tier import State
 from kvrelay.services.cache_store.store import Name, Store
 from kvrelay.shared.cache.keys import KEY_BYTES
-from kvrelay.shared.cache.store_frames import FRAME_BYTES
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import MAX_PIN_SECONDS
 from kvrelay.shared.rpc.auth import abort
-from kvrelay.shared.tracing import Span, read_request_metadata
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tracing import Span, read_request_metadata
+from kvrelay.shared.store_client.frames import FRAME_BYTES
 from kvrelay.v1 import cache_store_pb2 as pb
 from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceServicer
 

@@ -24,8 +24,8 @@ from kvrelay.services.cache_store.leases import Holders
 from kvrelay.services.cache_store.memory_tier import MemoryTier, Page, State
 from kvrelay.services.cache_store.metrics import Counts, Rate, Transfers
 from kvrelay.services.cache_store.write_behind import WriteBehind, is_backed
-from kvrelay.shared.logs import Logger
-from kvrelay.shared.metrics import HitRatio
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.metrics import HitRatio
 
 log = Logger(__name__)
 

@@ -7,14 +7,14 @@ from functools import partial
 
 import grpc
 
-from kvrelay.shared.engine.grammar import Grammar, GrammarCompiler
-from kvrelay.shared.engine.sequence import Sequence
+from kvrelay.shared.engine.sampling.grammar import Grammar, GrammarCompiler
+from kvrelay.shared.engine.scheduling.sequence import Sequence
 from kvrelay.shared.errors import Code, RequestError, StartupError
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.request import Output, Request
 from kvrelay.shared.rpc.wire import outputs_to_wire, request_from_wire
-from kvrelay.shared.tracing import Span
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tracing import Span
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.worker import Worker
 from kvrelay.v1 import worker_pb2 as pb
@@ -95,7 +95,9 @@ class _Session:
         self._spans[handle] = span
         seq.held = submission.hold
         if (top := request.sampling.prompt_logprobs) is not None:
-            from kvrelay.shared.engine.readers import LogprobReader  # imports torch, which is loaded by now
+            from kvrelay.shared.engine.sampling.hidden_states import (
+                LogprobReader,  # imports torch, which is loaded by now
+            )
 
             seq.reader = LogprobReader(request.prompt.token_ids, top)
         if self._worker.adapters.attach_at_once(seq) and not request.sampling.grammar:

@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry
 
 from kvrelay.services.tokenizer.fleet import Fleet
-from kvrelay.shared.metrics import gauge
+from kvrelay.shared.runtime.metrics import gauge
 
 
 def export_gateway_gauges(registry: CollectorRegistry, fleet: Fleet) -> None:

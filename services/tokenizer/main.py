@@ -10,21 +10,21 @@ from kvrelay.services.tokenizer.admin.calls import Admin
 from kvrelay.services.tokenizer.admin.grpc_api import AdminServicer
 from kvrelay.services.tokenizer.admin.http_api import admin_routes
 from kvrelay.services.tokenizer.admin.stores import Stores
+from kvrelay.services.tokenizer.api.grpc_api import InferenceServicer
+from kvrelay.services.tokenizer.api.http.openapi import add_documented_routes
+from kvrelay.services.tokenizer.api.http.routes import HttpApi, make_app
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.fleet import Fleet
 from kvrelay.services.tokenizer.gateway import export_gateway_gauges
-from kvrelay.services.tokenizer.grpc_api import InferenceServicer
-from kvrelay.services.tokenizer.http_api.openapi import add_documented_routes
-from kvrelay.services.tokenizer.http_api.routes import HttpApi, make_app
 from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES
 from kvrelay.services.tokenizer.metrics import DoorMetrics
-from kvrelay.services.tokenizer.model import load_model
-from kvrelay.services.tokenizer.pipeline import Pipeline
+from kvrelay.services.tokenizer.requests.model import load_model
+from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.settings import TokenizerSettings
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.server import Server, run_service
-from kvrelay.shared.sockets import allow_sockets
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.sockets import allow_sockets
 from kvrelay.v1.adapters_pb2_grpc import add_AdapterServiceServicer_to_server
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server

@@ -10,7 +10,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from kvrelay.services.tokenizer.job import Finish
-from kvrelay.shared.metrics import LATENCY_BUCKETS, HitRatio
+from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS, HitRatio
 
 ABORTED, FAILED = "abort", "error"  # how a choice ends without a Finish
 

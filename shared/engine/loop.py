@@ -9,22 +9,22 @@ from prometheus_client import CollectorRegistry
 
 from kvrelay.shared.cache.allocator import PageAllocator
 from kvrelay.shared.cache.radix import Node
-from kvrelay.shared.cache.transfer import PageTransfer
-from kvrelay.shared.engine.drafter import Drafter, NgramDrafter
 from kvrelay.shared.engine.metrics import ComputeRate, EngineMetrics, export_gauges
-from kvrelay.shared.engine.plan import NO_ADAPTER, StepPlan
-from kvrelay.shared.engine.scheduler import Limits, Scheduler, Step
-from kvrelay.shared.engine.sequence import Sequence, Sink
+from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER, StepPlan
+from kvrelay.shared.engine.scheduling.scheduler import Limits, Scheduler, Step
+from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink
 from kvrelay.shared.engine.settings import EngineSettings
-from kvrelay.shared.engine.tiers import Tiers
+from kvrelay.shared.engine.speculation.ngram import Drafter, NgramDrafter
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.inbox import Inbox
 from kvrelay.shared.lora.slots import Slots
+from kvrelay.shared.offload.tiers import Tiers
+from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.request import FinishReason, Output
+from kvrelay.shared.runtime.inbox import Inbox
 
 if TYPE_CHECKING:
-    from kvrelay.shared.engine.runner import PendingStep, Runner
-    from kvrelay.shared.engine.sampler import Sample
+    from kvrelay.shared.engine.execution.runner import PendingStep, Runner
+    from kvrelay.shared.engine.sampling.sampler import Sample
 
 _IDLE_SECONDS, _DEADLINE_POLL_SECONDS = 0.05, 0.005
 _LONG_STEP_TOKENS, _STEP_POLL_SECONDS = 256, 0.0003

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvrelay.shared.metrics import LATENCY_BUCKETS, gauge, queue_depths
 from kvrelay.shared.request import TokenSources
+from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS, gauge, queue_depths
 
 if TYPE_CHECKING:
     from kvrelay.shared.engine.loop import Engine

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.shared.engine.plan import NO_ADAPTER, StepPlan
+from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER, StepPlan
 from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
-from kvrelay.shared.kernels import courier, lora, twins
+from kvrelay.shared.kernels import pinned_copy as courier
 from kvrelay.shared.kernels.batch import AddAdapters, integers
+from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import lora
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.settings import DEFAULT_CUDA_RANK, DEFAULT_SLOTS, MAX_RANK, LoraSettings
 from kvrelay.shared.lora.source import find_folder
@@ -87,7 +89,7 @@ class TritonSlots(DeviceSlots):
     """Slots and tiles lie at fixed addresses, so a CUDA graph serves whichever adapters a step has."""
 
     def __init__(self, decoder: Decoder, num_slots: int, max_rank: int, max_tokens: int) -> None:
-        from kvrelay.shared.kernels.lora_triton import add_adapters  # only CUDA installations have Triton
+        from kvrelay.shared.kernels.triton.lora import add_adapters  # only CUDA installations have Triton
 
         super().__init__(decoder, num_slots, max_rank)
         device = decoder.device

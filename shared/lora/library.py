@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
-from kvrelay.shared.engine.sequence import Sequence
+from kvrelay.shared.engine.scheduling.sequence import Sequence
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.lora.registry import Registry
-from kvrelay.shared.metrics import gauge
 from kvrelay.shared.request import Adapter
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.metrics import gauge
 from kvrelay.v1.worker_pb2 import AdapterEntry
 
 if TYPE_CHECKING:
-    from kvrelay.shared.engine.startup import LoadedEngine
     from kvrelay.shared.lora.device import DeviceSlots
     from kvrelay.shared.lora.weights import Packed
+    from kvrelay.shared.worker.startup import LoadedEngine
 
 log = Logger(__name__)
 

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from prometheus_client import CollectorRegistry, Counter
 
-from kvrelay.shared.engine.plan import NO_ADAPTER
-from kvrelay.shared.engine.sequence import NO_ROW, Sequence
-from kvrelay.shared.metrics import labelled_gauge
+from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER
+from kvrelay.shared.engine.scheduling.sequence import NO_ROW, Sequence
+from kvrelay.shared.runtime.metrics import labelled_gauge
 
 
 class SlotWeights(Protocol):

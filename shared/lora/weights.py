@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.errors import invalid
-from kvrelay.shared.kernels.lora import RANK_STEP
+from kvrelay.shared.kernels.reference.lora import RANK_STEP
 from kvrelay.shared.lora.files import AdapterFiles, Stored, Target, targets
 from kvrelay.shared.models.decoder import Decoder, Shard
 

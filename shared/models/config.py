@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.config_values import Settings, count, number, switch
 from kvrelay.shared.models.families import FAMILIES, TEXT_MODELS, Family
 from kvrelay.shared.models.rope import Rope, parse_rope
 from kvrelay.shared.models.source import read_json
-from kvrelay.shared.models.values import Settings, count, number, switch
 
 MAX_HEAD_DIM = 256
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.kernels import twins
 from kvrelay.shared.kernels.batch import AddAdapters, Attention, Batch
+from kvrelay.shared.kernels.reference import decoder as twins
 from kvrelay.shared.models.config import ModelConfig
 
 
@@ -133,6 +133,6 @@ class Decoder:
 def _operations(device: torch.device) -> ModuleType:
     if device.type != "cuda":
         return twins
-    from kvrelay.shared.kernels import cuda  # imports Triton, which only CUDA installations have
+    from kvrelay.shared.kernels.triton import decoder as cuda  # imports Triton, which only CUDA installations have
 
     return cuda

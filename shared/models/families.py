@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvrelay.shared.models.values import Settings, count, switch
+from kvrelay.shared.models.config_values import Settings, count, switch
 
 
 @dataclass(frozen=True)

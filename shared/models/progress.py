@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import constants
 from huggingface_hub.utils import disable_progress_bars
 
-from kvrelay.shared.logs import Logger
+from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.settings import format_size
 
 log = Logger(__name__)

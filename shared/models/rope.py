@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.values import Settings, count, number, switch
+from kvrelay.shared.models.config_values import Settings, count, number, switch
 
 if TYPE_CHECKING:
     import torch

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.lora.device import DeviceSlots
-from kvrelay.shared.parallel.link import Link
+from kvrelay.shared.parallel.pipe import Link
 
 
 class ParallelSlots:

@@ -17,12 +17,12 @@ from typing import NoReturn
 
 import numpy as np
 
-from kvrelay.shared.cache.copier import PageCopier
 from kvrelay.shared.cache.page_format import PageFormat
-from kvrelay.shared.cache.store_client import StoreClient
-from kvrelay.shared.cache.transfer import ArenaSlots
 from kvrelay.shared.models.decoder import Shard
-from kvrelay.shared.parallel.link import Link, Links
+from kvrelay.shared.offload.copier import PageCopier
+from kvrelay.shared.offload.transfer import ArenaSlots
+from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.store_client.client import StoreClient
 
 
 class ParallelCopier:

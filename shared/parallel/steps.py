@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kvrelay.shared.engine.forward import Forward
-from kvrelay.shared.engine.plan import LAST_SAMPLED, StepPlan
-from kvrelay.shared.parallel.link import Link, pack_integers
+from kvrelay.shared.engine.execution.forward import Forward
+from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, StepPlan
+from kvrelay.shared.parallel.pipe import Link, pack_integers
 
 _LISTS = [name for name in StepPlan.__slots__ if name != "num_decodes"]
 

@@ -18,12 +18,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.logs import Logger, configure_logging
 from kvrelay.shared.rpc.auth import Guard, GuardInterceptor, require_secret
 from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, read_pem
-from kvrelay.shared.rpc.pulse import PulseSender
+from kvrelay.shared.rpc.ready_pipe import PulseSender
 from kvrelay.shared.rpc.settings import ServerSettings
-from kvrelay.shared.tracing import configure_tracing, flush_spans
+from kvrelay.shared.runtime.logs import Logger, configure_logging
+from kvrelay.shared.runtime.tracing import configure_tracing, flush_spans
 
 log = Logger(__name__)
 

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import AsyncGenerator
 
 from kvrelay.shared.cache.keys import reusable_pages
-from kvrelay.shared.cache.store_link import CALL_SECONDS
-from kvrelay.shared.engine.sequence import Handoff
-from kvrelay.shared.logs import Logger
+from kvrelay.shared.engine.scheduling.sequence import Handoff
 from kvrelay.shared.request import Prompt, Request, SamplingParams
-from kvrelay.shared.tracing import Span
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tracing import Span
+from kvrelay.shared.store_client.connection import CALL_SECONDS
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.worker import Worker
 

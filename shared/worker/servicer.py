@@ -5,10 +5,10 @@ import contextlib
 
 from grpc.aio import ServicerContext as Context
 
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.wire import prompt_from_wire
+from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.prefill import prefill
 from kvrelay.shared.worker.profile import record_profile
@@ -57,7 +57,9 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
     async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
         async with as_status(context):
             self._worker.serving()
-            from kvrelay.shared.engine.readers import PoolingReader  # imports torch, which is loaded by now
+            from kvrelay.shared.engine.sampling.hidden_states import (
+                PoolingReader,  # imports torch, which is loaded by now
+            )
 
             outbox = Outbox()
             seqs, readers = [], []

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, TypeVar
 
 from prometheus_client import CollectorRegistry
 
-from kvrelay.shared.engine.sequence import Sequence, Sink
+from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.lora.library import Library
 from kvrelay.shared.request import MAX_TOP_LOGPROBS, Request
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.runtime.logs import Logger
 
 if TYPE_CHECKING:
-    from kvrelay.shared.engine.startup import LoadedEngine
+    from kvrelay.shared.worker.startup import LoadedEngine
 
 T = TypeVar("T")
 
@@ -126,7 +126,7 @@ class Worker:
 
     def _run(self) -> None:
         # torch takes seconds to import; the ports answer meanwhile.
-        from kvrelay.shared.engine.startup import load_engine
+        from kvrelay.shared.worker.startup import load_engine
 
         loaded = load_engine(self.settings, self.role, Dialer.from_settings(self.settings), self._registry)
         gc.freeze()  # or full collections would walk torch's modules between two steps

@@ -88,7 +88,7 @@ def test_a_wheel_from_the_checkout_holds_what_the_image_does(image, tmp_path):
     (site,) = image.root.glob("opt/kvrelay/lib/*/site-packages")
     installed = {path for path in site.glob("kvrelay/**/*") if path.is_file() and path.suffix != ".pyc"}
     assert built == {str(path.relative_to(site)) for path in installed}
-    assert built >= {"kvrelay/py.typed", "kvrelay/v1/inference_pb2.pyi", "kvrelay/shared/kernels/cuda.py"}
+    assert built >= {"kvrelay/py.typed", "kvrelay/v1/inference_pb2.pyi", "kvrelay/shared/kernels/triton/decoder.py"}
 
 
 def test_the_installed_wheel_serves_outside_the_checkout(image, tmp_path):

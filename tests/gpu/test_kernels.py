@@ -45,7 +45,7 @@ def test_pages_beyond_32_bit_offsets():
 
 
 def test_the_couriers_ring_keeps_what_the_device_has_yet_to_read():
-    from kvrelay.shared.kernels import courier
+    from kvrelay.shared.kernels import pinned_copy as courier
 
     ring, targets = courier.Ring(half_words=64), []
     torch.cuda._sleep(200_000_000)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvrelay.shared.engine.sampler import memory_bytes
+from kvrelay.shared.engine.sampling.sampler import memory_bytes
 from kvrelay.shared.request import SamplingParams
 from tests.support.sampling import Seq, bigram_model, bound_sampler, check_against_twin, generate, kernel_case
 
@@ -27,7 +27,7 @@ EVERYTHING = SamplingParams(
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(VOCAB, torch.bfloat16), (533, torch.float32)])
 def test_kernels_match_the_twin(vocab, dtype):
-    from kvrelay.shared.kernels import sampling_triton
+    from kvrelay.shared.kernels.triton import sampling as sampling_triton
 
     check_against_twin(sampling_triton.draw_tokens, *kernel_case(vocab, dtype, 150), device="cuda")
 

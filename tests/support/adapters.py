@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from kvrelay.shared.kernels import lora
+from kvrelay.shared.kernels.reference import lora
 from kvrelay.shared.lora.device import make_slots
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.settings import LoraSettings
@@ -65,7 +65,7 @@ def adapted_stepper(decoder, folders, max_rank=48, **options):
 
 def check_kernels(device, dtype, num_tokens, inputs, widths, parts_dtype):
     """Against the twin: four slots of unlike ranks, in memory that is NaN wherever no adapter lies."""
-    from kvrelay.shared.kernels import lora_triton
+    from kvrelay.shared.kernels.triton import lora as lora_triton
     from tests.support.kernels import TOLERANCE, assert_close, randn
 
     torch.manual_seed(0)

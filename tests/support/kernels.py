@@ -5,9 +5,10 @@ import dataclasses
 import numpy as np
 import torch
 
-from kvrelay.shared.kernels import cuda, twins
 from kvrelay.shared.kernels.batch import PADDING_ROW, Attention, Batch, Spans, ranges
+from kvrelay.shared.kernels.reference import decoder as twins
 from kvrelay.shared.kernels.tiles import Tiles, count_split, cut
+from kvrelay.shared.kernels.triton import decoder as cuda
 
 FP8 = torch.float8_e4m3fn
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}

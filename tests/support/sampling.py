@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from kvrelay.shared.engine.grammar import Grammar
-from kvrelay.shared.engine.sampler import Sampler
-from kvrelay.shared.kernels import sampling
+from kvrelay.shared.engine.sampling.grammar import Grammar
+from kvrelay.shared.engine.sampling.sampler import Sampler
+from kvrelay.shared.kernels.reference import sampling
 from kvrelay.shared.request import SamplingParams
 
 

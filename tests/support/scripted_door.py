@@ -13,7 +13,7 @@ import openai
 from kvrelay import AsyncClient
 from kvrelay.services.tokenizer import main
 from kvrelay.services.tokenizer.fleet import Generation
-from kvrelay.services.tokenizer.model import load_model
+from kvrelay.services.tokenizer.requests.model import load_model
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.request import FinishReason, Output, Timing, TokenLogprob, TokenSources
 from tests.support.models import EOS_TOKEN_ID, tiny_model

@@ -17,12 +17,12 @@ from prometheus_client import CollectorRegistry
 
 from kvrelay.shared.cache.allocator import PageAllocator
 from kvrelay.shared.cache.page_format import PageFormat
-from kvrelay.shared.cache.transfer import PageTransfer
 from kvrelay.shared.engine.loop import Engine
-from kvrelay.shared.engine.plan import LAST_SAMPLED
-from kvrelay.shared.engine.scheduler import Limits
-from kvrelay.shared.engine.sequence import Handoff, Sequence
+from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
+from kvrelay.shared.engine.scheduling.scheduler import Limits
+from kvrelay.shared.engine.scheduling.sequence import Handoff, Sequence
 from kvrelay.shared.engine.settings import EngineSettings
+from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.request import Prompt, Request, SamplingParams
 
 PAGE = 4

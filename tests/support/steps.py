@@ -4,10 +4,10 @@ import random
 
 import torch
 
-from kvrelay.shared.engine.forward import Forward
-from kvrelay.shared.engine.plan import LAST_SAMPLED, NO_ADAPTER, StepPlan
+from kvrelay.shared.engine.execution.forward import Forward
+from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, NO_ADAPTER, StepPlan
 from kvrelay.shared.models.config import load_config
-from kvrelay.shared.models.loading import load_decoder
+from kvrelay.shared.models.weights.loading import load_decoder
 
 
 def load(folder, device="cpu", dtype=torch.float32, **options):

@@ -5,8 +5,8 @@ from hashlib import sha256
 
 from kvrelay.launcher.group import doomed_group
 from kvrelay.services.cache_store.backends.base import Record
-from kvrelay.shared.cache.store_client import PageEntry, StoreClient
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.store_client.client import PageEntry, StoreClient
 from kvrelay.v1 import cache_store_pb2 as pb
 from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceStub
 from tests.support.programs import wait_until

@@ -21,7 +21,7 @@ from kvrelay.client.records import Completion, Prompt
 from kvrelay.client.sync import Client
 from kvrelay.client.wire import generate_request
 from kvrelay.shared.errors import Code, RequestError, StartupError
-from kvrelay.shared.text import decode_text
+from kvrelay.shared.runtime.text import decode_text
 
 _FATAL = (Code.UNAVAILABLE, Code.UNAUTHENTICATED, Code.PERMISSION_DENIED)  # the next prompt would fare no better
 _RETRY_SECONDS = 0.5

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvrelay.client.records import Prompt
-from kvrelay.shared.text import decode_text
+from kvrelay.shared.runtime.text import decode_text
 
 _SOURCES = {"prompt": str, "messages": list, "token_ids": list}
 _GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have a BOM in the middle

@@ -14,7 +14,7 @@ from rich.text import Text
 from kvrelay.client.status.settings import StatusSettings
 from kvrelay.client.wire import request_errors
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.rpc.plain import to_plain
+from kvrelay.shared.rpc.proto_json import to_plain
 from kvrelay.shared.settings import format_size
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import AdminServiceStub

@@ -14,7 +14,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kvrelay.services.cache_store.backends.base import ENVELOPE, BackendStatus, Miss, Record, seal, unseal
-from kvrelay.shared.logs import Logger
+from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 

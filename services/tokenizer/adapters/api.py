@@ -5,10 +5,10 @@ from grpc.aio import ServicerContext as Context
 from pydantic import Field
 
 from kvrelay.services.tokenizer.adapters.catalog import Catalog
-from kvrelay.services.tokenizer.grpc_api import with_status
-from kvrelay.services.tokenizer.http_api.bodies import Body
-from kvrelay.services.tokenizer.http_api.messages import json_response, read_body
-from kvrelay.services.tokenizer.http_api.openapi import Route
+from kvrelay.services.tokenizer.api.grpc_api import with_status
+from kvrelay.services.tokenizer.api.http.bodies import Body
+from kvrelay.services.tokenizer.api.http.json_io import json_response, read_body
+from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.shared.lora.registry import Entry
 from kvrelay.v1 import adapters_pb2 as pb
 from kvrelay.v1 import adapters_pb2_grpc

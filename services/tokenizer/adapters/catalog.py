@@ -8,15 +8,15 @@ import asyncio
 import contextlib
 import dataclasses
 
-from kvrelay.services.tokenizer.adapters.places import Places, to_location
+from kvrelay.services.tokenizer.adapters.allowlist import Places, to_location
 from kvrelay.services.tokenizer.fleet import Fleet, Worker
-from kvrelay.services.tokenizer.model import ServedModel
+from kvrelay.services.tokenizer.requests.model import ServedModel
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.registry import MAX_ADAPTERS, Entry
 from kvrelay.shared.lora.source import find_folder, fixed_location
+from kvrelay.shared.runtime.logs import Logger
 from kvrelay.v1 import worker_pb2
 from kvrelay.v1.worker_pb2_grpc import WorkerAdapterServiceStub
 

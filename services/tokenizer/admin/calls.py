@@ -7,11 +7,11 @@ from kvrelay.services.tokenizer.admin.stores import Stores
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.fleet import State, WarmResult, Worker
 from kvrelay.services.tokenizer.job import Job
-from kvrelay.services.tokenizer.pipeline import Pipeline
-from kvrelay.services.tokenizer.prompts import prepare
+from kvrelay.services.tokenizer.requests.pipeline import Pipeline
+from kvrelay.services.tokenizer.requests.prompts import prepare
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import MAX_PIN_SECONDS, Prompt
+from kvrelay.shared.runtime.logs import Logger
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import cache_store_pb2 as store_pb
 from kvrelay.v1 import worker_pb2

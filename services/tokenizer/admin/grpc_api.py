@@ -1,9 +1,9 @@
 """AdminService."""
 
 from kvrelay.services.tokenizer.admin.calls import Admin
-from kvrelay.services.tokenizer.grpc_api import Context, prompt_source, with_status
+from kvrelay.services.tokenizer.api.grpc_api import Context, prompt_source, with_status
 from kvrelay.services.tokenizer.job import Job, Options
-from kvrelay.services.tokenizer.pipeline import checked_request_id
+from kvrelay.services.tokenizer.requests.pipeline import checked_request_id
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import AdminServiceServicer
 

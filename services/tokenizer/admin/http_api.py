@@ -6,11 +6,11 @@ from aiohttp import web
 from pydantic import Field
 
 from kvrelay.services.tokenizer.admin.calls import Admin
-from kvrelay.services.tokenizer.http_api.bodies import Body, TokenIds, TokenizeBody
-from kvrelay.services.tokenizer.http_api.messages import json_response, read_body, request_id
-from kvrelay.services.tokenizer.http_api.openapi import Route
+from kvrelay.services.tokenizer.api.http.bodies import Body, TokenIds, TokenizeBody
+from kvrelay.services.tokenizer.api.http.json_io import json_response, read_body, request_id
+from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.job import Job
-from kvrelay.shared.rpc.plain import to_plain
+from kvrelay.shared.rpc.proto_json import to_plain
 
 
 class FlushBody(Body):

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvrelay.services.tokenizer.admin.stores import Stores
 from kvrelay.services.tokenizer.fleet import State, Worker
-from kvrelay.services.tokenizer.pipeline import Pipeline
+from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.shared.errors import RequestError
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import cache_store_pb2, worker_pb2

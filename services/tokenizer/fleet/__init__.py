@@ -2,7 +2,7 @@
 
 from kvrelay.services.tokenizer.fleet.fleet import Fleet, WarmResult
 from kvrelay.services.tokenizer.fleet.generation import Generation, Trail
+from kvrelay.services.tokenizer.fleet.remote_worker import State, Worker
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
-from kvrelay.services.tokenizer.fleet.worker import State, Worker
 
 __all__ = ["Fleet", "FleetSettings", "Generation", "State", "Trail", "WarmResult", "Worker"]

@@ -1,12 +1,12 @@
 """Puts sequences on workers: one Link to each decode worker, and one Handoff for each prompt that needs prefill."""
 
-from kvrelay.services.tokenizer.fleet.handoff import Handoff
-from kvrelay.services.tokenizer.fleet.link import Link
+from kvrelay.services.tokenizer.fleet.decode_stream import Link
 from kvrelay.services.tokenizer.fleet.metrics import FleetMetrics
+from kvrelay.services.tokenizer.fleet.prefill_call import Handoff
+from kvrelay.services.tokenizer.fleet.remote_worker import Worker
 from kvrelay.services.tokenizer.fleet.roster import Identity, Roster
 from kvrelay.services.tokenizer.fleet.router import Route, Router
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
-from kvrelay.services.tokenizer.fleet.worker import Worker
 from kvrelay.shared.cache.keys import reusable_pages
 from kvrelay.shared.request import Request
 

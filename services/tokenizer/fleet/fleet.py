@@ -9,12 +9,12 @@ from typing import TypeVar
 from prometheus_client import CollectorRegistry
 
 from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
-from kvrelay.services.tokenizer.fleet.flight import Flight
 from kvrelay.services.tokenizer.fleet.generation import Generation
 from kvrelay.services.tokenizer.fleet.metrics import FleetMetrics
+from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, State, Worker, WorkerLost
 from kvrelay.services.tokenizer.fleet.roster import Identity, Roster
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
-from kvrelay.services.tokenizer.fleet.worker import TICK_SECONDS, State, Worker, WorkerLost
+from kvrelay.services.tokenizer.fleet.supervisor import Flight
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import Pooling, Prompt, Request
 from kvrelay.shared.rpc.channel import Dialer

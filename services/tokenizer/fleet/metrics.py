@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from kvrelay.services.tokenizer.fleet.remote_worker import State
 from kvrelay.services.tokenizer.fleet.roster import Roster
 from kvrelay.services.tokenizer.fleet.router import Route
-from kvrelay.services.tokenizer.fleet.worker import State
-from kvrelay.shared.metrics import Reader, queue_depths
+from kvrelay.shared.runtime.metrics import Reader, queue_depths
 
 
 class FleetMetrics:

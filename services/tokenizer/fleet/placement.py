@@ -1,7 +1,7 @@
 """A sequence's stay on one decode worker."""
 
-from kvrelay.services.tokenizer.fleet.handoff import Handoff
-from kvrelay.services.tokenizer.fleet.link import Link, Receiver
+from kvrelay.services.tokenizer.fleet.decode_stream import Link, Receiver
+from kvrelay.services.tokenizer.fleet.prefill_call import Handoff
 from kvrelay.shared.request import Request
 
 

@@ -5,12 +5,12 @@ import socket
 from collections import Counter
 from typing import NamedTuple
 
+from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, State, Worker
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
-from kvrelay.services.tokenizer.fleet.worker import TICK_SECONDS, State, Worker
 from kvrelay.shared.cache.keys import chain_keys, key_space, root_key
-from kvrelay.shared.logs import Logger
 from kvrelay.shared.request import Prompt
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.runtime.logs import Logger
 from kvrelay.v1 import worker_pb2
 
 log = Logger(__name__)

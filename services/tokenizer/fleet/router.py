@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Sequence
 from enum import StrEnum
 
+from kvrelay.services.tokenizer.fleet.remote_worker import Worker
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
-from kvrelay.services.tokenizer.fleet.worker import Worker
 from kvrelay.v1 import worker_pb2
 
 _SHORT_PROMPT_TOKENS = 128  # a hit on a shorter prompt counts for less than a whole one

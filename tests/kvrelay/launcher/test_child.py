@@ -9,7 +9,7 @@ from kvrelay.launcher.group import doomed_group
 from kvrelay.launcher.plan import Service
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.rpc import pulse
+from kvrelay.shared.rpc import ready_pipe as pulse
 from kvrelay.shared.rpc.settings import ServerSettings
 from tests.support.programs import wait_until
 

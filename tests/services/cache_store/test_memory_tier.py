@@ -15,9 +15,9 @@ from kvrelay.services.cache_store.arena import Arena, open_arena, slot_bytes
 from kvrelay.services.cache_store.extents import FreeExtents
 from kvrelay.services.cache_store.memory_tier import MemoryTier
 from kvrelay.services.cache_store.metrics import Counts
-from kvrelay.shared.cache.arena_map import HAS_MEMFD, ArenaMap
 from kvrelay.shared.errors import RequestError
-from kvrelay.shared.memory import HostMemory
+from kvrelay.shared.runtime.memory import HostMemory
+from kvrelay.shared.store_client.arena_map import HAS_MEMFD, ArenaMap
 from tests.support.store import PAGE, chain, keys_of
 
 MIB = 1 << 20

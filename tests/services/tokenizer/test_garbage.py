@@ -10,7 +10,7 @@ import pytest
 
 from kvrelay import AsyncClient
 from kvrelay.services.tokenizer import main
-from kvrelay.services.tokenizer.fleet.handoff import Handoff
+from kvrelay.services.tokenizer.fleet.prefill_call import Handoff
 from kvrelay.services.tokenizer.job import Job
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.errors import Code, RequestError

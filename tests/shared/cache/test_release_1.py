@@ -13,11 +13,11 @@ from prometheus_client import CollectorRegistry
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.backends.base import ENVELOPE
 from kvrelay.services.tokenizer.auth import tenant_salt
-from kvrelay.shared.engine.sequence import Sequence
+from kvrelay.shared.engine.scheduling.sequence import Sequence
 from kvrelay.shared.engine.settings import WorkerSettings
-from kvrelay.shared.engine.startup import load_engine
 from kvrelay.shared.request import Prompt, Request, SamplingParams, TokenSources
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.worker.startup import load_engine
 from tests.support.models import reference_logprobs
 from tests.support.programs import wait_until
 from tests.support.redis import RedisServer

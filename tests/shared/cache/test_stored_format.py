@@ -6,10 +6,10 @@ from hashlib import sha256
 import pytest
 import torch
 
-from kvrelay.shared.cache.copier import PageCopier
 from kvrelay.shared.cache.keys import chain_keys, key_space, root_key
 from kvrelay.shared.cache.page_format import PageFormat
-from kvrelay.shared.kernels import checksum
+from kvrelay.shared.kernels.reference import checksum
+from kvrelay.shared.offload.copier import PageCopier
 from kvrelay.shared.request import Adapter, Prompt
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
@@ -76,7 +76,7 @@ def test_a_page_comes_back_whole_and_moved_words_change_its_sums(name):
 @pytest.mark.parametrize("name", DTYPES)
 def test_the_triton_checksum_equals_its_twin_and_both_find_what_is_not_finite(name):
     pytest.importorskip("triton")
-    from kvrelay.shared.kernels import checksum_triton
+    from kvrelay.shared.kernels.triton import checksum as checksum_triton
 
     kv = torch.randn(6, 3, 8400)
     for page, value in enumerate(["nan", "nan", "nan", "nan" if name == "fp8" else "-inf"]):

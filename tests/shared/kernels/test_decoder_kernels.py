@@ -9,7 +9,9 @@ if torch.cuda.is_available():
     pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds", allow_module_level=True)
 pytest.importorskip("triton")
 
-from kvrelay.shared.kernels import courier_triton, cuda, twins
+from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.triton import decoder as cuda
+from kvrelay.shared.kernels.triton import pinned_copy as courier_triton
 from tests.support import kernels
 from tests.support.models import reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error

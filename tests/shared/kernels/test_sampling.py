@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.shared.kernels import sampling
+from kvrelay.shared.kernels.reference import sampling
 from tests.support.sampling import check_against_twin, kernel_case
 
 
@@ -40,7 +40,7 @@ def test_the_twin_skips_no_token_that_could_win():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes masked lanes too
 @pytest.mark.parametrize(("vocab", "dtype"), [(1100, torch.bfloat16), (77, torch.float32)])
 def test_kernels_match_the_twin(vocab, dtype, monkeypatch, interpreted):
-    from kvrelay.shared.kernels import sampling_triton
+    from kvrelay.shared.kernels.triton import sampling as sampling_triton
 
     for name, size in {"BLOCK": 512, "FILTER_LANES": 512, "SCRATCH_ROWS": 16}.items():
         monkeypatch.setattr(sampling_triton, name, size)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvrelay.shared.engine.graphs import Layouts
+from kvrelay.shared.engine.execution.graphs import Layouts
 from kvrelay.shared.kernels.batch import Spans
 from kvrelay.shared.kernels.tiles import TILE_FIELDS, TileShape, count_split, cut
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.adapters import write_adapter
 from kvrelay.shared.errors import RequestError
-from kvrelay.shared.kernels import lora
+from kvrelay.shared.kernels.reference import lora
 from kvrelay.shared.lora.device import make_slots
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.settings import LoraSettings
@@ -40,7 +40,7 @@ def test_three_adapters_and_the_base_model_in_one_batch_match_peft(family, tmp_p
 
 
 def test_steps_through_the_kernels_match_peft(interpreted, tmp_path):
-    from kvrelay.shared.kernels import cuda
+    from kvrelay.shared.kernels.triton import decoder as cuda
 
     decoder = load(tiny_model())
     decoder.ops = cuda

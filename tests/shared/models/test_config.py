@@ -6,9 +6,9 @@ import torch
 from transformers import AutoConfig
 
 from kvrelay.shared.engine.settings import WorkerSettings
-from kvrelay.shared.engine.sizing import resolve_settings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.worker.sizing import resolve_settings
 
 SHAPE = {
     "hidden_size": 256,

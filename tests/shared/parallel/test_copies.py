@@ -8,13 +8,13 @@ import pytest
 import torch
 from prometheus_client import CollectorRegistry
 
-from kvrelay.shared.cache.arena_map import HAS_MEMFD
-from kvrelay.shared.cache.copier import PageCopier
 from kvrelay.shared.cache.page_format import PageFormat
-from kvrelay.shared.cache.transfer import PageTransfer
 from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.offload.copier import PageCopier
+from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.parallel.copies import CopyFollower, ParallelCopier
-from kvrelay.shared.parallel.link import Link, Links
+from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.store_client.arena_map import HAS_MEMFD
 from tests.support.store import chain, keys_of, running_store
 
 FORMAT = PageFormat("float32", num_heads=6, num_layers=2, page_size=16, head_dim=16)

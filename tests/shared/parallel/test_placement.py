@@ -7,11 +7,11 @@ import torch
 
 from kvrelay.launcher.hardware import Gpu
 from kvrelay.launcher.shares import divide
-from kvrelay.shared.engine import sizing
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.memory import HostMemory
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.runtime.memory import HostMemory
+from kvrelay.shared.worker import sizing
 from tests.support.models import tiny_model
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvrelay.shared.engine import sizing
-from kvrelay.shared.engine.plan import StepPlan
-from kvrelay.shared.engine.rank import build_rank
+from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import Shard
-from kvrelay.shared.parallel.leader import Followers
 from kvrelay.shared.parallel.steps import ParallelForward
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.worker import sizing
+from kvrelay.shared.worker.ranks.leader import Followers
+from kvrelay.shared.worker.ranks.rank import build_rank
 from tests.support.models import tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
 

@@ -1,0 +1,319 @@
+"""Request bodies, and the jobs that they stand for. Types are checked here; ranges and limits, in the pipeline."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from kvrelay.services.tokenizer import job, limits
+from kvrelay.services.tokenizer.requests.sampling import INT32_MAX
+from kvrelay.shared.errors import invalid
+from kvrelay.shared.request import MAX_TOP_LOGPROBS
+
+# Without fail_fast, each branch of a union that does not fit would build an error for every token id.
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+Prompts = Annotated[
+    TokenIds | str | Strings | Annotated[list[TokenIds], Field(fail_fast=True)],
+    Field(union_mode="left_to_right", description="Text, token ids, or a list of either."),
+]
+JsonObject = dict[str, Any]
+
+
+class Body(BaseModel):
+    """Null is absent, and 3.0 is 3. A field that is not declared is refused, unless its value asks for nothing."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # fields that we lack, and the values that they may have
+    labels: ClassVar[tuple[str, ...]] = ()  # fields that could not change an answer
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+            for name, value in given.items()
+            if value is not None and name not in cls.labels and value not in cls.neutral.get(name, ())
+        }
+
+
+class StreamOptions(Body):
+    neutral = {"include_obfuscation": (False,)}
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchemaFormat(Body):
+    labels = ("name", "description", "strict")  # a schema is always enforced
+
+    schema_: JsonObject = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Body):
+    json_: JsonObject | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Strings | None = None
+
+
+class GenerationBody(Body):
+    labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
+    neutral = {
+        "store": (False,),
+        "service_tier": ("auto", "default"),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+        "include_stop_str_in_output": (False,),
+    }
+
+    model: str = Field("", description="The served model or an adapter.")
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, description="Takes precedence over max_tokens.")
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], float] = Field(
+        {}, max_length=limits.MAX_LOGIT_BIASES
+    )
+    seed: int | None = None
+    n: int = 1
+    best_of: int | None = Field(None, description="Must be 1 or equal n.")
+    stop: str | Strings = []
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Strings | None = None
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    priority: int = Field(0, description="Lower goes first.")
+    cache_salt: str = Field("", description="Requests share cached pages only if their salts are equal.")
+    return_token_ids: bool = Field(False, description="Adds token_ids to each choice.")
+
+    def options(self, **more: Any) -> job.Options:
+        if self.best_of not in (None, 1, self.n):
+            raise invalid("best_of is not supported, other than 1 or equal to n", "best_of")
+        limits.check_range(self.max_completion_tokens, 0, INT32_MAX, "max_completion_tokens")
+        return job.Options(
+            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
+            seed=self.seed,
+            n=self.n,
+            min_tokens=self.min_tokens,
+            stop=[self.stop] if self.stop and isinstance(self.stop, str) else list(self.stop),
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            constraint=self._constraint(),
+            skip_special_tokens=self.skip_special_tokens,
+            **more,
+        )
+
+    def _constraint(self) -> job.Constraint | None:
+        given: list[tuple[Any, Any, str]] = [
+            ("json", self.guided_json, "guided_json"),
+            ("regex", self.guided_regex, "guided_regex"),
+            ("choice", self.guided_choice, "guided_choice"),
+        ]
+        if outputs := self.structured_outputs:
+            any_object = {"type": "object"} if outputs.json_object else None
+            forms = [("json", outputs.json_), ("json", any_object), ("regex", outputs.regex)]
+            given += [(kind, value, "structured_outputs") for kind, value in [*forms, ("choice", outputs.choice)]]
+        if (form := self.response_format) and form.type != "text":
+            if (form.type == "json_schema") != bool(form.json_schema):
+                raise invalid("response_format.json_schema goes with the type json_schema", "response_format")
+            schema = form.json_schema.schema_ if form.json_schema else {"type": "object"}
+            given.append(("json", schema, "response_format"))
+        given = [entry for entry in given if entry[1] is not None]
+        if len(given) > 1:
+            raise invalid(f"{given[0][2]} and {given[1][2]} both constrain the output; give one", given[1][2])
+        for kind, value, param in given:
+            is_text = kind == "json" and isinstance(value, str)
+            return job.Constraint(kind, limits.parse_object(value, param) if is_text else value, param)
+        return None
+
+
+class CompletionBody(GenerationBody):
+    """Continues text. max_tokens is 16 by default."""
+
+    neutral = GenerationBody.neutral | {"suffix": ("",)}
+
+    prompt: Prompts
+    echo: bool = Field(False, description="Put the prompt, and its logprobs if asked for, ahead of the output.")
+    logprobs: int | Literal[False] | None = Field(None, description="How many of the best tokens to list.")
+    add_special_tokens: bool = True
+
+    def jobs(self) -> list[job.Job]:
+        top = None if self.logprobs is False else self.logprobs
+        options = self.options(logprobs=top, prompt_logprobs=top if self.echo else None, default_max_tokens=16)
+        return [
+            job.Job(source, options, self.model, self.priority, self.cache_salt, self.add_special_tokens)
+            for source in _sources(self.prompt, "prompt")
+        ]
+
+
+class ContentPart(Body):
+    labels = ("cache_control",)
+
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
+
+
+class FunctionCall(Body):
+    labels = ("parsed_arguments",)
+
+    name: str
+    arguments: str = ""
+
+
+class ToolCall(Body):
+    labels = ("index",)
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Body):
+    # Clients send back the messages that they were given, with whatever their libraries have added.
+    labels = ("annotations", "parsed", "cache_control", "provider_specific_fields")
+
+    role: str
+    content: str | list[ContentPart] = ""
+    name: str = ""
+    refusal: str = ""
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str = ""
+    reasoning_content: str = ""
+
+    def to_message(self) -> job.Message:
+        content = self.content
+        text = content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
+        calls = [
+            job.ToolCall(index, call.id, call.function.name, call.function.arguments)
+            for index, call in enumerate(self.tool_calls)
+        ]
+        return job.Message(self.role, text or self.refusal, calls, self.tool_call_id, self.reasoning_content, self.name)
+
+
+class Function(Body):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Body):
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=limits.MAX_MESSAGES)]
+    tools: Annotated[list[Tool], Field(fail_fast=True, max_length=limits.MAX_TOOLS)] = []
+    tool_choice: str | Tool = Field("auto", description="auto, none, required, or a tool with only its name.")
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: JsonObject = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    def chat(self) -> job.Chat:
+        functions = [tool.function for tool in self.tools]
+        choice = self.tool_choice
+        return job.Chat(
+            [message.to_message() for message in self.messages],
+            tools=[job.Tool(each.name, each.description, each.parameters, each.strict) for each in functions],
+            tool_choice=choice if isinstance(choice, str) else "auto",
+            required_tool=None if isinstance(choice, str) else choice.function.name,
+            parallel_tool_calls=self.parallel_tool_calls,
+            template_kwargs=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+        )
+
+
+class ChatBody(GenerationBody, Conversation):
+    """Answers a conversation. max_tokens is the rest of the context by default."""
+
+    neutral = GenerationBody.neutral | {"modalities": (["text"],), "echo": (False,), "functions": ([],)}
+
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def jobs(self) -> list[job.Job]:
+        limits.check_range(self.top_logprobs, 0, MAX_TOP_LOGPROBS, "top_logprobs")
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
+        options = self.options(logprobs=self.top_logprobs if self.logprobs else None)
+        return [job.Job(self.chat(), options, self.model, self.priority, self.cache_salt)]
+
+
+class EmbeddingBody(Body):
+    """Returns a vector for each input."""
+
+    labels = ("user",)
+
+    model: str = ""
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, description="Keep this many leading dimensions, before normalizing.")
+    add_special_tokens: bool = True
+    cache_salt: str = ""
+
+    def jobs(self) -> list[job.Job]:
+        options = job.Options()
+        return [
+            job.Job(source, options, self.model, 0, self.cache_salt, self.add_special_tokens, "input")
+            for source in _sources(self.input, "input")
+        ]
+
+
+class TokenizeBody(Conversation):
+    """Returns the token ids of a prompt or a conversation."""
+
+    model: str = ""
+    prompt: str | None = None
+    messages: Annotated[list[Message], Field(fail_fast=True, max_length=limits.MAX_MESSAGES)] = []
+    add_special_tokens: bool = Field(True, description="For a prompt. A chat template writes its own.")
+
+    def to_job(self) -> job.Job:
+        if (self.prompt is None) != bool(self.messages):
+            raise invalid("give one of prompt and messages", "prompt")
+        source = self.chat() if self.prompt is None else self.prompt
+        return job.Job(source, job.Options(), self.model, add_special_tokens=self.add_special_tokens)
+
+
+class DetokenizeBody(Body):
+    """Returns the text of some token ids."""
+
+    model: str = ""
+    tokens: TokenIds
+
+
+def _sources(prompts: Any, param: str) -> list[job.Source]:
+    if prompts and (isinstance(prompts, str) or isinstance(prompts[0], int)):
+        return [prompts]
+    limits.check_batch(prompts, param)
+    return prompts

@@ -1,0 +1,137 @@
+"""JSON in and out, and OpenAI's error bodies."""
+
+import asyncio
+import copy
+import re
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import orjson
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import BaseModel, ValidationError
+
+from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES
+from kvrelay.services.tokenizer.requests.pipeline import checked_request_id
+from kvrelay.shared.errors import Code, RequestError, invalid
+from kvrelay.shared.runtime.logs import Logger
+
+log = Logger(__name__)
+
+B = TypeVar("B", bound=BaseModel)
+
+_INLINE_BYTES = 256 << 10  # a larger body is checked on a thread, so that running streams keep their pace
+_STATUS = {
+    Code.CANCELLED: (499, "cancelled"),
+    Code.INVALID_ARGUMENT: (400, "invalid_request_error"),
+    Code.DEADLINE_EXCEEDED: (504, "timeout_error"),
+    Code.NOT_FOUND: (404, "invalid_request_error"),
+    Code.ALREADY_EXISTS: (409, "invalid_request_error"),
+    Code.PERMISSION_DENIED: (403, "permission_error"),
+    Code.RESOURCE_EXHAUSTED: (429, "rate_limit_error"),
+    Code.FAILED_PRECONDITION: (400, "invalid_request_error"),
+    Code.INTERNAL: (500, "server_error"),
+    Code.UNAVAILABLE: (503, "server_error"),
+    Code.UNAUTHENTICATED: (401, "authentication_error"),
+}
+
+request_id: ContextVar[str] = ContextVar("request_id", default="")  # aiohttp gives each request a task of its own
+
+
+def json_response(content: Any, status: int = 200) -> web.Response:
+    body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def read_body(request: web.Request, kind: type[B]) -> B:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    try:
+        data = (await request.read()).removeprefix(b"\xef\xbb\xbf")
+    except web.RequestPayloadError:
+        raise invalid("the body is cut short, or not encoded as its headers say") from None
+    return await asyncio.to_thread(_parse, data, kind) if len(data) > _INLINE_BYTES else _parse(data, kind)
+
+
+def _parse(data: bytes, kind: type[B]) -> B:
+    try:
+        content = orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        nearby = error.doc[max(0, error.pos - 80) : error.pos + 12]
+        if number := re.search(r'"(\w+)"\s*:\s*-?(NaN|Infinity)', nearby):  # as Python's json writes them
+            raise invalid(f"{number[1]} must be a finite number", number[1]) from None
+        raise invalid(f"the body is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise invalid("the body must be a JSON object")
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        raise _explain(error, content) from None
+
+
+def _explain(error: ValidationError, content: Any) -> RequestError:
+    """Names the field. Of a union's branches, the one that got furthest is taken to be the one meant."""
+    problems = error.errors(include_url=False, include_input=False)
+    problems = [problem for problem in problems if problem["loc"][0] == problems[0]["loc"][0]]
+    problem = max(problems, key=lambda each: len(each["loc"]))
+    path, node = "", content
+    for step in problem["loc"]:
+        if isinstance(node, list) and isinstance(step, int):
+            path, node = f"{path}[{step}]", node[step]
+        elif isinstance(node, dict) and step in node:  # other steps name branches of unions
+            path, node = f"{path}.{str(step)[:100]}", node[step]
+    if problem["type"] == "missing":
+        path += f".{problem['loc'][-1]}"
+    path = path.removeprefix(".")
+    reasons = {"missing": "is required", "extra_forbidden": "is not supported"}
+    return invalid(f"{path} {reasons.get(problem['type'], 'is invalid: ' + problem['msg'])}", path)
+
+
+async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    if request_id.get():
+        response.headers["X-Request-Id"] = request_id.get()
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    code = error.code.name.lower()
+    if error.code is Code.UNAUTHENTICATED:
+        code = "invalid_api_key"
+    elif error.code is Code.NOT_FOUND and error.param == "model":
+        code = "model_not_found"
+    elif "maximum context length" in error.message:
+        code = "context_length_exceeded"
+    message = error.message.encode(errors="replace").decode()
+    return {"error": {"message": message, "type": _STATUS[error.code][1], "param": error.param, "code": code}}
+
+
+def internal_error(request: web.Request) -> RequestError:
+    """Logs the exception being handled, and returns what to tell the client."""
+    log.exception("a request failed", path=request.path, request_id=request_id.get())
+    return RequestError(Code.INTERNAL, "internal error; see the front door's log")
+
+
+@web.middleware
+async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {}
+    try:
+        request_id.set(checked_request_id(request.headers.get("X-Request-Id")))
+        return await handler(request)
+    except RequestError as error:
+        failure, status = copy.copy(error), _STATUS[error.code][0]  # no traceback, which would make a cycle
+    except web.HTTPRequestEntityTooLarge:
+        failure, status = invalid(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"), 413
+    except web.HTTPClientError as error:
+        code = Code.NOT_FOUND if error.status == 404 else Code.INVALID_ARGUMENT
+        failure, status = RequestError(code, f"{request.method} {request.path[:200]}: {error.reason}"), error.status
+        headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
+    except ConnectionError:
+        failure, status = RequestError(Code.CANCELLED, "the connection was lost"), 499
+    except Exception:
+        failure, status = internal_error(request), 500
+    response = json_response(error_body(failure), status)
+    response.headers.update(headers)
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    elif status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response

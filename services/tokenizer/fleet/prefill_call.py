@@ -1,0 +1,102 @@
+"""A prompt on a prefill worker, whose progress is passed on to the decode workers that wait for it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from kvrelay.services.tokenizer.fleet.remote_worker import Worker, WorkerLost
+from kvrelay.shared.errors import RequestError
+from kvrelay.shared.request import Request
+from kvrelay.shared.rpc.wire import prompt_to_wire
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.v1 import worker_pb2
+
+log = Logger(__name__)
+
+
+class Handoff:
+    """One Prefill call, shared by a request's choices. It always ends, and however it ends, decode goes on."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        request: Request,
+        keys: list[bytes],
+        page_size: int,
+        *,
+        durable: bool,
+        on_end: Callable[["Handoff", str], None],
+    ) -> None:
+        """`keys` name the prompt's reusable pages. `on_end` is told `complete`, `partial` or `cancelled`."""
+        self.worker = worker
+        self.keys = keys
+        self.durable = durable
+        self.stored_tokens = 0
+        self.cached_tokens = 0
+        self.ended = False
+        self.seconds = 0.0
+        self.listeners: set[Callable[[], None]] = set()  # called when any of the above changes
+        self._started = time.monotonic()
+        self._page_size = page_size
+        self._on_end = on_end
+        self._owed_tokens = (len(keys) - worker.index.match(keys)) * page_size
+        worker.index.add(keys)
+        worker.own_requests += 1
+        worker.own_backlog_tokens += self._owed_tokens
+        message = worker_pb2.PrefillRequest(
+            request_id=request.request_id,
+            prompt=prompt_to_wire(request.prompt),
+            priority=request.priority,
+            durable=durable,
+            traceparent=request.traceparent,
+        )
+        self._call = worker.stub.Prefill(message, metadata=worker.metadata)
+        self._task = asyncio.create_task(self._follow(request.request_id))
+
+    def cancel(self) -> None:
+        if not self.ended:
+            self._call.cancel()
+            self._task.cancel()
+            del self._task  # it keeps its CancelledError, whose traceback leads back here
+            self._end("cancelled")
+
+    async def _follow(self, request_id: str) -> None:
+        try:
+            async with self.worker.calling():
+                async for progress in self._call:
+                    self._advance(progress)
+        except RequestError as error:
+            log.warning("prefill failed", request_id=request_id, address=self.worker.address, error=error.message)
+            if not (self.stored_tokens or isinstance(error, WorkerLost)):
+                self.cached_tokens = len(self.keys) * self._page_size  # it refused, so no page is of its making
+        finally:
+            self._call.cancel()
+            self._end("partial")
+
+    def _advance(self, progress: worker_pb2.PrefillResponse) -> None:
+        self.worker.note_progress()
+        self.stored_tokens, self.cached_tokens = progress.stored_tokens, progress.cached_tokens
+        missing_tokens = len(self.keys) * self._page_size - self.stored_tokens
+        if missing_tokens <= 0:
+            self._end("complete")  # without waiting for the call's status
+        else:
+            self._owe(min(self._owed_tokens, missing_tokens))
+            self._tell()
+
+    def _end(self, result: str) -> None:
+        if not self.ended:
+            self.ended = True
+            self.seconds = time.monotonic() - self._started
+            self._tell()
+            self._owe(0)
+            self.worker.index.discard(self.keys[self.stored_tokens // self._page_size :])
+            self.worker.own_requests -= 1
+            self._on_end(self, result)
+
+    def _owe(self, num_tokens: int) -> None:
+        self.worker.own_backlog_tokens += num_tokens - self._owed_tokens
+        self._owed_tokens = num_tokens
+
+    def _tell(self) -> None:
+        for listener in self.listeners:
+            listener()

@@ -1,0 +1,200 @@
+"""One worker, as a front door sees it through its heartbeats."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from enum import StrEnum
+
+import grpc
+
+from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
+from kvrelay.shared.errors import Code, RequestError, code_of_status
+from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.v1 import worker_pb2, worker_pb2_grpc
+
+log = Logger(__name__)
+
+# Silence is counted in ticks of our own loop, not by the clock, so that a pause of ours is not blamed on a worker.
+TICK_SECONDS = 0.25
+_QUIET_SECONDS = 1.0
+
+
+class State(StrEnum):
+    CONNECTING = "connecting"  # not tried yet
+    DOWN = "down"
+    LOADING = "loading"
+    READY = "ready"
+    DRAINING = "draining"
+    STUCK = "stuck"  # it answers, but its step loop does not advance
+    REFUSED = "refused"
+
+
+class WorkerLost(RequestError):
+    """The worker died, froze or got stuck during a call."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.UNAVAILABLE, message)
+
+
+class Worker:
+    def __init__(self, role: str, address: str, host: str, dialer: Dialer, on_join: Callable[["Worker"], None]) -> None:
+        """`address` was resolved from `host`. `on_join` hears of each new instance, and may set `refusal`."""
+        self.role = role
+        self.address = address
+        self.state = State.CONNECTING
+        self.reason = ""  # why it is down, stuck or refused
+        self.refusal = ""  # how it differs from the fleet
+        self.listed = True  # false once DNS has dropped it: it finishes what it has, and gets nothing new
+        self.info: worker_pb2.WorkerInfo | None = None  # of the last instance seen
+        self.load = worker_pb2.WorkerLoad()
+        self.index = PrefixIndex()
+        self.own_requests = 0  # this front door's, which heartbeats would show too late
+        self.own_backlog_tokens = 0
+        self.recent_share = 0.0  # of the router's recent choices
+        self.channel = dialer.aio_channel(address, host)
+        self.stub = worker_pb2_grpc.WorkerServiceStub(self.channel)
+        self.metadata = dialer.metadata
+        self._foreign_requests = 0
+        self._foreign_backlog_tokens = 0
+        self._silent_seconds = 0.0
+        self._stalled_seconds = 0.0
+        self._on_join = on_join
+        self._scopes: set[asyncio.Timeout] = set()
+        self._watcher = asyncio.create_task(self._watch())
+
+    @property
+    def is_usable(self) -> bool:
+        return self.state is State.READY and self.listed
+
+    @property
+    def is_quiet(self) -> bool:
+        """It has missed some heartbeats: too few to give up on its streams, enough to prefer another."""
+        return self._silent_seconds > _QUIET_SECONDS
+
+    @property
+    def num_requests(self) -> int:
+        return self.own_requests + self._foreign_requests
+
+    @property
+    def backlog_tokens(self) -> int:
+        return self.own_backlog_tokens + self._foreign_backlog_tokens
+
+    def fits(self, num_tokens: int) -> bool:
+        return self.info is not None and num_tokens <= self.info.max_sequence_tokens
+
+    @contextlib.contextmanager
+    def owing(self, num_tokens: int) -> Iterator[None]:
+        self.own_requests += 1
+        self.own_backlog_tokens += num_tokens
+        try:
+            yield
+        finally:
+            self.own_requests -= 1
+            self.own_backlog_tokens -= num_tokens
+            self.note_progress()
+
+    @contextlib.asynccontextmanager
+    async def calling(self) -> AsyncIterator[None]:
+        """Bounds the calls in the block by the worker's health. They fail with WorkerLost or another RequestError."""
+        if self.state in (State.DOWN, State.STUCK):
+            raise WorkerLost(self.reason)
+        try:
+            async with self._until_lost():
+                yield
+        except TimeoutError:
+            raise WorkerLost(self.reason) from None
+        except grpc.aio.AioRpcError as error:
+            code = code_of_status(error.code().value[0])
+            if code in (Code.UNAVAILABLE, Code.CANCELLED):
+                raise WorkerLost(error.details()) from None
+            raise RequestError(code, error.details()) from None
+
+    def lose(self, reason: str, state: State = State.DOWN) -> None:
+        """Ends every call to it, the heartbeats too: only a fresh one, not one in transit, can bring it back."""
+        self._enter(state, reason)
+        while self._scopes:
+            self._scopes.pop().reschedule(0)
+
+    def refuse(self, refusal: str) -> None:
+        """Sets how it differs from the fleet. An empty refusal lets it in."""
+        self.refusal = refusal
+        if refusal and self.state is State.READY:
+            self._enter(State.REFUSED, refusal)
+
+    def note_progress(self) -> None:
+        self._stalled_seconds = 0.0
+
+    def tick(self, heartbeat_timeout: float, prefill_timeout: float) -> None:
+        self._silent_seconds += TICK_SECONDS
+        is_owing = self.role == "prefill" and self.own_requests
+        self._stalled_seconds = self._stalled_seconds + TICK_SECONDS if is_owing else 0.0
+        if self._silent_seconds > heartbeat_timeout and self.state is not State.DOWN:
+            self.lose(f"no heartbeat for {heartbeat_timeout:g} s")
+        elif self._stalled_seconds > prefill_timeout:
+            self.lose(f"no progress for {prefill_timeout:g} s", State.STUCK)
+
+    async def close(self) -> None:
+        self._watcher.cancel()
+        await self.channel.close()
+
+    @contextlib.asynccontextmanager
+    async def _until_lost(self) -> AsyncIterator[None]:
+        async with asyncio.timeout(None) as scope:
+            self._scopes.add(scope)
+            try:
+                yield
+            finally:
+                self._scopes.discard(scope)
+
+    async def _watch(self) -> None:
+        while True:
+            call = self.stub.Watch(worker_pb2.WatchRequest(), metadata=self.metadata)
+            try:
+                async with self._until_lost():
+                    async for heartbeat in call:
+                        self._hear(heartbeat)
+                self.lose("it has shut down")
+            except TimeoutError:
+                pass
+            except grpc.aio.AioRpcError as error:
+                is_refused = error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED)
+                self._silent_seconds = 0.0
+                self.lose(error.details(), State.REFUSED if is_refused else State.DOWN)
+            finally:
+                call.cancel()
+            await asyncio.sleep(TICK_SECONDS)
+
+    def _hear(self, heartbeat: worker_pb2.WatchResponse) -> None:
+        load = heartbeat.load
+        if load.backlog_tokens != self.load.backlog_tokens:
+            self.note_progress()  # on someone's prompt, so it is busy and not stalled
+        self.load = load
+        self._silent_seconds = 0.0
+        self._foreign_requests = max(0, load.num_waiting + load.num_running - self.own_requests)
+        self._foreign_backlog_tokens = max(0, load.backlog_tokens - self.own_backlog_tokens)
+        if not heartbeat.HasField("info"):
+            self._enter(State.LOADING)
+            return
+        if self.info is None or self.info.instance_id != heartbeat.info.instance_id:
+            self.info = heartbeat.info
+            self.index = PrefixIndex(self.info.num_pages if self.info.prefix_cache else 0)
+            self._enter(State.LOADING)
+            self._on_join(self)
+        if not (self.own_requests or load.cached_pages or load.used_pages):
+            self.index.clear()  # someone has flushed it
+        if self.refusal:
+            self._enter(State.REFUSED, self.refusal)
+        elif load.draining:
+            self._enter(State.DRAINING)
+        elif load.ready:
+            self._enter(State.READY)
+        elif self.state not in (State.LOADING, State.STUCK):
+            self.lose("its step loop is stuck", State.STUCK)
+
+    def _enter(self, state: State, reason: str = "") -> None:
+        if state is not self.state:
+            is_expected = not reason or (state is State.DOWN and self.state in (State.CONNECTING, State.DRAINING))
+            fields = {"role": self.role, "address": self.address} | ({"reason": reason} if reason else {})
+            (log.info if is_expected else log.warning)(f"worker {state}", **fields)
+        self.state, self.reason = state, reason

@@ -1,0 +1,1 @@
+"""A request's path through the front door, whichever protocol brought it."""

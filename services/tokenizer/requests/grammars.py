@@ -1,0 +1,120 @@
+"""Structured output and enforced tool calls, as one grammar in llguidance's Lark dialect. Workers compile it."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.job import Chat, Constraint
+from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
+from kvrelay.services.tokenizer.text.formats.tool_calls import ToolFormat
+from kvrelay.shared.errors import invalid
+
+ANY_OBJECT = {"type": "object"}
+
+# At most one space, after a comma or a colon: a model that may pad freely can do so until max_tokens.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def build_grammar(
+    constraint: Constraint | None,
+    chat: Chat | None,
+    form: ToolFormat,
+    thinking: Thinking,
+    added_ids: Mapping[str, int],
+) -> str:
+    """A checked grammar, or "" if the output is free. It may take a while, so call it off the event loop."""
+    tools = chat.offered_tools if chat else []
+    forced = chat is not None and (chat.tool_choice == "required" or chat.required_tool is not None)
+    if not (constraint or forced or any(tool.strict for tool in tools)):
+        return ""
+    writer = _Writer(added_ids)
+    answer = writer.answer(constraint) if constraint else ""
+    if chat and tools:
+        calls = writer.calls(chat, form)
+        if forced or answer:
+            answer = f"{writer.marker(form.opener)} {calls}" + ("" if forced else f" | {answer}")
+        elif form.opener:
+            answer = f"{_ANY_TEXT} | {writer.text_until(form.opener)} {calls}"
+        else:
+            answer = f"/[^{{](?s:.*)/ | {calls}"
+    start = f"({answer})"
+    if thinking is not Thinking.OFF:
+        thought = rf"{writer.text_until(THINK_CLOSE)} /\n\n?/?"
+        start = (
+            f"{thought} {start}" if thinking is Thinking.OPEN else f"({writer.marker(THINK_OPEN)} {thought})? {start}"
+        )
+    grammar = LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *writer.rules]))
+    if problem := LLMatcher.validate_grammar(grammar):
+        param = constraint.param if constraint and not forced else "tools"
+        raise invalid(f"{param} cannot be enforced: {_reason(problem)}", param)
+    return grammar
+
+
+class _Writer:
+    """Each method returns an expression, and adds the rules that it needs."""
+
+    def __init__(self, added_ids: Mapping[str, int]) -> None:
+        self.rules: list[str] = []
+        self._added_ids = added_ids
+
+    def answer(self, constraint: Constraint) -> str:
+        limits.check_schema(constraint.value, constraint.param)
+        if constraint.kind == "json":
+            return self._json(constraint.value)
+        if constraint.kind == "regex":
+            return self._rule(f"/{regex_to_lark(constraint.value, 'dw')}/" if constraint.value else '""')
+        if not constraint.value:
+            raise invalid(f"{constraint.param} has nothing to choose from", constraint.param)
+        self.rules.append("CHOICE: " + " | ".join(map(_literal, constraint.value)))
+        return "CHOICE"
+
+    def calls(self, chat: Chat, form: ToolFormat) -> str:
+        """One call or more, from just after the first one's opener."""
+        forms = []
+        for tool in chat.tools:
+            if chat.required_tool in (None, tool.name):
+                enforced = tool.strict or chat.tool_choice == "required" or chat.required_tool
+                schema = ANY_OBJECT | (tool.parameters or _NO_ARGUMENTS) if enforced else ANY_OBJECT
+                head = _literal(f'{{"name": "{tool.name}", "{form.arguments_key}": ')
+                forms.append(f"{head} {self._json(schema)}")
+        call = self._rule(f'({" | ".join(forms)}) "}}"')
+        if form.opener:
+            call = rf'"\n" {call} "\n" {self.marker(form.closer)}'
+        if chat.required_tool or not chat.parallel_tool_calls:
+            return call
+        return f"{call} ({_literal(form.separator)} {self.marker(form.opener)} {call})*"
+
+    def marker(self, text: str) -> str:
+        """The marker's own token, if the model has one."""
+        if text in self._added_ids:
+            return f"<[{self._added_ids[text]}]>"
+        return _literal(text) if text else ""
+
+    def text_until(self, marker: str) -> str:
+        if marker in self._added_ids:
+            return f"{_ANY_TEXT} {self.marker(marker)}"
+        return self._rule(f"{_ANY_TEXT} {_literal(marker)}", "[lazy]")
+
+    def _json(self, schema: dict[str, Any]) -> str:
+        return self._rule("%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE}))
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule{len(self.rules)}"
+        self.rules.append(f"{name}{attributes}: {body}")
+        return name
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _reason(problem: str) -> str:
+    """llguidance's message, without its listing of a grammar that the client never wrote."""
+    lines = [line.strip() for line in problem.splitlines() if "|" not in line[:8]]
+    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(line for line in lines if line.strip("^")))[:400]

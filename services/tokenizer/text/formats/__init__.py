@@ -1,0 +1,1 @@
+"""How each model family writes its thinking and its tool calls."""

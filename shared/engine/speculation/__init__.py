@@ -1,0 +1,1 @@
+"""Speculative decoding: proposing draft tokens for one step to verify together."""

@@ -1,0 +1,109 @@
+# mypy: allow-untyped-defs
+"""Projections. With few tokens the work is to stream the weights, which a chained kernel can begin early."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.triton.elementwise import activate, gate
+from kvrelay.shared.kernels.triton.launch import await_inputs, chip, launch, prefetch
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    outputs: int
+    inputs: int
+    parts: int  # that the inputs are split into, where the outputs alone make too few programs
+    warps: int
+    stages: int
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _project(
+    out, x, weight, bias, tokens, outputs, inputs, share,
+    ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """A program multiplies BLOCK_N rows of the weight by all tokens, over one part's `share` of the inputs."""
+    part = tl.program_id(0)
+    m, n = tl.arange(0, BLOCK_M)[None, :], tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    k = tl.arange(0, BLOCK_K)
+    rows = weight + n * inputs + part * share
+    if CHAINED:
+        lines = rows + tl.arange(0, 4)[None, :] * 64
+        prefetch(lines)
+        if ACTIVATION is not None:
+            prefetch(lines + outputs * inputs)
+    await_inputs(CHAINED, BRIEF=False)
+
+    # The weight is the left operand: the matrix units want 64 rows of that, but only 8 columns of the right one.
+    result, values = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for column in range(0, share, BLOCK_K):
+        xs = tl.load(x + m * inputs + part * share + column + k[:, None], m < tokens, other=0.0)
+        at = rows + column + k[None, :]
+        result = tl.dot(tl.load(at, eviction_policy="evict_first"), xs, result)
+        if ACTIVATION is not None:
+            values = tl.dot(tl.load(at + outputs * inputs, eviction_policy="evict_first"), xs, values)
+    if bias is not None:
+        result += tl.load(bias + n, part == 0, other=0.0)
+        if ACTIVATION is not None:
+            values += tl.load(bias + outputs + n)
+    if ACTIVATION is not None:
+        result = activate(result, ACTIVATION) * values
+    tl.store(out + (part * tokens + m) * outputs + n, result, m < tokens)
+
+
+@functools.cache
+def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, processors: int) -> Tiling | None:
+    """The fastest of a sweep on an H100. Long runs of a row stream best, as far as shared memory allows."""
+    if tokens > 128 or outputs % 128 or inputs % 256:
+        return None
+    run, stages = {16: (256, 3), 128: (128, 4)}.get(tokens, (128, 5))
+    if gated:
+        is_wide = outputs // 64 > processors
+        if tokens == 128:
+            return Tiling(tokens, 128, 64, 1, 8, 4) if is_wide else None
+        if tokens == 64:
+            return Tiling(tokens, 64, 64, 1, 4, 6)
+        return Tiling(tokens, 64 if is_wide else 32, run, 1, 4, stages)
+    parts = 1
+    while outputs // 64 * parts * 2 <= processors and inputs % (parts * 512) == 0 and parts < 4:
+        parts *= 2
+    return Tiling(tokens, 64, run, parts, 4, stages)
+
+
+def _choose(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
+    """None where cuBLAS is the better choice. Depends on the tokens only through the next power of two."""
+    processors, hopper, _ = chip(x.device)
+    if not hopper or x.dtype == torch.float32:
+        return None
+    return _tiling(max(16, triton.next_power_of_2(len(x))), outputs, x.shape[1], gated, processors)
+
+
+def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, tiling: Tiling) -> Tensor:
+    (tokens, inputs), outputs = x.shape, out.shape[-1]
+    launch(
+        _project, (tiling.parts, outputs // tiling.outputs),
+        out, x, weight, bias, tokens, outputs, inputs, inputs // tiling.parts,
+        activation, tiling.tokens, tiling.outputs, tiling.inputs, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    tiling = _choose(x, len(weight), gated=False)
+    if tiling is None:
+        return twins.linear(x, weight, bias)
+    return _run(x.new_empty(tiling.parts, len(x), len(weight), dtype=torch.float32), x, weight, bias, None, tiling)
+
+
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    tiling = _choose(x, len(weight) // 2, gated=True)
+    if tiling is None:
+        return gate(linear(x, weight, bias), activation, x.dtype)
+    return _run(x.new_empty(len(x), len(weight) // 2), x, weight, bias, activation, tiling)

@@ -1,0 +1,310 @@
+"""The Triton form of `sampling.draw_tokens`. Each kernel compiles once for a vocabulary and dtype."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay.shared.kernels.pinned_copy import to_device
+from kvrelay.shared.kernels.reference import sampling
+from kvrelay.shared.kernels.reference.sampling import DRAW, SCRATCH_ROWS, Edit, uses_filters
+
+BLOCK = 4096  # tokens for one program of the edit and draw kernels
+FILTER_LANES = 4096
+
+# The kernels see a DRAW record as 32-bit words.
+WORDS = tl.constexpr(DRAW.itemsize // 4)
+KEY, TEMPERATURE, TOP_K, TOP_P, MIN_P, ROW, COUNT, DRAFT, EDITED, FLOOR = (
+    tl.constexpr(DRAW.fields[name][1] // 4)  # type: ignore[index]
+    for name in ("key", "temperature", "top_k", "top_p", "min_p", "row", "count", "draft", "edited", "floor")
+)
+HASH_1, HASH_2, HASH_3, HASH_4 = map(tl.constexpr, sampling.HASH_MULTIPLIERS)
+FAILED = tl.constexpr(sampling.FAILED)
+INF = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(-3e38)
+LN_2 = tl.constexpr(0.6931471805599453)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def draw_tokens(logits: Tensor, draws: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
+    """See `sampling.draw_tokens`. Only launches."""
+    if not logits.is_contiguous() or logits.data_ptr() % 16:  # Triton would compile anew for another alignment
+        logits = logits.clone(memory_format=torch.contiguous_format)
+    num_draws, vocab = logits.shape
+    device = logits.device
+    num_blocks = -(-vocab // BLOCK)
+    filtered = uses_filters(draws)
+    any_filtered = filtered.any()
+    draws["floor"] = -np.inf
+    draws["edited"] = 0
+    if edits:
+        draws["edited"][list(edits)] = 1
+    records = to_device([draws.view(np.int32)], device)
+    winners = torch.empty((num_draws, 2, num_blocks), dtype=torch.float32, device=device)  # scores, then token ids
+    tokens = torch.empty(num_draws, dtype=torch.int32, device=device)
+
+    # Scratch has one size whatever the batch, so that torch's allocator reuses it.
+    edited = winners.new_empty((SCRATCH_ROWS, vocab)) if edits else winners
+    candidates = winners.new_empty((SCRATCH_ROWS, vocab)) if any_filtered else winners
+    step = SCRATCH_ROWS if edits or any_filtered else num_draws
+    for first in range(0, num_draws, step):
+        count = min(step, num_draws - first)
+        if jobs := {index: edit for index, edit in edits.items() if first <= index < first + count}:
+            packed = to_device(_pack_edits(jobs), device)
+            _edit_kernel[len(jobs), num_blocks](logits, edited, packed, first, vocab, BLOCK)
+        if any_filtered and filtered[first : first + count].any():
+            _filter_kernel[(count,)](logits, edited, candidates, records, first, vocab, FILTER_LANES, num_warps=16)
+        _draw_kernel[count, num_blocks](logits, edited, records, winners, first, vocab, BLOCK)
+    padded_blocks = 1 << (num_blocks - 1).bit_length()
+    _finish_kernel[(num_draws,)](records, winners, tokens, last_tokens, num_blocks, padded_blocks, num_warps=1)
+    return tokens
+
+
+def _pack_edits(edits: dict[int, Edit]) -> list[NDArray[np.int32]]:
+    """Four words an edit (its draw, where its mask starts or 0, where its adjustments start and end), then the data."""
+    header: list[int] = []
+    parts = []
+    end = 4 * len(edits)
+    for index, (adjustments, allowed) in edits.items():
+        mask_start = 0
+        if allowed is not None:
+            parts.append(allowed.view(np.int32))
+            mask_start, end = end, end + allowed.size
+        start = end
+        if adjustments is not None:
+            parts.append(adjustments.reshape(-1).view(np.int32))
+            end += adjustments.size
+        header += index, mask_start, start, end
+    return [np.array(header, np.int32), *parts]
+
+
+@triton.jit
+def _load_float(pointer: tl.tensor) -> tl.tensor:
+    return tl.load(pointer).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["first"])
+def _edit_kernel(
+    logits: tl.tensor, edited: tl.tensor, packed: tl.tensor, first: tl.int32, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Copies a block of a row to `edited`, masked, then makes the adjustments that fall in the block."""
+    header = packed + 4 * tl.program_id(0)
+    index = tl.load(header).to(tl.int64)
+    mask_start = tl.load(header + 1)
+    target = edited + (index - first) * VOCAB
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(logits + index * VOCAB + ids, ids < VOCAB).to(tl.float32)
+    words = tl.load(packed + mask_start + ids // 32, (ids < VOCAB) & (mask_start > 0), other=-1)
+    tl.store(target + ids, tl.where((((words >> (ids % 32)) & 1) != 0) | (x != x), x, -INF), ids < VOCAB)
+    tl.debug_barrier()
+
+    start = tl.load(header + 2)
+    end = tl.load(header + 3)
+    while start < end:
+        at = start + 3 * tl.arange(0, 512)
+        token = tl.load(packed + at, at < end, other=0).to(tl.float32, bitcast=True).to(tl.int32)
+        here = (at < end) & (token // BLOCK == tl.program_id(1))
+        penalty = tl.load(packed + at + 1, here, other=0).to(tl.float32, bitcast=True)
+        offset = tl.load(packed + at + 2, here, other=0).to(tl.float32, bitcast=True)
+        old = tl.load(target + token, here, other=0.0)
+        tl.store(target + token, tl.where(old > 0, tl.div_rn(old, penalty), old * penalty) + offset, here)
+        start += 3 * 512
+
+
+@triton.jit(do_not_specialize=["first"])
+def _filter_kernel(
+    logits: tl.tensor,
+    edited: tl.tensor,
+    candidates: tl.tensor,
+    records: tl.tensor,
+    first: tl.int32,
+    VOCAB: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Fills in one draw's floor."""
+    local = tl.program_id(0).to(tl.int64)
+    record = records + (first + local) * WORDS
+    if (tl.load(record + TOP_K) > 0) | (_load_float(record + TOP_P) < 1) | (_load_float(record + MIN_P) > 0):
+        if tl.load(record + EDITED) != 0:
+            _filter_row(edited + local * VOCAB, candidates + local * VOCAB, record, VOCAB, LANES)
+        else:
+            _filter_row(logits + (first + local) * VOCAB, candidates + local * VOCAB, record, VOCAB, LANES)
+
+
+@triton.jit
+def _filter_row(
+    row: tl.tensor, candidates: tl.tensor, record: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    """Reads the row twice: to bound the floor from below, and to set aside the few logits above the bound.
+
+    Lane i sees the tokens i, i + LANES, ... and stacks its candidates at those same offsets, so lanes never meet.
+    """
+    temperature = _load_float(record + TEMPERATURE)
+    top_k = tl.load(record + TOP_K).to(tl.float32)
+    top_p = _load_float(record + TOP_P)
+    min_p = _load_float(record + MIN_P)
+    scale = 1 / (temperature * LN_2)
+    lanes = tl.arange(0, LANES)
+
+    lane_best = tl.full([LANES], -INF, tl.float32)
+    for start in tl.range(0, VOCAB, LANES, loop_unroll_factor=4):
+        lane_best = tl.maximum(lane_best, _load_finite(row, start + lanes, VOCAB))
+    best = tl.maximum(tl.max(lane_best), LOWEST)
+
+    floor = tl.full([], LOWEST, tl.float32)
+    if (top_k > 0) | (top_p < 1):
+        if top_k > 0:  # the k-th best of the lanes' bests is no better than the k-th best of all
+            tl.store(candidates + lanes, lane_best, lanes < VOCAB)
+            tl.debug_barrier()
+            floor = _search(candidates, (lanes < VOCAB).to(tl.int32), floor, best, 0.0, top_k, LANES)
+            tl.debug_barrier()
+        else:  # tokens below this weigh less than 1 - top_p all together
+            floor = best + temperature * tl.log((1 - top_p) / VOCAB)
+
+        heights = tl.zeros([LANES], tl.int32)
+        lane_mass = tl.zeros([LANES], tl.float32)
+        ahead = _load_finite(row, lanes, VOCAB)
+        for start in range(0, VOCAB, LANES):
+            x = ahead
+            ahead = _load_finite(row, start + LANES + lanes, VOCAB)
+            lane_mass += tl.exp2((x - best) * scale)
+            tl.store(candidates + heights * LANES + lanes, x, x >= floor)
+            heights += (x >= floor).to(tl.int32)
+        tl.debug_barrier()
+
+        mass = tl.sum(lane_mass)
+        if top_k > 0:
+            floor = _search(candidates, heights, floor, best, 0.0, top_k, LANES)
+            mass = _weigh(candidates, heights, floor, best, scale, LANES)[0]
+        if top_p < 1:
+            floor = _search(candidates, heights, floor, best, scale, top_p * mass, LANES)
+    if min_p > 0:
+        floor = tl.maximum(floor, best + temperature * tl.log(min_p))
+    tl.store(record + FLOOR, tl.minimum(floor, best).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _load_finite(row: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    x = tl.load(row + ids, ids < VOCAB, other=-INF).to(tl.float32)
+    return tl.where(x < INF, x, -INF)
+
+
+@triton.jit
+def _search(
+    candidates: tl.tensor,
+    heights: tl.tensor,
+    low: tl.tensor,
+    best: tl.tensor,
+    scale: tl.tensor,
+    target: tl.tensor,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """The highest floor that keeps a weight of `target`, or else `low`. Each bisection rules out a candidate."""
+    high = best
+    while low < high:
+        middle = 0.5 * low + 0.5 * high
+        middle = tl.where((middle > low) & (middle < high), middle, high)
+        weight, above, below = _weigh(candidates, heights, middle, best, scale, LANES)
+        low = tl.where(weight >= target, above, low)
+        high = tl.where(weight >= target, high, below)
+    return low
+
+
+@triton.jit
+def _weigh(
+    candidates: tl.tensor, heights: tl.tensor, floor: tl.tensor, best: tl.tensor, scale: tl.tensor, LANES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weight of the candidates that reach `floor` (with scale 0, their number), the least of them, and the next."""
+    weight = tl.zeros([LANES], tl.float32)
+    above = tl.full([LANES], INF, tl.float32)
+    below = tl.full([LANES], -INF, tl.float32)
+    height = tl.max(heights)
+    while height > 0:
+        height -= 1
+        x = tl.load(candidates + height * LANES + tl.arange(0, LANES), height < heights, other=-INF)
+        weight += tl.where(x >= floor, tl.exp2((x - best) * scale), 0.0)
+        above = tl.minimum(above, tl.where(x >= floor, x, INF))
+        below = tl.maximum(below, tl.where(x >= floor, -INF, x))
+    return tl.sum(weight), tl.min(above), tl.max(below)
+
+
+@triton.jit(do_not_specialize=["first"])
+def _draw_kernel(
+    logits: tl.tensor,
+    edited: tl.tensor,
+    records: tl.tensor,
+    winners: tl.tensor,
+    first: tl.int32,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Finds the winner of one block of one draw."""
+    local = tl.program_id(0).to(tl.int64)
+    record = records + (first + local) * WORDS
+    winner = winners + (first + local) * 2 * tl.num_programs(1) + tl.program_id(1)
+    if tl.load(record + EDITED) != 0:
+        _draw_block(edited + local * VOCAB, record, winner, VOCAB, BLOCK)
+    else:
+        _draw_block(logits + (first + local) * VOCAB, record, winner, VOCAB, BLOCK)
+
+
+@triton.jit
+def _draw_block(row: tl.tensor, record: tl.tensor, winner: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(row + ids, ids < VOCAB, other=-INF).to(tl.float32)
+    scores = tl.where(x < INF, x, INF)  # a NaN wins, and so fails the draw
+    temperature = _load_float(record + TEMPERATURE)
+    if temperature > 0:
+        noise = _gumbel_noise(tl.load(record + KEY), tl.load(record + KEY + 1), ids)
+        scores = tl.where(scores >= _load_float(record + FLOOR), scores + temperature * noise, -INF)
+    best = tl.max(scores)
+    tl.store(winner, best)
+    tl.store(winner + tl.num_programs(1), tl.min(tl.where(scores == best, ids, VOCAB)).to(tl.float32))
+
+
+@triton.jit
+def _gumbel_noise(key_low: tl.tensor, key_high: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    bits = ids.to(tl.uint32) * HASH_1 + key_low.to(tl.uint32)
+    bits = (bits ^ (bits >> 17)) * HASH_2 + key_high.to(tl.uint32)
+    bits = (bits ^ (bits >> 11)) * HASH_3
+    bits = (bits ^ (bits >> 15)) * HASH_4
+    u = tl.minimum(bits.to(tl.float32) * 2.0**-32 + 2.0**-33, 1 - 2.0**-24)
+    # -log(1 - u). For small u, where the winners are, its series is exact and the fast logarithm is not.
+    exponential = tl.where(u < 2.0**-4, u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4)))), -LN_2 * _fast_log2(1 - u))
+    return -LN_2 * _fast_log2(exponential)
+
+
+@triton.jit
+def _fast_log2(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.log2(x)
+    else:  # one instruction, where tl.log2 takes about twenty
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _finish_kernel(
+    records: tl.tensor,
+    winners: tl.tensor,
+    tokens: tl.tensor,
+    last_tokens: tl.tensor,
+    NUM_BLOCKS: tl.constexpr,
+    PADDED_BLOCKS: tl.constexpr,
+) -> None:
+    """Picks among the blocks' winners, for each draw of the sequence that starts at this one."""
+    first = tl.program_id(0)
+    count = tl.load(records + first * WORDS + COUNT)
+    blocks = tl.arange(0, PADDED_BLOCKS)
+    last = 0
+    index = first + count
+    while index > first:  # backwards, to end with the first token that differs from its draft
+        index -= 1
+        scores = tl.load(winners + 2 * index * NUM_BLOCKS + blocks, blocks < NUM_BLOCKS, other=-INF)
+        ids = tl.load(winners + (2 * index + 1) * NUM_BLOCKS + blocks, blocks < NUM_BLOCKS, other=0.0)
+        best = tl.max(scores)
+        token = tl.where(tl.abs(best) < INF, tl.min(tl.where(scores == best, ids, INF)).to(tl.int32), FAILED)
+        tl.store(tokens + index, token)
+        last = tl.where(token == tl.load(records + index * WORDS + DRAFT), last, token)
+    tl.store(last_tokens + tl.load(records + first * WORDS + ROW), tl.maximum(last, 0), count > 0)

@@ -1,0 +1,1 @@
+"""How a worker reaches the cache store: the connection, the shared arena, and gRPC frames."""

@@ -1,0 +1,25 @@
+"""A follower's process. Rank 0 passes its rank and its links' file descriptors, and holds its standard input."""
+
+import os
+import socket
+import sys
+import threading
+
+from kvrelay.shared.parallel.pipe import Link, Links
+
+
+def _exit_with_rank_0() -> None:
+    os.read(0, 1)  # nothing is ever written, and the kernel closes the pipe however rank 0 ends
+    os._exit(0)
+
+
+def _main() -> None:
+    threading.Thread(target=_exit_with_rank_0, name="lifeline", daemon=True).start()
+    from kvrelay.shared.worker.ranks.follower import follow  # only now, as torch takes seconds to import
+
+    rank, *fds = map(int, sys.argv[1:])
+    follow(rank, Links(*(Link(socket.socket(fileno=fd)) for fd in fds)))
+
+
+if __name__ == "__main__":
+    _main()

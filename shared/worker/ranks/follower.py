@@ -1,0 +1,84 @@
+"""A rank other than 0: it holds its share of the weights and the pool, and does what its links tell it."""
+
+import contextlib
+import dataclasses
+import gc
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from kvrelay.shared.engine.settings import WorkerSettings
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.parallel.adapters import follow_slot
+from kvrelay.shared.parallel.copies import CopyFollower
+from kvrelay.shared.parallel.group import join_group
+from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.parallel.steps import ParallelForward, unpack_plan
+from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.runtime.logs import Logger, configure_logging
+from kvrelay.shared.worker import sizing
+from kvrelay.shared.worker.ranks.rank import build_rank
+
+log = Logger(__name__)
+
+_LIFELINE_SECONDS = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Leader:
+    """The other end of leader.Followers."""
+
+    shard: Shard
+    link: Link
+
+    def smallest(self, value: int) -> int:
+        self.link.send(value=value)
+        return self.link.receive()["value"]
+
+    def connect(self, device: torch.device) -> None:
+        join_group(self.link.receive()["rendezvous"], self.shard, device)
+
+
+def follow(number: int, links: Links) -> None:
+    with _exit_on_failure():
+        start = links.steps.receive()
+        values = start["settings"]
+        values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        settings, role, folder = WorkerSettings(**values), start["role"], Path(start["folder"])
+        configure_logging(f"{role}-rank-{number}", settings.log_level, settings.log_format)
+        leader = _Leader(Shard(number, settings.tp_size), links.steps)
+        try:
+            limits = sizing.step_limits(settings, torch.device(settings.device), role)
+            rank = build_rank(settings, folder, load_config(folder), limits, Dialer.from_settings(settings), leader)
+        except StartupError as error:
+            links.steps.send(error=str(error))
+            threading.Event().wait()  # rank 0 tells the user and exits, unless it first sees a rank die
+
+        copies = CopyFollower(rank.copier, rank.page_format, leader.shard, rank.store)
+        for work, link in ((copies.follow_saves, links.saves), (copies.follow_loads, links.loads)):
+            threading.Thread(target=_exit_on_failure()(work), args=(link,), name=work.__name__, daemon=True).start()
+        forward = ParallelForward(rank.forward)
+        gc.freeze()
+        leader.smallest(0)
+        while True:
+            message = links.steps.receive()
+            if rank.adapters and isinstance(message, dict):
+                follow_slot(message, links.steps, rank.adapters)
+            else:
+                forward.run(unpack_plan(message))
+
+
+@contextlib.contextmanager
+def _exit_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        time.sleep(_LIFELINE_SECONDS)  # if the cause is that rank 0 has exited, the lifeline ends us quietly
+        log.exception("the rank failed")
+        os._exit(1)

@@ -1,0 +1,104 @@
+"""Rank 0's hold on the other ranks: it starts them, and does not outlive any of them."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvrelay.shared.engine.settings import WorkerSettings
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.lora.device import DeviceSlots
+from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.parallel.adapters import ParallelSlots
+from kvrelay.shared.parallel.copies import ParallelCopier
+from kvrelay.shared.parallel.group import join_group
+from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.parallel.steps import ParallelForward
+from kvrelay.shared.runtime.children import same_imports
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.worker.ranks.rank import Rank
+
+log = Logger(__name__)
+
+_POLL_SECONDS = 0.1
+_FROZEN_POLLS = 50  # counted and not timed, since rank 0 may have been frozen along with the follower
+
+
+class Followers:
+    def __init__(self, settings: WorkerSettings, role: str, folder: Path) -> None:
+        """Starts them. `settings` are resolved, and `folder` has the weights, so that they decide nothing anew."""
+        self.shard = Shard(0, settings.tp_size)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._links: list[Links] = []
+        values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(WorkerSettings)}
+        for rank in range(1, settings.tp_size):
+            self._spawn(rank)
+            self._links[-1].steps.send(settings=values, role=role, folder=str(folder))
+
+    def smallest(self, value: int) -> int:
+        for rank, links in enumerate(self._links, 1):
+            try:
+                reply = links.steps.receive()
+            except ConnectionError:
+                threading.Event().wait()  # for `_watch`, which says how the rank ended
+            if "error" in reply:
+                raise StartupError(f"rank {rank}: {reply['error']}")
+            value = min(value, reply["value"])
+        for links in self._links:
+            links.steps.send(value=value)
+        return value
+
+    def connect(self, device: torch.device) -> None:
+        with tempfile.TemporaryDirectory(prefix="kvrelay-ranks-") as folder:
+            for links in self._links:
+                links.steps.send(rendezvous=f"{folder}/rendezvous")
+            join_group(f"{folder}/rendezvous", self.shard, device)
+
+    def lead(self, rank: Rank) -> tuple[ParallelForward, ParallelCopier]:
+        """What the engine uses in place of rank 0's own forward pass and copier, once all followers are ready."""
+        self.smallest(0)
+        forward = ParallelForward(rank.forward, [links.steps for links in self._links])
+        return forward, ParallelCopier(rank.copier, rank.page_format, self._links)
+
+    def lead_slots(self, own: DeviceSlots) -> ParallelSlots:
+        return ParallelSlots(own, [links.steps for links in self._links])
+
+    def _spawn(self, rank: int) -> None:
+        ours, theirs = zip(*(socket.socketpair() for _ in Links._fields), strict=True)
+        fds = [end.fileno() for end in theirs]
+        command = [sys.executable, "-m", "kvrelay.shared.worker.ranks", str(rank), *map(str, fds)]
+        # Terminals and service managers signal all of a worker's processes, but rank 0 needs the others to drain.
+        # A child inherits this thread's mask, so it is safe from its first instruction.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+        try:
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=fds, env=os.environ | same_imports())
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for end in theirs:
+            end.close()
+        self._processes.append(process)
+        self._links.append(Links(*map(Link, ours)))
+        log.info("rank started", rank=rank, pid=process.pid)
+        threading.Thread(target=self._watch, args=(rank, process), name=f"rank-{rank}", daemon=True).start()
+
+    def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        """Not through the step loop, which may be waiting for the dead rank inside a collective."""
+        state, num_frozen = psutil.Process(process.pid), 0
+        while (status := process.poll()) is None and num_frozen < _FROZEN_POLLS:
+            with contextlib.suppress(psutil.Error):
+                num_frozen = num_frozen + 1 if state.status() == psutil.STATUS_STOPPED else 0
+            time.sleep(_POLL_SECONDS)
+        log.error("exiting", reason=f"a rank {'is frozen' if status is None else 'has died'}", rank=rank, status=status)
+        for other in self._processes:
+            other.kill()
+        os._exit(1)

@@ -1,0 +1,115 @@
+"""Fills in the settings whose defaults depend on the device, and sizes the pool."""
+
+import dataclasses
+import re
+
+import psutil
+import torch
+
+from kvrelay.shared.engine.scheduling.scheduler import Limits
+from kvrelay.shared.engine.settings import EngineSettings, WorkerSettings
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.config import ModelConfig
+from kvrelay.shared.runtime.memory import host_memory
+from kvrelay.shared.settings import format_size
+
+_CUDA_OVERHEAD_BYTES = 1 << 30  # the context, loaded kernels and library workspaces, which torch does not count
+_NCCL_BYTES = 1 << 30  # its kernels and buffers, which come after the pool is sized
+_CPU_POOL_TOKENS = 1 << 18  # unless the context is longer, a CPU gains nothing from more
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", name)):
+        raise StartupError(f"--device: expected auto, cpu, cuda or cuda:N, got {name!r}")
+    if name == "cpu":
+        return torch.device("cpu")
+    if (index := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
+        raise StartupError(f"--device {name}: torch {torch.__version__} finds {count} CUDA devices")
+    return torch.device("cuda", index)
+
+
+def resolve_settings(settings: WorkerSettings, config: ModelConfig, device: torch.device) -> WorkerSettings:
+    """The settings with no `auto` left."""
+    _check_ranks(settings.tp_size, config, device)
+    cuda = device.type == "cuda"
+    dtype = _best_dtype(config, device) if settings.dtype == "auto" else settings.dtype
+    if dtype == "float16" and config.overflows_float16:
+        raise StartupError("this model overflows float16; use --dtype bfloat16 or float32")
+    if settings.kv_cache_dtype == "fp8" and cuda and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartupError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later")
+    if (settings.max_model_len or 0) > config.max_position:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} exceeds the model's context of {config.max_position}"
+        )
+    return dataclasses.replace(
+        settings,
+        device=str(device),
+        dtype=dtype,
+        kv_cache_dtype=dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
+        max_model_len=settings.max_model_len or config.max_position,
+        prefetch_slack=(0.15 if cuda else 0.5) if settings.prefetch_slack is None else settings.prefetch_slack,
+    )
+
+
+def _best_dtype(config: ModelConfig, device: torch.device) -> str:
+    if device.type != "cuda":
+        return "float32"
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if config.overflows_float16:
+        return "bfloat16" if has_bfloat16 else "float32"
+    return "bfloat16" if has_bfloat16 and config.dtype != "float16" else "float16"
+
+
+def _check_ranks(size: int, config: ModelConfig, device: torch.device) -> None:
+    if (heads := config.num_kv_heads) % size:
+        sizes = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
+        raise StartupError(f"--tp-size {size} does not divide the model's {heads} KV heads; use one of {sizes}")
+    if device.type != "cuda" or size == 1:
+        return
+    if device.index + size > (count := torch.cuda.device_count()):
+        raise StartupError(f"--tp-size {size} needs {size} GPUs from {device} on, and torch finds {count} in all")
+    # How a step is padded depends on the chip, and the ranks' all-reduces must be of one size.
+    chips = [torch.cuda.get_device_properties(device.index + rank) for rank in range(size)]
+    if len({(chip.major, chip.minor, chip.multi_processor_count) for chip in chips}) > 1:
+        raise StartupError(f"--tp-size needs GPUs of one kind, not {', '.join(chip.name for chip in chips)}")
+
+
+def step_limits(settings: EngineSettings, device: torch.device, role: str) -> Limits:
+    # A prefill worker's steps are smaller, so that its first pages travel while its later ones are computed.
+    tokens, mixed, rows = (4096 if role == "prefill" else 8192, 2048, 512) if device.type == "cuda" else (512, 256, 64)
+    tokens = settings.max_batch_tokens or tokens
+    rows = min(tokens, settings.max_running_requests or rows)
+    return Limits(tokens, settings.max_mixed_tokens or mixed, rows, settings.backlog_requests)
+
+
+def pool_pages(settings: EngineSettings, device: torch.device, page_bytes: int, working_bytes: int) -> int:
+    """How many pages one rank has room for, once the weights are loaded. `working_bytes` is what steps need besides."""
+    ranks = settings.tp_size
+    if device.type == "cuda":
+        working_bytes += _NCCL_BYTES if ranks > 1 else 0
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        held = torch.cuda.memory_reserved(device) + _CUDA_OVERHEAD_BYTES
+        free -= _CUDA_OVERHEAD_BYTES // 2 + working_bytes
+        share = int(total * (settings.memory_fraction or 0.9)) - held - working_bytes
+    else:
+        memory = host_memory()
+        total, free = memory.total_bytes // ranks, memory.available_bytes // ranks - working_bytes
+        share = min(total // 4, free // 2)
+        if settings.memory_fraction:
+            share = int(total * settings.memory_fraction) - psutil.Process().memory_info().rss - working_bytes
+        share = min(share, -(-max(_CPU_POOL_TOKENS, settings.max_model_len or 0) // settings.page_size) * page_bytes)
+    if settings.kv_cache_tokens:
+        pages = -(-settings.kv_cache_tokens // settings.page_size)
+        if pages * page_bytes > free:
+            raise StartupError(
+                f"--kv-cache-tokens {settings.kv_cache_tokens} needs {format_size(pages * page_bytes)}, "
+                f"and {device} has {format_size(max(0, free))} to spare"
+            )
+        return pages
+    if (pages := min(share, free) // page_bytes) < 2:
+        remedy = "raise --memory-fraction" if share < free else "free some, or use a smaller model or --dtype"
+        raise StartupError(f"after the weights and activations, no memory is left on {device} for KV pages: {remedy}")
+    return pages

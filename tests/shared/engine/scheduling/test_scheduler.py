@@ -1,0 +1,193 @@
+import random
+
+import pytest
+
+from kvrelay.shared.engine import loop
+from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
+from kvrelay.shared.errors import Code, RequestError
+from tests.support.simulation import PAGE, Simulation, expected_output, prompt
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, monkeypatch):
+    monkeypatch.setattr(loop, "_LONG_STEP_TOKENS", 8)
+    rng = random.Random(seed)
+    num_pages, batch = rng.choice([6, 12, 40]), rng.choice([1, 5, 16, 64])
+    sim = Simulation(
+        num_pages,
+        asynchronous=rng.random() < 0.7,
+        batch=batch,
+        mixed=rng.choice([1, 8, 64]),
+        rows=rng.choice([1, 3, 12]),
+        schedule_policy=rng.choice(["fcfs", "longest_prefix", "priority"]),
+        write_policy=rng.choice(["write_through", "write_through_selective", "write_back"]),
+        prefetch_policy=rng.choice(["adaptive", "best_effort", "wait_complete", "timeout"]),
+        prefetch_fraction=rng.choice([0, 0.3, 1]),
+        speculative=rng.choice(["off", "ngram"]),
+    )
+    sim.store.lease_pages = rng.choice([None, 1, 2])
+    capacity = num_pages * PAGE
+    documents = [[rng.randrange(3) for _ in range(capacity)] for _ in range(3)]
+    expected, aborted, held, handoffs = {}, set(), [], []
+    for _ in range(30):
+        tokens = rng.choice(documents)[: rng.randrange(1, capacity * 2 // 3)] + [rng.randrange(3)] * rng.randrange(2)
+        max_tokens, stop = rng.randint(1, capacity - len(tokens)), rng.choice([(), (), (0,)])
+        if rng.random() < 0.15 and len(tokens) >= PAGE:
+            handoffs.append(sim.add(tokens[: len(tokens) // PAGE * PAGE], handoff=True))
+        options = {"priority": rng.randrange(3), "cacheable": rng.random() < 0.9, "held": rng.random() < 0.2}
+        seq = sim.add(tokens, max_tokens, stop=stop, **options)
+        held = [each for each in (*held, seq) if each.held]
+        for each in held:  # what a prefill worker reports need not be there
+            sim.engine.tiers.prefetcher.hint(each, rng.randint(0, len(each.keys)), 0, rng.random() < 0.4)
+        expected[seq] = expected_output(tokens, max_tokens, stop)
+        for _ in range(rng.choice([0, 0, 1, 6])):
+            if not seq.ended:
+                sim.turn()
+        if rng.random() < 0.25 and not (victim := rng.choice(list(expected))).ended:
+            sim.engine.abort(victim)
+            aborted.add(victim)
+        if rng.random() < 0.2 and sim.store.pages:
+            sim.store.pages.pop(rng.choice(list(sim.store.pages)), None)
+        if rng.random() < 0.2 and sim.store.pages:
+            rng.choice(list(sim.store.pages.values()))[256] ^= 1
+        sim.store.available = rng.random() < 0.9
+    for seq in held:
+        sim.engine.tiers.prefetcher.hint(seq, 0, 0, True)
+    sim.settle()
+    assert all(seq in sim.finished for seq in handoffs)
+    for seq, tokens in expected.items():
+        assert sim.tokens(seq) == (tokens[: len(sim.tokens(seq))] if seq in aborted else tokens)
+        assert sim.finished.count(seq) == (seq not in aborted)
+    assert all(len(plan.token_ids) <= batch for plan in sim.device.plans)
+    sim.assert_conserved()
+
+
+def test_a_long_prompt_delays_streams_by_a_bounded_page_aligned_chunk():
+    sim = Simulation(batch=64, mixed=10)
+    stream = sim.add(prompt(0, 3), 40)
+    sim.run_until(lambda: sim.tokens(stream))
+    sim.generate(prompt(1, 50))
+    mixed = [plan for plan in sim.device.plans if len(plan.rows) == 2]
+    assert [plan.counts for plan in mixed] == [[1, 8]] * 6 + [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("policy", "order"),
+    [("fcfs", "plain urgent warm"), ("priority", "urgent plain warm"), ("longest_prefix", "warm plain urgent")],
+)
+def test_the_policy_orders_admission(policy, order):
+    sim = Simulation(rows=1, schedule_policy=policy)
+    sim.store.available = False
+    sim.generate(prompt(2, 40))
+    seqs = {
+        "plain": sim.add(prompt(0, 9)),
+        "urgent": sim.add(prompt(1, 9), priority=-1),
+        "warm": sim.add(prompt(2, 41)),
+    }
+    sim.settle()
+    assert sim.finished[1:] == [seqs[name] for name in order.split()]
+
+
+def test_age_outweighs_any_prefix():
+    sim = Simulation(rows=1, schedule_policy="longest_prefix")
+    sim.store.available = False
+    sim.generate(prompt(0, 200))
+    old, warm = sim.add(prompt(1, 9)), sim.add(prompt(0, 201))
+    old.arrival -= 10
+    sim.settle()
+    assert sim.finished[1:] == [old, warm]
+
+
+def test_twins_compute_their_prefix_once_and_outlive_each_other():
+    sim = Simulation(batch=128, mixed=128)
+    first, second = sim.add(prompt(0, 41), 1), sim.add(prompt(0, 41), 20)
+    sim.settle()
+    assert sim.tokens(second) == expected_output(prompt(0, 41), 20)
+    assert sorted([first.sources.computed, second.sources.computed]) == [1, 41]
+
+
+def test_without_the_prefix_cache_nothing_is_kept():
+    sim = Simulation()
+    sim.generate(prompt(0, 20), cacheable=False)
+    assert sim.generate(prompt(0, 20), cacheable=False).sources.computed == 20
+    assert not sim.store.pages
+
+
+def test_admission_does_not_reserve_all_of_max_tokens():
+    sim = Simulation(num_pages=32)
+    for name in range(3):
+        sim.add(prompt(name, 4), 100)
+    sim.turn()
+    assert len(sim.engine.scheduler.running) == 3
+
+
+def test_the_youngest_is_retracted_and_resumes_from_the_store():
+    sim = Simulation(num_pages=16, write_policy="write_through_selective")
+    old, young = sim.add(prompt(0, 4), 60), sim.add(prompt(1, 4), 60)
+    sim.settle()
+    assert sim.finished == [old, young]
+    assert sim.tokens(young) == expected_output(prompt(1, 4), 60)
+    assert sim.metric("kvrelay_retractions_total") == 1
+    assert sim.metric("kvrelay_pages_pulled_total", result="memory") > 0
+    assert sum(len(plan.token_ids) for plan in sim.device.plans) <= 2 * 63 + PAGE
+
+
+@pytest.mark.parametrize(("code", "kept"), [(Code.INTERNAL, 0), (Code.INVALID_ARGUMENT, 20)], ids=["nan", "grammar"])
+def test_a_prefix_that_led_to_nan_is_not_used_again(code, kept):
+    sim = Simulation()
+    sim.store.available = False
+    sim.generate(prompt(0, 21))
+    sim.device.errors[failed := sim.add(prompt(0, 21))] = RequestError(code, "")
+    sim.settle()
+    assert sim.outputs[failed][0].error.code == code
+    assert sim.generate(prompt(0, 21)).sources.device == kept
+    sim.assert_conserved()
+
+
+def test_a_full_queue_refuses():
+    sim = Simulation(max_waiting_requests=2)
+    seqs = [sim.add(prompt(name, 3)) for name in range(3)]
+    sim.settle()
+    assert [sim.outputs[seq][0].error and sim.outputs[seq][0].error.code for seq in seqs] == [
+        None,
+        None,
+        Code.RESOURCE_EXHAUSTED,
+    ]
+
+
+def test_drafts_save_steps_and_rejected_ones_never_reach_the_cache():
+    tokens = [random.Random(index).randrange(3) for index in range(60)]
+    sim = Simulation(num_pages=128, speculative="ngram", batch=64)
+    seq = sim.generate(tokens, 300)
+    accepted = sim.metric("kvrelay_draft_tokens_total", result="accepted")
+    assert accepted > 0 and sim.metric("kvrelay_draft_tokens_total", result="rejected") > 0
+    assert len(sim.device.plans) == 300 - accepted
+    assert sim.generate(seq.token_ids, 20).sources.device == 356
+
+
+@pytest.mark.parametrize(("tokens", "overlaps"), [(prompt(0, 30), True), ([0, 0, 1, 1, 2, 2, 0, 2, 1, 0], False)])
+def test_steps_overlap_while_no_draft_is_possible(tokens, overlaps):
+    sim = Simulation(speculative="ngram")
+    sim.generate(tokens, 4)
+    assert (LAST_SAMPLED in sim.device.plans[2].token_ids) == overlaps
+
+
+@pytest.mark.parametrize(("alone", "chunks"), [(True, [3332, 668]), (False, [4000])])
+def test_a_hand_off_ends_with_a_short_chunk_unless_others_wait(alone, chunks):
+    sim = Simulation(1100, batch=4096)
+    sim.add(prompt(0, 4000), handoff=True)
+    if not alone:
+        sim.add(prompt(1, 8), handoff=True)
+    sim.settle()
+    assert [plan.counts[0] for plan in sim.device.plans] == chunks
+
+
+@pytest.mark.parametrize(("waiting", "largest"), [(2, 8), (3, 32)])
+def test_a_backlog_lifts_the_bound_on_mixed_steps(waiting, largest):
+    sim = Simulation(256, batch=32, mixed=8, backlog_requests=3)
+    stream = sim.add([7], 100)
+    sim.run_until(lambda: stream.has_output)
+    for name in range(waiting):
+        sim.add(prompt(name, 80), cacheable=False)
+    sim.settle()
+    assert largest - PAGE < max(len(plan.token_ids) for plan in sim.device.plans) <= largest

@@ -1,0 +1,44 @@
+import hashlib
+import os
+import shutil
+import time
+
+import pytest
+
+from kvrelay.shared.models.weights import digest
+from kvrelay.shared.models.weights.digest import weights_digest
+
+
+@pytest.fixture
+def weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(digest, "_SETTLED_SECONDS", -1)
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model.safetensors").write_bytes(b"weights")
+    return tmp_path / "model/model.safetensors"
+
+
+def test_content_decides_and_not_the_path(weights, tmp_path):
+    expected = hashlib.sha256(hashlib.sha256(b"weights").digest()).digest()
+    assert weights_digest(weights.parent) == weights_digest(shutil.copytree(weights.parent, tmp_path / "b")) == expected
+
+
+def test_second_start_reads_nothing(weights, monkeypatch):
+    first = weights_digest(weights.parent)
+    monkeypatch.delattr(hashlib, "file_digest")
+    assert weights_digest(weights.parent) == first
+
+
+def test_rewrite_with_the_same_size_and_mtime_is_noticed(weights):
+    first, before = weights_digest(weights.parent), weights.stat()
+    while weights.stat().st_ctime_ns == before.st_ctime_ns:
+        time.sleep(0.01)
+        weights.write_bytes(b"WEIGHTS")
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert weights_digest(weights.parent) != first
+
+
+def test_unwritable_cache_is_no_error(weights, monkeypatch):
+    first = weights_digest(weights.parent)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(weights))
+    assert weights_digest(weights.parent) == first
