@@ -49,15 +49,25 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
+class Owner:
+    """Whom a sequence is computed for. When work queues, tenants take turns, and so do the jobs of one tenant."""
+
+    tenant: str = ""
+    weight: float = 1.0  # of the tenant: twice the weight gets twice the tokens
+    job: int = 0  # unsigned, 64 bits. The same for all prompts and choices of one client request.
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate. A request with n choices becomes n of these."""
 
     request_id: str  # for logs; need not be unique
     prompt: Prompt
     sampling: SamplingParams
-    priority: int = 0  # lower goes first
+    priority: int = 0  # among its tenant's requests, lower goes first
     output_token_ids: list[int] = field(default_factory=list)  # what an earlier worker generated
     traceparent: str = ""  # the span that work for it goes under; empty while tracing is off
+    owner: Owner = Owner()
 
 
 class Pooling(StrEnum):

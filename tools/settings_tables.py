@@ -5,10 +5,10 @@ from pkgutil import resolve_name
 
 from kvrelay.cli import COMMANDS
 from kvrelay.client.settings import ClientSettings
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.rpc.settings import ServerSettings
 from kvrelay.shared.settings import Option, options
+from kvrelay.shared.worker.settings import WorkerSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 MARKER = "<!-- `make docs` writes all that follows. -->\n"

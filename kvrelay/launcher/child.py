@@ -6,10 +6,10 @@ import subprocess
 import time
 
 from kvrelay.launcher.plan import Service
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.rpc.ready_pipe import PulsePipe
+from kvrelay.shared.rpc.ready_pipe import ReadyPipe
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.worker.settings import WorkerSettings
 
 log = Logger(__name__)
 
@@ -31,7 +31,7 @@ class Child:
         self._start_at = 0.0
         self._delay_seconds = _FIRST_DELAY_SECONDS
         self._failures = 0
-        self._pulse = PulsePipe()
+        self._ready_pipe = ReadyPipe()
         self._tended_at = 0.0
         self._unready_seconds = 0.0  # since the current process was last ready
 
@@ -45,7 +45,7 @@ class Child:
                 self._start()
         elif (status := self._process.poll()) is not None:
             self._schedule_restart(status, now)
-        elif self._pulse.take():
+        elif self._ready_pipe.take():
             self._ready_at, self._unready_seconds, self.has_been_ready = self._ready_at or now, 0.0, True
         elif self._ready_at is not None and self._unready_seconds > self._hung_seconds:
             log.warning("killing a worker that hangs", child=self.service.name, seconds=round(self._unready_seconds))
@@ -68,7 +68,7 @@ class Child:
 
     def close(self) -> None:
         self.kill()
-        self._pulse.close()
+        self._ready_pipe.close()
 
     @property
     def _hung_seconds(self) -> float:
@@ -77,14 +77,14 @@ class Child:
         return settings.stuck_seconds + settings.drain_seconds if isinstance(settings, WorkerSettings) else math.inf
 
     def _start(self) -> None:
-        self._pulse.take()  # what the last process left
+        self._ready_pipe.take()  # what the last process left
         arguments, environment = self.service.invocation()
         self._process = subprocess.Popen(
             arguments,
-            env=environment | self._pulse.environment,
+            env=environment | self._ready_pipe.environment,
             stdin=subprocess.DEVNULL,
             stderr=self._stderr,
-            pass_fds=[self._pulse.writing],
+            pass_fds=[self._ready_pipe.writing],
             process_group=self._process_group,
         )
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.tokenizer.settings import TokenizerSettings
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.settings import address_or_none, setting, within
+from kvrelay.shared.worker.settings import WorkerSettings
 
 
 @dataclass(frozen=True, kw_only=True)

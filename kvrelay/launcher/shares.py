@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass, field
 
 from kvrelay.launcher.hardware import Gpu
-from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.runtime.memory import host_memory
+from kvrelay.shared.worker.settings import WorkerSettings
 
 _GPU_FRACTION = 0.9  # for all the workers of a device together
 _HOST_POOLS_FRACTION = 0.3  # for all the pools on the CPU together
@@ -24,7 +24,7 @@ class Share:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def divide(settings: EngineSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu], cores: int) -> list[Share]:
+def divide(settings: WorkerSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu], cores: int) -> list[Share]:
     """One share for each of `roles`."""
     if match := re.fullmatch(r"cuda:(\d+)", settings.device):
         if int(match[1]) >= len(gpus):
@@ -35,7 +35,7 @@ def divide(settings: EngineSettings, config: ModelConfig, roles: list[str], gpus
     return [_cpu_share(settings, config, roles, role, cores) for role in roles]
 
 
-def _divide_gpus(settings: EngineSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu]) -> list[Share]:
+def _divide_gpus(settings: WorkerSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu]) -> list[Share]:
     """Workers take teams of --tp-size GPUs in turn, and share them if there are too few."""
     size = settings.tp_size
     if not (teams := [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)]):
@@ -57,7 +57,7 @@ def _divide_gpus(settings: EngineSettings, config: ModelConfig, roles: list[str]
     return shares
 
 
-def _cpu_share(settings: EngineSettings, config: ModelConfig, roles: list[str], role: str, cores: int) -> Share:
+def _cpu_share(settings: WorkerSettings, config: ModelConfig, roles: list[str], role: str, cores: int) -> Share:
     """Each role gets all the cores, since a worker gives up half of its threads while another is busy."""
     fraction = settings.memory_fraction and _capped(settings.memory_fraction, len(roles))
     if not fraction and len(roles) > 2:  # a worker's own default leaves room for one other

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.rpc.settings import grpc_port_setting, http_port_setting
+from kvrelay.shared.worker.settings import WorkerSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,6 @@ from kvrelay.shared.engine.metrics import ComputeRate, EngineMetrics, export_gau
 from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER, StepPlan
 from kvrelay.shared.engine.scheduling.scheduler import Limits, Scheduler, Step
 from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink
-from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.engine.speculation.ngram import Drafter, NgramDrafter
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.lora.slots import Slots
@@ -21,6 +20,7 @@ from kvrelay.shared.offload.tiers import Tiers
 from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.request import FinishReason, Output
 from kvrelay.shared.runtime.inbox import Inbox
+from kvrelay.shared.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from kvrelay.shared.engine.execution.runner import PendingStep, Runner
@@ -41,7 +41,7 @@ class _Flight:
 class Engine:
     def __init__(
         self,
-        settings: EngineSettings,
+        settings: WorkerSettings,
         limits: Limits,
         allocator: PageAllocator,
         runner: "Runner",

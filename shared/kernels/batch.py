@@ -50,7 +50,7 @@ class Batch:
     positions: torch.Tensor  # [tokens]
     rows: torch.Tensor  # [tokens]
     outputs: torch.Tensor | None  # which tokens' hidden states are wanted; None for all
-    # How attention covers all tokens, and how it covers the wanted ones: `twins.Groups`, or a list of `Tiles`.
+    # How attention covers all tokens, and how it covers the wanted ones: `reference.Groups`, or a list of `Tiles`.
     queries: Any
     output_queries: Any
     last_tokens: torch.Tensor  # [rows]

@@ -15,7 +15,7 @@ class TileShape(NamedTuple):
     tokens: int  # per tile
     rows: int  # of the matrix products: at least tokens × the heads that share a KV head
     keys: int  # per turn of the loop
-    enough: int  # tiles that fill the chip. With fewer, their keys are split among several.
+    enough: int  # tiles that fill the GPU. With fewer, their keys are split among several.
     max_splits: int
     min_split_keys: int
     warps: int

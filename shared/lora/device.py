@@ -11,9 +11,9 @@ from torch import Tensor
 
 from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER, StepPlan
 from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
-from kvrelay.shared.kernels import pinned_copy as courier
+from kvrelay.shared.kernels import pinned_copy
 from kvrelay.shared.kernels.batch import AddAdapters, integers
-from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.kernels.reference import lora
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.settings import DEFAULT_CUDA_RANK, DEFAULT_SLOTS, MAX_RANK, LoraSettings
@@ -105,12 +105,12 @@ class TritonSlots(DeviceSlots):
     def send(self, plan: StepPlan, outputs: np.ndarray, num_tokens: int, num_outputs: int) -> None:
         """Queues the copy of a step's tiles. The two counts include a graph's padding."""
         size = self._size(num_tokens) + self._size(num_outputs)
-        host = courier.host_buffer(size, self._tiles.device).fill_(NO_ADAPTER)
+        host = pinned_copy.host_buffer(size, self._tiles.device).fill_(NO_ADAPTER)
         slots, (tiles, output_tiles) = _token_slots(plan), self._split(host, num_tokens, num_outputs)
         lora.fill_tiles(tiles.numpy(), slots)
         if outputs.size:
             lora.fill_tiles(output_tiles.numpy(), slots[outputs])
-        courier.send(host, self._tiles)
+        pinned_copy.send(host, self._tiles)
 
     def bind_sent(self, num_tokens: int, num_outputs: int) -> tuple[AddAdapters, AddAdapters]:
         """`bind`, for whichever step of these sizes was last sent when the kernels run."""
@@ -135,7 +135,7 @@ class TritonSlots(DeviceSlots):
 
 def make_slots(decoder: Decoder, settings: LoraSettings, max_tokens: int) -> DeviceSlots | None:
     """None if adapters are off. No step may have more than `max_tokens`, padding included."""
-    is_cpu = decoder.ops is twins
+    is_cpu = decoder.ops is reference
     num_slots = DEFAULT_SLOTS * is_cpu if settings.max_loras is None else settings.max_loras
     if not num_slots:
         return None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.kernels.batch import AddAdapters, Attention, Batch
-from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.models.config import ModelConfig
 
 
@@ -104,7 +104,7 @@ class Decoder:
             raise RequestError(
                 Code.FAILED_PRECONDITION, "this model has no output layer: it can embed but not generate"
             )
-        logits = twins.linear(hidden, self.head, None)[0]
+        logits = reference.linear(hidden, self.head, None)[0]
         cap = self.config.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
@@ -132,7 +132,7 @@ class Decoder:
 
 def _operations(device: torch.device) -> ModuleType:
     if device.type != "cuda":
-        return twins
+        return reference
     from kvrelay.shared.kernels.triton import decoder as cuda  # imports Triton, which only CUDA installations have
 
     return cuda

@@ -33,9 +33,9 @@ class PageCopier:
         self._page_sums = checksum.page_sums
         self._out_stream = self._in_stream = None
         if kv.is_cuda:
-            from kvrelay.shared.kernels.triton import checksum as checksum_triton
+            from kvrelay.shared.kernels.triton import checksum as triton_checksum
 
-            self._page_sums = checksum_triton.page_sums
+            self._page_sums = triton_checksum.page_sums
             # High priority, or the small checksum kernel would wait for a whole prefill step.
             self._out_stream, self._in_stream = (torch.cuda.Stream(kv.device, priority=-1) for _ in range(2))
             self._page_sums(self._words, torch.tensor([0], device=kv.device), self._weights, self._masks).cpu()

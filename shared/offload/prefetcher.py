@@ -13,7 +13,7 @@ from functools import partial
 from kvrelay.shared.cache.allocator import PageAllocator
 from kvrelay.shared.cache.radix import Node
 from kvrelay.shared.engine.scheduling.sequence import Sequence
-from kvrelay.shared.engine.settings import TierSettings
+from kvrelay.shared.offload.settings import TierSettings
 from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.runtime.inbox import Inbox
 from kvrelay.shared.runtime.tracing import on_behalf_of

@@ -7,8 +7,8 @@ from itertools import islice
 from kvrelay.shared.cache.allocator import PageAllocator
 from kvrelay.shared.cache.radix import Node
 from kvrelay.shared.engine.scheduling.sequence import Handoff, Sequence
-from kvrelay.shared.engine.settings import TierSettings
 from kvrelay.shared.offload.prefetcher import Prefetcher
+from kvrelay.shared.offload.settings import TierSettings
 from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.offload.writer import PageWriter
 from kvrelay.shared.runtime.inbox import Inbox

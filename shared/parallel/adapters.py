@@ -1,4 +1,4 @@
-"""Adapter slots on all ranks. Changes to them travel on the link of the steps, and so keep their place among those.
+"""Adapter slots on all ranks. Changes to them travel on the pipe of the steps, and so keep their place among those.
 
 Followers get their share from rank 0 and read no file: one that had changed meanwhile would leave a step half done.
 """
@@ -10,34 +10,34 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.lora.device import DeviceSlots
-from kvrelay.shared.parallel.pipe import Link
+from kvrelay.shared.parallel.pipe import RankPipe
 
 
 class ParallelSlots:
-    def __init__(self, own: DeviceSlots, followers: Sequence[Link]) -> None:
+    def __init__(self, own: DeviceSlots, followers: Sequence[RankPipe]) -> None:
         self.num_slots = own.num_slots
         self._own, self._followers = own, followers
 
     def load(self, slot: int, adapter_id: str, path: str) -> None:
         self._own.load(slot, adapter_id, path)
-        for link, share in zip(self._followers, self._own.read(adapter_id, path).shares[1:], strict=True):
-            link.send(slot=slot, size=len(share.values))
+        for pipe, share in zip(self._followers, self._own.read(adapter_id, path).shares[1:], strict=True):
+            pipe.send(slot=slot, size=len(share.values))
             for tensor in share:
-                link.send_bytes(_bytes(tensor))
+                pipe.send_bytes(_bytes(tensor))
 
     def clear(self, slot: int) -> None:
         self._own.clear(slot)
-        for link in self._followers:
-            link.send(slot=slot, size=0)
+        for pipe in self._followers:
+            pipe.send(slot=slot, size=0)
 
 
-def follow_slot(message: dict[str, Any], link: Link, slots: DeviceSlots) -> None:
+def follow_slot(message: dict[str, Any], pipe: RankPipe, slots: DeviceSlots) -> None:
     if not message["size"]:
         slots.clear(message["slot"])
         return
     share = slots.layout.allocate(message["size"])
     for tensor in share:
-        link.receive_into(_bytes(tensor))
+        pipe.receive_into(_bytes(tensor))
     slots.put(message["slot"], share)
 
 

@@ -21,44 +21,44 @@ from kvrelay.shared.cache.page_format import PageFormat
 from kvrelay.shared.models.decoder import Shard
 from kvrelay.shared.offload.copier import PageCopier
 from kvrelay.shared.offload.transfer import ArenaSlots
-from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 from kvrelay.shared.store_client.client import StoreClient
 
 
 class ParallelCopier:
     """Rank 0's side. It returns all heads' sums, so a page is sound only if every rank's part of it is."""
 
-    def __init__(self, own: PageCopier, page_format: PageFormat, followers: Sequence[Links]) -> None:
+    def __init__(self, own: PageCopier, page_format: PageFormat, followers: Sequence[RankPipes]) -> None:
         self._own = own
         size = len(followers) + 1
         parts = [_part(page_format, Shard(rank, size)) for rank in range(1, size)]
-        self._saves = {links.saves: part for links, part in zip(followers, parts, strict=True)}
-        self._loads = {links.loads: part for links, part in zip(followers, parts, strict=True)}
+        self._saves = {pipes.saves: part for pipes, part in zip(followers, parts, strict=True)}
+        self._loads = {pipes.loads: part for pipes, part in zip(followers, parts, strict=True)}
         self._saving, self._loading = threading.Lock(), threading.Lock()
 
     def save(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: ArenaSlots) -> list[list[int] | None]:
         with self._saving:
             unmapped = _announce(list(self._saves), pages, slots)
-            by_rank = [self._own.save(pages, buffers), *(link.receive()["sums"] for link in self._saves)]
-            for link in unmapped:
+            by_rank = [self._own.save(pages, buffers), *(pipe.receive()["sums"] for pipe in self._saves)]
+            for pipe in unmapped:
                 for buffer in buffers:
-                    link.receive_into(buffer[self._saves[link]])
+                    pipe.receive_into(buffer[self._saves[pipe]])
         return [None if None in sums else list(chain(*sums)) for sums in zip(*by_rank, strict=True)]
 
     def load(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: ArenaSlots) -> list[list[int]]:
         with self._loading:
-            for link in _announce(list(self._loads), pages, slots):
+            for pipe in _announce(list(self._loads), pages, slots):
                 for buffer in buffers:
-                    link.send_bytes(buffer[self._loads[link]])
-            by_rank = [self._own.load(pages, buffers), *(link.receive()["sums"] for link in self._loads)]
+                    pipe.send_bytes(buffer[self._loads[pipe]])
+            by_rank = [self._own.load(pages, buffers), *(pipe.receive()["sums"] for pipe in self._loads)]
         return [list(chain(*sums)) for sums in zip(*by_rank, strict=True)]
 
 
-def _announce(links: list[Link], pages: Sequence[int], slots: ArenaSlots) -> list[Link]:
-    """Starts a copy, and returns the followers whose heads must pass through their link."""
-    for link in links:
-        link.send(pages=pages, slots=slots)
-    return [link for link in links if not link.receive()["mapped"]]
+def _announce(pipes: list[RankPipe], pages: Sequence[int], slots: ArenaSlots) -> list[RankPipe]:
+    """Starts a copy, and returns the followers whose heads must pass through their pipe."""
+    for pipe in pipes:
+        pipe.send(pages=pages, slots=slots)
+    return [pipe for pipe in pipes if not pipe.receive()["mapped"]]
 
 
 class CopyFollower:
@@ -68,19 +68,19 @@ class CopyFollower:
         self._copier, self._store = copier, store
         self._page_bytes, self._part = page_format.page_bytes, _part(page_format, shard)
 
-    def follow_saves(self, link: Link) -> NoReturn:
+    def follow_saves(self, pipe: RankPipe) -> NoReturn:
         while True:
-            self._copy(link, saving=True)
+            self._copy(pipe, saving=True)
 
-    def follow_loads(self, link: Link) -> NoReturn:
+    def follow_loads(self, pipe: RankPipe) -> NoReturn:
         while True:
-            self._copy(link, saving=False)
+            self._copy(pipe, saving=False)
 
-    def _copy(self, link: Link, *, saving: bool) -> None:
-        request = link.receive()
+    def _copy(self, pipe: RankPipe, *, saving: bool) -> None:
+        request = pipe.receive()
         pages, slots, size = request["pages"], ArenaSlots(*request["slots"]), self._page_bytes
         with contextlib.nullcontext() if slots.epoch is None else self._store.arena(slots.epoch) as arena:
-            link.send(mapped=arena is not None)
+            pipe.send(mapped=arena is not None)
             if arena is not None:
                 buffers = [arena[offset : offset + size] for offset in slots.offsets if offset is not None]
                 passed = []
@@ -88,13 +88,13 @@ class CopyFollower:
                 buffers = [np.empty(size, np.uint8).data for _ in pages]  # other ranks' parts are never touched
                 passed = [buffer[self._part] for buffer in buffers]
             if saving:
-                link.send(sums=self._copier.save(pages, buffers))
+                pipe.send(sums=self._copier.save(pages, buffers))
                 for part in passed:
-                    link.send_bytes(part)
+                    pipe.send_bytes(part)
             else:
                 for part in passed:
-                    link.receive_into(part)
-                link.send(sums=self._copier.load(pages, buffers))
+                    pipe.receive_into(part)
+                pipe.send(sums=self._copier.load(pages, buffers))
             buffers.clear()  # an arena that still has views cannot be unmapped
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 _HEADER = struct.Struct("=?Q")  # whether the body is integers rather than JSON, and its size
 
 
-class Link:
+class RankPipe:
     """One thread at a time may use it. Its methods raise ConnectionError once the other side has gone."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -43,16 +43,16 @@ class Link:
             rest = rest[count:]
 
 
-class Links(NamedTuple):
-    """A follower's links. Steps and the two directions of copying each have a thread, and never wait for another."""
+class RankPipes(NamedTuple):
+    """A follower's pipes. Steps and the two directions of copying each have a thread, and never wait for another."""
 
-    steps: Link
-    saves: Link
-    loads: Link
+    steps: RankPipe
+    saves: RankPipe
+    loads: RankPipe
 
 
 def pack_integers(lists: Sequence[list[int]]) -> bytes:
-    """A whole message, for `Link.send_bytes`. It is packed once, however many followers get it."""
+    """A whole message, for `RankPipe.send_bytes`. It is packed once, however many followers get it."""
     values = array("i", [len(lists), *map(len, lists)])
     for items in lists:
         values.fromlist(items)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvrelay.shared.engine.execution.forward import Forward
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, StepPlan
-from kvrelay.shared.parallel.pipe import Link, pack_integers
+from kvrelay.shared.parallel.pipe import RankPipe, pack_integers
 
 _LISTS = [name for name in StepPlan.__slots__ if name != "num_decodes"]
 
@@ -20,7 +20,7 @@ class ParallelForward:
     is copied or reused only after its steps have ended, holds for the followers' pools too.
     """
 
-    def __init__(self, forward: Forward, followers: Sequence[Link] = ()) -> None:
+    def __init__(self, forward: Forward, followers: Sequence[RankPipe] = ()) -> None:
         self.last_tokens = forward.last_tokens
         self._forward, self._followers = forward, followers
         self._fence = torch.zeros_like(self.last_tokens[:1])
@@ -28,8 +28,8 @@ class ParallelForward:
     def run(self, plan: StepPlan) -> Tensor:
         if self._followers:
             message = pack_plan(plan)
-            for link in self._followers:
-                link.send_bytes(message)
+            for pipe in self._followers:
+                pipe.send_bytes(message)
         if LAST_SAMPLED in plan.token_ids:
             dist.broadcast(self.last_tokens, 0)
         hidden = self._forward.run(plan)

@@ -6,10 +6,10 @@ Unlike /health, this needs no client certificate, and cannot come from a strange
 import contextlib
 import os
 
-_VARIABLE = "_KVRELAY_PULSE_FD"
+_VARIABLE = "_KVRELAY_READY_FD"
 
 
-class PulseSender:
+class ReadySender:
     """The service's end. Without a launcher it does nothing."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class PulseSender:
                 os.write(int(self._fd), b".")
 
 
-class PulsePipe:
+class ReadyPipe:
     """The launcher's end. Start the service with `environment` and with `writing` among Popen's `pass_fds`."""
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.rpc.auth import Guard, GuardInterceptor, require_secret
 from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, read_pem
-from kvrelay.shared.rpc.ready_pipe import PulseSender
+from kvrelay.shared.rpc.ready_pipe import ReadySender
 from kvrelay.shared.rpc.settings import ServerSettings
 from kvrelay.shared.runtime.logs import Logger, configure_logging
 from kvrelay.shared.runtime.tracing import configure_tracing, flush_spans
@@ -59,7 +59,7 @@ class Server:
         self._settings = settings
         self._service_names: list[str] = []
         self._health = health.aio.HealthServicer()
-        self._pulse = PulseSender()
+        self._ready_pipe = ReadySender()
         tls = _tls_context(settings)
         self._http_tls = tls if http is not None else None
         self._http = http if http is not None else web.Application()
@@ -142,7 +142,7 @@ class Server:
             await asyncio.sleep(_HEALTH_POLL_SECONDS)
             await self._publish_health()
             if self._healthy():
-                self._pulse.send()
+                self._ready_pipe.send()
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.store_client.attachment import Attachment, OnMap
-from kvrelay.shared.store_client.connection import StoreLink
+from kvrelay.shared.store_client.connection import StoreConnection
 from kvrelay.shared.store_client.frames import get_pages, set_pages
 from kvrelay.v1 import cache_store_pb2 as pb
 
@@ -62,23 +62,23 @@ class StoreClient:
         """`on_map` sees each new arena before any use, on a thread of the client's, and returns what to call before it
         is unmapped. It makes the store back its whole arena, so give it only to pin the arena."""
         self.is_wanted = address != "none"
-        self._link = StoreLink(address, dialer, attach_arena, on_map)
+        self._connection = StoreConnection(address, dialer, attach_arena, on_map)
 
     def start(self, wait_seconds: float) -> None:
         """Waits that long for the store to answer, and if it does, for its arena to be mapped. Never stops trying."""
-        self._link.start(wait_seconds)
+        self._connection.start(wait_seconds)
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     @property
     def available(self) -> bool:
-        return self._link.available
+        return self._connection.available
 
     @property
     def info(self) -> StoreInfo | None:
         """None while the store is unavailable."""
-        if not (self.available and (beat := self._link.heartbeat)):
+        if not (self.available and (beat := self._connection.heartbeat)):
             return None
         rates = (beat.backend_read_bytes_per_second, beat.backend_write_bytes_per_second)
         return StoreInfo(beat.store_id, beat.backend_id, *rates)
@@ -86,33 +86,33 @@ class StoreClient:
     @property
     def epoch(self) -> int | None:
         """Of the arena that is mapped now, if one is."""
-        attachment = self._link.attachment
+        attachment = self._connection.attachment
         return attachment.epoch if attachment else None
 
     def exists(self, keys: Sequence[bytes]) -> Presence:
-        link, request = self._link, pb.BatchExistsRequest(keys=keys)
+        connection, request = self._connection, pb.BatchExistsRequest(keys=keys)
         if not keys:
             reply = None
-        elif attachment := link.attachment:
-            reply = link.call_local(attachment, "BatchExists", request)
+        elif attachment := connection.attachment:
+            reply = connection.call_local(attachment, "BatchExists", request)
         else:
-            reply = link.call(link.stub.BatchExists, request)
+            reply = connection.call(connection.stub.BatchExists, request)
         return Presence(reply.count, [*reply.in_memory, False].index(False)) if reply else Presence(0, 0)
 
     @contextlib.contextmanager
     def read(self, keys: Sequence[bytes], page_bytes: int) -> Iterator[list[StoredPage]]:
         """The leading pages, valid inside the block. The reader must check them: they may be damaged, or have been
         overwritten while it was frozen."""
-        link = self._link
-        if not keys or not link.available:
+        connection = self._connection
+        if not keys or not connection.available:
             yield []
             return
         with self._lease() as (attachment, number):
             if not attachment:
-                yield [StoredPage(data, _tier(tier)) for data, tier in get_pages(link, keys, page_bytes)]
+                yield [StoredPage(data, _tier(tier)) for data, tier in get_pages(connection, keys, page_bytes)]
                 return
             request = pb.LeaseReadRequest(holder=attachment.holder(), lease=number, keys=keys, page_bytes=page_bytes)
-            reply = link.call_local(attachment, "LeaseRead", request) or pb.LeaseReadResponse()
+            reply = connection.call_local(attachment, "LeaseRead", request) or pb.LeaseReadResponse()
             with _views(attachment, reply.offsets, page_bytes) as views:
                 places = zip(views, reply.tiers, reply.offsets, strict=True)
                 yield [StoredPage(view, _tier(tier), attachment.epoch, at) for view, tier, at in places if view]
@@ -121,7 +121,7 @@ class StoreClient:
     def write(self, entries: Sequence[PageEntry], page_bytes: int, *, durable: bool = False) -> Iterator[WriteLease]:
         """Buffers for the leading entries, which may be of many chains, each heads first. What is not committed inside
         the block is abandoned, and nothing may write to a buffer after it."""
-        link = self._link
+        connection = self._connection
         names = [pb.PageName(key=entry.key, parent=entry.parent) for entry in entries]
         buffers: list[memoryview | None]
         sent = stored = 0
@@ -131,10 +131,10 @@ class StoreClient:
             if count > sent and stored == sent:
                 if attachment:
                     request = pb.CommitWriteRequest(holder=attachment.holder(), lease=number, count=count)
-                    reply = link.call_local(attachment, "CommitWrite", request)
+                    reply = connection.call_local(attachment, "CommitWrite", request)
                     stored = reply.count if reply else stored
                 else:
-                    stored += set_pages(link, names[sent:count], buffers[sent:count], page_bytes)
+                    stored += set_pages(connection, names[sent:count], buffers[sent:count], page_bytes)
                 sent = count
             readable = min(count, stored)
             return self._persist([entry.key for entry in entries[:readable]]) if durable else readable
@@ -142,12 +142,12 @@ class StoreClient:
         with self._lease(needs_release=lambda: not stored or stored < len(buffers)) as (attachment, number):
             if not attachment:
                 lookup = pb.BatchExistsRequest(keys=[entry.key for entry in entries], memory_only=True)
-                found = link.call(link.stub.BatchExists, lookup) or pb.BatchExistsResponse()
+                found = connection.call(connection.stub.BatchExists, lookup) or pb.BatchExistsResponse()
                 buffers = [None if has else memoryview(bytearray(page_bytes)) for has in found.in_memory]
                 yield WriteLease(buffers, [None] * len(buffers), None, publish)
                 return
             request = pb.LeaseWriteRequest(holder=attachment.holder(), lease=number, pages=names, page_bytes=page_bytes)
-            offsets = (link.call_local(attachment, "LeaseWrite", request) or pb.LeaseWriteResponse()).offsets
+            offsets = (connection.call_local(attachment, "LeaseWrite", request) or pb.LeaseWriteResponse()).offsets
             with _views(attachment, offsets, page_bytes) as buffers:
                 yield WriteLease(buffers, [at if at >= 0 else None for at in offsets], attachment.epoch, publish)
 
@@ -159,12 +159,14 @@ class StoreClient:
 
     def drop(self, key: bytes, header: bytes, following: Sequence[bytes]) -> None:
         """Drops a damaged page and the `following` ones from every tier, if the stored page starts with `header`."""
-        self._link.call(self._link.stub.DropPages, pb.DropPagesRequest(key=key, header=header, following=following))
+        self._connection.call(
+            self._connection.stub.DropPages, pb.DropPagesRequest(key=key, header=header, following=following)
+        )
 
     @contextlib.contextmanager
     def _lease(self, needs_release: Callable[[], bool] = lambda: True) -> Iterator[tuple[Attachment | None, int]]:
         """The arena and a lease's number, or None if bytes go in frames. The next message to the store releases it."""
-        attachment = self._link.attachment
+        attachment = self._connection.attachment
         if not attachment or (number := attachment.begin_lease()) is None:
             yield None, 0
             return
@@ -173,12 +175,12 @@ class StoreClient:
         finally:
             attachment.end_lease(number)
             if self.available and needs_release():
-                self._link.beat_now()
+                self._connection.beat_now()
 
     def _persist(self, keys: list[bytes]) -> int:
         count = 0
         while count < len(keys):
-            reply = self._link.call(self._link.stub.Persist, pb.PersistRequest(keys=keys[count:]))
+            reply = self._connection.call(self._connection.stub.Persist, pb.PersistRequest(keys=keys[count:]))
             if not reply or not reply.count:
                 break
             count += reply.count

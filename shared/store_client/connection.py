@@ -33,7 +33,7 @@ _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 10.0
 
 
-class StoreLink:
+class StoreConnection:
     def __init__(self, address: str, dialer: Dialer, attach_arena: bool, on_map: OnMap | None) -> None:
         self.available = False
         self.heartbeat: pb.HeartbeatResponse | None = None  # the latest

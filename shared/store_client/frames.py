@@ -6,20 +6,22 @@ from typing import TYPE_CHECKING
 from kvrelay.v1 import cache_store_pb2 as pb
 
 if TYPE_CHECKING:
-    from kvrelay.shared.store_client.connection import StoreLink
+    from kvrelay.shared.store_client.connection import StoreConnection
 
 FRAME_BYTES = 1 << 20
 _CALL_BYTES = 32 << 20  # a call has one deadline, so bounding calls bounds the time without progress
 _SLOWEST_BYTES_PER_SECOND = 32e6
 
 
-def get_pages(link: "StoreLink", keys: Sequence[bytes], page_bytes: int) -> list[tuple[memoryview, pb.StoreTier]]:
+def get_pages(
+    connection: "StoreConnection", keys: Sequence[bytes], page_bytes: int
+) -> list[tuple[memoryview, pb.StoreTier]]:
     pages: list[tuple[memoryview, pb.StoreTier]] = []
     for part in _calls(len(keys), page_bytes):
         request = pb.BatchGetRequest(keys=keys[part], page_bytes=page_bytes)
-        with link.guarded():
+        with connection.guarded():
             filled = 0
-            for frame in link.stub.BatchGet(request, **link.options(_extra_seconds(part, page_bytes))):
+            for frame in connection.stub.BatchGet(request, **connection.options(_extra_seconds(part, page_bytes))):
                 if not filled:
                     buffer = memoryview(bytearray(page_bytes))
                 data = frame.data
@@ -32,13 +34,13 @@ def get_pages(link: "StoreLink", keys: Sequence[bytes], page_bytes: int) -> list
 
 
 def set_pages(
-    link: "StoreLink", names: Sequence[pb.PageName], buffers: Sequence[memoryview | None], page_bytes: int
+    connection: "StoreConnection", names: Sequence[pb.PageName], buffers: Sequence[memoryview | None], page_bytes: int
 ) -> int:
     """Returns how many leading pages the store has now. A buffer is None where it had the page already."""
     count = 0
     for part in _calls(len(names), page_bytes):
         frames = _frames(names[part], buffers[part], page_bytes)
-        reply = link.call(link.stub.BatchSet, frames, _extra_seconds(part, page_bytes))
+        reply = connection.call(connection.stub.BatchSet, frames, _extra_seconds(part, page_bytes))
         if (count := count + (reply.count if reply else 0)) < part.stop:
             break
     return count

@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable
 from typing import NoReturn
 
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.worker.adapter_servicer import WorkerAdapterServicer
 from kvrelay.shared.worker.servicer import WorkerServicer
+from kvrelay.shared.worker.settings import WorkerSettings
 from kvrelay.shared.worker.worker import Worker
 from kvrelay.v1.worker_pb2_grpc import add_WorkerAdapterServiceServicer_to_server, add_WorkerServiceServicer_to_server
 

@@ -7,11 +7,11 @@ import psutil
 import torch
 
 from kvrelay.shared.engine.scheduling.scheduler import Limits
-from kvrelay.shared.engine.settings import EngineSettings, WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.settings import format_size
+from kvrelay.shared.worker.settings import WorkerSettings
 
 _CUDA_OVERHEAD_BYTES = 1 << 30  # the context, loaded kernels and library workspaces, which torch does not count
 _NCCL_BYTES = 1 << 30  # its kernels and buffers, which come after the pool is sized
@@ -70,13 +70,13 @@ def _check_ranks(size: int, config: ModelConfig, device: torch.device) -> None:
         return
     if device.index + size > (count := torch.cuda.device_count()):
         raise StartupError(f"--tp-size {size} needs {size} GPUs from {device} on, and torch finds {count} in all")
-    # How a step is padded depends on the chip, and the ranks' all-reduces must be of one size.
-    chips = [torch.cuda.get_device_properties(device.index + rank) for rank in range(size)]
-    if len({(chip.major, chip.minor, chip.multi_processor_count) for chip in chips}) > 1:
-        raise StartupError(f"--tp-size needs GPUs of one kind, not {', '.join(chip.name for chip in chips)}")
+    # How a step is padded depends on the GPU, and the ranks' all-reduces must be of one size.
+    gpus = [torch.cuda.get_device_properties(device.index + rank) for rank in range(size)]
+    if len({(gpu.major, gpu.minor, gpu.multi_processor_count) for gpu in gpus}) > 1:
+        raise StartupError(f"--tp-size needs GPUs of one kind, not {', '.join(gpu.name for gpu in gpus)}")
 
 
-def step_limits(settings: EngineSettings, device: torch.device, role: str) -> Limits:
+def step_limits(settings: WorkerSettings, device: torch.device, role: str) -> Limits:
     # A prefill worker's steps are smaller, so that its first pages travel while its later ones are computed.
     tokens, mixed, rows = (4096 if role == "prefill" else 8192, 2048, 512) if device.type == "cuda" else (512, 256, 64)
     tokens = settings.max_batch_tokens or tokens
@@ -84,7 +84,7 @@ def step_limits(settings: EngineSettings, device: torch.device, role: str) -> Li
     return Limits(tokens, settings.max_mixed_tokens or mixed, rows, settings.backlog_requests)
 
 
-def pool_pages(settings: EngineSettings, device: torch.device, page_bytes: int, working_bytes: int) -> int:
+def pool_pages(settings: WorkerSettings, device: torch.device, page_bytes: int, working_bytes: int) -> int:
     """How many pages one rank has room for, once the weights are loaded. `working_bytes` is what steps need besides."""
     ranks = settings.tp_size
     if device.type == "cuda":

@@ -12,7 +12,6 @@ from kvrelay.shared.cache.page_format import PageFormat
 from kvrelay.shared.engine.execution.runner import Runner
 from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.sampling.sampler import Sampler
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.lora.slots import Slots
 from kvrelay.shared.models.config import ModelConfig, load_config
@@ -27,6 +26,7 @@ from kvrelay.shared.store_client.client import StoreClient
 from kvrelay.shared.worker import sizing
 from kvrelay.shared.worker.ranks.leader import Followers
 from kvrelay.shared.worker.ranks.rank import NoPeers, build_rank
+from kvrelay.shared.worker.settings import WorkerSettings
 
 log = Logger(__name__)
 

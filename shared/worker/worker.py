@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, TypeVar
 from prometheus_client import CollectorRegistry
 
 from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.lora.library import Library
 from kvrelay.shared.request import MAX_TOP_LOGPROBS, Request
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from kvrelay.shared.worker.startup import LoadedEngine

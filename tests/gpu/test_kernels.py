@@ -45,11 +45,11 @@ def test_pages_beyond_32_bit_offsets():
 
 
 def test_the_couriers_ring_keeps_what_the_device_has_yet_to_read():
-    from kvrelay.shared.kernels import pinned_copy as courier
+    from kvrelay.shared.kernels import pinned_copy
 
-    ring, targets = courier.Ring(half_words=64), []
+    ring, targets = pinned_copy.Ring(half_words=64), []
     torch.cuda._sleep(200_000_000)
     for number, size in enumerate([30] * 10 + [200] + [30] * 10):
         targets.append(torch.empty(size, dtype=torch.int32, device="cuda"))
-        courier.send(ring.take(size).fill_(number), targets[-1])
+        pinned_copy.send(ring.take(size).fill_(number), targets[-1])
     assert [set(target.tolist()) for target in targets] == [{number} for number in range(21)]

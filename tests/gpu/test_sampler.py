@@ -27,9 +27,9 @@ EVERYTHING = SamplingParams(
 
 @pytest.mark.parametrize(("vocab", "dtype"), [(VOCAB, torch.bfloat16), (533, torch.float32)])
 def test_kernels_match_the_twin(vocab, dtype):
-    from kvrelay.shared.kernels.triton import sampling as sampling_triton
+    from kvrelay.shared.kernels.triton import sampling as triton_sampling
 
-    check_against_twin(sampling_triton.draw_tokens, *kernel_case(vocab, dtype, 150), device="cuda")
+    check_against_twin(triton_sampling.draw_tokens, *kernel_case(vocab, dtype, 150), device="cuda")
 
 
 def test_a_sequence_with_drafts_gets_the_cpus_output():

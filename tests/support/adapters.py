@@ -65,7 +65,7 @@ def adapted_stepper(decoder, folders, max_rank=48, **options):
 
 def check_kernels(device, dtype, num_tokens, inputs, widths, parts_dtype):
     """Against the twin: four slots of unlike ranks, in memory that is NaN wherever no adapter lies."""
-    from kvrelay.shared.kernels.triton import lora as lora_triton
+    from kvrelay.shared.kernels.triton import lora as triton_lora
     from tests.support.kernels import TOLERANCE, assert_close, randn
 
     torch.manual_seed(0)
@@ -89,5 +89,5 @@ def check_kernels(device, dtype, num_tokens, inputs, widths, parts_dtype):
     tiles = np.full(lora.tiles_shape(num_tokens, 4), -1, np.int32)
     lora.fill_tiles(tiles, slots)
     tiles, places = torch.from_numpy(tiles).to(device), places.to(device)
-    found = lora_triton.add_adapters(parts, x, tiles, 1, widths, values=values, places=places, max_rank=48)
+    found = triton_lora.add_adapters(parts, x, tiles, 1, widths, values=values, places=places, max_rank=48)
     assert_close(found.flatten(0, 1), expected.flatten(0, 1), TOLERANCE[dtype])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from kvrelay.shared.kernels.batch import PADDING_ROW, Attention, Batch, Spans, ranges
-from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.kernels.tiles import Tiles, count_split, cut
 from kvrelay.shared.kernels.triton import decoder as cuda
 
@@ -47,9 +47,9 @@ def make_batch(device, spans, kv_heads, page_size, head_dim, kv_dtype, spare_pag
 def check_embed_and_rotations(device, dtype):
     _, batch = make_batch(device, [(4000, 9), (0, 1), (17, 8)], 1, 64, 16, dtype)
     table = randn(device, dtype, 12, 96)
-    assert_close(cuda.embed(table, 3.0, batch), twins.embed(table, 3.0, batch), TOLERANCE[dtype])
+    assert_close(cuda.embed(table, 3.0, batch), reference.embed(table, 3.0, batch), TOLERANCE[dtype])
     arguments = (batch.positions * 30, torch.logspace(0, -5, 40, device=device), 1.2)
-    assert_close(cuda.rotations(*arguments), twins.rotations(*arguments), 1e-5)
+    assert_close(cuda.rotations(*arguments), reference.rotations(*arguments), 1e-5)
 
 
 def check_add_norm(device, dtype, num_parts, normed):
@@ -59,7 +59,9 @@ def check_add_norm(device, dtype, num_parts, normed):
     residual = randn(device, dtype, 5, 576)
     expected_residual = residual.float().clone()
     arguments = (parts, parts_norm if normed else None, weight, 0.01)
-    assert_close(cuda.add_norm(residual, *arguments), twins.add_norm(expected_residual, *arguments), TOLERANCE[dtype])
+    assert_close(
+        cuda.add_norm(residual, *arguments), reference.add_norm(expected_residual, *arguments), TOLERANCE[dtype]
+    )
     assert_close(residual, expected_residual, TOLERANCE[dtype])
 
 
@@ -67,10 +69,10 @@ def check_projections(device, dtype, tokens, outputs, inputs, activation, biased
     torch.manual_seed(0)
     x, weight = randn(device, dtype, tokens, inputs), randn(device, dtype, outputs, inputs) / inputs**0.5
     bias = randn(device, dtype, outputs) if biased else None
-    exact = twins.linear(x.float(), weight.float(), bias.float() if biased else None)
+    exact = reference.linear(x.float(), weight.float(), bias.float() if biased else None)
     parts = cuda.linear(x, weight, bias)
     assert_close(parts.sum(0), exact[0], TOLERANCE[dtype])
-    expected = twins.gate(exact, activation, torch.float32)
+    expected = reference.gate(exact, activation, torch.float32)
     assert_close(cuda.gate(parts, activation, dtype), expected, TOLERANCE[dtype])
     assert_close(cuda.gated_linear(x, weight, bias, activation), expected, TOLERANCE[dtype])
 
@@ -84,7 +86,7 @@ def check_rotate_and_store(device, dtype, kv_dtype, head_dim, normed, spare_page
     real = dataclasses.replace(batch, rows=batch.rows[:-1].clone(), positions=batch.positions[:-1], kv=batch.kv.clone())
     batch.rows[-1] = PADDING_ROW
     found = cuda.rotate_and_store(parts, rotation, attention, batch, dtype)
-    expected = twins.rotate_and_store(parts[:, :-1], rotation[:-1], attention, real, dtype)
+    expected = reference.rotate_and_store(parts[:, :-1], rotation[:-1], attention, real, dtype)
     assert_close(found[:-1], expected, TOLERANCE[dtype])
     assert batch.kv[:3].float().isnan().all()
     found, expected = (kv[spare_pages:].float() for kv in (batch.kv, real.kv))
@@ -105,7 +107,7 @@ def check_attention(
     ):
         tiles = np.pad(cut(spans.where(kept), shape), ((0, 1), (0, 0)))  # with an unused tile, as in a graph
         queries.append(Tiles(shape, torch.from_numpy(tiles).to(device), count_split(tiles)))
-    expected = twins.attend(q.float(), twins.Groups(spans), attention, batch)
+    expected = reference.attend(q.float(), reference.Groups(spans), attention, batch)
     assert_close(cuda.attend(q, queries, attention, batch), expected, TOLERANCE[dtype])
     return [tiles.num_split for tiles in queries]
 

@@ -21,9 +21,9 @@ from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
 from kvrelay.shared.engine.scheduling.scheduler import Limits
 from kvrelay.shared.engine.scheduling.sequence import Handoff, Sequence
-from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.request import Prompt, Request, SamplingParams
+from kvrelay.shared.worker.settings import WorkerSettings
 
 PAGE = 4
 VOCAB = 3  # so small that drafts are often right
@@ -156,7 +156,7 @@ class Simulation:
         self.allocator = PageAllocator(num_pages, PAGE)
         transfer = PageTransfer(self.store, self.device, PageFormat("float32", 1, 1, PAGE, 1), self.registry)
         transfer.batch_pages = 3
-        settings = EngineSettings(page_size=PAGE, **{"prefetch_policy": "wait_complete", **settings})
+        settings = WorkerSettings(page_size=PAGE, **{"prefetch_policy": "wait_complete", **settings})
         limits = Limits(batch, mixed, min(rows, batch), settings.backlog_requests)
         self.engine = Engine(settings, limits, self.allocator, self.device, transfer, self.registry)
         self.outputs = {}

@@ -9,8 +9,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from kvrelay import Client
-from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.worker.settings import WorkerSettings
 from tests.support.models import reference_greedy
 from tests.support.programs import require_program
 from tests.support.prompts import at_once, greedy
@@ -18,7 +18,7 @@ from tests.support.redis import RedisServer
 from tests.support.stack import Stack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAGE = EngineSettings.page_size
+PAGE = WorkerSettings.page_size
 LONG = 2000
 LENGTHS = [1, PAGE - 1, PAGE, PAGE + 1, LONG]
 OUTPUT = 5

@@ -14,7 +14,7 @@ from rich.text import Text
 from kvrelay.client.status.settings import StatusSettings
 from kvrelay.client.wire import request_errors
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.rpc.proto_json import to_plain
+from kvrelay.shared.rpc.proto_json import to_json_value
 from kvrelay.shared.settings import format_size
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
@@ -30,7 +30,7 @@ def main(settings: StatusSettings) -> int:
     try:
         if settings.json:
             for update in _updates(settings):
-                plain = {"error": update.message} if isinstance(update, RequestError) else to_plain(update)
+                plain = {"error": update.message} if isinstance(update, RequestError) else to_json_value(update)
                 print(json.dumps(plain), flush=True)
         elif settings.watch and console.is_terminal:
             with Live(console=console, auto_refresh=False) as live:

@@ -20,7 +20,7 @@ def to_location(path: str) -> str:
     return path if _HUB_ID.fullmatch(path) and not os.path.isdir(path) else _real(path)
 
 
-class Places:
+class Allowlist:
     def __init__(self, allowed: Iterable[str]) -> None:
         self._folders = [_real(place) for place in allowed]  # `adapters/team` may be a folder that is yet to be made
         self._hub_patterns = [place for place in allowed if not os.path.isdir(place)]

@@ -8,8 +8,8 @@ import asyncio
 import contextlib
 import dataclasses
 
-from kvrelay.services.tokenizer.adapters.allowlist import Places, to_location
-from kvrelay.services.tokenizer.fleet import Fleet, Worker
+from kvrelay.services.tokenizer.adapters.allowlist import Allowlist, to_location
+from kvrelay.services.tokenizer.fleet import Fleet, RemoteWorker
 from kvrelay.services.tokenizer.requests.model import ServedModel
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
@@ -34,7 +34,7 @@ class Catalog:
         self.registry = model.adapters
         self._model = model
         self._fleet = fleet
-        self._places = Places(settings.lora_allow) if settings.lora_allow or settings.admin_key else None
+        self._allowlist = Allowlist(settings.lora_allow) if settings.lora_allow or settings.admin_key else None
         self._from_flags = self._read_flags(settings)
         self._has_synced = False
         self._reading = asyncio.Semaphore(2)  # each holds a whole file in memory
@@ -46,7 +46,7 @@ class Catalog:
 
     async def load(self, name: str, path: str, pinned: bool) -> Entry:
         async with self._reading:
-            entry = await asyncio.to_thread(self._inspect, name, path, pinned, self._places)
+            entry = await asyncio.to_thread(self._inspect, name, path, pinned, self._allowlist)
         await self._publish(entry)
         return entry
 
@@ -106,7 +106,7 @@ class Catalog:
                 raise StartupError(f"--lora {entry.name}: {error}") from None
             del self._from_flags[0]
 
-    def _inspect(self, name: str, path: str, pinned: bool, places: Places | None) -> Entry:
+    def _inspect(self, name: str, path: str, pinned: bool, allowlist: Allowlist | None) -> Entry:
         if not 0 < len(name) <= _MAX_NAME_CHARS or not name.isprintable() or name != name.strip():
             message = (
                 f"an adapter's name must be 1 to {_MAX_NAME_CHARS} printable characters, with no space at its ends"
@@ -115,8 +115,8 @@ class Catalog:
         if name == self._model.name:
             raise invalid(f"{name!r} is the name of the base model", "lora_name")
         location = to_location(path)
-        if places:
-            places.check(location)
+        if allowlist:
+            allowlist.check(location)
         folder = find_folder(location)
         adapter_id = read_adapter(folder, self._model.config).id
         return Entry(name=name, id=adapter_id, path=fixed_location(location, folder), pinned=pinned)
@@ -137,7 +137,7 @@ class Catalog:
         log.info("adapter loaded", name=entry.name, id=entry.id, path=entry.path, pinned=entry.pinned)
         await self._spread()
 
-    async def _preload(self, worker: Worker, entry: Entry) -> int | None:
+    async def _preload(self, worker: RemoteWorker, entry: Entry) -> int | None:
         """The worker's number of slots. None if it has just gone: it will read the adapter when it needs it."""
         request = worker_pb2.ReadAdapterRequest(id=entry.id, path=entry.path)
         try:
@@ -156,10 +156,10 @@ class Catalog:
         if any(worker.load.num_front_doors > 1 for worker in workers):
             await asyncio.sleep(_SPREAD_SECONDS)
 
-    async def _sync(self, workers: list[Worker]) -> None:
+    async def _sync(self, workers: list[RemoteWorker]) -> None:
         request = worker_pb2.SyncAdaptersRequest(entries=self.registry.to_wire())
 
-        async def exchange(worker: Worker) -> None:
+        async def exchange(worker: RemoteWorker) -> None:
             with contextlib.suppress(TimeoutError, RequestError):  # its digest still differs, so it is tried again
                 async with asyncio.timeout(_SYNC_SECONDS), worker.calling():
                     stub = WorkerAdapterServiceStub(worker.channel)
@@ -167,8 +167,8 @@ class Catalog:
 
         await asyncio.gather(*map(exchange, workers))
 
-    def _workers(self) -> list[Worker]:
+    def _workers(self) -> list[RemoteWorker]:
         return [worker for worker in self._fleet.workers() if worker.is_usable and not worker.is_quiet]
 
-    def _differing(self) -> list[Worker]:
+    def _differing(self) -> list[RemoteWorker]:
         return [worker for worker in self._workers() if worker.load.adapters_digest != self.registry.digest]

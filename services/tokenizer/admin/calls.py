@@ -5,7 +5,7 @@ import asyncio
 from kvrelay.services.tokenizer.admin.status import read_status
 from kvrelay.services.tokenizer.admin.stores import Stores
 from kvrelay.services.tokenizer.auth import Access
-from kvrelay.services.tokenizer.fleet import State, WarmResult, Worker
+from kvrelay.services.tokenizer.fleet import RemoteWorker, State, WarmResult
 from kvrelay.services.tokenizer.job import Job
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import prepare
@@ -107,7 +107,7 @@ class Admin:
         raise RequestError(Code.UNAVAILABLE, "no worker has joined")
 
 
-async def _flush_device(worker: Worker) -> int | None:
+async def _flush_device(worker: RemoteWorker) -> int | None:
     """None if the worker could not be asked."""
     if worker.state is State.LOADING:
         return 0

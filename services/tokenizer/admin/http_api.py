@@ -10,7 +10,7 @@ from kvrelay.services.tokenizer.api.http.bodies import Body, TokenIds, TokenizeB
 from kvrelay.services.tokenizer.api.http.json_io import json_response, read_body, request_id
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.job import Job
-from kvrelay.shared.rpc.proto_json import to_plain
+from kvrelay.shared.rpc.proto_json import to_json_value
 
 
 class FlushBody(Body):
@@ -46,23 +46,23 @@ class ProfileBody(Body):
 def admin_routes(admin: Admin) -> list[Route]:
     async def status(request: web.Request) -> web.Response:
         """Reports workers, queues and tiers."""
-        return json_response(to_plain(await admin.status()))
+        return json_response(to_json_value(await admin.status()))
 
     async def flush(request: web.Request) -> web.Response:
-        return json_response(to_plain(await admin.flush((await read_body(request, FlushBody)).tier)))
+        return json_response(to_json_value(await admin.flush((await read_body(request, FlushBody)).tier)))
 
     async def warm(request: web.Request) -> web.Response:
         body = await read_body(request, WarmBody)
-        return json_response(to_plain(await admin.warm(request_id.get(), body.to_job(), body.tenant)))
+        return json_response(to_json_value(await admin.warm(request_id.get(), body.to_job(), body.tenant)))
 
     async def pin(request: web.Request) -> web.Response:
         body = await read_body(request, PinBody)
-        return json_response(to_plain(await admin.pin(request_id.get(), body.to_job(), body.tenant, body.seconds)))
+        return json_response(to_json_value(await admin.pin(request_id.get(), body.to_job(), body.tenant, body.seconds)))
 
     async def profile(request: web.Request) -> web.Response:
         body = await read_body(request, ProfileBody)
         reply = await admin.profile(body.worker, body.seconds)
-        headers = {"Content-Disposition": 'attachment; filename="trace.json.gz"', "X-Worker": reply.worker}
+        headers = {"Content-Disposition": 'attachment; filename="trace.json.gz"', "X-RemoteWorker": reply.worker}
         return web.Response(body=reply.trace, content_type="application/gzip", headers=headers)
 
     return [

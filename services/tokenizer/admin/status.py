@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kvrelay.services.tokenizer.admin.stores import Stores
-from kvrelay.services.tokenizer.fleet import State, Worker
+from kvrelay.services.tokenizer.fleet import RemoteWorker, State
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.shared.errors import RequestError
 from kvrelay.v1 import admin_pb2 as pb
@@ -37,11 +37,11 @@ async def read_status(pipeline: Pipeline, stores: Stores) -> pb.GetStatusRespons
     )
 
 
-def _load(worker: Worker) -> worker_pb2.WorkerLoad:
+def _load(worker: RemoteWorker) -> worker_pb2.WorkerLoad:
     return worker_pb2.WorkerLoad() if worker.state is State.DOWN else worker.load
 
 
-def _worker(worker: Worker) -> pb.WorkerStatus:
+def _worker(worker: RemoteWorker) -> pb.WorkerStatus:
     load = _load(worker)
     counts = ("num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages")
     return pb.WorkerStatus(
@@ -61,7 +61,7 @@ def _store(address: str, stats: Any) -> pb.StoreStatus:
     return pb.StoreStatus(address=address, backend=stats.backend_url, **{name: getattr(stats, name) for name in same})
 
 
-def _device_tier(workers: list[Worker]) -> pb.TierStatus:
+def _device_tier(workers: list[RemoteWorker]) -> pb.TierStatus:
     tier = pb.TierStatus(tier="device")
     for worker in workers:
         load, page_bytes = _load(worker), worker.info.page_bytes if worker.info else 0

@@ -2,7 +2,7 @@
 
 from kvrelay.services.tokenizer.fleet.fleet import Fleet, WarmResult
 from kvrelay.services.tokenizer.fleet.generation import Generation, Trail
-from kvrelay.services.tokenizer.fleet.remote_worker import State, Worker
+from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker, State
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 
-__all__ = ["Fleet", "FleetSettings", "Generation", "State", "Trail", "WarmResult", "Worker"]
+__all__ = ["Fleet", "FleetSettings", "Generation", "RemoteWorker", "State", "Trail", "WarmResult"]

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import grpc
 
-from kvrelay.services.tokenizer.fleet.remote_worker import Worker
+from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.request import Output, Request
 from kvrelay.shared.rpc.wire import outputs_from_wire, request_to_wire
@@ -26,10 +26,10 @@ class Receiver(Protocol):
     def lose(self, reason: str) -> None: ...
 
 
-class Link:
+class DecodeStream:
     """Commands given in one turn of the loop share a message. When the call ends, every receiver hears of it."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: RemoteWorker) -> None:
         self.worker = worker
         self.is_open = True
         self._handles = itertools.count(1)

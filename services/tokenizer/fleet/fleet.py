@@ -11,10 +11,10 @@ from prometheus_client import CollectorRegistry
 from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
 from kvrelay.services.tokenizer.fleet.generation import Generation
 from kvrelay.services.tokenizer.fleet.metrics import FleetMetrics
-from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, State, Worker, WorkerLost
+from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker, State, WorkerLost
 from kvrelay.services.tokenizer.fleet.roster import Identity, Roster
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
-from kvrelay.services.tokenizer.fleet.supervisor import Flight
+from kvrelay.services.tokenizer.fleet.supervisor import Supervisor
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import Pooling, Prompt, Request
 from kvrelay.shared.rpc.channel import Dialer
@@ -37,7 +37,7 @@ class Fleet:
     ) -> None:
         self._settings = settings
         self._roster = Roster(settings, dialer, vocab_size)
-        self._flights: dict[Flight, None] = {}  # oldest first
+        self._flights: dict[Supervisor, None] = {}  # oldest first
         self._num_side_prompts = 0  # being embedded or warmed
         self.queues = {
             "decode": lambda: len(self._queued("decode")),
@@ -72,7 +72,7 @@ class Fleet:
         """What every decode worker can hold, so that any of them can take over a stream."""
         return self._roster.max_sequence_tokens
 
-    def workers(self) -> list[Worker]:
+    def workers(self) -> list[RemoteWorker]:
         return self._roster.workers()
 
     def submit(self, requests: list[Request]) -> list[Generation]:
@@ -82,7 +82,7 @@ class Fleet:
         for prompt, choices in itertools.groupby(requests, key=lambda request: request.prompt):
             keys = identity.page_keys(prompt)
             for request in choices:
-                flight = Flight(request, self._dispatcher, self._flights.pop)
+                flight = Supervisor(request, self._dispatcher, self._flights.pop)
                 self._flights[flight] = None
                 flight.place(keys)
                 generations.append(flight.generation)
@@ -94,7 +94,7 @@ class Fleet:
             request_id=request_id, prompts=map(prompt_to_wire, prompts), mean=pooling is Pooling.MEAN
         )
 
-        async def pool(worker: Worker) -> list[bytes]:
+        async def pool(worker: RemoteWorker) -> list[bytes]:
             return list((await worker.stub.Pool(request, metadata=worker.metadata)).vectors)
 
         return await self._call_any(prompts, pool)
@@ -106,7 +106,7 @@ class Fleet:
             request_id=request_id, prompt=prompt_to_wire(prompt), whole=True, durable=durable
         )
 
-        async def prefill(worker: Worker) -> WarmResult:
+        async def prefill(worker: RemoteWorker) -> WarmResult:
             assert worker.info
             identity, last = Identity.of(worker.info), worker_pb2.PrefillResponse()
             async for progress in worker.stub.Prefill(request, metadata=worker.metadata):
@@ -125,12 +125,12 @@ class Fleet:
             raise RequestError(Code.RESOURCE_EXHAUSTED, f"the server is full: at most {limit} sequences are in flight")
         return roster.identity
 
-    async def _call_any(self, prompts: list[Prompt], call: Callable[[Worker], Awaitable[T]]) -> T:
+    async def _call_any(self, prompts: list[Prompt], call: Callable[[RemoteWorker], Awaitable[T]]) -> T:
         """Runs an idempotent call on the least busy prefill worker, or else decode worker, with failover."""
         self._admit(len(prompts))
         self._num_side_prompts += len(prompts)
         lengths = [len(prompt.token_ids) for prompt in prompts]
-        refusals: dict[Worker, RequestError] = {}
+        refusals: dict[RemoteWorker, RequestError] = {}
         losses, waited_seconds = 0, 0.0
         try:
             while True:
@@ -157,15 +157,15 @@ class Fleet:
         finally:
             self._num_side_prompts -= len(prompts)
 
-    def _least_busy(self, num_tokens: int, avoid: dict[Worker, RequestError]) -> Worker | None:
-        def unfitness(worker: Worker) -> tuple[bool, bool, bool, int, int]:
+    def _least_busy(self, num_tokens: int, avoid: dict[RemoteWorker, RequestError]) -> RemoteWorker | None:
+        def unfitness(worker: RemoteWorker) -> tuple[bool, bool, bool, int, int]:
             is_decode = worker.role == "decode"
             return not worker.fits(num_tokens), worker.is_quiet, is_decode, worker.backlog_tokens, worker.num_requests
 
         workers = [worker for worker in self.workers() if worker.is_usable and worker not in avoid]
         return min(workers, key=unfitness, default=None)
 
-    def _queued(self, queue: str) -> list[Flight]:
+    def _queued(self, queue: str) -> list[Supervisor]:
         return [flight for flight in self._flights if flight.queue == queue]
 
     async def _tick_forever(self) -> None:

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from kvrelay.services.tokenizer.fleet.remote_worker import State
 from kvrelay.services.tokenizer.fleet.roster import Roster
-from kvrelay.services.tokenizer.fleet.router import Route
+from kvrelay.services.tokenizer.fleet.router import RoutingDecision
 from kvrelay.shared.runtime.metrics import Reader, queue_depths
 
 
@@ -20,7 +20,7 @@ class FleetMetrics:
             return lambda: sum(worker.state is state for worker in roster.workers(role))
 
         self.routes = counters(
-            "kvrelay_routes_total", "Prompts sent through prefill, and the others by why not.", "route", Route
+            "kvrelay_routes_total", "Prompts sent through prefill, and the others by why not.", "route", RoutingDecision
         )
         self.handoffs = counters(
             "kvrelay_handoffs_total",

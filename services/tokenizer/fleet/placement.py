@@ -1,7 +1,7 @@
 """A sequence's stay on one decode worker."""
 
-from kvrelay.services.tokenizer.fleet.decode_stream import Link, Receiver
-from kvrelay.services.tokenizer.fleet.prefill_call import Handoff
+from kvrelay.services.tokenizer.fleet.decode_stream import DecodeStream, Receiver
+from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
 from kvrelay.shared.request import Request
 
 
@@ -9,7 +9,7 @@ class Placement:
     """Submits the sequence, and keeps the worker's load and prefix index true of it until `end`."""
 
     def __init__(
-        self, link: Link, request: Request, receiver: Receiver, keys: list[bytes], handoff: Handoff | None
+        self, link: DecodeStream, request: Request, receiver: Receiver, keys: list[bytes], handoff: PrefillCall | None
     ) -> None:
         """`keys` name the full pages of the prompt and of the output so far."""
         self.worker = worker = link.worker
@@ -24,7 +24,7 @@ class Placement:
         if handoff and (handoff.stored_tokens or handoff.ended):
             self.hint(handoff)
 
-    def hint(self, handoff: Handoff) -> None:
+    def hint(self, handoff: PrefillCall) -> None:
         self._link.hint(self._handle, handoff.stored_tokens, handoff.cached_tokens, handoff.ended)
 
     def note_output(self) -> None:

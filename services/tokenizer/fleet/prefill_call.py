@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from kvrelay.services.tokenizer.fleet.remote_worker import Worker, WorkerLost
+from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker, WorkerLost
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.request import Request
 from kvrelay.shared.rpc.wire import prompt_to_wire
@@ -14,18 +14,18 @@ from kvrelay.v1 import worker_pb2
 log = Logger(__name__)
 
 
-class Handoff:
+class PrefillCall:
     """One Prefill call, shared by a request's choices. It always ends, and however it ends, decode goes on."""
 
     def __init__(
         self,
-        worker: Worker,
+        worker: RemoteWorker,
         request: Request,
         keys: list[bytes],
         page_size: int,
         *,
         durable: bool,
-        on_end: Callable[["Handoff", str], None],
+        on_end: Callable[["PrefillCall", str], None],
     ) -> None:
         """`keys` name the prompt's reusable pages. `on_end` is told `complete`, `partial` or `cancelled`."""
         self.worker = worker

@@ -37,8 +37,10 @@ class WorkerLost(RequestError):
         super().__init__(Code.UNAVAILABLE, message)
 
 
-class Worker:
-    def __init__(self, role: str, address: str, host: str, dialer: Dialer, on_join: Callable[["Worker"], None]) -> None:
+class RemoteWorker:
+    def __init__(
+        self, role: str, address: str, host: str, dialer: Dialer, on_join: Callable[["RemoteWorker"], None]
+    ) -> None:
         """`address` was resolved from `host`. `on_join` hears of each new instance, and may set `refusal`."""
         self.role = role
         self.address = address

@@ -5,7 +5,7 @@ import socket
 from collections import Counter
 from typing import NamedTuple
 
-from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, State, Worker
+from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker, State
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.shared.cache.keys import chain_keys, key_space, root_key
 from kvrelay.shared.request import Prompt
@@ -55,7 +55,7 @@ class Roster:
         self._vocab_size = vocab_size
         self._names = list(dict.fromkeys(settings.worker_names()))
         self._addresses: dict[tuple[str, str], list[str]] = {}  # by (role, name), as last resolved
-        self._workers: dict[tuple[str, str], Worker] = {}  # by (role, address)
+        self._workers: dict[tuple[str, str], RemoteWorker] = {}  # by (role, address)
         self._settling_seconds = 0.0
         self._resolvers: list[asyncio.Task[None]] = []
 
@@ -68,10 +68,10 @@ class Roster:
         for worker in self.workers():
             await worker.close()
 
-    def workers(self, role: str | None = None) -> list[Worker]:
+    def workers(self, role: str | None = None) -> list[RemoteWorker]:
         return [worker for worker in self._workers.values() if role in (None, worker.role)]
 
-    def usable(self, role: str) -> list[Worker]:
+    def usable(self, role: str) -> list[RemoteWorker]:
         return [worker for worker in self._workers.values() if worker.role == role and worker.is_usable]
 
     @property
@@ -121,7 +121,7 @@ class Roster:
             self._addresses[role, name] = addresses
             for address in addresses:
                 if (role, address) not in self._workers:
-                    self._workers[role, address] = Worker(role, address, host, self._dialer, self._join)
+                    self._workers[role, address] = RemoteWorker(role, address, host, self._dialer, self._join)
             self._relist()
             await asyncio.sleep(RESOLVE_SECONDS)
 
@@ -133,7 +133,7 @@ class Roster:
         for key, worker in self._workers.items():
             worker.listed = key in listed
 
-    def _join(self, newcomer: Worker) -> None:
+    def _join(self, newcomer: RemoteWorker) -> None:
         """The decode workers set the fleet's identity: at the start by vote, and later only when none is left.
 
         So all workers can be restarted on another model, but a refused one does not take over when the others die.
@@ -162,7 +162,7 @@ class Roster:
             (info.max_sequence_tokens for info in decoders), default=self.max_sequence_tokens
         )
 
-    def _misfit(self, worker: Worker) -> str:
+    def _misfit(self, worker: RemoteWorker) -> str:
         """Why it could not serve this front door, whatever the other workers are."""
         if worker.info and worker.info.role != worker.role:
             return f"role is {worker.info.role}, but it is listed under --{worker.role}"
@@ -170,7 +170,7 @@ class Roster:
             return f"vocab_size is {worker.info.vocab_size}, but the front door's --model has {self._vocab_size}"
         return ""
 
-    def _difference(self, worker: Worker) -> str:
+    def _difference(self, worker: RemoteWorker) -> str:
         if not (worker.info and self.identity):
             return ""
         return "; ".join(

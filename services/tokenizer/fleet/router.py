@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from enum import StrEnum
 
-from kvrelay.services.tokenizer.fleet.remote_worker import Worker
+from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.v1 import worker_pb2
 
@@ -13,7 +13,7 @@ _SLACK_REQUESTS = 4  # on an idle fleet, a whole hit is worth joining this many 
 _RECENT_CHOICES = 64
 
 
-class Route(StrEnum):
+class RoutingDecision(StrEnum):
     """Through prefill, or the reason why not."""
 
     PREFILL = "prefill"
@@ -28,7 +28,7 @@ class Router:
         self._settings = settings
         self._turns = itertools.count()
 
-    def choose_decode(self, workers: Sequence[Worker], keys: Sequence[bytes], page_size: int) -> Worker:
+    def choose_decode(self, workers: Sequence[RemoteWorker], keys: Sequence[bytes], page_size: int) -> RemoteWorker:
         """The worker of least cost, in units of one wholly cached prompt."""
         workers = [worker for worker in workers if not worker.is_quiet] or workers
         if self._settings.routing == "round_robin":
@@ -36,7 +36,7 @@ class Router:
         num_pages = max(len(keys), _SHORT_PROMPT_TOKENS / page_size)
         slack = _SLACK_REQUESTS + sum(worker.num_requests for worker in workers) / len(workers) / 4
 
-        def cost(worker: Worker) -> float:
+        def cost(worker: RemoteWorker) -> float:
             # Without recent_share, a common system prompt would draw every chat of a quiet fleet into one pool.
             return worker.num_requests / slack + worker.recent_share - worker.index.match(keys) / num_pages
 
@@ -46,23 +46,25 @@ class Router:
         return chosen
 
     def choose_prefill(
-        self, workers: Sequence[Worker], decode: Worker, keys: Sequence[bytes], page_size: int
-    ) -> tuple[Route, Worker | None]:
+        self, workers: Sequence[RemoteWorker], decode: RemoteWorker, keys: Sequence[bytes], page_size: int
+    ) -> tuple[RoutingDecision, RemoteWorker | None]:
         """The worker that would be done soonest, among those whose pages `decode` can pull in time."""
         if not (workers := [worker for worker in workers if not worker.is_quiet]):
-            return Route.NO_WORKER, None
+            return RoutingDecision.NO_WORKER, None
         local = [worker for worker in workers if decode.load.store_id and worker.load.store_id == decode.load.store_id]
         remote = [worker for worker in workers if self._crosses(worker.load, decode.load)]
         limit = decode.own_backlog_tokens + self._settings.max_prefill_backlog
 
-        def tokens_to_go(worker: Worker) -> int:
+        def tokens_to_go(worker: RemoteWorker) -> int:
             # Tokens to compute count twice: they also delay whatever comes next.
             return worker.backlog_tokens + 2 * (len(keys) - worker.index.match(keys)) * page_size
 
         for group in (local, remote):
             if timely := [worker for worker in group if worker.backlog_tokens <= limit]:
-                return Route.PREFILL, min(timely, key=lambda worker: (tokens_to_go(worker), len(worker.index)))
-        return (Route.BACKLOG if local or remote else Route.NO_STORE), None
+                return RoutingDecision.PREFILL, min(
+                    timely, key=lambda worker: (tokens_to_go(worker), len(worker.index))
+                )
+        return (RoutingDecision.BACKLOG if local or remote else RoutingDecision.NO_STORE), None
 
     def _crosses(self, writer: worker_pb2.WorkerLoad, reader: worker_pb2.WorkerLoad) -> bool:
         """Whether to hand over from one store to another, through the backend."""

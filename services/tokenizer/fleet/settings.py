@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvrelay.shared.engine.settings import store_setting
+from kvrelay.shared.offload.settings import store_setting
 from kvrelay.shared.rpc.settings import default_address
 from kvrelay.shared.settings import address, address_or_none, seconds, setting, within
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
 from kvrelay.services.tokenizer.fleet.generation import Generation
 from kvrelay.services.tokenizer.fleet.placement import Placement
-from kvrelay.services.tokenizer.fleet.prefill_call import Handoff
-from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, Worker
+from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
+from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
 from kvrelay.services.tokenizer.fleet.roster import Identity
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import Output, Request
@@ -23,18 +23,18 @@ from kvrelay.shared.runtime.logs import Logger
 log = Logger(__name__)
 
 
-class Flight:
-    def __init__(self, request: Request, dispatcher: Dispatcher, on_end: Callable[["Flight"], None]) -> None:
+class Supervisor:
+    def __init__(self, request: Request, dispatcher: Dispatcher, on_end: Callable[["Supervisor"], None]) -> None:
         self.generation = Generation(request, self.end)
         self.queue: str | None = "no_worker"  # None once it has ended
         self._dispatcher = dispatcher
         self._on_end = on_end
         self._identity: Identity | None = None  # of the workers that it has been on
         self._placement: Placement | None = None
-        self._handoff: Handoff | None = None  # kept until the first output, so that a second worker hears of it too
+        self._handoff: PrefillCall | None = None  # kept until the first output, so that a second worker hears of it too
         self._is_starting = False  # its worker has made no output yet
         self._losses = 0
-        self._refusers: set[Worker] = set()
+        self._refusers: set[RemoteWorker] = set()
         self._waited_seconds = 0.0  # since its last output
 
     def place(self, keys: list[bytes] | None = None) -> None:
@@ -105,7 +105,7 @@ class Flight:
             self._leave_handoff()
             self._on_end(self)
 
-    def _candidates(self) -> list[Worker]:
+    def _candidates(self) -> list[RemoteWorker]:
         request = self.generation.request
         workers = [worker for worker in self._dispatcher.roster.usable("decode") if worker not in self._refusers]
         num_tokens = len(request.prompt.token_ids) + request.sampling.max_tokens

@@ -8,7 +8,7 @@ from kvrelay.shared.engine.execution.graphs import graph_bytes
 from kvrelay.shared.engine.execution.threads import ThreadShare
 from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.kernels.batch import Batch, Spans, integers, ranges
-from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.lora.device import DeviceSlots, TritonSlots
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.models.decoder import Decoder
@@ -33,7 +33,7 @@ class Forward:
         self.last_tokens = torch.zeros(max_rows, dtype=torch.int32, device=kv.device)
         self._page_table = torch.zeros(max_rows, -(-max_model_len // page_size), dtype=torch.int32, device=kv.device)
         self._cuda, self._threads = None, ThreadShare()
-        if decoder.ops is not twins:
+        if decoder.ops is not reference:
             assert slots is None or isinstance(slots, TritonSlots)
             max_tokens = max(max_batch_tokens, max_rows)
             self._cuda = CudaSteps(
@@ -67,7 +67,7 @@ class Forward:
             ranges(wanted.offsets, wanted.counts),
         )
         token_ids, positions, rows, outputs = (torch.as_tensor(array, device=device) for array in arrays)
-        queries = twins.Groups(spans), twins.Groups(wanted)
+        queries = reference.Groups(spans), reference.Groups(wanted)
         batch = Batch(token_ids, positions, rows, outputs, *queries, self.last_tokens, self._page_table, self._kv)
         if self._slots and plan.has_adapters:
             batch.adapters, batch.output_adapters = self._slots.bind(plan, ranges(wanted.offsets, wanted.counts))

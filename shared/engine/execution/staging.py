@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.shared.kernels import pinned_copy as courier
+from kvrelay.shared.kernels import pinned_copy
 from kvrelay.shared.kernels.batch import PADDING_ROW
 
 T = TypeVar("T")
@@ -37,13 +37,13 @@ class Staging:
     def send(self, arrays: Sections[np.ndarray], sizes: Sections[int]) -> None:
         """Pads each array to its size, with values that kernels skip, and queues the copy."""
         offsets = _offsets(sizes)
-        host = courier.host_buffer(offsets[-1], self._buffer.device)
+        host = pinned_copy.host_buffer(offsets[-1], self._buffer.device)
         values = host.numpy()
         values[: offsets[1]], values[offsets[1] :] = PADDING_ROW, 0
         for offset, array in zip(offsets, arrays, strict=False):
             if array.size:
                 values[offset : offset + array.size] = array.ravel()
-        courier.send(host, self._buffer)
+        pinned_copy.send(host, self._buffer)
 
     def views(self, sizes: Sections[int]) -> Sections[Tensor]:
         return Sections(*(self._buffer[at : at + size] for at, size in zip(_offsets(sizes), sizes, strict=False)))

@@ -134,9 +134,9 @@ class Sampler:
         self._special_rows: set[int] = set()  # those with penalties, a grammar or logprobs
         self._draw_tokens = sampling.draw_tokens
         if last_tokens.is_cuda:
-            from kvrelay.shared.kernels.triton import sampling as sampling_triton
+            from kvrelay.shared.kernels.triton import sampling as triton_sampling
 
-            self._draw_tokens = sampling_triton.draw_tokens
+            self._draw_tokens = triton_sampling.draw_tokens
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compiles and loads every kernel, for logits of `dtype`."""

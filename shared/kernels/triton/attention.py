@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.shared.kernels.batch import Attention, Batch
 from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles, TileShape
-from kvrelay.shared.kernels.triton.launch import await_inputs, chip, launch
+from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _LOG2_E = 1.4426950408889634  # scores are kept in base 2, the base of the hardware's exponential
@@ -22,17 +22,17 @@ _LOG2_E = 1.4426950408889634  # scores are kept in base 2, the base of the hardw
 def tile_shapes(group: int, dtype: torch.dtype, kv: Tensor) -> tuple[TileShape, TileShape]:
     """For single tokens, and for longer spans. `group` heads share each KV head."""
     _, kv_heads, _, _, page_size, head_dim = kv.shape
-    processors, hopper, _ = chip(kv.device)
+    num_sms, hopper, _ = gpu_traits(kv.device)
     roomy = hopper and dtype.itemsize * head_dim <= 256 and dtype != torch.float32
     least_rows = max(16, triton.next_power_of_2(group))
     keys = 64 if roomy else 32
     rows = max(least_rows, 32 if dtype == torch.float32 else 64)
     tma = roomy and page_size >= keys and head_dim % 16 == 0
     stages = 3 if hopper and dtype != torch.float32 else 2
-    single = TileShape(1, least_rows, keys, -(-4 * processors // kv_heads), 32, 64, 4, stages, False)
+    single = TileShape(1, least_rows, keys, -(-4 * num_sms // kv_heads), 32, 64, 4, stages, False)
     if roomy and kv.dtype.itemsize == 1:  # the same bytes a turn
         single = single._replace(keys=128, min_split_keys=128, stages=2)
-    span = TileShape(rows // group, rows, keys, -(-(1 + roomy) * processors // kv_heads), 16, 256, 4, stages, tma)
+    span = TileShape(rows // group, rows, keys, -(-(1 + roomy) * num_sms // kv_heads), 16, 256, 4, stages, tma)
     return single, span
 
 

@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Attention, Batch
-from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.kernels.triton.launch import await_inputs, launch
 
-_FP8_MAX = tl.constexpr(twins.FP8_MAX)
+_FP8_MAX = tl.constexpr(reference.FP8_MAX)
 
 
 @triton.jit

@@ -21,24 +21,24 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 _compile_only = ContextVar("compile_only", default=False)
 
 
-class Chip(NamedTuple):
-    processors: int
+class GpuTraits(NamedTuple):
+    num_sms: int
     hopper: bool  # or a data-centre successor: the copy engine (TMA) and 227 KiB of shared memory
     chains: bool
 
 
 @functools.cache
-def chip(device: torch.device) -> Chip:
+def gpu_traits(device: torch.device) -> GpuTraits:
     if device.type != "cuda":  # Triton's interpreter takes an H100's paths, but cannot run its assembly
-        return Chip(processors=16, hopper=True, chains=False)
+        return GpuTraits(num_sms=16, hopper=True, chains=False)
     properties = torch.cuda.get_device_properties(device)
-    return Chip(properties.multi_processor_count, hopper=properties.major in (9, 10), chains=properties.major >= 9)
+    return GpuTraits(properties.multi_processor_count, hopper=properties.major in (9, 10), chains=properties.major >= 9)
 
 
 def launch(
     kernel: Any, grid: tuple[int, ...], out: torch.Tensor, *args: Any, chained: bool = True, **meta: Any
 ) -> None:
-    chained = chained and chip(out.device).chains
+    chained = chained and gpu_traits(out.device).chains
     kernel.run(out, *args, grid=grid, warmup=_compile_only.get(), CHAINED=chained, launch_pdl=chained, **meta)
 
 

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.kernels.triton.elementwise import activate, gate
-from kvrelay.shared.kernels.triton.launch import await_inputs, chip, launch, prefetch
+from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch, prefetch
 
 
 class Tiling(NamedTuple):
@@ -59,30 +59,30 @@ def _project(
 
 
 @functools.cache
-def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, processors: int) -> Tiling | None:
+def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, num_sms: int) -> Tiling | None:
     """The fastest of a sweep on an H100. Long runs of a row stream best, as far as shared memory allows."""
     if tokens > 128 or outputs % 128 or inputs % 256:
         return None
     run, stages = {16: (256, 3), 128: (128, 4)}.get(tokens, (128, 5))
     if gated:
-        is_wide = outputs // 64 > processors
+        is_wide = outputs // 64 > num_sms
         if tokens == 128:
             return Tiling(tokens, 128, 64, 1, 8, 4) if is_wide else None
         if tokens == 64:
             return Tiling(tokens, 64, 64, 1, 4, 6)
         return Tiling(tokens, 64 if is_wide else 32, run, 1, 4, stages)
     parts = 1
-    while outputs // 64 * parts * 2 <= processors and inputs % (parts * 512) == 0 and parts < 4:
+    while outputs // 64 * parts * 2 <= num_sms and inputs % (parts * 512) == 0 and parts < 4:
         parts *= 2
     return Tiling(tokens, 64, run, parts, 4, stages)
 
 
 def _choose(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
     """None where cuBLAS is the better choice. Depends on the tokens only through the next power of two."""
-    processors, hopper, _ = chip(x.device)
+    num_sms, hopper, _ = gpu_traits(x.device)
     if not hopper or x.dtype == torch.float32:
         return None
-    return _tiling(max(16, triton.next_power_of_2(len(x))), outputs, x.shape[1], gated, processors)
+    return _tiling(max(16, triton.next_power_of_2(len(x))), outputs, x.shape[1], gated, num_sms)
 
 
 def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, tiling: Tiling) -> Tensor:
@@ -98,7 +98,7 @@ def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tiling = _choose(x, len(weight), gated=False)
     if tiling is None:
-        return twins.linear(x, weight, bias)
+        return reference.linear(x, weight, bias)
     return _run(x.new_empty(tiling.parts, len(x), len(weight), dtype=torch.float32), x, weight, bias, None, tiling)
 
 

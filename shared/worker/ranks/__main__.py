@@ -1,11 +1,11 @@
-"""A follower's process. Rank 0 passes its rank and its links' file descriptors, and holds its standard input."""
+"""A follower's process. Rank 0 passes its rank and its pipes' file descriptors, and holds its standard input."""
 
 import os
 import socket
 import sys
 import threading
 
-from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 
 
 def _exit_with_rank_0() -> None:
@@ -18,7 +18,7 @@ def _main() -> None:
     from kvrelay.shared.worker.ranks.follower import follow  # only now, as torch takes seconds to import
 
     rank, *fds = map(int, sys.argv[1:])
-    follow(rank, Links(*(Link(socket.socket(fileno=fd)) for fd in fds)))
+    follow(rank, RankPipes(*(RankPipe(socket.socket(fileno=fd)) for fd in fds)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A rank other than 0: it holds its share of the weights and the pool, and does what its links tell it."""
+"""A rank other than 0: it holds its share of the weights and the pool, and does what its pipes tell it."""
 
 import contextlib
 import dataclasses
@@ -11,19 +11,19 @@ from pathlib import Path
 
 import torch
 
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import Shard
 from kvrelay.shared.parallel.adapters import follow_slot
 from kvrelay.shared.parallel.copies import CopyFollower
 from kvrelay.shared.parallel.group import join_group
-from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 from kvrelay.shared.parallel.steps import ParallelForward, unpack_plan
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger, configure_logging
 from kvrelay.shared.worker import sizing
 from kvrelay.shared.worker.ranks.rank import build_rank
+from kvrelay.shared.worker.settings import WorkerSettings
 
 log = Logger(__name__)
 
@@ -35,41 +35,41 @@ class _Leader:
     """The other end of leader.Followers."""
 
     shard: Shard
-    link: Link
+    pipe: RankPipe
 
     def smallest(self, value: int) -> int:
-        self.link.send(value=value)
-        return self.link.receive()["value"]
+        self.pipe.send(value=value)
+        return self.pipe.receive()["value"]
 
     def connect(self, device: torch.device) -> None:
-        join_group(self.link.receive()["rendezvous"], self.shard, device)
+        join_group(self.pipe.receive()["rendezvous"], self.shard, device)
 
 
-def follow(number: int, links: Links) -> None:
+def follow(number: int, pipes: RankPipes) -> None:
     with _exit_on_failure():
-        start = links.steps.receive()
+        start = pipes.steps.receive()
         values = start["settings"]
         values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
         settings, role, folder = WorkerSettings(**values), start["role"], Path(start["folder"])
         configure_logging(f"{role}-rank-{number}", settings.log_level, settings.log_format)
-        leader = _Leader(Shard(number, settings.tp_size), links.steps)
+        leader = _Leader(Shard(number, settings.tp_size), pipes.steps)
         try:
             limits = sizing.step_limits(settings, torch.device(settings.device), role)
             rank = build_rank(settings, folder, load_config(folder), limits, Dialer.from_settings(settings), leader)
         except StartupError as error:
-            links.steps.send(error=str(error))
+            pipes.steps.send(error=str(error))
             threading.Event().wait()  # rank 0 tells the user and exits, unless it first sees a rank die
 
         copies = CopyFollower(rank.copier, rank.page_format, leader.shard, rank.store)
-        for work, link in ((copies.follow_saves, links.saves), (copies.follow_loads, links.loads)):
-            threading.Thread(target=_exit_on_failure()(work), args=(link,), name=work.__name__, daemon=True).start()
+        for work, pipe in ((copies.follow_saves, pipes.saves), (copies.follow_loads, pipes.loads)):
+            threading.Thread(target=_exit_on_failure()(work), args=(pipe,), name=work.__name__, daemon=True).start()
         forward = ParallelForward(rank.forward)
         gc.freeze()
         leader.smallest(0)
         while True:
-            message = links.steps.receive()
+            message = pipes.steps.receive()
             if rank.adapters and isinstance(message, dict):
-                follow_slot(message, links.steps, rank.adapters)
+                follow_slot(message, pipes.steps, rank.adapters)
             else:
                 forward.run(unpack_plan(message))
 

@@ -15,18 +15,18 @@ from pathlib import Path
 import psutil
 import torch
 
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.models.decoder import Shard
 from kvrelay.shared.parallel.adapters import ParallelSlots
 from kvrelay.shared.parallel.copies import ParallelCopier
 from kvrelay.shared.parallel.group import join_group
-from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 from kvrelay.shared.parallel.steps import ParallelForward
 from kvrelay.shared.runtime.children import same_imports
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.worker.ranks.rank import Rank
+from kvrelay.shared.worker.settings import WorkerSettings
 
 log = Logger(__name__)
 
@@ -39,42 +39,42 @@ class Followers:
         """Starts them. `settings` are resolved, and `folder` has the weights, so that they decide nothing anew."""
         self.shard = Shard(0, settings.tp_size)
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._links: list[Links] = []
+        self._pipes: list[RankPipes] = []
         values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(WorkerSettings)}
         for rank in range(1, settings.tp_size):
             self._spawn(rank)
-            self._links[-1].steps.send(settings=values, role=role, folder=str(folder))
+            self._pipes[-1].steps.send(settings=values, role=role, folder=str(folder))
 
     def smallest(self, value: int) -> int:
-        for rank, links in enumerate(self._links, 1):
+        for rank, pipes in enumerate(self._pipes, 1):
             try:
-                reply = links.steps.receive()
+                reply = pipes.steps.receive()
             except ConnectionError:
                 threading.Event().wait()  # for `_watch`, which says how the rank ended
             if "error" in reply:
                 raise StartupError(f"rank {rank}: {reply['error']}")
             value = min(value, reply["value"])
-        for links in self._links:
-            links.steps.send(value=value)
+        for pipes in self._pipes:
+            pipes.steps.send(value=value)
         return value
 
     def connect(self, device: torch.device) -> None:
         with tempfile.TemporaryDirectory(prefix="kvrelay-ranks-") as folder:
-            for links in self._links:
-                links.steps.send(rendezvous=f"{folder}/rendezvous")
+            for pipes in self._pipes:
+                pipes.steps.send(rendezvous=f"{folder}/rendezvous")
             join_group(f"{folder}/rendezvous", self.shard, device)
 
     def lead(self, rank: Rank) -> tuple[ParallelForward, ParallelCopier]:
         """What the engine uses in place of rank 0's own forward pass and copier, once all followers are ready."""
         self.smallest(0)
-        forward = ParallelForward(rank.forward, [links.steps for links in self._links])
-        return forward, ParallelCopier(rank.copier, rank.page_format, self._links)
+        forward = ParallelForward(rank.forward, [pipes.steps for pipes in self._pipes])
+        return forward, ParallelCopier(rank.copier, rank.page_format, self._pipes)
 
     def lead_slots(self, own: DeviceSlots) -> ParallelSlots:
-        return ParallelSlots(own, [links.steps for links in self._links])
+        return ParallelSlots(own, [pipes.steps for pipes in self._pipes])
 
     def _spawn(self, rank: int) -> None:
-        ours, theirs = zip(*(socket.socketpair() for _ in Links._fields), strict=True)
+        ours, theirs = zip(*(socket.socketpair() for _ in RankPipes._fields), strict=True)
         fds = [end.fileno() for end in theirs]
         command = [sys.executable, "-m", "kvrelay.shared.worker.ranks", str(rank), *map(str, fds)]
         # Terminals and service managers signal all of a worker's processes, but rank 0 needs the others to drain.
@@ -87,7 +87,7 @@ class Followers:
         for end in theirs:
             end.close()
         self._processes.append(process)
-        self._links.append(Links(*map(Link, ours)))
+        self._pipes.append(RankPipes(*map(RankPipe, ours)))
         log.info("rank started", rank=rank, pid=process.pid)
         threading.Thread(target=self._watch, args=(rank, process), name=f"rank-{rank}", daemon=True).start()
 

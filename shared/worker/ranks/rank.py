@@ -11,7 +11,6 @@ from kvrelay.shared.engine.execution.forward import Forward, activation_bytes
 from kvrelay.shared.engine.execution.graphs import MIXED_TOKENS
 from kvrelay.shared.engine.sampling import sampler
 from kvrelay.shared.engine.scheduling.scheduler import Limits
-from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.lora.device import DeviceSlots, make_slots
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.models.decoder import Decoder, Shard
@@ -22,6 +21,7 @@ from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.settings import format_size
 from kvrelay.shared.store_client.client import StoreClient
 from kvrelay.shared.worker import sizing
+from kvrelay.shared.worker.settings import WorkerSettings
 
 log = Logger(__name__)
 
@@ -60,7 +60,7 @@ class Rank:
 
 
 def build_rank(
-    settings: EngineSettings, folder: Path, config: ModelConfig, limits: Limits, dialer: Dialer, peers: Peers
+    settings: WorkerSettings, folder: Path, config: ModelConfig, limits: Limits, dialer: Dialer, peers: Peers
 ) -> Rank:
     """Call it on the thread that will run the steps: torch's device and compute threads belong to a thread."""
     shard, page_size, dtype = peers.shard, settings.page_size, getattr(torch, settings.dtype)
@@ -109,7 +109,7 @@ def build_rank(
     return Rank(decoder, forward, copier, store, page_format, num_pages, max_sequence_tokens, adapters)
 
 
-def _take_device(settings: EngineSettings, shard: Shard) -> torch.device:
+def _take_device(settings: WorkerSettings, shard: Shard) -> torch.device:
     torch.set_grad_enabled(False)
     device = torch.device(settings.device)
     if device.type == "cuda":

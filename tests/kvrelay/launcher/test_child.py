@@ -7,13 +7,15 @@ import pytest
 from kvrelay.launcher.child import Child
 from kvrelay.launcher.group import doomed_group
 from kvrelay.launcher.plan import Service
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.rpc import ready_pipe as pulse
+from kvrelay.shared.rpc import ready_pipe
 from kvrelay.shared.rpc.settings import ServerSettings
+from kvrelay.shared.worker.settings import WorkerSettings
 from tests.support.programs import wait_until
 
-READY_THEN_HANGS = f"import runpy, time; runpy.run_path({pulse.__file__!r})['PulseSender']().send(); time.sleep(600)"
+READY_THEN_HANGS = (
+    f"import runpy, time; runpy.run_path({ready_pipe.__file__!r})['ReadySender']().send(); time.sleep(600)"
+)
 
 
 @pytest.fixture

@@ -4,16 +4,16 @@ import pytest
 
 from kvrelay.launcher.hardware import Gpu, usable_cores
 from kvrelay.launcher.shares import divide
-from kvrelay.shared.engine.settings import EngineSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.worker.settings import WorkerSettings
 
 LLAMA_8B = load_config(Path(__file__).parents[3] / "benchmarks/shapes/llama-3.1-8b")
 GPUS = [Gpu("3", 80 << 30), Gpu("GPU-1f", 80 << 30)]
 
 
 def shares(roles, gpus=(), cores=8, **settings):
-    return divide(EngineSettings(**settings), LLAMA_8B, roles.split(), list(gpus), cores)
+    return divide(WorkerSettings(**settings), LLAMA_8B, roles.split(), list(gpus), cores)
 
 
 def placements(*args, **settings):

@@ -10,7 +10,7 @@ import pytest
 
 from kvrelay import AsyncClient
 from kvrelay.services.tokenizer import main
-from kvrelay.services.tokenizer.fleet.prefill_call import Handoff
+from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
 from kvrelay.services.tokenizer.job import Job
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.errors import Code, RequestError
@@ -52,7 +52,7 @@ def no_collections():
 
 
 def held():
-    return [type(each).__name__ for each in gc.get_objects() if type(each) in (Job, Prompt, Handoff)]
+    return [type(each).__name__ for each in gc.get_objects() if type(each) in (Job, Prompt, PrefillCall)]
 
 
 async def test_a_request_that_ends_is_refused_or_is_cancelled_leaves_no_prompt_behind(no_collections):

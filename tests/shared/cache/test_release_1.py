@@ -14,9 +14,9 @@ from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.backends.base import ENVELOPE
 from kvrelay.services.tokenizer.auth import tenant_salt
 from kvrelay.shared.engine.scheduling.sequence import Sequence
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.request import Prompt, Request, SamplingParams, TokenSources
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.worker.settings import WorkerSettings
 from kvrelay.shared.worker.startup import load_engine
 from tests.support.models import reference_logprobs
 from tests.support.programs import wait_until

@@ -76,7 +76,7 @@ def test_a_page_comes_back_whole_and_moved_words_change_its_sums(name):
 @pytest.mark.parametrize("name", DTYPES)
 def test_the_triton_checksum_equals_its_twin_and_both_find_what_is_not_finite(name):
     pytest.importorskip("triton")
-    from kvrelay.shared.kernels.triton import checksum as checksum_triton
+    from kvrelay.shared.kernels.triton import checksum as triton_checksum
 
     kv = torch.randn(6, 3, 8400)
     for page, value in enumerate(["nan", "nan", "nan", "nan" if name == "fp8" else "-inf"]):
@@ -87,4 +87,4 @@ def test_the_triton_checksum_equals_its_twin_and_both_find_what_is_not_finite(na
     expected = checksum.page_sums(*arguments, masks)
     assert expected[:, -1].tolist() == [0, 1, 1, 1, 1]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    assert torch.equal(checksum_triton.page_sums(*(each.to(device) for each in arguments), masks).cpu(), expected)
+    assert torch.equal(triton_checksum.page_sums(*(each.to(device) for each in arguments), masks).cpu(), expected)

@@ -9,9 +9,9 @@ if torch.cuda.is_available():
     pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds", allow_module_level=True)
 pytest.importorskip("triton")
 
-from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.kernels.triton import decoder as cuda
-from kvrelay.shared.kernels.triton import pinned_copy as courier_triton
+from kvrelay.shared.kernels.triton import pinned_copy as triton_pinned_copy
 from tests.support import kernels
 from tests.support.models import reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("interpreted")
 
 def test_copy_words():
     source, target = torch.arange(300, dtype=torch.int32), torch.full((400,), -1, dtype=torch.int32)
-    courier_triton.copy_words(target, source)
+    triton_pinned_copy.copy_words(target, source)
     assert target.tolist() == [*range(300), *[-1] * 100]
 
 
@@ -79,7 +79,7 @@ def test_attention_with_split_keys(dtype, window):
 def test_whole_steps_match_transformers(padded):
     folder = tiny_model("gemma3", num_attention_heads=4, num_key_value_heads=1)
     decoder = load(folder)
-    assert decoder.ops is twins
+    assert decoder.ops is reference
     decoder.ops = cuda
     stepper = Stepper(decoder, page_size=4, max_rows=4, max_batch_tokens=16)
     if padded:  # stands in for CUDA graphs: inputs are bound once, to the staging buffer, and the result is reused

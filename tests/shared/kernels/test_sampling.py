@@ -40,8 +40,8 @@ def test_the_twin_skips_no_token_that_could_win():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes masked lanes too
 @pytest.mark.parametrize(("vocab", "dtype"), [(1100, torch.bfloat16), (77, torch.float32)])
 def test_kernels_match_the_twin(vocab, dtype, monkeypatch, interpreted):
-    from kvrelay.shared.kernels.triton import sampling as sampling_triton
+    from kvrelay.shared.kernels.triton import sampling as triton_sampling
 
     for name, size in {"BLOCK": 512, "FILTER_LANES": 512, "SCRATCH_ROWS": 16}.items():
-        monkeypatch.setattr(sampling_triton, name, size)
-    check_against_twin(sampling_triton.draw_tokens, *kernel_case(vocab, dtype, 24))
+        monkeypatch.setattr(triton_sampling, name, size)
+    check_against_twin(triton_sampling.draw_tokens, *kernel_case(vocab, dtype, 24))

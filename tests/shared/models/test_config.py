@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.worker.settings import WorkerSettings
 from kvrelay.shared.worker.sizing import resolve_settings
 
 SHAPE = {

@@ -13,7 +13,7 @@ from kvrelay.shared.models.decoder import Shard
 from kvrelay.shared.offload.copier import PageCopier
 from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.parallel.copies import CopyFollower, ParallelCopier
-from kvrelay.shared.parallel.pipe import Link, Links
+from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 from kvrelay.shared.store_client.arena_map import HAS_MEMFD
 from tests.support.store import chain, keys_of, running_store
 
@@ -24,7 +24,7 @@ ALL = list(range(len(PAGES)))
 ARENAS = [(True, True), (True, True, True), (True, False, True), (False, True, True), (False, False)]
 
 
-class CountingLink(Link):
+class CountingLink(RankPipe):
     num_bytes = 0
 
     def send_bytes(self, data):
@@ -38,15 +38,15 @@ class Worker:
         self.pools = [part.clone(memory_format=torch.contiguous_format) for part in content.chunk(size, dim=1)]
         copiers = [PageCopier(pool, FORMAT, rank * 6 // size) for rank, pool in enumerate(self.pools)]
         clients = [store.client(attach_arena=attach) for attach in arenas]
-        followers, self.links = [], []
+        followers, self.pipes = [], []
         for rank in range(1, size):
-            pairs = [map(exits.enter_context, socket.socketpair()) for _ in Links._fields]
-            ours, theirs = (Links(*map(CountingLink, ends)) for ends in zip(*pairs, strict=True))
+            pairs = [map(exits.enter_context, socket.socketpair()) for _ in RankPipes._fields]
+            ours, theirs = (RankPipes(*map(CountingLink, ends)) for ends in zip(*pairs, strict=True))
             copies = CopyFollower(copiers[rank], FORMAT, Shard(rank, size), clients[rank])
-            for work, link in ((copies.follow_saves, theirs.saves), (copies.follow_loads, theirs.loads)):
-                threading.Thread(target=until_closed, args=(work, link), daemon=True).start()
+            for work, pipe in ((copies.follow_saves, theirs.saves), (copies.follow_loads, theirs.loads)):
+                threading.Thread(target=until_closed, args=(work, pipe), daemon=True).start()
             followers.append(ours)
-            self.links += [*ours, *theirs]
+            self.pipes += [*ours, *theirs]
         copier = ParallelCopier(copiers[0], FORMAT, followers) if followers else copiers[0]
         self.transfer = PageTransfer(clients[0], copier, FORMAT, CollectorRegistry())
 
@@ -54,9 +54,9 @@ class Worker:
         return torch.cat(self.pools, dim=1)
 
 
-def until_closed(work, link):
+def until_closed(work, pipe):
     with contextlib.suppress(OSError):
-        work(link)
+        work(pipe)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def test_ranks_together_write_and_read_what_one_rank_does(worker, arenas):
     assert torch.equal(one.content(), PAGES.flip(0))
 
     num_unmapped = arenas[1:].count(False) if arenas[0] and HAS_MEMFD else len(arenas) - 1
-    assert sum(link.num_bytes for link in many.links) == 2 * num_unmapped * PAGES.nbytes // len(arenas)
+    assert sum(pipe.num_bytes for pipe in many.pipes) == 2 * num_unmapped * PAGES.nbytes // len(arenas)
 
 
 @pytest.mark.parametrize("arenas", [(True, True, True), (False, False, False)])

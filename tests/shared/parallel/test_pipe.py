@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.shared.engine.scheduling.plan import StepPlan
-from kvrelay.shared.parallel.pipe import Link
+from kvrelay.shared.parallel.pipe import RankPipe
 from kvrelay.shared.parallel.steps import pack_plan, unpack_plan
 
 
@@ -26,16 +26,16 @@ def test_plans_and_other_messages_arrive_whole_and_in_order():
     def send():
         with theirs:
             for number, plan in enumerate(plans):
-                Link(theirs).send_bytes(pack_plan(plan))
-                Link(theirs).send(number=number, sums=[-(2**63), None], path="é\n")
+                RankPipe(theirs).send_bytes(pack_plan(plan))
+                RankPipe(theirs).send(number=number, sums=[-(2**63), None], path="é\n")
 
     with ThreadPoolExecutor() as pool, ours:
         pool.submit(send)
         for number, plan in enumerate(plans):
-            assert unpack_plan(Link(ours).receive()) == plan
-            assert Link(ours).receive() == {"number": number, "sums": [-(2**63), None], "path": "é\n"}
+            assert unpack_plan(RankPipe(ours).receive()) == plan
+            assert RankPipe(ours).receive() == {"number": number, "sums": [-(2**63), None], "path": "é\n"}
         with pytest.raises(ConnectionError):
-            Link(ours).receive()
+            RankPipe(ours).receive()
 
 
 def test_a_message_cut_short_is_an_error():
@@ -43,4 +43,4 @@ def test_a_message_cut_short_is_an_error():
     with theirs:
         theirs.sendall(pack_plan(StepPlan(rows=[1]))[:-1])
     with ours, pytest.raises(ConnectionError):
-        Link(ours).receive()
+        RankPipe(ours).receive()

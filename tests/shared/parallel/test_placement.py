@@ -7,11 +7,11 @@ import torch
 
 from kvrelay.launcher.hardware import Gpu
 from kvrelay.launcher.shares import divide
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.runtime.memory import HostMemory
 from kvrelay.shared.worker import sizing
+from kvrelay.shared.worker.settings import WorkerSettings
 from tests.support.models import tiny_model
 
 
@@ -41,9 +41,9 @@ def test_the_launcher_refuses_too_few_gpus(num_gpus, device):
     [(4, 0, "6 KV heads; use one of 1, 2, 3, 6"), (2, 2, "needs 2 GPUs from cuda:2"), (3, 0, "GPUs of one kind")],
 )
 def test_a_worker_refuses_ranks_that_cannot_work(monkeypatch, size, first, message):
-    chips = [SimpleNamespace(name="GPU", major=9, minor=0, multi_processor_count=count) for count in (132, 132, 114)]
-    monkeypatch.setattr(torch.cuda, "device_count", chips.__len__)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", chips.__getitem__)
+    gpus = [SimpleNamespace(name="GPU", major=9, minor=0, multi_processor_count=count) for count in (132, 132, 114)]
+    monkeypatch.setattr(torch.cuda, "device_count", gpus.__len__)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
     config = load_config(tiny_model())
     sizing.resolve_settings(WorkerSettings(tp_size=2, dtype="float16"), config, torch.device("cuda", 0))
     with pytest.raises(StartupError, match=message):

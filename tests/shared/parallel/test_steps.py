@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from kvrelay.shared.engine.scheduling.plan import StepPlan
-from kvrelay.shared.engine.settings import WorkerSettings
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import Shard
 from kvrelay.shared.parallel.steps import ParallelForward
@@ -17,6 +16,7 @@ from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.worker import sizing
 from kvrelay.shared.worker.ranks.leader import Followers
 from kvrelay.shared.worker.ranks.rank import build_rank
+from kvrelay.shared.worker.settings import WorkerSettings
 from tests.support.models import tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
 

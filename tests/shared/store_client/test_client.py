@@ -60,7 +60,7 @@ def test_a_read_cut_half_way_gives_its_whole_pages(store, pages, monkeypatch):
     client, size = store.client(attach_arena=False), 2 * FRAME_BYTES
     put(client, pages[:3], size)
     assert len(tiers(client, pages, size)) == 3
-    batch_get = client._link.stub.BatchGet
+    batch_get = client._connection.stub.BatchGet
 
     def cut(request, **options):
         frames = batch_get(request, **options)
@@ -68,7 +68,7 @@ def test_a_read_cut_half_way_gives_its_whole_pages(store, pages, monkeypatch):
         frames.cancel()
         yield from frames
 
-    monkeypatch.setattr(client._link.stub, "BatchGet", cut)
+    monkeypatch.setattr(client._connection.stub, "BatchGet", cut)
     assert len(tiers(client, pages, size)) == 1
 
 

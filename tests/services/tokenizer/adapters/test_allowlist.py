@@ -1,16 +1,16 @@
 import pytest
 
 from benchmarks.adapters import write_adapter
-from kvrelay.services.tokenizer.adapters.allowlist import Places, to_location
+from kvrelay.services.tokenizer.adapters.allowlist import Allowlist, to_location
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.lora.source import WEIGHTS_FILE
 from tests.support.models import tiny_model
 from tests.support.scripted_door import scripted_door
 
 
-def is_allowed(places, path):
+def is_allowed(allowlist, path):
     try:
-        places.check(to_location(str(path)))
+        allowlist.check(to_location(str(path)))
     except RequestError as error:
         assert error.code is Code.PERMISSION_DENIED
         return False
@@ -23,17 +23,17 @@ def test_folders_are_confined_after_links_and_dots_are_resolved(tmp_path, monkey
     (tmp_path / "allowed/link").symlink_to(tmp_path / "allowed-not")
     (tmp_path / "allowed/linked-file" / WEIGHTS_FILE).symlink_to(tmp_path / "allowed-not" / WEIGHTS_FILE)
     monkeypatch.chdir(tmp_path)
-    places = Places(["allowed"])
-    assert is_allowed(places, "allowed/good")
-    assert is_allowed(places, tmp_path / "allowed/not-yet-there")
+    allowlist = Allowlist(["allowed"])
+    assert is_allowed(allowlist, "allowed/good")
+    assert is_allowed(allowlist, tmp_path / "allowed/not-yet-there")
     for path in ("allowed-not", "allowed/../allowed-not", "allowed/link", "allowed/linked-file", "missing"):
-        assert not is_allowed(places, tmp_path / path)
+        assert not is_allowed(allowlist, tmp_path / path)
 
 
 def test_hub_ids_are_confined_by_pattern():
-    places = Places(["acme/*", "other/one", "other/two@v1"])
-    assert all(is_allowed(places, id) for id in ("acme/sql", "acme/sql@main", "other/one@v2", "other/two@v1"))
-    assert not any(is_allowed(places, id) for id in ("acme2/sql", "other/one-more", "other/two", "acme/../../x"))
+    allowlist = Allowlist(["acme/*", "other/one", "other/two@v1"])
+    assert all(is_allowed(allowlist, id) for id in ("acme/sql", "acme/sql@main", "other/one@v2", "other/two@v1"))
+    assert not any(is_allowed(allowlist, id) for id in ("acme2/sql", "other/one-more", "other/two", "acme/../../x"))
 
 
 @pytest.mark.parametrize(("allowed", "status"), [(False, 403), (True, 503)])

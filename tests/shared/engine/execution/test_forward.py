@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.shared.engine.scheduling.plan import StepPlan
-from kvrelay.shared.kernels.reference import decoder as twins
+from kvrelay.shared.kernels.reference import decoder as reference
 from tests.support.models import FAMILIES, reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
 
@@ -54,13 +54,13 @@ def test_half_precision_is_close(dtype, tolerance):
 
 
 def test_the_products_of_large_models_match_transformers(monkeypatch):
-    monkeypatch.setattr(twins, "_ONEDNN_WEIGHTS", 0)
+    monkeypatch.setattr(reference, "_ONEDNN_WEIGHTS", 0)
     folder = tiny_model("qwen2")
     assert error_against_transformers(folder, Stepper(load(folder))) < 5e-4
 
 
 def test_steps_without_outputs_or_spans(monkeypatch):
-    monkeypatch.setattr(twins, "_ONEDNN_WEIGHTS", 0)
+    monkeypatch.setattr(reference, "_ONEDNN_WEIGHTS", 0)
     stepper = Stepper(load(tiny_model()))
     assert len(stepper.step([(0, [5, 6, 7], 0)])) == 0
     assert stepper.forward.run(StepPlan()).shape == (0, 96)
