@@ -102,15 +102,27 @@ class TokenPrompt(_message.Message):
     adapter_path: str
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., salt: _Optional[bytes] = ..., adapter_id: _Optional[str] = ..., adapter_path: _Optional[str] = ...) -> None: ...
 
+class Owner(_message.Message):
+    __slots__ = ("tenant", "weight", "job")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    weight: float
+    job: int
+    def __init__(self, tenant: _Optional[str] = ..., weight: _Optional[float] = ..., job: _Optional[int] = ...) -> None: ...
+
 class PoolRequest(_message.Message):
-    __slots__ = ("request_id", "prompts", "mean")
+    __slots__ = ("request_id", "prompts", "mean", "owner")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     MEAN_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompts: _containers.RepeatedCompositeFieldContainer[TokenPrompt]
     mean: bool
-    def __init__(self, request_id: _Optional[str] = ..., prompts: _Optional[_Iterable[_Union[TokenPrompt, _Mapping]]] = ..., mean: bool = ...) -> None: ...
+    owner: Owner
+    def __init__(self, request_id: _Optional[str] = ..., prompts: _Optional[_Iterable[_Union[TokenPrompt, _Mapping]]] = ..., mean: bool = ..., owner: _Optional[_Union[Owner, _Mapping]] = ...) -> None: ...
 
 class PoolResponse(_message.Message):
     __slots__ = ("vectors",)
@@ -131,20 +143,22 @@ class RecordProfileResponse(_message.Message):
     def __init__(self, trace: _Optional[bytes] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "priority", "durable", "whole", "traceparent")
+    __slots__ = ("request_id", "prompt", "priority", "durable", "whole", "traceparent", "owner")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     DURABLE_FIELD_NUMBER: _ClassVar[int]
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: TokenPrompt
     priority: int
     durable: bool
     whole: bool
     traceparent: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., priority: _Optional[int] = ..., durable: bool = ..., whole: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
+    owner: Owner
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., priority: _Optional[int] = ..., durable: bool = ..., whole: bool = ..., traceparent: _Optional[str] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
     __slots__ = ("stored_tokens", "cached_tokens")
@@ -165,7 +179,7 @@ class DecodeRequest(_message.Message):
     def __init__(self, submissions: _Optional[_Iterable[_Union[Submission, _Mapping]]] = ..., hints: _Optional[_Iterable[_Union[PrefillHint, _Mapping]]] = ..., aborts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("handle", "request_id", "prompt", "sampling", "priority", "output_token_ids", "hold", "traceparent")
+    __slots__ = ("handle", "request_id", "prompt", "sampling", "priority", "output_token_ids", "hold", "traceparent", "owner")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +188,7 @@ class Submission(_message.Message):
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     HOLD_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     handle: int
     request_id: str
     prompt: TokenPrompt
@@ -182,7 +197,8 @@ class Submission(_message.Message):
     output_token_ids: _containers.RepeatedScalarFieldContainer[int]
     hold: bool
     traceparent: str
-    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., priority: _Optional[int] = ..., output_token_ids: _Optional[_Iterable[int]] = ..., hold: bool = ..., traceparent: _Optional[str] = ...) -> None: ...
+    owner: Owner
+    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., priority: _Optional[int] = ..., output_token_ids: _Optional[_Iterable[int]] = ..., hold: bool = ..., traceparent: _Optional[str] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ...) -> None: ...
 
 class ResolvedSampling(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "choice", "min_tokens", "stop_token_ids", "logprobs", "prompt_logprobs", "grammar")

@@ -9,6 +9,7 @@ from kvrelay.shared.request import (
     Adapter,
     FinishReason,
     Output,
+    Owner,
     Prompt,
     Request,
     SamplingParams,
@@ -38,6 +39,15 @@ def prompt_from_wire(message: worker_pb2.TokenPrompt) -> Prompt:
     return Prompt(message.token_ids[:], message.salt, adapter)
 
 
+def owner_to_wire(owner: Owner) -> worker_pb2.Owner:
+    return worker_pb2.Owner(tenant=owner.tenant, weight=owner.weight, job=owner.job)
+
+
+def owner_from_wire(message: worker_pb2.Owner) -> Owner:
+    """A message that was left unset gives the default owner."""
+    return Owner(message.tenant, message.weight or 1.0, message.job)
+
+
 def request_to_wire(request: Request, handle: int, *, hold: bool) -> worker_pb2.Submission:
     return worker_pb2.Submission(
         handle=handle,
@@ -48,6 +58,7 @@ def request_to_wire(request: Request, handle: int, *, hold: bool) -> worker_pb2.
         output_token_ids=request.output_token_ids,
         hold=hold,
         traceparent=request.traceparent,
+        owner=owner_to_wire(request.owner),
     )
 
 
@@ -60,7 +71,8 @@ def request_from_wire(message: worker_pb2.Submission) -> Request:
     values["prompt_logprobs"] = wire.prompt_logprobs if wire.HasField("prompt_logprobs") else None
     prompt = prompt_from_wire(message.prompt)
     sampling, output = SamplingParams(**values), message.output_token_ids[:]
-    return Request(message.request_id, prompt, sampling, message.priority, output, message.traceparent)
+    owner = owner_from_wire(message.owner)
+    return Request(message.request_id, prompt, sampling, message.priority, output, message.traceparent, owner)
 
 
 def sources_to_wire(sources: TokenSources) -> common_pb2.TokenSources:

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 
 from kvrelay.shared.cache.keys import reusable_pages
 from kvrelay.shared.engine.scheduling.sequence import Handoff
-from kvrelay.shared.request import Prompt, Request, SamplingParams
+from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tracing import Span
 from kvrelay.shared.store_client.connection import CALL_SECONDS
@@ -20,7 +20,15 @@ _LOOKUP_SECONDS = CALL_SECONDS + 0.3
 
 
 async def prefill(
-    worker: Worker, request_id: str, prompt: Prompt, *, priority: int, durable: bool, whole: bool, traceparent: str
+    worker: Worker,
+    request_id: str,
+    prompt: Prompt,
+    *,
+    priority: int,
+    durable: bool,
+    whole: bool,
+    traceparent: str,
+    owner: Owner,
 ) -> AsyncGenerator[Handoff]:
     """Yields whenever more pages are stored. It ends early, without an error, if the store fails."""
     store, page_size = worker.serving().store, worker.settings.page_size
@@ -32,7 +40,8 @@ async def prefill(
     prompt = dataclasses.replace(prompt, token_ids=prompt.token_ids[: num_pages * page_size])
     outbox = Outbox()
     span = Span("prefill", traceparent)
-    seq = worker.sequence(span.adopt(Request(request_id, prompt, SamplingParams(max_tokens=0), priority)), outbox)
+    request = Request(request_id, prompt, SamplingParams(max_tokens=0), priority, owner=owner)
+    seq = worker.sequence(span.adopt(request), outbox)
     found = 0
     with contextlib.suppress(TimeoutError):  # behind a slow backend, a burst of look-ups queues for the threads
         found = (await asyncio.wait_for(asyncio.to_thread(store.exists, seq.keys), _LOOKUP_SECONDS)).count

@@ -7,7 +7,7 @@ from grpc.aio import ServicerContext as Context
 
 from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import as_status
-from kvrelay.shared.rpc.wire import prompt_from_wire
+from kvrelay.shared.rpc.wire import owner_from_wire, prompt_from_wire
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.prefill import prefill
@@ -46,6 +46,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             durable=request.durable,
             whole=request.whole,
             traceparent=request.traceparent,
+            owner=owner_from_wire(request.owner),
         )
         async with as_status(context), contextlib.aclosing(progress):
             async for handoff in progress:
@@ -61,12 +62,11 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
                 PoolingReader,  # imports torch, which is loaded by now
             )
 
-            outbox = Outbox()
+            outbox, owner = Outbox(), owner_from_wire(request.owner)
             seqs, readers = [], []
             for prompt in map(prompt_from_wire, request.prompts):
-                seqs.append(
-                    self._worker.sequence(Request(request.request_id, prompt, SamplingParams(max_tokens=0)), outbox)
-                )
+                pooled = Request(request.request_id, prompt, SamplingParams(max_tokens=0), owner=owner)
+                seqs.append(self._worker.sequence(pooled, outbox))
                 readers.append(PoolingReader(Pooling.MEAN if request.mean else Pooling.LAST, len(prompt.token_ids)))
                 seqs[-1].reader = readers[-1]
             for seq in seqs:

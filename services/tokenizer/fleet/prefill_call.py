@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker, WorkerLost
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.request import Request
-from kvrelay.shared.rpc.wire import prompt_to_wire
+from kvrelay.shared.rpc.wire import owner_to_wire, prompt_to_wire
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.v1 import worker_pb2
 
@@ -49,6 +49,7 @@ class PrefillCall:
             priority=request.priority,
             durable=durable,
             traceparent=request.traceparent,
+            owner=owner_to_wire(request.owner),
         )
         self._call = worker.stub.Prefill(message, metadata=worker.metadata)
         self._task = asyncio.create_task(self._follow(request.request_id))
