@@ -23,6 +23,7 @@ from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, read_pem
 from kvrelay.shared.rpc.ready_pipe import ReadySender
 from kvrelay.shared.rpc.settings import ServerSettings
 from kvrelay.shared.runtime.logs import Logger, configure_logging
+from kvrelay.shared.runtime.tasks import exit_on_background_failure, spawn
 from kvrelay.shared.runtime.tracing import configure_tracing, flush_spans
 
 log = Logger(__name__)
@@ -33,6 +34,7 @@ _HEALTH_POLL_SECONDS = 0.1
 def run_service(name: str, settings: ServerSettings, serve: Coroutine[Any, Any, None]) -> None:
     configure_logging(name, settings.log_level, settings.log_format)
     configure_tracing(name, settings.otlp_traces_endpoint)
+    exit_on_background_failure()
     uvloop.run(serve)
 
 
@@ -103,7 +105,7 @@ class Server:
         log.info("listening", host=settings.host, port=settings.port, http_port=settings.http_port, pid=os.getpid())
         if warning := settings.exposure():
             log.warning(warning, host=settings.host)
-        watcher = asyncio.create_task(self._watch_health())
+        watcher = spawn(self._watch_health(), "health")
         try:
             yield
         finally:

@@ -29,6 +29,10 @@ class Logger:
     def exception(self, event: str, /, **fields: Any) -> None:
         self._logger.exception(event, extra={"fields": fields})
 
+    def failure(self, event: str, error: BaseException, /, **fields: Any) -> None:
+        """Like `exception`, for an error that is not being handled at the moment."""
+        self._logger.error(event, exc_info=error, extra={"fields": fields})
+
 
 class _Formatter(logging.Formatter):
     def __init__(self, service: str, as_json: bool) -> None:
