@@ -1,7 +1,6 @@
 """Fills in the settings whose defaults depend on the device, and sizes the pool."""
 
 import dataclasses
-import re
 
 import psutil
 import torch
@@ -16,18 +15,6 @@ from kvrelay.shared.worker.settings import WorkerSettings
 _CUDA_OVERHEAD_BYTES = 1 << 30  # the context, loaded kernels and library workspaces, which torch does not count
 _NCCL_BYTES = 1 << 30  # its kernels and buffers, which come after the pool is sized
 _CPU_POOL_TOKENS = 1 << 18  # unless the context is longer, a CPU gains nothing from more
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", name)):
-        raise StartupError(f"--device: expected auto, cpu, cuda or cuda:N, got {name!r}")
-    if name == "cpu":
-        return torch.device("cpu")
-    if (index := int(match[1] or 0)) >= (count := torch.cuda.device_count()):
-        raise StartupError(f"--device {name}: torch {torch.__version__} finds {count} CUDA devices")
-    return torch.device("cuda", index)
 
 
 def resolve_settings(settings: WorkerSettings, config: ModelConfig, device: torch.device) -> WorkerSettings:

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from prometheus_client import CollectorRegistry
 
 from kvrelay.shared.cache.allocator import PageAllocator
@@ -23,7 +24,7 @@ from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.client import StoreClient
-from kvrelay.shared.worker import sizing
+from kvrelay.shared.worker import preflight, sizing
 from kvrelay.shared.worker.ranks.leader import Followers
 from kvrelay.shared.worker.ranks.rank import NoPeers, build_rank
 from kvrelay.shared.worker.settings import WorkerSettings
@@ -48,7 +49,7 @@ class LoadedEngine:
 def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: CollectorRegistry) -> LoadedEngine:
     """Call it on the thread that will run the step loop."""
     began = time.monotonic()
-    device = sizing.resolve_device(settings.device)
+    device = torch.device(preflight.choose_device(settings))
     config = load_config(resolve_model(settings.model, settings.revision, weights=False))  # refuse before downloading
     settings = sizing.resolve_settings(settings, config, device)
     limits = sizing.step_limits(settings, device, role)
