@@ -20,17 +20,21 @@ class Code(IntEnum):
 
 
 class RequestError(Exception):
-    """One request cannot be served. `param` names the field at fault, if one is."""
+    """One request cannot be served.
 
-    def __init__(self, code: Code, message: str, param: str | None = None) -> None:
+    `param` names the field at fault, if one is. `retry_after` is the seconds to wait before trying again, if known.
+    """
+
+    def __init__(self, code: Code, message: str, param: str | None = None, retry_after: int | None = None) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.param = param
+        self.retry_after = retry_after
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Lets it cross between processes. Exception would pass the message alone to `__init__`."""
-        return RequestError, (self.code, self.message, self.param)
+        return type(self), (self.code, self.message, self.param, self.retry_after)
 
 
 def invalid(message: str, param: str | None = None) -> RequestError:

@@ -170,4 +170,6 @@ def request_errors(address: str) -> Iterator[None]:
         number, message = error.code().value[0], error.details() or error.code().name
         if number == Code.UNAVAILABLE:
             message = f"the server at {address} is unavailable: {message}"
-        raise RequestError(code_of_status(number), message) from None
+        seconds = next((value for name, value in error.trailing_metadata() or () if name == "retry-after"), "")
+        retry_after = int(seconds) if seconds.isdecimal() else None
+        raise RequestError(code_of_status(number), message, retry_after=retry_after) from None

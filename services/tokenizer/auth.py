@@ -11,12 +11,11 @@ from hashlib import sha256
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from kvrelay.services.tokenizer.tenants import DEFAULT_TENANT
 from kvrelay.shared.cache.keys import digest_fields
 from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
 from kvrelay.shared.rpc.settings import ServerSettings, token
 from kvrelay.shared.settings import setting
-
-DEFAULT_TENANT = ""
 
 _OPEN_PATHS = ("/health", "/metrics")
 _ADMIN_PATHS = ("/admin/", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")  # prefixes
@@ -87,6 +86,10 @@ class Access:
                 Code.UNAUTHENTICATED, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             )
         return name
+
+    @property
+    def tenant_names(self) -> set[str]:
+        return set(self._tenants.values())
 
     def known_tenant(self, name: str) -> str:
         """Checks a name given in an admin call, where a slip would fill a cache that nobody reads."""

@@ -21,6 +21,7 @@ from kvrelay.services.tokenizer.metrics import DoorMetrics
 from kvrelay.services.tokenizer.requests.model import load_model
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.settings import TokenizerSettings
+from kvrelay.services.tokenizer.tenants import Tenants
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
@@ -47,7 +48,10 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     model = load_model(settings)
     dialer = Dialer.from_settings(settings)
     fleet = Fleet(settings, dialer, server.registry, vocab_size=model.vocab_size)
-    pipeline = Pipeline(model, fleet, DoorMetrics(server.registry))
+    tenants = Tenants(settings, server.registry)
+    if keyless := tenants.configured_names - access.tenant_names:
+        log.warning("a weight or a limit names tenants that have no key", tenants=",".join(sorted(keyless)))
+    pipeline = Pipeline(model, fleet, tenants, DoorMetrics(server.registry))
     if settings.vllm_metrics:
         export_gateway_gauges(server.registry, fleet)
     admin = Admin(pipeline, access, Stores(settings.store, dialer))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.services.tokenizer.auth import AuthSettings
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.tenants import TenantSettings
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.settings import setting
 
@@ -33,7 +34,7 @@ class AdapterSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(AdapterSettings, FleetSettings, ModelSettings, AuthSettings):
+class TokenizerSettings(AdapterSettings, FleetSettings, ModelSettings, TenantSettings, AuthSettings):
     served_model_name: str | None = setting(None, "The model's name in requests. By default, --model as given.")
     chat_template: str | None = setting(
         None,

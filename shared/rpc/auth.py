@@ -18,6 +18,10 @@ _STATUS = {status.value[0]: status for status in grpc.StatusCode}
 
 async def abort(context: grpc.aio.ServicerContext, error: RequestError) -> NoReturn:
     error.__traceback__ = error.__context__ = None  # gRPC keeps this frame in a cycle, and those hold the prompt
+    if error.retry_after is not None:
+        # The second is what gRPC's own retry policies read.
+        seconds = error.retry_after
+        context.set_trailing_metadata((("retry-after", str(seconds)), ("grpc-retry-pushback-ms", str(1000 * seconds))))
     # A status travels in a header, and clients drop headers of more than 8 KiB.
     await context.abort(_STATUS[error.code], error.message.encode(errors="replace")[:2000].decode(errors="ignore"))
     raise AssertionError("abort() returned")

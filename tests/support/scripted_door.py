@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import copy
 import dataclasses
 import functools
+import struct
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,7 +33,7 @@ class ScriptedFleet:
     def __init__(self, model):
         self._model = model
         self.script, self.group, self.error, self.hang = [], 1, None, False
-        self.requests, self.running = [], set()
+        self.requests, self.embedded, self.running = [], [], set()
         self.first = lambda request: {}  # fields of a sequence's first output
 
     def say(self, text, **behaviour):
@@ -44,6 +46,12 @@ class ScriptedFleet:
     def submit(self, requests):
         self.requests += requests
         return [self._start(request) for request in requests]
+
+    async def embed(self, request_id, prompts, pooling, owner):
+        self.embedded.append((prompts, owner))
+        if self.error:
+            raise copy.copy(self.error)
+        return [struct.pack("<f", 1.0) * self._model.config.hidden_size] * len(prompts)
 
     def _start(self, request):
         generation = Generation(request, lambda: task.cancel())

@@ -52,7 +52,7 @@ class Admin:
 
     async def warm(self, request_id: str, job: Job, tenant: str) -> pb.WarmPromptResponse:
         prompt = await self._prompt(job, tenant)
-        warmed = await self._warm(request_id, prompt)
+        warmed = await self._warm(request_id, prompt, tenant)
         log.info("warmed", request_id=request_id, tenant=tenant, stored=warmed.stored_tokens)
         return pb.WarmPromptResponse(
             prompt_tokens=len(prompt.token_ids), stored_tokens=warmed.stored_tokens, cached_tokens=warmed.cached_tokens
@@ -64,7 +64,7 @@ class Admin:
         if self._stores.is_absent:
             raise RequestError(Code.FAILED_PRECONDITION, "pinning needs the front door to have a --store")
         prompt = await self._prompt(job, tenant)
-        warmed = await self._warm(request_id, prompt)
+        warmed = await self._warm(request_id, prompt, tenant)
         request = store_pb.PinPagesRequest(keys=warmed.keys, seconds=seconds, page_bytes=self._geometry().page_bytes)
         pages = min(reply.count for reply in await self._stores.command("PinPages", request, _PIN_SECONDS))
         pinned_tokens = pages * self._geometry().page_size if seconds else 0
@@ -92,8 +92,8 @@ class Admin:
         (item,) = await prepare(pipeline.model, [job], self._access.known_tenant(tenant), pipeline.max_len)
         return item.prompt
 
-    async def _warm(self, request_id: str, prompt: Prompt) -> WarmResult:
-        warmed = await self._fleet.warm(request_id, prompt)
+    async def _warm(self, request_id: str, prompt: Prompt, tenant: str) -> WarmResult:
+        warmed = await self._fleet.warm(request_id, prompt, owner=self._pipeline.tenants.get(tenant).new_owner())
         if not warmed.stored_tokens and len(prompt.token_ids) >= self._geometry().page_size:
             reason = "the store is down, absent or too small, or the workers have --no-prefix-cache"
             raise RequestError(Code.UNAVAILABLE, f"no page was stored: {reason}")

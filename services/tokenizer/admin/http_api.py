@@ -62,7 +62,7 @@ def admin_routes(admin: Admin) -> list[Route]:
     async def profile(request: web.Request) -> web.Response:
         body = await read_body(request, ProfileBody)
         reply = await admin.profile(body.worker, body.seconds)
-        headers = {"Content-Disposition": 'attachment; filename="trace.json.gz"', "X-RemoteWorker": reply.worker}
+        headers = {"Content-Disposition": 'attachment; filename="trace.json.gz"', "X-Worker": reply.worker}
         return web.Response(body=reply.trace, content_type="application/gzip", headers=headers)
 
     return [

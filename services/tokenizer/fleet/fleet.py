@@ -16,12 +16,14 @@ from kvrelay.services.tokenizer.fleet.roster import Identity, Roster
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.services.tokenizer.fleet.supervisor import Supervisor
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.request import Pooling, Prompt, Request
+from kvrelay.shared.request import Owner, Pooling, Prompt, Request
 from kvrelay.shared.rpc.channel import Dialer
-from kvrelay.shared.rpc.wire import prompt_to_wire
+from kvrelay.shared.rpc.wire import owner_to_wire, prompt_to_wire
 from kvrelay.v1 import worker_pb2
 
 T = TypeVar("T")
+
+_NO_OWNER = Owner()
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,15 @@ class Fleet:
                 generations.append(flight.generation)
         return generations
 
-    async def embed(self, request_id: str, prompts: list[Prompt], pooling: Pooling) -> list[bytes]:
+    async def embed(
+        self, request_id: str, prompts: list[Prompt], pooling: Pooling, owner: Owner = _NO_OWNER
+    ) -> list[bytes]:
         """Each prompt's pooled state, as float32 and not normalized."""
         request = worker_pb2.PoolRequest(
-            request_id=request_id, prompts=map(prompt_to_wire, prompts), mean=pooling is Pooling.MEAN
+            request_id=request_id,
+            prompts=map(prompt_to_wire, prompts),
+            mean=pooling is Pooling.MEAN,
+            owner=owner_to_wire(owner),
         )
 
         async def pool(worker: RemoteWorker) -> list[bytes]:
@@ -99,11 +106,15 @@ class Fleet:
 
         return await self._call_any(prompts, pool)
 
-    async def warm(self, request_id: str, prompt: Prompt) -> WarmResult:
+    async def warm(self, request_id: str, prompt: Prompt, owner: Owner = _NO_OWNER) -> WarmResult:
         """Puts all the prompt's full pages in the store; with several stores, in their backend."""
         durable = len({worker.load.store_id for worker in self.workers() if worker.is_usable} - {""}) > 1
         request = worker_pb2.PrefillRequest(
-            request_id=request_id, prompt=prompt_to_wire(prompt), whole=True, durable=durable
+            request_id=request_id,
+            prompt=prompt_to_wire(prompt),
+            whole=True,
+            durable=durable,
+            owner=owner_to_wire(owner),
         )
 
         async def prefill(worker: RemoteWorker) -> WarmResult:

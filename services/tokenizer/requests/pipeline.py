@@ -22,6 +22,7 @@ from kvrelay.services.tokenizer.requests.pacer import Pacer
 from kvrelay.services.tokenizer.requests.prompts import in_batch, prepare
 from kvrelay.services.tokenizer.requests.sampling import resolve_sampling
 from kvrelay.services.tokenizer.requests.usage import TIERS, Usage
+from kvrelay.services.tokenizer.tenants import Tenants
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.request import Request, Timing
 from kvrelay.shared.runtime.logs import Logger
@@ -40,9 +41,10 @@ def checked_request_id(given: str | None) -> str:
 
 
 class Pipeline:
-    def __init__(self, model: ServedModel, fleet: Fleet, metrics: DoorMetrics) -> None:
+    def __init__(self, model: ServedModel, fleet: Fleet, tenants: Tenants, metrics: DoorMetrics) -> None:
         self.model = model
         self.fleet = fleet
+        self.tenants = tenants
         self.metrics = metrics
         self.pacer = Pacer()
         self._runs: dict[Caller, Run] = {}
@@ -107,6 +109,9 @@ class Run:
         self.interruption = asyncio.timeout(None)  # made to expire to abort, wherever the handler is waiting
         self.abort_error: RequestError | None = None
         self._pipeline = pipeline
+        self._tenant = pipeline.tenants.get(caller.tenant)
+        self._owner = self._tenant.new_owner()
+        self._num_reserved = 0  # sequences that count against the tenant's limit
         self._began = monotonic()
         self._span = Span("request", caller.traceparent)
         self._embedded_tokens = 0
@@ -116,7 +121,9 @@ class Run:
     async def start(self, jobs: list[Job]) -> None:
         """Sends all the jobs to workers, or raises. A worker may still refuse one, in place of its first delta."""
         model, max_len = self._pipeline.model, self._pipeline.max_len
+        self._reserve(sum(min(max(job.options.n, 0), limits.MAX_CHOICES) for job in jobs))
         items = await prepare(model, jobs, self.caller.tenant, max_len)
+        self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
         requests, places = [], []
         for place, item in enumerate(items):
             options, length = item.job.options, len(item.prompt.token_ids)
@@ -126,13 +133,14 @@ class Run:
                 raise in_batch(error, place, len(items)) from None
             for index in range(options.n):
                 params = dataclasses.replace(sampling, choice=index) if index else sampling
-                request = Request(self.caller.request_id, item.prompt, params, item.job.priority)
+                request = Request(self.caller.request_id, item.prompt, params, item.job.priority, owner=self._owner)
                 requests.append(self._span.adopt(request))
                 places.append(place)
         self.by_job = [[] for _ in items]
         for place, generation in zip(places, self._pipeline.fleet.submit(requests), strict=True):
             self.choices.append(Choice(model, items[place], place, generation, self._pipeline.metrics, self._began))
             self.by_job[place].append(self.choices[-1])
+        self._tenant.spend_tokens(sum(len(item.prompt.token_ids) for item in items))
         self.num_open = len(self.choices)
         if self.num_open > 1:
             self._ready = asyncio.Queue(1)  # so that a slow client's tokens pile up in the fleet, which merges them
@@ -152,10 +160,12 @@ class Run:
         else:
             choice, delta = ready
         self.usage.completion_tokens += len(delta.token_ids)
+        self._tenant.spend_tokens(len(delta.token_ids))
         if delta.is_first:
             self.usage.count_prompt(choice.place, len(choice.item.prompt.token_ids), choice.sources)
         if delta.finish:
             self.num_open -= 1
+            self._release(1)
         return choice, delta
 
     async def answers(self) -> AsyncIterator[list[tuple[Choice, Delta]]]:
@@ -177,11 +187,21 @@ class Run:
         if needs := model.embedding.unsupported:
             raise invalid(f"this model's embeddings need {needs}; only last-token and mean pooling are built", "model")
         limits.check_range(dimensions, 1, model.config.hidden_size, "dimensions")
+        self._reserve(len(jobs))
         jobs = [model.embedding.frame(job) for job in jobs]
         prompts = [item.prompt for item in await prepare(model, jobs, self.caller.tenant, self._pipeline.max_len)]
-        states = await self._pipeline.fleet.embed(self.caller.request_id, prompts, model.embedding.pooling)
+        num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
+        self._tenant.spend_tokens(num_tokens)
+        try:
+            states = await self._pipeline.fleet.embed(
+                self.caller.request_id, prompts, model.embedding.pooling, owner=self._owner
+            )
+        except RequestError:
+            self._tenant.spend_tokens(-num_tokens)
+            raise
         vectors = model.embedding.finish(states, dimensions)
-        self._embedded_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        self._embedded_tokens = num_tokens
         return vectors, self._embedded_tokens
 
     def timing(self) -> Timing:
@@ -202,6 +222,13 @@ class Run:
             choice.generation.cancel()
             metrics.sources.update(dataclasses.asdict(choice.sources))
             metrics.finished[choice.finish or (ABORTED if code is Code.CANCELLED else FAILED)].inc()
+        self._release(self._num_reserved)
+        self._tenant.record_request(
+            prompt=usage.prompt_tokens,
+            cached=usage.sources.cached,
+            completion=usage.completion_tokens,
+            embedded=self._embedded_tokens,
+        )
         status = code.name.lower() if code else "ok"
         metrics.requests.labels(status).inc()
         metrics.embedded_tokens.inc(self._embedded_tokens)
@@ -215,6 +242,16 @@ class Run:
         seconds = round(monotonic() - self._began, 4)
         log.info("request", **{name: value for name, value in fields.items() if value != ""}, seconds=seconds)
         self._span.end(fields, failed=code not in (None, Code.CANCELLED))
+
+    def _reserve(self, num_sequences: int) -> None:
+        """Checks the tenant's limits before any work is done for the request."""
+        self._tenant.check_token_rate()
+        self._tenant.reserve_sequences(num_sequences)
+        self._num_reserved = num_sequences
+
+    def _release(self, num_sequences: int) -> None:
+        self._tenant.release_sequences(num_sequences)
+        self._num_reserved -= num_sequences
 
     def _summary(self) -> dict[str, Any]:
         """Tokens by tier are summed over the choices, as workers count them."""

@@ -133,5 +133,5 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     elif status in (429, 503):
-        response.headers["Retry-After"] = "1"
+        response.headers["Retry-After"] = str(failure.retry_after or 1)
     return response
