@@ -46,11 +46,12 @@ _HOPPER_TILINGS = {
     64: Tiling(64, gate_up=MatmulTiling(64, 64, warps=4, stages=4), down=MatmulTiling(128, 64, warps=4, stages=3)),
     128: Tiling(128, gate_up=MatmulTiling(128, 64, warps=8, stages=4), down=MatmulTiling(128, 64, warps=4, stages=3)),
 }
-# These fit in 64 KiB of shared memory, and in the registers of a card that multiplies without its matrix units.
+# These are for 16-bit weights on all other cards, and fit in 64 KiB of shared memory.
 _PORTABLE_TILINGS = {
-    16: Tiling(16, gate_up=MatmulTiling(32, 64, warps=4, stages=4), down=MatmulTiling(64, 64, warps=4, stages=4)),
+    16: Tiling(16, gate_up=MatmulTiling(32, 64, warps=4, stages=4), down=MatmulTiling(32, 64, warps=4, stages=4)),
     64: Tiling(64, gate_up=MatmulTiling(64, 32, warps=8, stages=4), down=MatmulTiling(128, 32, warps=8, stages=4)),
 }
+# Exact float32 matmuls cannot use the matrix units, and need small blocks to stay in registers on any card.
 _FLOAT32_TILINGS = {
     16: Tiling(16, gate_up=MatmulTiling(32, 32, warps=4, stages=3), down=MatmulTiling(64, 32, warps=4, stages=3)),
     32: Tiling(32, gate_up=MatmulTiling(32, 32, warps=4, stages=3), down=MatmulTiling(64, 32, warps=4, stages=3)),
