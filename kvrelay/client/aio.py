@@ -5,35 +5,18 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self, Unpack
 
+import grpc
+
 from kvrelay.client import wire
+from kvrelay.client.base import BaseClient
 from kvrelay.client.records import AdapterInfo, Completion, ModelInfo, Options, Prompt
-from kvrelay.client.settings import ClientSettings
+from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1 import adapters_pb2
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.adapters_pb2_grpc import AdapterServiceStub
-from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
 
-class AsyncClient:
+class AsyncClient(BaseClient[grpc.aio.Channel]):
     """`Client` for asyncio, with the same arguments and methods. Create it in the event loop that will use it."""
-
-    def __init__(
-        self,
-        address: str = ClientSettings.address,
-        *,
-        api_key: str | None = None,
-        timeout: float | None = None,
-        tls: bool = False,
-        tls_ca: str | None = None,
-        tls_cert: str | None = None,
-        tls_key: str | None = None,
-    ) -> None:
-        dialer = ClientSettings(api_key=api_key, tls=tls, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key).dialer()
-        self._address = address
-        self._channel = dialer.aio_channel(address)
-        self._stub = InferenceServiceStub(self._channel)
-        self._adapters = AdapterServiceStub(self._channel)
-        self._call_options = {"metadata": dialer.metadata, "timeout": timeout}
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         return (await self.sample(prompt, 1, **options))[0]
@@ -96,6 +79,9 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _open_channel(self, dialer: Dialer) -> grpc.aio.Channel:
+        return dialer.aio_channel(self._address)
 
     async def _call(self, method: Any, request: Any) -> Any:
         with wire.request_errors(self._address):

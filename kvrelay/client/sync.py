@@ -4,39 +4,18 @@ import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
+import grpc
+
 from kvrelay.client import wire
+from kvrelay.client.base import BaseClient
 from kvrelay.client.records import AdapterInfo, Completion, ModelInfo, Options, Prompt
-from kvrelay.client.settings import ClientSettings
+from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1 import adapters_pb2
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.adapters_pb2_grpc import AdapterServiceStub
-from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
 
-class Client:
-    """Talks to a front door's gRPC port. Threads may share one. A call that fails raises RequestError.
-
-    `tls` trusts the system's authorities; `tls_ca`, `tls_cert` and `tls_key` are PEM files, and imply it. `timeout` is
-    each call's deadline in seconds, from its start to its last message.
-    """
-
-    def __init__(
-        self,
-        address: str = ClientSettings.address,
-        *,
-        api_key: str | None = None,
-        timeout: float | None = None,
-        tls: bool = False,
-        tls_ca: str | None = None,
-        tls_cert: str | None = None,
-        tls_key: str | None = None,
-    ) -> None:
-        dialer = ClientSettings(api_key=api_key, tls=tls, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key).dialer()
-        self._address = address
-        self._channel = dialer.channel(address)
-        self._stub = InferenceServiceStub(self._channel)
-        self._adapters = AdapterServiceStub(self._channel)
-        self._call_options = {"metadata": dialer.metadata, "timeout": timeout}
+class Client(BaseClient[grpc.Channel]):
+    """Talks to a front door's gRPC port. Threads may share one. A call that fails raises RequestError."""
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """The whole answer to text, token ids or a conversation."""
@@ -101,6 +80,9 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _open_channel(self, dialer: Dialer) -> grpc.Channel:
+        return dialer.channel(self._address)
 
     def _call(self, method: Any, request: Any) -> Any:
         with wire.request_errors(self._address):
