@@ -9,7 +9,6 @@ import time
 from kvrelay.launcher.child import Child
 from kvrelay.launcher.greeting import greeting, run_demo
 from kvrelay.launcher.group import doomed_group
-from kvrelay.launcher.hardware import usable_cores, visible_gpus
 from kvrelay.launcher.log_relay import relayed_stderr
 from kvrelay.launcher.plan import plan_services, worker_roles
 from kvrelay.launcher.ports import Ports
@@ -18,7 +17,9 @@ from kvrelay.launcher.shares import divide
 from kvrelay.shared.models.config import ModelConfig, load_config
 from kvrelay.shared.models.source import resolve_model, weight_files
 from kvrelay.shared.rpc.server import bind
+from kvrelay.shared.runtime.cores import usable_cores
 from kvrelay.shared.runtime.logs import Logger, configure_logging
+from kvrelay.shared.worker.preflight import usable_gpus
 
 log = Logger(__name__)
 
@@ -32,8 +33,8 @@ def main(settings: UpSettings) -> None:
     configure_logging("up", settings.log_level, settings.log_format)
     bind(settings.host, settings.port, "--port").close()
     bind(settings.host, settings.http_port, "--http-port").close()
+    gpus = usable_gpus(settings.device) if worker_roles(settings) else []
     settings, config = _fetch_model(settings)
-    gpus = [] if settings.device == "cpu" else visible_gpus()
     shares = divide(settings, config, worker_roles(settings), gpus, usable_cores())
     signals = _count_signals()
     terminal = threading.Lock()

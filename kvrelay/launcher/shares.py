@@ -1,12 +1,12 @@
 """Divides a machine's GPUs, memory and cores among its workers."""
 
-import re
+import os
 from dataclasses import dataclass, field
 
-from kvrelay.launcher.hardware import Gpu
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.runtime.memory import host_memory
+from kvrelay.shared.worker.machine import Gpu
 from kvrelay.shared.worker.settings import WorkerSettings
 
 _GPU_FRACTION = 0.9  # for all the workers of a device together
@@ -25,14 +25,12 @@ class Share:
 
 
 def divide(settings: WorkerSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu], cores: int) -> list[Share]:
-    """One share for each of `roles`."""
-    if match := re.fullmatch(r"cuda:(\d+)", settings.device):
-        if int(match[1]) >= len(gpus):
-            raise StartupError(f"--device is {settings.device}, but {len(gpus)} CUDA devices are visible")
-        return _divide_gpus(settings, config, roles, gpus[int(match[1]) :][: settings.tp_size])
-    if gpus and settings.device in ("auto", "cuda"):
-        return _divide_gpus(settings, config, roles, gpus)
-    return [_cpu_share(settings, config, roles, role, cores) for role in roles]
+    """One share for each of `roles`. `gpus` are those that --device offers; without any, workers use the CPU."""
+    if not gpus:
+        return [_cpu_share(settings, config, roles, role, cores) for role in roles]
+    if first := settings.device.partition(":")[2]:  # With `cuda:N`, all workers share the team that starts there.
+        gpus = [gpu for gpu in gpus if gpu.index >= int(first)][: settings.tp_size]
+    return _divide_gpus(settings, config, roles, gpus)
 
 
 def _divide_gpus(settings: WorkerSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu]) -> list[Share]:
@@ -52,9 +50,15 @@ def _divide_gpus(settings: WorkerSettings, config: ModelConfig, roles: list[str]
             fraction = fixed + pools * _POOL_WEIGHTS[role] / sum(map(_POOL_WEIGHTS.__getitem__, sharers))
         else:  # it may still fit, and if not, the worker can say by how much
             fraction = _GPU_FRACTION / len(sharers)
-        names = ",".join(gpu.name for gpu in team)
+        names = ",".join(_visible_name(gpu) for gpu in team)
         shares.append(Share({"device": "cuda", "memory_fraction": round(fraction, 4)}, {"CUDA_VISIBLE_DEVICES": names}))
     return shares
+
+
+def _visible_name(gpu: Gpu) -> str:
+    """The GPU as CUDA_VISIBLE_DEVICES spells it. If the user has set that, `index` counts within the user's list."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[gpu.index].strip() if visible else str(gpu.index)
 
 
 def _cpu_share(settings: WorkerSettings, config: ModelConfig, roles: list[str], role: str, cores: int) -> Share:
@@ -67,7 +71,7 @@ def _cpu_share(settings: WorkerSettings, config: ModelConfig, roles: list[str], 
     threads = settings.threads or max(1, cores // roles.count(role))
     # Long enough to bridge the gap between two operations of a step, and no longer.
     spinning = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"} if threads * len(roles) > cores else {}
-    return Share({"threads": threads, "memory_fraction": fraction}, spinning)
+    return Share({"device": "cpu", "threads": threads, "memory_fraction": fraction}, spinning)
 
 
 def _capped(fraction: float, num_sharers: int) -> float:

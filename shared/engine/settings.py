@@ -45,7 +45,7 @@ class SchedulerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(SchedulerSettings, ModelSettings):
-    device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`. `auto` takes CUDA if there is any.")
+    device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if one is usable.")
     dtype: str = setting(
         "auto",
         "Of weights and activations. `auto` is float32 on the CPU, and half precision on CUDA.",
@@ -67,7 +67,7 @@ class EngineSettings(SchedulerSettings, ModelSettings):
     )
     threads: int | None = setting(
         None,
-        "Compute threads on the CPU, for all ranks together. By default one a core. "
+        "Compute threads on the CPU, for all ranks together. By default one a core, within a CPU quota. "
         "A worker uses half of them while other programs keep the cores busy.",
         parse=within(1),
     )

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from kvrelay.shared.runtime.cgroups import MEMBERSHIP, MOUNT, cgroup_folders, read_value
+
 
 @dataclass(frozen=True)
 class HostMemory:
@@ -13,7 +15,7 @@ class HostMemory:
     available_bytes: int
 
 
-def host_memory(proc: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> HostMemory:
+def host_memory(proc: Path = MEMBERSHIP, mount: Path = MOUNT) -> HostMemory:
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for limit, used in _cgroup_limits(proc, mount):
@@ -23,29 +25,12 @@ def host_memory(proc: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys
 
 def _cgroup_limits(proc: Path, mount: Path) -> Iterator[tuple[int, int]]:
     """(limit, use) of this process's cgroup and each ancestor. File cache is not use: the kernel gives it back."""
-    for line in _read(proc).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            root, limit_file, use_file, prefix = mount, "memory.max", "memory.current", ""
-        elif "memory" in controllers.split(","):
-            root, limit_file, use_file, prefix = (
-                mount / "memory",
-                "memory.limit_in_bytes",
-                "memory.usage_in_bytes",
-                "total_",
-            )
+    for version, folder in cgroup_folders("memory", proc, mount):
+        if version == 2:
+            limit_file, use_file, prefix = "memory.max", "memory.current", ""
         else:
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in (root / part for part in (relative, *relative.parents)):
-            if (limit := _read(folder / limit_file)).isdecimal():
-                stats = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
-                cache = sum(int(stats.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
-                yield int(limit), int(_read(folder / use_file) or 0) - cache
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+            limit_file, use_file, prefix = "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+        if (limit := read_value(folder / limit_file)).isdecimal():
+            stats = dict(row.split() for row in read_value(folder / "memory.stat").splitlines())
+            cache = sum(int(stats.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
+            yield int(limit), int(read_value(folder / use_file) or 0) - cache

@@ -8,6 +8,7 @@ import torch
 from kvrelay.shared.engine.scheduling.scheduler import Limits
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import ModelConfig
+from kvrelay.shared.runtime.cores import usable_cores
 from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.settings import format_size
 from kvrelay.shared.worker.settings import WorkerSettings
@@ -36,6 +37,7 @@ def resolve_settings(settings: WorkerSettings, config: ModelConfig, device: torc
         dtype=dtype,
         kv_cache_dtype=dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype,
         max_model_len=settings.max_model_len or config.max_position,
+        threads=settings.threads or (1 if cuda else min(torch.get_num_threads(), usable_cores())),
         prefetch_slack=(0.15 if cuda else 0.5) if settings.prefetch_slack is None else settings.prefetch_slack,
     )
 

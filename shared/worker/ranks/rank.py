@@ -114,7 +114,5 @@ def _take_device(settings: WorkerSettings, shard: Shard) -> torch.device:
     device = torch.device(settings.device)
     if device.type == "cuda":
         torch.cuda.set_device(device := torch.device("cuda", device.index + shard.rank))
-    if settings.threads or device.type == "cuda" or shard.size > 1:
-        threads = settings.threads or (1 if device.type == "cuda" else torch.get_num_threads())
-        torch.set_num_threads(max(1, threads // shard.size))
+    torch.set_num_threads(max(1, (settings.threads or 1) // shard.size))
     return device

@@ -2,14 +2,18 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.launcher.hardware import Gpu, usable_cores
 from kvrelay.launcher.shares import divide
-from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.worker.machine import Gpu
 from kvrelay.shared.worker.settings import WorkerSettings
 
 LLAMA_8B = load_config(Path(__file__).parents[3] / "benchmarks/shapes/llama-3.1-8b")
-GPUS = [Gpu("3", 80 << 30), Gpu("GPU-1f", 80 << 30)]
+GPUS = [Gpu(index, "H100", (9, 0), 80 << 30) for index in range(2)]
+
+
+@pytest.fixture(autouse=True)
+def visible_devices(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-1f")
 
 
 def shares(roles, gpus=(), cores=8, **settings):
@@ -36,19 +40,11 @@ def test_a_given_fraction_is_each_workers_as_far_as_it_fits(given, each):
     assert placements("decode prefill", GPUS, device="cuda:1", memory_fraction=given) == [("GPU-1f", each)] * 2
 
 
-def test_a_missing_gpu_is_named():
-    with pytest.raises(StartupError, match="cuda:2, but 2 CUDA devices"):
-        shares("decode", GPUS, device="cuda:2")
+def test_workers_do_not_look_for_a_gpu_again_once_the_launcher_has_chosen_the_cpu():
+    assert [share.settings["device"] for share in shares("decode prefill", device="auto")] == ["cpu", "cpu"]
 
 
 def test_each_role_gets_all_the_cores_and_only_workers_that_share_them_spin_less():
-    assert [share.settings["threads"] for share in shares("decode decode prefill", GPUS, device="cpu")] == [4, 4, 8]
+    assert [share.settings["threads"] for share in shares("decode decode prefill")] == [4, 4, 8]
     assert all("GOMP_SPINCOUNT" in share.environment for share in shares("decode prefill"))
     assert not any(share.environment for share in shares("decode") + shares("decode prefill", threads=4))
-
-
-def test_a_containers_quota_limits_the_cores(tmp_path):
-    (quota := tmp_path / "cpu.max").write_text("50000 100000\n")
-    assert usable_cores(quota) == 1
-    quota.write_text("max 100000\n")
-    assert usable_cores(quota) == usable_cores(tmp_path / "absent")

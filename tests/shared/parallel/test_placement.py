@@ -5,18 +5,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvrelay.launcher.hardware import Gpu
 from kvrelay.launcher.shares import divide
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.runtime.memory import HostMemory
 from kvrelay.shared.worker import sizing
+from kvrelay.shared.worker.machine import Gpu
 from kvrelay.shared.worker.settings import WorkerSettings
 from tests.support.models import tiny_model
 
 
 def shares(num_gpus, roles=("decode", "prefill"), **settings):
-    gpus = [Gpu(str(number), 80 << 30) for number in range(num_gpus)]
+    gpus = [Gpu(number, "H100", (9, 0), 80 << 30) for number in range(num_gpus)]
     return divide(WorkerSettings(**settings), load_config(tiny_model()), list(roles), gpus, 8)
 
 
