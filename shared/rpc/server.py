@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import os
+import platform
 import signal
 import socket
 import ssl
@@ -156,7 +158,21 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
         )
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
-        raise StartupError(f"cannot listen on {host}:{port}: {reason.lower()}; check --host and {flag}") from None
+        advice = _bind_advice(error.errno, port, flag)
+        raise StartupError(f"cannot listen on {host}:{port}: {reason.lower()}; {advice}") from None
+
+
+def _bind_advice(error_number: int | None, port: int, flag: str) -> str:
+    if error_number not in (errno.EADDRINUSE, errno.EACCES):
+        return "--host must be an address of this machine, or 0.0.0.0 for all of them"
+    if error_number == errno.EACCES and port < 1024:
+        return f"ports below 1024 need root, so choose another with {flag}"
+    advice = f"choose another port with {flag}"
+    if error_number == errno.EADDRINUSE:
+        advice = f"stop the program that has it (`lsof -i :{port}`), or {advice}"
+    if "microsoft" in platform.release().lower():  # This is WSL, which can share its ports with Windows.
+        advice += ". Windows also reserves ports: see `netsh interface ipv4 show excludedportrange protocol=tcp`"
+    return advice
 
 
 def _refuse_passphrase() -> NoReturn:

@@ -102,10 +102,8 @@ def test_a_taken_front_door_port_is_reported(up, flag):
     with socket.create_server(("127.0.0.1", port := free_port())):
         launcher = up(flag, port)
         assert launcher.popen.wait(120) == 2
-    assert (
-        launcher.output
-        == f"kvrelay up: cannot listen on 127.0.0.1:{port}: address already in use; check --host and {flag}\n"
-    )
+    (line,) = launcher.output.splitlines()
+    assert line.startswith(f"kvrelay up: cannot listen on 127.0.0.1:{port}: address already in use") and flag in line
 
 
 def test_a_missing_model_and_missing_or_pickled_weights_are_reported_before_anything_starts(up, tmp_path):
