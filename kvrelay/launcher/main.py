@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 
 from kvrelay.launcher.child import Child
 from kvrelay.launcher.greeting import greeting, run_demo
@@ -15,6 +17,7 @@ from kvrelay.launcher.ports import Ports
 from kvrelay.launcher.settings import UpSettings
 from kvrelay.launcher.shares import divide
 from kvrelay.shared.models.config import ModelConfig, load_config
+from kvrelay.shared.models.hub import discard_own_partial_files
 from kvrelay.shared.models.source import resolve_model, weight_files
 from kvrelay.shared.rpc.server import bind
 from kvrelay.shared.runtime.cores import usable_cores
@@ -34,9 +37,11 @@ def main(settings: UpSettings) -> None:
     bind(settings.host, settings.port, "--port").close()
     bind(settings.host, settings.http_port, "--http-port").close()
     gpus = usable_gpus(settings.device) if worker_roles(settings) else []
+    _on_stop_signal(_abandon_download)
     settings, config = _fetch_model(settings)
     shares = divide(settings, config, worker_roles(settings), gpus, usable_cores())
-    signals = _count_signals()
+    signals: list[int] = []  # It grows by one with each request to stop.
+    _on_stop_signal(signals.append)
     terminal = threading.Lock()
     with (
         Ports(avoid=(settings.port, settings.http_port)) as ports,
@@ -71,13 +76,18 @@ def _fetch_model(settings: UpSettings) -> tuple[UpSettings, ModelConfig]:
     return dataclasses.replace(settings, model=str(folder), tokenizer=tokenizer, served_model_name=name), config
 
 
-def _count_signals() -> list[int]:
-    """A list that grows by one with each request to stop."""
-    signals: list[int] = []
-    hangups = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
-    for number in (signal.SIGINT, signal.SIGTERM, *hangups):
-        signal.signal(number, lambda number, _: signals.append(number))
-    return signals
+def _on_stop_signal(handler: Callable[[int], None]) -> None:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # Under nohup, a hang-up must stay ignored.
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        signal.signal(number, lambda received, _frame: handler(received))
+
+
+def _abandon_download(signal_number: int) -> None:
+    """Exits at once. An orderly exit would wait for the hub client's threads to finish their shards."""
+    discard_own_partial_files()
+    os._exit(128 + signal_number)
 
 
 def _tend(children: list[Child]) -> None:

@@ -15,12 +15,11 @@ def find_folder(location: str) -> Path:
             raise RequestError(Code.NOT_FOUND, message, "lora_path")
         return folder
 
-    import huggingface_hub
+    from kvrelay.shared.models import hub
 
     name, _, revision = location.partition("@")
     try:
-        files = [CONFIG_FILE, WEIGHTS_FILE]
-        return Path(huggingface_hub.snapshot_download(name, revision=revision or None, allow_patterns=files))
+        return hub.download(name, revision or None, [CONFIG_FILE, WEIGHTS_FILE])
     except Exception as error:  # the hub client lets its HTTP library's errors through
         message = f"{location!r} is not a folder, and could not be downloaded from the Hugging Face hub: {error}"
         raise RequestError(Code.NOT_FOUND, message, "lora_path") from None

@@ -5,11 +5,10 @@ import gc
 import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 
-from huggingface_hub import constants
 from huggingface_hub.utils import disable_progress_bars
 
+from kvrelay.shared.models.hub import blob_folder
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.settings import format_size
 
@@ -18,18 +17,18 @@ log = Logger(__name__)
 
 @contextlib.contextmanager
 def download_progress(model: str, every_seconds: float = 5.0) -> Iterator[None]:
-    """The cache's files are measured, since another process may be the one that fetches them."""
+    """Logs the size of the model's files in the cache, so that it also shows another process's download."""
     if sys.stderr.isatty():
         yield
-        gc.collect()  # only this closes the bars, which would otherwise be drawn again over later lines
+        gc.collect()  # Only a collection closes the bars, which would otherwise be redrawn over later lines.
         return
     disable_progress_bars()
-    blobs = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}" / "blobs"
+    blobs = blob_folder(model)
     done = threading.Event()
 
     def report() -> None:
         while not done.wait(every_seconds):
-            with contextlib.suppress(OSError):  # a file was renamed as it became whole
+            with contextlib.suppress(OSError):  # A file may be renamed meanwhile, as it becomes whole.
                 held = sum(file.stat().st_size for file in blobs.glob("*"))
                 log.info("downloading the model", model=model, so_far=format_size(held))
 

@@ -8,7 +8,7 @@ from kvrelay.shared.errors import StartupError
 
 _INDEX = "model.safetensors.index.json"
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer*.model", "merges.txt", "vocab.txt"]
-# Not `*.safetensors`: Mistral's repositories hold a second copy of the weights, `consolidated.safetensors`.
+# `*.safetensors` would also fetch `consolidated.safetensors`, a second copy of the weights in Mistral's repositories.
 _WEIGHT_FILES = ["model*.safetensors"]
 _OTHER_FORMATS = ["original/*", "onnx/*", "openvino/*", "runs/*"]
 
@@ -23,18 +23,16 @@ def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
     if model.startswith((".", "/", "~")):
         raise StartupError(f"model folder {model!r} does not exist")
 
-    import huggingface_hub
+    # These are imported late, because a model in a folder does not need the hub client.
     from huggingface_hub import errors
 
+    from kvrelay.shared.models import hub
     from kvrelay.shared.models.progress import download_progress
 
-    patterns = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
+    wanted = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
     try:
-        # This falls back on the local cache when the hub cannot be reached.
         with download_progress(model):
-            folder = huggingface_hub.snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS
-            )
+            return hub.download(model, revision, wanted, unwanted=_OTHER_FORMATS)
     except errors.GatedRepoError as error:
         raise StartupError(f"model {model!r} is gated: accept its licence on the hub and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -43,9 +41,8 @@ def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
         raise StartupError(
             f"model {model!r} is neither a folder nor a model on the Hugging Face hub (a private one needs HF_TOKEN)"
         ) from error
-    except Exception as error:  # the hub client lets its HTTP library's errors through
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
         raise StartupError(f"model {model!r} is not a folder, and could not be downloaded: {error}") from error
-    return Path(folder)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -68,6 +65,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """One of a checkpoint's JSON files, which must hold an object."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

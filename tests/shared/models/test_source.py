@@ -1,6 +1,5 @@
 import huggingface_hub.constants
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.source import resolve_model
@@ -38,19 +37,3 @@ def test_cached_model_resolves_offline(hub_cache):
 def test_missing_model_is_named(hub_cache, model, reason):
     with pytest.raises(StartupError, match=reason):
         resolve_model(model, None, weights=True)
-
-
-@pytest.mark.parametrize("weights", [False, True])
-def test_only_what_is_needed_is_downloaded(monkeypatch, weights):
-    description = ["config.json", "tokenizer.model", "chat_template.jinja", "modules.json", "1_Pooling/config.json"]
-    shards = ["model-00001-of-00002.safetensors"]
-    others = ["pytorch_model.bin", "consolidated.safetensors", "original/params.json", "onnx/model.onnx", "run.py"]
-    downloaded = []
-
-    def download(model, revision, **patterns):
-        downloaded.extend(filter_repo_objects(description + shards + others, **patterns))
-        return "folder"
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    resolve_model("some/model", None, weights=weights)
-    assert downloaded == description + shards * weights

@@ -130,7 +130,8 @@ def test_turing_is_used_with_a_warning(describe, caplog):
 
 def test_a_worker_and_the_launcher_check_before_they_look_for_the_model(describe, monkeypatch, capsys):
     describe(driver(DRIVER_570, "H100"))
-    monkeypatch.setattr(launcher, "configure_logging", lambda *_: None)
+    for process_wide in ("configure_logging", "_on_stop_signal"):
+        monkeypatch.setattr(launcher, process_wide, lambda *_: None)
     ports = [f"--port={free_port()}", f"--http-port={free_port()}"]
     for device, words in [("cuda", "needs a driver"), ("auto", "does not exist")]:
         settings = WorkerSettings(model="/absent", device=device)
