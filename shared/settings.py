@@ -85,10 +85,16 @@ seconds = within(0, kind=float)
 port_number = within(1, 65535)
 
 
-def address(text: str) -> str:
+def split_address(text: str) -> tuple[str, int]:
+    """The host, without an IPv6 address's brackets, and the port."""
     host, _, port = text.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise ValueError("expected HOST:PORT")
+    if not host or "/" in host or "," in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError("expected one HOST:PORT" if "," in text else "expected HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def address(text: str) -> str:
+    split_address(text)
     return text
 
 

@@ -108,5 +108,5 @@ def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> li
     for role, share in zip(worker_roles(settings), shares, strict=True):
         add(f"{role}-{len(addresses(role))}", role, share)
     peers = {"prefill": addresses("prefill") + settings.prefill, "decode": addresses("decode") + settings.decode}
-    add("tokenizer", "tokenizer", Share({**peers, "tls_peers": False}))
+    add("tokenizer", "tokenizer", Share({**peers, "store": (settings.store,), "tls_peers": False}))
     return services

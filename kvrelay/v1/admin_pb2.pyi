@@ -62,7 +62,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, address: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., reason: _Optional[str] = ..., device: _Optional[str] = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ...) -> None: ...
 
 class StoreStatus(_message.Message):
-    __slots__ = ("address", "error", "backend", "backend_available", "backing_up_pages", "leased_pages", "pinned_pages", "damaged_pages")
+    __slots__ = ("address", "error", "backend", "backend_available", "backing_up_pages", "leased_pages", "pinned_pages", "damaged_pages", "via")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,7 @@ class StoreStatus(_message.Message):
     LEASED_PAGES_FIELD_NUMBER: _ClassVar[int]
     PINNED_PAGES_FIELD_NUMBER: _ClassVar[int]
     DAMAGED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    VIA_FIELD_NUMBER: _ClassVar[int]
     address: str
     error: str
     backend: str
@@ -79,7 +80,8 @@ class StoreStatus(_message.Message):
     leased_pages: int
     pinned_pages: int
     damaged_pages: int
-    def __init__(self, address: _Optional[str] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., backend_available: bool = ..., backing_up_pages: _Optional[int] = ..., leased_pages: _Optional[int] = ..., pinned_pages: _Optional[int] = ..., damaged_pages: _Optional[int] = ...) -> None: ...
+    via: str
+    def __init__(self, address: _Optional[str] = ..., error: _Optional[str] = ..., backend: _Optional[str] = ..., backend_available: bool = ..., backing_up_pages: _Optional[int] = ..., leased_pages: _Optional[int] = ..., pinned_pages: _Optional[int] = ..., damaged_pages: _Optional[int] = ..., via: _Optional[str] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("tier", "pages", "used_bytes", "capacity_bytes", "hit_tokens", "hit_ratio")

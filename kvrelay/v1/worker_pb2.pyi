@@ -7,8 +7,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WatchRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("refusal", "is_misfit")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    IS_MISFIT_FIELD_NUMBER: _ClassVar[int]
+    refusal: str
+    is_misfit: bool
+    def __init__(self, refusal: _Optional[str] = ..., is_misfit: bool = ...) -> None: ...
 
 class WatchResponse(_message.Message):
     __slots__ = ("info", "load")
@@ -19,35 +23,44 @@ class WatchResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("instance_id", "role", "model_digest", "dtype", "kv_cache_dtype", "page_size", "vocab_size", "max_sequence_tokens", "num_pages", "page_bytes", "device", "prefix_cache")
+    __slots__ = ("instance_id", "role", "model_digest", "dtype", "kv_cache_dtype", "page_size", "max_sequence_tokens", "num_pages", "page_bytes", "device", "prefix_cache", "architecture", "tokenizer_digest")
+    class ArchitectureEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
-    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUM_PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
+    ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     instance_id: str
     role: str
     model_digest: bytes
     dtype: str
     kv_cache_dtype: str
     page_size: int
-    vocab_size: int
     max_sequence_tokens: int
     num_pages: int
     page_bytes: int
     device: str
     prefix_cache: bool
-    def __init__(self, instance_id: _Optional[str] = ..., role: _Optional[str] = ..., model_digest: _Optional[bytes] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., vocab_size: _Optional[int] = ..., max_sequence_tokens: _Optional[int] = ..., num_pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device: _Optional[str] = ..., prefix_cache: bool = ...) -> None: ...
+    architecture: _containers.ScalarMap[str, str]
+    tokenizer_digest: bytes
+    def __init__(self, instance_id: _Optional[str] = ..., role: _Optional[str] = ..., model_digest: _Optional[bytes] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_sequence_tokens: _Optional[int] = ..., num_pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., device: _Optional[str] = ..., prefix_cache: bool = ..., architecture: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
-    __slots__ = ("ready", "draining", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages", "store_id", "backend_id", "compute_tokens_per_second", "backend_read_tokens_per_second", "backend_write_tokens_per_second", "adapters_digest", "num_front_doors")
+    __slots__ = ("ready", "draining", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages", "store_id", "backend_id", "compute_tokens_per_second", "backend_read_tokens_per_second", "backend_write_tokens_per_second", "adapters_digest", "num_front_doors", "store_address")
     READY_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +76,7 @@ class WorkerLoad(_message.Message):
     BACKEND_WRITE_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     NUM_FRONT_DOORS_FIELD_NUMBER: _ClassVar[int]
+    STORE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     draining: bool
     num_waiting: int
@@ -78,7 +92,24 @@ class WorkerLoad(_message.Message):
     backend_write_tokens_per_second: float
     adapters_digest: bytes
     num_front_doors: int
-    def __init__(self, ready: bool = ..., draining: bool = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., store_id: _Optional[str] = ..., backend_id: _Optional[str] = ..., compute_tokens_per_second: _Optional[float] = ..., backend_read_tokens_per_second: _Optional[float] = ..., backend_write_tokens_per_second: _Optional[float] = ..., adapters_digest: _Optional[bytes] = ..., num_front_doors: _Optional[int] = ...) -> None: ...
+    store_address: str
+    def __init__(self, ready: bool = ..., draining: bool = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., store_id: _Optional[str] = ..., backend_id: _Optional[str] = ..., compute_tokens_per_second: _Optional[float] = ..., backend_read_tokens_per_second: _Optional[float] = ..., backend_write_tokens_per_second: _Optional[float] = ..., adapters_digest: _Optional[bytes] = ..., num_front_doors: _Optional[int] = ..., store_address: _Optional[str] = ...) -> None: ...
+
+class RelayToStoreRequest(_message.Message):
+    __slots__ = ("method", "request", "seconds")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    request: bytes
+    seconds: float
+    def __init__(self, method: _Optional[str] = ..., request: _Optional[bytes] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class RelayToStoreResponse(_message.Message):
+    __slots__ = ("response",)
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    response: bytes
+    def __init__(self, response: _Optional[bytes] = ...) -> None: ...
 
 class FlushDeviceRequest(_message.Message):
     __slots__ = ()

@@ -35,10 +35,15 @@ class WorkerServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
-        self.Watch = channel.unary_stream(
+        self.Watch = channel.stream_stream(
                 '/kvrelay.v1.WorkerService/Watch',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.WatchResponse.FromString,
+                _registered_method=True)
+        self.RelayToStore = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/RelayToStore',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.RelayToStoreRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.RelayToStoreResponse.FromString,
                 _registered_method=True)
         self.FlushDevice = channel.unary_unary(
                 '/kvrelay.v1.WorkerService/FlushDevice',
@@ -66,8 +71,16 @@ class WorkerServiceServicer(object):
     """Served by every worker.
     """
 
-    def Watch(self, request, context):
-        """Streams the worker's identity and load, at once and then four times a second. Silence means that it is frozen.
+    def Watch(self, request_iterator, context):
+        """Answers each request with the worker's identity and load, up to four times a second. The front door asks again
+        when it has the answer, so silence means that the worker is frozen or that the connection is dead either way.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RelayToStore(self, request, context):
+        """Makes an admin call to the worker's store, which the front door may have no address for.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -106,10 +119,15 @@ class WorkerServiceServicer(object):
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Watch': grpc.unary_stream_rpc_method_handler(
+            'Watch': grpc.stream_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.WatchRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.WatchResponse.SerializeToString,
+            ),
+            'RelayToStore': grpc.unary_unary_rpc_method_handler(
+                    servicer.RelayToStore,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.RelayToStoreRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.RelayToStoreResponse.SerializeToString,
             ),
             'FlushDevice': grpc.unary_unary_rpc_method_handler(
                     servicer.FlushDevice,
@@ -144,7 +162,7 @@ class WorkerService(object):
     """
 
     @staticmethod
-    def Watch(request,
+    def Watch(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -154,12 +172,39 @@ class WorkerService(object):
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/kvrelay.v1.WorkerService/Watch',
             kvrelay_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RelayToStore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/RelayToStore',
+            kvrelay_dot_v1_dot_worker__pb2.RelayToStoreRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.RelayToStoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,14 +47,14 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     server = Server(settings, guard=access.guard, http=app, max_message_bytes=MAX_BODY_BYTES)
     model = load_model(settings)
     dialer = Dialer.from_settings(settings)
-    fleet = Fleet(settings, dialer, server.registry, vocab_size=model.vocab_size)
+    fleet = Fleet(settings, dialer, server.registry, kind=model.kind)
     tenants = Tenants(settings, server.registry)
     if keyless := tenants.configured_names - access.tenant_names:
         log.warning("a weight or a limit names tenants that have no key", tenants=",".join(sorted(keyless)))
     pipeline = Pipeline(model, fleet, tenants, DoorMetrics(server.registry))
     if settings.vllm_metrics:
         export_gateway_gauges(server.registry, fleet)
-    admin = Admin(pipeline, access, Stores(settings.store, dialer))
+    admin = Admin(pipeline, access, Stores(settings.store, dialer, fleet))
     catalog = Catalog(settings, model, fleet)
     add_documented_routes(app, HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog))
     server.add_service("InferenceService", add_InferenceServiceServicer_to_server, InferenceServicer(pipeline, access))

@@ -6,15 +6,11 @@ from kvrelay.shared.rpc.settings import default_address
 from kvrelay.shared.settings import address_or_none, seconds, setting, within
 
 
-def store_setting() -> str:
-    return setting(
-        default_address("cache-store"), "The cache store, or `none`.", parse=address_or_none, metavar="HOST:PORT"
-    )
-
-
 @dataclass(frozen=True, kw_only=True)
 class TierSettings:
-    store: str = store_setting()
+    store: str = setting(
+        default_address("cache-store"), "The cache store, or `none`.", parse=address_or_none, metavar="HOST:PORT"
+    )
     write_policy: str = setting(
         "write_through",
         "When a page goes to the store: once made, once reused, or when the device evicts it.",

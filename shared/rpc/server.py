@@ -21,7 +21,7 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.rpc.auth import Guard, GuardInterceptor, require_secret
-from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, read_pem
+from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, MIN_PING_INTERVAL_MS, keepalive_options, read_pem
 from kvrelay.shared.rpc.ready_pipe import ReadySender
 from kvrelay.shared.rpc.settings import ServerSettings
 from kvrelay.shared.runtime.logs import Logger, configure_logging
@@ -31,6 +31,8 @@ from kvrelay.shared.runtime.tracing import configure_tracing, flush_spans
 log = Logger(__name__)
 
 _HEALTH_POLL_SECONDS = 0.1
+# These find callers whose host has gone, and let callers ping between their calls.
+_GENTLE_KEEPALIVE = (("grpc.keepalive_time_ms", 30_000), ("grpc.keepalive_permit_without_calls", 1))
 
 
 def run_service(name: str, settings: ServerSettings, serve: Coroutine[Any, Any, None]) -> None:
@@ -53,10 +55,13 @@ class Server:
         guard: Guard | None = None,
         http: web.Application | None = None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
+        caller_silence_seconds: float | None = None,
     ) -> None:
         """`guard` defaults to the services' shared secret. An `http` application of one's own is served over TLS
-        when gRPC is; the bare health and metrics port never is."""
+        when gRPC is; the bare health and metrics port never is. `caller_silence_seconds` ends a silent caller's calls
+        that soon; it is for servers that only our own services call, since others may mind the pings."""
         self.is_ready: Callable[[], bool] = lambda: False
+        self.why_not_ready: Callable[[], str] = lambda: ""
         self.stopping = asyncio.Event()  # set by SIGTERM or SIGINT; from then on the service is not ready
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -69,14 +74,14 @@ class Server:
         self._http = http if http is not None else web.Application()
         bind(settings.host, settings.port, "--port").close()  # gRPC's own error does not say why
         self._http_socket = bind(settings.host, settings.http_port, "--http-port")
+        keepalive = keepalive_options(caller_silence_seconds) if caller_silence_seconds else _GENTLE_KEEPALIVE
         self._grpc = grpc.aio.server(
             interceptors=[GuardInterceptor(guard or require_secret(settings.service_secret))],
             options=(
                 ("grpc.so_reuseport", 0),  # or a second server would silently share the port
                 ("grpc.max_receive_message_length", max_message_bytes),
-                ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-                ("grpc.keepalive_permit_without_calls", 1),
-                ("grpc.keepalive_time_ms", 30_000),  # finds callers whose host has gone
+                ("grpc.http2.min_ping_interval_without_data_ms", MIN_PING_INTERVAL_MS),
+                *keepalive,
                 # By default gRPC cancels calls at random once 1,000 wait for Python. We bound our own queues.
                 ("grpc.server.max_pending_requests", 100_000),
                 ("grpc.server.max_pending_requests_hard_limit", 100_000),
@@ -134,7 +139,10 @@ class Server:
         return self.is_ready() and not self.stopping.is_set()
 
     async def _serve_health(self, _: web.Request) -> web.Response:
-        return web.Response(text="ready\n") if self._healthy() else web.Response(text="not ready\n", status=503)
+        if self._healthy():
+            return web.Response(text="ready\n")
+        reason = self.why_not_ready()
+        return web.Response(text=f"not ready: {reason}\n" if reason else "not ready\n", status=503)
 
     async def _publish_health(self) -> None:
         statuses = health_pb2.HealthCheckResponse

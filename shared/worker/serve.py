@@ -10,12 +10,16 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.worker.adapter_servicer import WorkerAdapterServicer
+from kvrelay.shared.worker.front_doors import FrontDoors
 from kvrelay.shared.worker.servicer import WorkerServicer
 from kvrelay.shared.worker.settings import WorkerSettings
 from kvrelay.shared.worker.worker import Worker
 from kvrelay.v1.worker_pb2_grpc import add_WorkerAdapterServiceServicer_to_server, add_WorkerServiceServicer_to_server
 
 log = Logger(__name__)
+
+# After this long without a sign of a front door, its calls are ended, which frees its sequences.
+DOOR_SILENCE_SECONDS = 5.0
 
 
 def run_worker(
@@ -27,10 +31,12 @@ def run_worker(
 async def _serve(
     role: str, settings: WorkerSettings, add_services: Callable[[Server, Worker], None] | None
 ) -> NoReturn:
-    server = Server(settings)
+    server = Server(settings, caller_silence_seconds=DOOR_SILENCE_SECONDS)
     worker = Worker(role, settings, server.registry)
-    server.is_ready = worker.is_ready
-    server.add_service("WorkerService", add_WorkerServiceServicer_to_server, WorkerServicer(worker))
+    doors = FrontDoors()
+    server.is_ready = lambda: worker.is_ready() and not doors.rejection
+    server.why_not_ready = lambda: doors.rejection
+    server.add_service("WorkerService", add_WorkerServiceServicer_to_server, WorkerServicer(worker, doors))
     adapters = WorkerAdapterServicer(worker.adapters)
     server.add_service("WorkerAdapterService", add_WorkerAdapterServiceServicer_to_server, adapters)
     if add_services:
@@ -47,4 +53,5 @@ async def _serve(
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(worker.drain(), settings.drain_seconds + 1)
     log.info("stopped")
-    os._exit(0)  # the step loop may be inside torch, which aborts if the interpreter is torn down under it
+    # The step loop may be inside torch, which aborts if the interpreter is torn down under it.
+    os._exit(0)

@@ -2,13 +2,18 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 
 from grpc.aio import ServicerContext as Context
 
+from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import as_status
+from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.wire import owner_from_wire, prompt_from_wire
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.store_client.admin import AdminMethod, call_store
+from kvrelay.shared.worker.front_doors import FrontDoors
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.prefill import prefill
 from kvrelay.shared.worker.profile import record_profile
@@ -22,19 +27,31 @@ _HEARTBEAT_SECONDS = 0.25
 
 
 class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self._profiling = asyncio.Lock()
-        self._num_watchers = 0
+    """Answers on the worker's event loop. It only reads the engine's state, and changes it through `Worker`."""
 
-    async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        self._num_watchers += 1
-        try:
-            while True:
+    def __init__(self, worker: Worker, doors: FrontDoors) -> None:
+        self._worker = worker
+        self._doors = doors
+        self._dialer = Dialer.from_settings(worker.settings)
+        self._store_address = "" if worker.settings.store == "none" else worker.settings.store
+        self._profiling = asyncio.Lock()
+
+    async def Watch(self, requests: AsyncIterator[pb.WatchRequest], context: Context) -> None:
+        with self._doors.watching(context.peer()) as record_verdict:
+            async for request in requests:
+                record_verdict(request)
                 await context.write(pb.WatchResponse(info=self._info(), load=self._load()))
                 await asyncio.sleep(_HEARTBEAT_SECONDS)
-        finally:
-            self._num_watchers -= 1
+
+    async def RelayToStore(self, request: pb.RelayToStoreRequest, context: Context) -> pb.RelayToStoreResponse:
+        async with as_status(context):
+            if request.method not in list(AdminMethod):
+                raise invalid(f"method must be one of {', '.join(AdminMethod)}", "method")
+            if not self._store_address:
+                raise RequestError(Code.FAILED_PRECONDITION, "the worker has no store")
+            method = AdminMethod(request.method)
+            response = await call_store(self._dialer, self._store_address, method, request.request, request.seconds)
+            return pb.RelayToStoreResponse(response=response)
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> None:
         prompt, page_size = prompt_from_wire(request.prompt), self._worker.settings.page_size
@@ -102,7 +119,8 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             dtype=settings.dtype,
             kv_cache_dtype=settings.kv_cache_dtype,
             page_size=settings.page_size,
-            vocab_size=loaded.config.vocab_size,
+            architecture=loaded.kind.architecture,
+            tokenizer_digest=loaded.kind.tokenizer_digest,
             max_sequence_tokens=loaded.max_sequence_tokens,
             num_pages=loaded.engine.allocator.num_pages,
             page_bytes=loaded.page_format.page_bytes,
@@ -111,8 +129,13 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         )
 
     def _load(self) -> pb.WorkerLoad:
-        load = pb.WorkerLoad(ready=self._worker.is_ready(), draining=self._worker.draining)
-        load.adapters_digest, load.num_front_doors = self._worker.adapters.registry.digest, self._num_watchers
+        load = pb.WorkerLoad(
+            ready=self._worker.is_ready(),
+            draining=self._worker.draining,
+            adapters_digest=self._worker.adapters.registry.digest,
+            num_front_doors=len(self._doors),
+            store_address=self._store_address,
+        )
         if (loaded := self._worker.loaded) is None:
             return load
         engine = loaded.engine

@@ -17,6 +17,7 @@ from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.lora.slots import Slots
 from kvrelay.shared.models.config import ModelConfig, load_config
 from kvrelay.shared.models.decoder import Decoder
+from kvrelay.shared.models.kind import ModelKind, read_kind
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.models.weights.checkpoint import DUMMY_SEED
 from kvrelay.shared.models.weights.digest import weights_digest
@@ -38,6 +39,7 @@ class LoadedEngine:
     store: StoreClient
     settings: WorkerSettings  # resolved
     config: ModelConfig
+    kind: ModelKind
     page_format: PageFormat
     model_digest: bytes
     key_space: bytes
@@ -54,6 +56,7 @@ def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: C
     settings = sizing.resolve_settings(settings, config, device)
     limits = sizing.step_limits(settings, device, role)
     folder = resolve_model(settings.model, settings.revision, weights=settings.load_format != "dummy")
+    kind = read_kind(folder, settings)
 
     followers = Followers(settings, role, folder) if settings.tp_size > 1 else None
     rank = build_rank(settings, folder, config, limits, dialer, followers or NoPeers())
@@ -77,6 +80,7 @@ def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: C
         store=rank.store,
         settings=settings,
         config=config,
+        kind=kind,
         page_format=rank.page_format,
         model_digest=digest,
         key_space=key_space(digest, settings.dtype, settings.kv_cache_dtype, settings.page_size),

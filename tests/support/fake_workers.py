@@ -7,6 +7,7 @@ import uuid
 import grpc
 
 from kvrelay.shared.errors import RequestError
+from kvrelay.shared.models.kind import ModelKind
 from kvrelay.shared.request import FinishReason, Output, Timing, TokenLogprob, TokenSources
 from kvrelay.shared.rpc.auth import abort
 from kvrelay.shared.rpc.wire import outputs_to_wire, request_from_wire
@@ -15,6 +16,7 @@ from tests.support.programs import free_port
 
 VOCAB_SIZE = 1000
 PAGE_SIZE = 16
+KIND = ModelKind({"vocab_size": str(VOCAB_SIZE), "num_layers": "2"}, b"tokenizer")
 
 
 def next_token(token_ids):
@@ -37,12 +39,13 @@ async def until(condition, seconds=30):
 
 
 class FakeWorker:
-    def __init__(self, role, *, host="127.0.0.1", port=None, store_id="store", **info):
+    def __init__(self, role, *, host="127.0.0.1", port=None, store_id="store", kind=KIND, **info):
         self.address = f"{host}:{port or free_port()}"
         defaults = {"model_digest": b"model", "dtype": "float32", "kv_cache_dtype": "float32", "prefix_cache": True}
-        sizes = {"page_size": PAGE_SIZE, "vocab_size": VOCAB_SIZE, "max_sequence_tokens": 8192, "num_pages": 512}
-        self.info = worker_pb2.WorkerInfo(**{"role": role, **defaults, **sizes, **info})
+        sizes = {"page_size": PAGE_SIZE, "max_sequence_tokens": 8192, "num_pages": 512}
+        self.info = worker_pb2.WorkerInfo(**{"role": role, **defaults, **sizes, **vars(kind), **info})
         self.load = worker_pb2.WorkerLoad(ready=True, store_id=store_id, cached_pages=1)
+        self.verdict = worker_pb2.WatchRequest()  # the last that a front door sent
         self.loading = False
         self.frozen = False
         self.stop_at = None  # no sequence gets more output tokens than this
@@ -72,10 +75,11 @@ class FakeWorker:
         if self._server:
             await self._server.stop(None)
 
-    async def Watch(self, request, context):
-        while True:
-            if not self.frozen:
-                yield worker_pb2.WatchResponse(info=None if self.loading else self.info, load=self.load)
+    async def Watch(self, requests, context):
+        async for request in requests:
+            self.verdict = request
+            await until(lambda: not self.frozen)
+            yield worker_pb2.WatchResponse(info=None if self.loading else self.info, load=self.load)
             await asyncio.sleep(0.05)
 
     async def Prefill(self, request, context):
@@ -99,7 +103,7 @@ class FakeWorker:
         await until(lambda: not self.frozen)
         return worker_pb2.PoolResponse(vectors=[self.address.encode() for _ in request.prompts])
 
-    FlushDevice = RecordProfile = Pool
+    FlushDevice = RelayToStore = RecordProfile = Pool
 
     async def Decode(self, messages, context):
         sequences = self.sequences = {}

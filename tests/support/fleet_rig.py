@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 from kvrelay.services.tokenizer.fleet import Fleet, FleetSettings, State
 from kvrelay.shared.request import Prompt, Request, SamplingParams
 from kvrelay.shared.rpc.channel import Dialer
-from tests.support.fake_workers import VOCAB_SIZE, until
+from tests.support.fake_workers import KIND, VOCAB_SIZE, until
 
 
 def tokens(count, seed=0):
@@ -35,7 +35,7 @@ class Rig(Fleet):
     def __init__(self, fakes, **settings):
         names = {role: tuple(f.address for f in fakes if f.info.role == role) for role in ("prefill", "decode")}
         self.registry = CollectorRegistry()
-        super().__init__(FleetSettings(**names | settings), Dialer(), self.registry, vocab_size=VOCAB_SIZE)
+        super().__init__(FleetSettings(**names | settings), Dialer(), self.registry, kind=KIND)
 
     def metric(self, name, **labels):
         return self.registry.get_sample_value("kvrelay_" + name, labels)

@@ -98,11 +98,12 @@ def _table(*names: str, numbers: tuple[str, ...]) -> Table:
 
 
 def _store_line(store: pb.StoreStatus) -> Text:
+    name = f"{store.address} (via {store.via})" if store.via else store.address
     if store.error:
-        return Text(f"store   {store.address} is unreachable: {store.error}", "red")
+        return Text(f"store   {name} is unreachable: {store.error}", "red")
     pages = (
         f"{store.backing_up_pages:,} backing up, {store.leased_pages:,} leased, "
         f"{store.pinned_pages:,} pinned, {store.damaged_pages:,} damaged"
     )
     trouble = ("" if store.backend_available else " (unavailable)", "red")
-    return Text.assemble(f"store   {store.address} over {store.backend}", trouble, f"\n        pages: {pages}")
+    return Text.assemble(f"store   {name} over {store.backend}", trouble, f"\n        pages: {pages}")

@@ -1,30 +1,43 @@
 """What each admin call does. Replies are admin.proto's messages, which HTTP sends as JSON."""
 
 import asyncio
+from enum import StrEnum
 
 from kvrelay.services.tokenizer.admin.status import read_status
 from kvrelay.services.tokenizer.admin.stores import Stores
 from kvrelay.services.tokenizer.auth import Access
-from kvrelay.services.tokenizer.fleet import RemoteWorker, State, WarmResult
+from kvrelay.services.tokenizer.fleet import RemoteWorker, Role, State, WarmResult
 from kvrelay.services.tokenizer.job import Job
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import prepare
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.request import MAX_PIN_SECONDS, Prompt
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.store_client.admin import AdminMethod
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import cache_store_pb2 as store_pb
 from kvrelay.v1 import worker_pb2
 
 log = Logger(__name__)
 
-_STORE_TIERS = {"memory": store_pb.STORE_TIER_MEMORY, "backend": store_pb.STORE_TIER_BACKEND}
-_TIERS = ("device", *_STORE_TIERS)  # flushed in this order, so that none is refilled from the one before
-_FLUSH_SECONDS = 600.0  # a backend may hold millions of files
+
+class Tier(StrEnum):
+    """A flush of all tiers goes in this order, so that none is refilled from the one before."""
+
+    DEVICE = "device"
+    MEMORY = "memory"
+    BACKEND = "backend"
+
+
+_STORE_TIERS = {Tier.MEMORY: store_pb.STORE_TIER_MEMORY, Tier.BACKEND: store_pb.STORE_TIER_BACKEND}
+_SURVEY_SECONDS = 10.0
+_FLUSH_SECONDS = 600.0  # A backend may hold millions of files.
 _PIN_SECONDS = 30.0
 
 
 class Admin:
+    """The admin calls, whichever of HTTP and gRPC brought them. It keeps no state of its own."""
+
     def __init__(self, pipeline: Pipeline, access: Access, stores: Stores) -> None:
         self._pipeline = pipeline
         self._fleet = pipeline.fleet
@@ -35,19 +48,16 @@ class Admin:
         return await read_status(self._pipeline, self._stores)
 
     async def flush(self, tier: str) -> pb.FlushCacheResponse:
-        if tier not in (*_TIERS, "all"):
+        if tier not in (*Tier, "all"):
             raise invalid("tier must be device, memory, backend or all", "tier")
         reply = pb.FlushCacheResponse()
-        for name in _TIERS if tier == "all" else (tier,):
-            if name == "device":
-                workers = self._fleet.workers()
-                counts = await asyncio.gather(*map(_flush_device, workers))
-                reply.skipped_workers.extend(w.address for w, n in zip(workers, counts, strict=True) if n is None)
-            else:
-                request = store_pb.FlushTierRequest(tier=_STORE_TIERS[name])
-                counts = [each.pages for each in await self._stores.command("FlushTier", request, _FLUSH_SECONDS)]
-            reply.pages[name] = sum(filter(None, counts))
-            log.info("flushed", tier=name, pages=reply.pages[name])
+        skipped_workers: list[str] = []
+        for each in list(Tier) if tier == "all" else [Tier(tier)]:
+            num_pages, skipped = await (self._flush_devices() if each is Tier.DEVICE else self._flush_stores(each))
+            reply.pages[each] = num_pages
+            skipped_workers += skipped
+            log.info("flushed", tier=each, pages=num_pages)
+        reply.skipped_workers.extend(dict.fromkeys(skipped_workers))
         return reply
 
     async def warm(self, request_id: str, job: Job, tenant: str) -> pb.WarmPromptResponse:
@@ -62,11 +72,13 @@ class Admin:
         if seconds is None or not 0 <= seconds <= MAX_PIN_SECONDS:
             raise invalid(f"seconds must be given, from 0 to {MAX_PIN_SECONDS}", "seconds")
         if self._stores.is_absent:
-            raise RequestError(Code.FAILED_PRECONDITION, "pinning needs the front door to have a --store")
+            raise RequestError(Code.FAILED_PRECONDITION, "pinning needs a store, and no service has a --store")
         prompt = await self._prompt(job, tenant)
         warmed = await self._warm(request_id, prompt, tenant)
         request = store_pb.PinPagesRequest(keys=warmed.keys, seconds=seconds, page_bytes=self._geometry().page_bytes)
-        pages = min(reply.count for reply in await self._stores.command("PinPages", request, _PIN_SECONDS))
+        survey = await self._stores.survey(_SURVEY_SECONDS)
+        replies = await survey.command(AdminMethod.PIN, request, _PIN_SECONDS)
+        pages = min((store_pb.PinPagesResponse.FromString(reply).count for reply in replies), default=0)
         pinned_tokens = pages * self._geometry().page_size if seconds else 0
         log.info("pinned", request_id=request_id, tenant=tenant, pinned=pinned_tokens, seconds=seconds)
         return pb.PinPromptResponse(prompt_tokens=len(prompt.token_ids), pinned_tokens=pinned_tokens)
@@ -75,7 +87,7 @@ class Admin:
         if address:
             workers = [worker for worker in self._fleet.workers() if worker.address == address]
         else:
-            workers = [worker for worker in self._fleet.workers() if worker.is_usable and worker.role == "decode"]
+            workers = [worker for worker in self._fleet.workers() if worker.is_usable and worker.role is Role.DECODE]
         if not workers and address:
             raise RequestError(Code.NOT_FOUND, f"no worker is at {address[:100]!r}; the status lists them", "worker")
         if not workers:
@@ -86,6 +98,20 @@ class Admin:
             recorded = await worker.stub.RecordProfile(request, metadata=worker.metadata)
         log.info("profiled", address=worker.address, seconds=seconds)
         return pb.ProfileWorkerResponse(worker=worker.address, trace=recorded.trace)
+
+    async def _flush_devices(self) -> tuple[int, list[str]]:
+        """The number of pages dropped, and the workers that could not be asked."""
+        workers = self._fleet.workers()
+        counts = await asyncio.gather(*map(_flush_device, workers))
+        skipped = [worker.address for worker, count in zip(workers, counts, strict=True) if count is None]
+        return sum(count or 0 for count in counts), skipped
+
+    async def _flush_stores(self, tier: Tier) -> tuple[int, list[str]]:
+        """The number of pages dropped, and the workers whose store could not be asked because they are down."""
+        survey = await self._stores.survey(_SURVEY_SECONDS)
+        request = store_pb.FlushTierRequest(tier=_STORE_TIERS[tier])
+        replies = await survey.command(AdminMethod.FLUSH, request, _FLUSH_SECONDS)
+        return sum(store_pb.FlushTierResponse.FromString(reply).pages for reply in replies), survey.skipped_workers
 
     async def _prompt(self, job: Job, tenant: str) -> Prompt:
         pipeline = self._pipeline

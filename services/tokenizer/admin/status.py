@@ -1,12 +1,10 @@
 """One picture of the fleet, from the workers' heartbeats, the stores' statistics and the front door's own counts."""
 
 from collections.abc import Iterable
-from typing import Any
 
-from kvrelay.services.tokenizer.admin.stores import Stores
-from kvrelay.services.tokenizer.fleet import RemoteWorker, State
+from kvrelay.services.tokenizer.admin.stores import FoundStore, MissingStore, Stores
+from kvrelay.services.tokenizer.fleet import RemoteWorker, Role, State
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
-from kvrelay.shared.errors import RequestError
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import cache_store_pb2, worker_pb2
 
@@ -14,10 +12,10 @@ _STORE_SECONDS = 2.0
 
 
 async def read_status(pipeline: Pipeline, stores: Stores) -> pb.GetStatusResponse:
-    replies = await stores.ask("GetStoreStats", cache_store_pb2.GetStoreStatsRequest(), _STORE_SECONDS)
-    stats = [reply for reply in replies.values() if not isinstance(reply, RequestError)]
+    survey = await stores.survey(_STORE_SECONDS)
+    stats = [store.stats for store in survey.found.values()]
     workers, sources = pipeline.fleet.workers(), pipeline.metrics.sources
-    backends = {each.backend_url: each.backend for each in stats}  # stores may share one
+    backends = {each.backend_url: each.backend for each in stats}  # Stores may share a backend.
     tiers = [
         _device_tier(workers),
         _store_tier("memory", [each.memory for each in stats]),
@@ -29,8 +27,8 @@ async def read_status(pipeline: Pipeline, stores: Stores) -> pb.GetStatusRespons
     return pb.GetStatusResponse(
         model=pipeline.model.name,
         ready=pipeline.fleet.ready,
-        workers=map(_worker, sorted(workers, key=lambda worker: (worker.role != "prefill", worker.address))),
-        stores=[_store(address, reply) for address, reply in replies.items()],
+        workers=map(_worker, sorted(workers, key=lambda worker: (worker.role is not Role.PREFILL, worker.address))),
+        stores=[*map(_found_store, survey.found.values()), *map(_missing_store, survey.missing)],
         tiers=tiers,
         queues={name: int(read()) for name, read in pipeline.fleet.queues.items()},
         prompt_tokens=sources.total(),
@@ -43,22 +41,36 @@ def _load(worker: RemoteWorker) -> worker_pb2.WorkerLoad:
 
 def _worker(worker: RemoteWorker) -> pb.WorkerStatus:
     load = _load(worker)
-    counts = ("num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages")
     return pb.WorkerStatus(
         address=worker.address,
         role=worker.role,
         state=worker.state.value,
         reason=worker.reason,
         device=worker.info.device if worker.info else "",
-        **{name: getattr(load, name) for name in counts},
+        num_waiting=load.num_waiting,
+        num_running=load.num_running,
+        backlog_tokens=load.backlog_tokens,
+        free_pages=load.free_pages,
+        cached_pages=load.cached_pages,
+        used_pages=load.used_pages,
     )
 
 
-def _store(address: str, stats: Any) -> pb.StoreStatus:
-    if isinstance(stats, RequestError):
-        return pb.StoreStatus(address=address, error=stats.message)
-    same = ("backend_available", "backing_up_pages", "leased_pages", "pinned_pages", "damaged_pages")
-    return pb.StoreStatus(address=address, backend=stats.backend_url, **{name: getattr(stats, name) for name in same})
+def _found_store(store: FoundStore) -> pb.StoreStatus:
+    return pb.StoreStatus(
+        address=store.address,
+        via=store.via,
+        backend=store.stats.backend_url,
+        backend_available=store.stats.backend_available,
+        backing_up_pages=store.stats.backing_up_pages,
+        leased_pages=store.stats.leased_pages,
+        pinned_pages=store.stats.pinned_pages,
+        damaged_pages=store.stats.damaged_pages,
+    )
+
+
+def _missing_store(store: MissingStore) -> pb.StoreStatus:
+    return pb.StoreStatus(address=store.address, via=store.via, error=store.error)
 
 
 def _device_tier(workers: list[RemoteWorker]) -> pb.TierStatus:

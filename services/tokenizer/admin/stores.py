@@ -1,52 +1,146 @@
-"""Calls to every cache store behind --store, which may be a DNS name with a store on each host."""
+"""Finds every cache store of the fleet, and makes admin calls to them.
+
+The front door dials the stores that its --store names. Any other store is reached through a worker that uses it,
+because the worker's name for it, such as 127.0.0.1:50054, may mean something else on the front door's host.
+"""
 
 import asyncio
-from typing import Any
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
 
-import grpc
 from google.protobuf.message import Message
 
+from kvrelay.services.tokenizer.fleet import Fleet, RemoteWorker, State
 from kvrelay.services.tokenizer.fleet.roster import resolve
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.rpc.channel import Dialer
-from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceStub
+from kvrelay.shared.settings import split_address
+from kvrelay.shared.store_client.admin import AdminMethod, call_store
+from kvrelay.v1 import worker_pb2
+from kvrelay.v1.cache_store_pb2 import GetStoreStatsResponse
+
+# The states in which a worker answers calls.
+_ANSWERING = (State.LOADING, State.READY, State.DRAINING, State.REFUSED)
+
+StoreCall = Callable[[AdminMethod, bytes, float], Awaitable[bytes]]
+
+
+@dataclass(frozen=True)
+class FoundStore:
+    """A store that has answered."""
+
+    address: str
+    via: str  # The worker that relays calls to it. It is empty if the front door dials the store itself.
+    stats: GetStoreStatsResponse
+    call: StoreCall
+
+
+@dataclass(frozen=True)
+class MissingStore:
+    address: str
+    via: str
+    error: str
+
+    def as_error(self) -> RequestError:
+        user = f", which the worker at {self.via} uses," if self.via else ""
+        return RequestError(Code.UNAVAILABLE, f"the store at {self.address}{user} failed: {self.error}")
+
+
+@dataclass
+class Survey:
+    """The fleet's stores at one moment. A store that has several names or users is listed once."""
+
+    found: dict[str, FoundStore] = field(default_factory=dict)  # The keys are store ids.
+    missing: list[MissingStore] = field(default_factory=list)
+    skipped_workers: list[str] = field(default_factory=list)  # They are down, and no one else leads to their store.
+
+    async def command(self, method: AdminMethod, request: Message, seconds: float) -> list[bytes]:
+        """Every store's serialized reply. If one is missing or fails, this raises once the others have obeyed."""
+        failures = list(self.missing)
+        replies = []
+
+        async def send(store: FoundStore) -> None:
+            try:
+                replies.append(await store.call(method, request.SerializeToString(), seconds))
+            except RequestError as error:
+                failures.append(MissingStore(store.address, store.via, error.message))
+
+        await asyncio.gather(*map(send, self.found.values()))
+        if failures:
+            raise failures[0].as_error()
+        return replies
 
 
 class Stores:
-    def __init__(self, name: str, dialer: Dialer) -> None:
-        self._name = name
+    def __init__(self, names: tuple[str, ...], dialer: Dialer, fleet: Fleet) -> None:
+        """Each of `names` is HOST:PORT or `none`. A DNS name stands for all its addresses."""
+        self._names = [name for name in dict.fromkeys(names) if name != "none"]
         self._dialer = dialer
+        self._fleet = fleet
 
     @property
     def is_absent(self) -> bool:
-        return self._name == "none"
+        return not self._names and not self._users()
 
-    async def ask(self, method: str, request: Message, seconds: float) -> dict[str, Any]:
-        """Each store's reply, or its failure as a RequestError, by address."""
-        if self.is_absent:
-            return {}
-        host, _, port = self._name.rpartition(":")
-        host = host.strip("[]")
+    async def survey(self, seconds: float) -> Survey:
+        """Asks each store for its statistics, and waits up to `seconds` for each answer."""
+        survey = Survey()
+        for results in await asyncio.gather(*(self._probe_name(name, seconds) for name in self._names)):
+            for result in results:
+                if isinstance(result, FoundStore):
+                    survey.found.setdefault(result.stats.store_id, result)
+                else:
+                    survey.missing.append(result)
+        others = [worker for worker in self._users() if worker.load.store_id not in survey.found]
+        answering = [worker for worker in others if worker.state in _ANSWERING]
+        silent = [worker for worker in others if worker.state not in _ANSWERING]
+        results = await asyncio.gather(*(_probe_through(worker, seconds) for worker in answering))
+        for result in results:
+            if isinstance(result, FoundStore):
+                survey.found.setdefault(result.stats.store_id, result)
+        reported = {store.address for store in survey.missing} | set(self._names if survey.missing else ())
+        for worker, result in zip(answering, results, strict=True):
+            if worker.load.store_id in survey.found:
+                continue
+            if isinstance(result, MissingStore):
+                if result.address not in reported:
+                    survey.missing.append(result)
+            elif worker.load.store_id:
+                error = "the name leads to another store than the one that the worker is attached to"
+                survey.missing.append(MissingStore(result.address, result.via, error))
+        survey.skipped_workers = [worker.address for worker in silent if worker.load.store_id not in survey.found]
+        return survey
+
+    def _users(self) -> list[RemoteWorker]:
+        """The workers that have a store. One that was started for another model is not of this fleet."""
+        return [worker for worker in self._fleet.workers() if worker.load.store_address and not worker.is_misfit]
+
+    async def _probe_name(self, name: str, seconds: float) -> list[FoundStore | MissingStore]:
+        host, port = split_address(name)
         try:
             addresses = await asyncio.wait_for(resolve(host, port), seconds)
         except (OSError, UnicodeError):
-            return {self._name: RequestError(Code.UNAVAILABLE, "its name does not resolve")}
+            return [MissingStore(name, "", "its name does not resolve")]
+        probes = [
+            _probe(address, "", partial(call_store, self._dialer, address, server_name=host), seconds)
+            for address in addresses
+        ]
+        return await asyncio.gather(*probes)
 
-        async def ask_one(address: str) -> Any:
-            async with self._dialer.aio_channel(address, host) as channel:
-                call = getattr(CacheStoreServiceStub(channel), method)
-                try:
-                    return await call(request, metadata=self._dialer.metadata, timeout=seconds)
-                except grpc.aio.AioRpcError as error:
-                    return RequestError(Code.UNAVAILABLE, error.details() or error.code().name)
 
-        return dict(zip(addresses, await asyncio.gather(*map(ask_one, addresses)), strict=True))
+async def _probe_through(worker: RemoteWorker, seconds: float) -> FoundStore | MissingStore:
+    async def relay(method: AdminMethod, request: bytes, seconds: float) -> bytes:
+        message = worker_pb2.RelayToStoreRequest(method=method, request=request, seconds=seconds)
+        async with worker.calling():
+            return (await worker.stub.RelayToStore(message, metadata=worker.metadata)).response
 
-    async def command(self, method: str, request: Message, seconds: float) -> list[Any]:
-        """Every store's reply. If one fails, the others have still carried it out."""
-        replies = []
-        for address, reply in (await self.ask(method, request, seconds)).items():
-            if isinstance(reply, RequestError):
-                raise RequestError(reply.code, f"the store at {address} failed: {reply.message}")
-            replies.append(reply)
-        return replies
+    return await _probe(worker.load.store_address, worker.address, relay, seconds)
+
+
+async def _probe(address: str, via: str, call: StoreCall, seconds: float) -> FoundStore | MissingStore:
+    try:
+        stats = GetStoreStatsResponse.FromString(await call(AdminMethod.STATS, b"", seconds))
+    except RequestError as error:
+        return MissingStore(address, via, error.message)
+    return FoundStore(address, via, stats, call)

@@ -3,6 +3,6 @@
 from kvrelay.services.tokenizer.fleet.fleet import Fleet, WarmResult
 from kvrelay.services.tokenizer.fleet.generation import Generation, Trail
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker, State
-from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
 
-__all__ = ["Fleet", "FleetSettings", "Generation", "RemoteWorker", "State", "Trail", "WarmResult"]
+__all__ = ["Fleet", "FleetSettings", "Generation", "RemoteWorker", "Role", "State", "Trail", "WarmResult"]

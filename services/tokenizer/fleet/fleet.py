@@ -16,9 +16,11 @@ from kvrelay.services.tokenizer.fleet.roster import Identity, Roster
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.services.tokenizer.fleet.supervisor import Supervisor
 from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.models.kind import ModelKind
 from kvrelay.shared.request import Owner, Pooling, Prompt, Request
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.wire import owner_to_wire, prompt_to_wire
+from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.v1 import worker_pb2
 
 T = TypeVar("T")
@@ -35,10 +37,10 @@ class WarmResult:
 
 class Fleet:
     def __init__(
-        self, settings: FleetSettings, dialer: Dialer, registry: CollectorRegistry, *, vocab_size: int
+        self, settings: FleetSettings, dialer: Dialer, registry: CollectorRegistry, *, kind: ModelKind
     ) -> None:
         self._settings = settings
-        self._roster = Roster(settings, dialer, vocab_size)
+        self._roster = Roster(settings, dialer, kind)
         self._flights: dict[Supervisor, None] = {}  # oldest first
         self._num_side_prompts = 0  # being embedded or warmed
         self.queues = {
@@ -55,7 +57,7 @@ class Fleet:
     async def start(self) -> None:
         """Returns at once: workers may come up in any order."""
         self._roster.start()
-        self._ticker = asyncio.create_task(self._tick_forever())
+        self._ticker = spawn(self._tick_forever(), "fleet ticker")
 
     async def close(self) -> None:
         if self._ticker:

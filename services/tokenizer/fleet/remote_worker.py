@@ -8,9 +8,11 @@ from enum import StrEnum
 import grpc
 
 from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
 from kvrelay.shared.errors import Code, RequestError, code_of_status
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
 
 log = Logger(__name__)
@@ -21,12 +23,12 @@ _QUIET_SECONDS = 1.0
 
 
 class State(StrEnum):
-    CONNECTING = "connecting"  # not tried yet
+    CONNECTING = "connecting"  # It has not been tried yet.
     DOWN = "down"
     LOADING = "loading"
     READY = "ready"
     DRAINING = "draining"
-    STUCK = "stuck"  # it answers, but its step loop does not advance
+    STUCK = "stuck"  # It answers, but its step loop does not advance.
     REFUSED = "refused"
 
 
@@ -38,32 +40,50 @@ class WorkerLost(RequestError):
 
 
 class RemoteWorker:
+    """Owns the connection to one worker, and its state and load. It lives on the front door's event loop.
+
+    Each heartbeat answers a request of ours, so heartbeats stop when either direction of the connection does. The
+    connection is then replaced: read `channel` and `stub` anew for each call, and make the call inside `calling`.
+    """
+
     def __init__(
-        self, role: str, address: str, host: str, dialer: Dialer, on_join: Callable[["RemoteWorker"], None]
+        self,
+        role: Role,
+        address: str,
+        host: str,
+        dialer: Dialer,
+        settings: FleetSettings,
+        *,
+        on_join: Callable[["RemoteWorker"], None],
     ) -> None:
-        """`address` was resolved from `host`. `on_join` hears of each new instance, and may set `refusal`."""
+        """`address` was resolved from `host`. `on_join` hears of each new instance, and may `refuse` it."""
         self.role = role
         self.address = address
         self.state = State.CONNECTING
-        self.reason = ""  # why it is down, stuck or refused
-        self.refusal = ""  # how it differs from the fleet
-        self.listed = True  # false once DNS has dropped it: it finishes what it has, and gets nothing new
-        self.info: worker_pb2.WorkerInfo | None = None  # of the last instance seen
+        self.reason = ""  # Why it is down, stuck or refused.
+        self.refusal = ""  # How it differs from the front door or the fleet.
+        self.is_misfit = False  # The refusal holds whatever the other workers are.
+        self.listed = True  # Once DNS has dropped it, it finishes what it has and gets nothing new.
+        self.info: worker_pb2.WorkerInfo | None = None  # This describes the last instance that was seen.
         self.load = worker_pb2.WorkerLoad()
         self.index = PrefixIndex()
-        self.own_requests = 0  # this front door's, which heartbeats would show too late
+        # This front door counts its own load, which heartbeats would show too late.
+        self.own_requests = 0
         self.own_backlog_tokens = 0
-        self.recent_share = 0.0  # of the router's recent choices
-        self.channel = dialer.aio_channel(address, host)
-        self.stub = worker_pb2_grpc.WorkerServiceStub(self.channel)
+        self.recent_share = 0.0  # The share of the router's recent choices that fell on it.
         self.metadata = dialer.metadata
+        self._host = host
+        self._dialer = dialer
+        self._settings = settings
         self._foreign_requests = 0
         self._foreign_backlog_tokens = 0
         self._silent_seconds = 0.0
         self._stalled_seconds = 0.0
+        self._must_redial = False
         self._on_join = on_join
         self._scopes: set[asyncio.Timeout] = set()
-        self._watcher = asyncio.create_task(self._watch())
+        self._dial()
+        self._watcher = spawn(self._watch(), f"watcher of {address}")
 
     @property
     def is_usable(self) -> bool:
@@ -118,23 +138,26 @@ class RemoteWorker:
         while self._scopes:
             self._scopes.pop().reschedule(0)
 
-    def refuse(self, refusal: str) -> None:
-        """Sets how it differs from the fleet. An empty refusal lets it in."""
-        self.refusal = refusal
+    def refuse(self, refusal: str, *, is_misfit: bool) -> None:
+        """Sets how it differs from the front door or the fleet. An empty refusal lets it in."""
+        self.refusal, self.is_misfit = refusal, is_misfit
         if refusal and self.state is State.READY:
             self._enter(State.REFUSED, refusal)
 
     def note_progress(self) -> None:
         self._stalled_seconds = 0.0
 
-    def tick(self, heartbeat_timeout: float, prefill_timeout: float) -> None:
+    def tick(self) -> None:
+        settings = self._settings
         self._silent_seconds += TICK_SECONDS
-        is_owing = self.role == "prefill" and self.own_requests
+        is_owing = self.role is Role.PREFILL and self.own_requests
         self._stalled_seconds = self._stalled_seconds + TICK_SECONDS if is_owing else 0.0
-        if self._silent_seconds > heartbeat_timeout and self.state is not State.DOWN:
-            self.lose(f"no heartbeat for {heartbeat_timeout:g} s")
-        elif self._stalled_seconds > prefill_timeout:
-            self.lose(f"no progress for {prefill_timeout:g} s", State.STUCK)
+        if self._silent_seconds >= settings.heartbeat_timeout:
+            self._silent_seconds = 0.0
+            self._must_redial = True
+            self.lose(f"no heartbeat for {settings.heartbeat_timeout:g} s")
+        elif self._stalled_seconds > settings.prefill_timeout:
+            self.lose(f"no progress for {settings.prefill_timeout:g} s", State.STUCK)
 
     async def close(self) -> None:
         self._watcher.cancel()
@@ -149,28 +172,58 @@ class RemoteWorker:
             finally:
                 self._scopes.discard(scope)
 
+    def _dial(self) -> None:
+        # The heartbeats decide when a connection is dead, so gRPC's own pings are given longer.
+        silence_seconds = 2 * self._settings.heartbeat_timeout
+        self.channel = self._dialer.aio_channel(self.address, self._host, silence_seconds=silence_seconds)
+        self.stub = worker_pb2_grpc.WorkerServiceStub(self.channel)
+
     async def _watch(self) -> None:
         while True:
-            call = self.stub.Watch(worker_pb2.WatchRequest(), metadata=self.metadata)
-            try:
+            with contextlib.suppress(TimeoutError):  # That is how `lose` ends the call.
                 async with self._until_lost():
-                    async for heartbeat in call:
-                        self._hear(heartbeat)
-                self.lose("it has shut down")
-            except TimeoutError:
-                pass
-            except grpc.aio.AioRpcError as error:
-                is_refused = error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED)
-                self._silent_seconds = 0.0
-                self.lose(error.details(), State.REFUSED if is_refused else State.DOWN)
-            finally:
-                call.cancel()
-            await asyncio.sleep(TICK_SECONDS)
+                    await self._exchange_heartbeats()
+            if not self._must_redial:
+                await asyncio.sleep(TICK_SECONDS)
+            if self._must_redial:
+                await self._redial()
+
+    async def _redial(self) -> None:
+        self._must_redial = False
+        silent_channel = self.channel
+        self._dial()
+        await asyncio.sleep(0)  # The other calls that `lose` has ended leave the old channel first.
+        await silent_channel.close()
+
+    async def _exchange_heartbeats(self) -> None:
+        """Returns, with the worker marked as lost, when the call ends."""
+        call = self.stub.Watch(metadata=self.metadata)
+        try:
+            # A write to a call that has ended fails without saying why. The status below does.
+            with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                await call.write(worker_pb2.WatchRequest())
+                async for heartbeat in call:
+                    self._hear(heartbeat)
+                    await call.write(self._verdict(heartbeat))
+            code, details = await call.code(), await call.details()
+        finally:
+            call.cancel()
+        self._silent_seconds = 0.0
+        if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
+            self.lose(details, State.REFUSED)
+        else:
+            self.lose("it has shut down" if code is grpc.StatusCode.OK else details)
+
+    def _verdict(self, heartbeat: worker_pb2.WatchResponse) -> worker_pb2.WatchRequest:
+        """While a worker loads, our refusal is still that of the instance before it."""
+        if not heartbeat.HasField("info"):
+            return worker_pb2.WatchRequest()
+        return worker_pb2.WatchRequest(refusal=self.refusal, is_misfit=self.is_misfit)
 
     def _hear(self, heartbeat: worker_pb2.WatchResponse) -> None:
         load = heartbeat.load
         if load.backlog_tokens != self.load.backlog_tokens:
-            self.note_progress()  # on someone's prompt, so it is busy and not stalled
+            self.note_progress()  # It is busy with someone's prompt, and so not stalled.
         self.load = load
         self._silent_seconds = 0.0
         self._foreign_requests = max(0, load.num_waiting + load.num_running - self.own_requests)
@@ -184,7 +237,7 @@ class RemoteWorker:
             self._enter(State.LOADING)
             self._on_join(self)
         if not (self.own_requests or load.cached_pages or load.used_pages):
-            self.index.clear()  # someone has flushed it
+            self.index.clear()  # Someone has flushed it.
         if self.refusal:
             self._enter(State.REFUSED, self.refusal)
         elif load.draining:

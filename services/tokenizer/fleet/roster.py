@@ -6,18 +6,23 @@ from collections import Counter
 from typing import NamedTuple
 
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker, State
-from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
 from kvrelay.shared.cache.keys import chain_keys, key_space, root_key
+from kvrelay.shared.models.kind import ModelKind
 from kvrelay.shared.request import Prompt
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tasks import spawn
+from kvrelay.shared.settings import split_address
 from kvrelay.v1 import worker_pb2
 
 log = Logger(__name__)
 
 RESOLVE_SECONDS = 2.0
 _RESOLVE_TIMEOUT_SECONDS = 5.0
-_STRAGGLER_SECONDS = 15.0  # how long a new front door with a decode worker waits for others that are loading
+# A new front door that has a decode worker waits this long for others that are loading.
+_STRAGGLER_SECONDS = 15.0
+# While a decode worker is loading, requests wait this many times --failover-timeout.
 _LOADING_PATIENCE = 5
 
 
@@ -37,7 +42,7 @@ class Identity(NamedTuple):
         return chain_keys(root_key(key_space(*self), prompt), prompt.token_ids, self.page_size)
 
 
-async def resolve(host: str, port: str) -> list[str]:
+async def resolve(host: str, port: int) -> list[str]:
     """HOST:PORT of each replica. Only one address family counts, or `localhost` would be two workers."""
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     ipv4 = {f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET}
@@ -45,22 +50,28 @@ async def resolve(host: str, port: str) -> list[str]:
 
 
 class Roster:
-    def __init__(self, settings: FleetSettings, dialer: Dialer, vocab_size: int) -> None:
-        self.identity: Identity | None = None  # None until a decode worker has joined
+    """Owns the RemoteWorkers, and decides which of them may serve. It lives on the front door's event loop.
+
+    A worker must be of the front door's own kind of model, always. Among such workers, the decode workers settle
+    the identity, that is the weights and dtypes, which can change while the front door runs.
+    """
+
+    def __init__(self, settings: FleetSettings, dialer: Dialer, kind: ModelKind) -> None:
+        self.identity: Identity | None = None  # It is None until a decode worker has joined.
         self.max_sequence_tokens: int | None = None
-        self.is_settled = False  # every listed worker has been tried, and a decode worker has joined
-        self.outage_seconds = 0.0  # since a decode worker was last usable
+        self.is_settled = False  # Every listed worker has been tried, and a decode worker has joined.
+        self.outage_seconds = 0.0  # The time since a decode worker was last usable.
         self._settings = settings
         self._dialer = dialer
-        self._vocab_size = vocab_size
+        self._kind = kind
         self._names = list(dict.fromkeys(settings.worker_names()))
-        self._addresses: dict[tuple[str, str], list[str]] = {}  # by (role, name), as last resolved
-        self._workers: dict[tuple[str, str], RemoteWorker] = {}  # by (role, address)
+        self._addresses: dict[tuple[Role, str], list[str]] = {}  # What each (role, name) last resolved to.
+        self._workers: dict[tuple[Role, str], RemoteWorker] = {}  # The keys are (role, address).
         self._settling_seconds = 0.0
         self._resolvers: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._resolvers = [asyncio.create_task(self._follow(role, name)) for role, name in self._names]
+        self._resolvers = [spawn(self._follow(role, name), f"resolver of {name}") for role, name in self._names]
 
     async def close(self) -> None:
         for resolver in self._resolvers:
@@ -68,44 +79,44 @@ class Roster:
         for worker in self.workers():
             await worker.close()
 
-    def workers(self, role: str | None = None) -> list[RemoteWorker]:
+    def workers(self, role: Role | None = None) -> list[RemoteWorker]:
         return [worker for worker in self._workers.values() if role in (None, worker.role)]
 
-    def usable(self, role: str) -> list[RemoteWorker]:
+    def usable(self, role: Role) -> list[RemoteWorker]:
         return [worker for worker in self._workers.values() if worker.role == role and worker.is_usable]
 
     @property
     def patience_seconds(self) -> float:
         """How long a request may wait for a decode worker."""
-        is_loading = any(worker.state is State.LOADING for worker in self.workers("decode"))
+        is_loading = any(worker.state is State.LOADING for worker in self.workers(Role.DECODE))
         return self._settings.failover_timeout * (_LOADING_PATIENCE if is_loading else 1)
 
     def explain_outage(self) -> str:
         states = [
             f"{worker.address} is {worker.state}" + (f" ({worker.reason})" if worker.state is State.REFUSED else "")
-            for worker in self.workers("decode")
+            for worker in self.workers(Role.DECODE)
         ]
         return "no decode worker can take the request: " + ("; ".join(states[:8]) or "--decode resolves to no address")
 
     async def tick(self) -> None:
         for key, worker in list(self._workers.items()):
-            worker.tick(self._settings.heartbeat_timeout, self._settings.prefill_timeout)
+            worker.tick()
             if not worker.listed and not worker.own_requests:
                 log.info("worker removed", role=worker.role, address=worker.address)
                 await self._workers.pop(key).close()
-                if all(peer.refusal or not peer.info for peer in self.workers("decode")):
-                    self.identity = self._vote() or self.identity  # DNS has replaced them all with another kind
+                if all(peer.refusal or not peer.info for peer in self.workers(Role.DECODE)):
+                    # DNS has replaced them all with workers of another identity.
+                    self.identity = self._vote() or self.identity
                 self._review()
-        self.outage_seconds = 0.0 if self.usable("decode") else self.outage_seconds + TICK_SECONDS
-        if not self.is_settled and self.usable("decode") and len(self._addresses) == len(self._names):
+        self.outage_seconds = 0.0 if self.usable(Role.DECODE) else self.outage_seconds + TICK_SECONDS
+        if not self.is_settled and self.usable(Role.DECODE) and len(self._addresses) == len(self._names):
             self._settling_seconds += TICK_SECONDS
             states = {worker.state for worker in self.workers()}
             awaits_straggler = State.LOADING in states and self._settling_seconds < _STRAGGLER_SECONDS
             self.is_settled = State.CONNECTING not in states and not awaits_straggler
 
-    async def _follow(self, role: str, name: str) -> None:
-        host, _, port = name.rpartition(":")
-        host = host.strip("[]")
+    async def _follow(self, role: Role, name: str) -> None:
+        host, port = split_address(name)
         was_resolved = True
         while True:
             try:
@@ -121,7 +132,9 @@ class Roster:
             self._addresses[role, name] = addresses
             for address in addresses:
                 if (role, address) not in self._workers:
-                    self._workers[role, address] = RemoteWorker(role, address, host, self._dialer, self._join)
+                    self._workers[role, address] = RemoteWorker(
+                        role, address, host, self._dialer, self._settings, on_join=self._join
+                    )
             self._relist()
             await asyncio.sleep(RESOLVE_SECONDS)
 
@@ -136,14 +149,14 @@ class Roster:
     def _join(self, newcomer: RemoteWorker) -> None:
         """The decode workers set the fleet's identity: at the start by vote, and later only when none is left.
 
-        So all workers can be restarted on another model, but a refused one does not take over when the others die.
+        So all workers can be restarted on other weights, but a refused one does not take over when the others die.
         """
         assert newcomer.info
-        peers = [worker for worker in self.workers("decode") if worker is not newcomer and worker.info]
+        peers = [worker for worker in self.workers(Role.DECODE) if worker is not newcomer and worker.info]
         is_alone = all(peer.refusal or peer.state in (State.DOWN, State.LOADING) for peer in peers)
         if not self.is_settled:
             self.identity = self._vote()
-        elif is_alone and newcomer.role == "decode" and not self._misfit(newcomer):
+        elif is_alone and newcomer.role == Role.DECODE and not self._misfit(newcomer):
             self.identity = Identity.of(newcomer.info)
         self._review()
 
@@ -151,24 +164,25 @@ class Roster:
         """The decode worker's identity that most workers share. In a tie, that of the one listed first."""
         voters = [worker for worker in self.workers() if not self._misfit(worker)]
         votes = Counter(Identity.of(voter.info) for voter in voters if voter.info)
-        choices = [Identity.of(voter.info) for voter in voters if voter.info and voter.role == "decode"]
+        choices = [Identity.of(voter.info) for voter in voters if voter.info and voter.role == Role.DECODE]
         return max(choices, key=votes.__getitem__, default=None)
 
     def _review(self) -> None:
         for worker in self.workers():
-            worker.refuse(self._misfit(worker) or self._difference(worker))
-        decoders = [worker.info for worker in self.workers("decode") if worker.info and not worker.refusal]
+            misfit = self._misfit(worker)
+            worker.refuse(misfit or self._difference(worker), is_misfit=bool(misfit))
+        decoders = [worker.info for worker in self.workers(Role.DECODE) if worker.info and not worker.refusal]
         self.max_sequence_tokens = min(
             (info.max_sequence_tokens for info in decoders), default=self.max_sequence_tokens
         )
 
     def _misfit(self, worker: RemoteWorker) -> str:
         """Why it could not serve this front door, whatever the other workers are."""
-        if worker.info and worker.info.role != worker.role:
-            return f"role is {worker.info.role}, but it is listed under --{worker.role}"
-        if worker.info and worker.info.vocab_size != self._vocab_size:
-            return f"vocab_size is {worker.info.vocab_size}, but the front door's --model has {self._vocab_size}"
-        return ""
+        if (info := worker.info) is None:
+            return ""
+        if info.role != worker.role:
+            return f"role is {info.role}, but it is listed under --{worker.role}"
+        return ModelKind(dict(info.architecture), info.tokenizer_digest).difference_from(self._kind)
 
     def _difference(self, worker: RemoteWorker) -> str:
         if not (worker.info and self.identity):

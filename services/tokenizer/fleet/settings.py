@@ -1,10 +1,15 @@
 """Settings of the front door's routing and failover."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
-from kvrelay.shared.offload.settings import store_setting
 from kvrelay.shared.rpc.settings import default_address
 from kvrelay.shared.settings import address, address_or_none, seconds, setting, within
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +26,12 @@ class FleetSettings:
         parse=address,
         metavar="HOST:PORT[,...]",
     )
-    store: str = store_setting()
+    store: tuple[str, ...] = setting(
+        (default_address("cache-store"),),
+        "Stores for admin calls to dial, or `none`. Any other store that a worker uses is reached through that worker.",
+        parse=address_or_none,
+        metavar="HOST:PORT[,...]",
+    )
     routing: str = setting(
         "cache_aware",
         "How a decode worker is chosen: by cached prefix and load together, or in turn.",
@@ -45,7 +55,9 @@ class FleetSettings:
     )
     max_retries: int = setting(3, "How many lost workers a request may outlive.", parse=within(0))
     heartbeat_timeout: float = setting(
-        5.0, "Seconds of silence after which a worker counts as lost.", parse=within(1, kind=float)
+        5.0,
+        "Seconds of silence after which a worker counts as lost, and is dialled again.",
+        parse=within(1, kind=float),
     )
     prefill_timeout: float = setting(
         30.0, "Seconds without any progress after which a prefill worker is given up on.", parse=within(1, kind=float)
@@ -56,8 +68,8 @@ class FleetSettings:
         parse=seconds,
     )
 
-    def worker_names(self) -> list[tuple[str, str]]:
+    def worker_names(self) -> list[tuple[Role, str]]:
         """(role, HOST:PORT) pairs, with the defaults applied."""
         prefill = self.prefill or (() if self.decode else (default_address("prefill"),))
         decode = self.decode or (default_address("decode"),)
-        return [("decode", name) for name in decode] + [("prefill", name) for name in prefill if name != "none"]
+        return [(Role.DECODE, name) for name in decode] + [(Role.PREFILL, name) for name in prefill if name != "none"]

@@ -14,6 +14,7 @@ from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from kvrelay.shared.errors import Code, RequestError, StartupError
 from kvrelay.shared.lora.registry import Registry
 from kvrelay.shared.models.config import ModelConfig, load_config
+from kvrelay.shared.models.kind import ModelKind, read_kind
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.models.tokenizer import load_tokenizer
 from kvrelay.shared.request import Adapter
@@ -30,6 +31,7 @@ class ServedModel:
     template: ChatTemplate | None
     embedding: EmbeddingRecipe
     config: ModelConfig
+    kind: ModelKind
     adapters: Registry = field(default_factory=Registry)
 
     def names(self) -> list[str]:
@@ -66,6 +68,7 @@ def load_model(settings: TokenizerSettings) -> ServedModel:
         template=ChatTemplate(source, tokenizer.special_tokens_map, settings.tool_format) if source else None,
         embedding=read_recipe(lambda name: _read_json(folder / name)),
         config=config,
+        kind=read_kind(folder, settings),
     )
 
 

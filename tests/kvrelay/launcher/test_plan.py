@@ -35,7 +35,7 @@ def test_each_child_reads_back_the_settings_planned_for_it_and_no_secret_is_on_a
     assert "hush" not in str(worker.invocation()[1])
     assert not worker.settings.prefix_cache and door.chat_template == others["chat_template"]
     assert door.decode == (services["decode-0"].address, worker.address)
-    assert door.store == worker.settings.store == services["cache-store"].address
+    assert door.store == (worker.settings.store,) == (services["cache-store"].address,)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
 from kvrelay.services.tokenizer.job import Job
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.models.kind import read_kind
 from kvrelay.shared.request import Prompt
 from tests.support.fake_workers import FakeWorker, until
-from tests.support.models import VOCAB_SIZE, tiny_model
+from tests.support.models import tiny_model
 from tests.support.programs import free_port
 from tests.support.prompts import random_prompt
 from tests.support.scripted_door import cached_model
@@ -56,7 +57,8 @@ def held():
 
 
 async def test_a_request_that_ends_is_refused_or_is_cancelled_leaves_no_prompt_behind(no_collections):
-    prefill, decode = (FakeWorker(role, vocab_size=VOCAB_SIZE) for role in ("prefill", "decode"))
+    kind = read_kind(tiny_model(), TokenizerSettings())
+    prefill, decode = (FakeWorker(role, kind=kind) for role in ("prefill", "decode"))
     full = RequestError(Code.RESOURCE_EXHAUSTED, "full")
     async with door_of(prefill, decode) as (client, http):
         for seed, (n, decode.error, status) in enumerate(

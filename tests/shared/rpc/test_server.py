@@ -27,7 +27,7 @@ class Worker(worker_pb2_grpc.WorkerServiceServicer):
     async def FlushDevice(self, request, context):
         return worker_pb2.FlushDeviceResponse()
 
-    async def Watch(self, request, context):
+    async def Watch(self, requests, context):
         yield worker_pb2.WatchResponse()
 
 
@@ -48,7 +48,7 @@ async def call(settings, dialer, server_name=None):
     async with dialer.aio_channel(f"127.0.0.1:{settings.port}", server_name) as channel:
         stub = worker_pb2_grpc.WorkerServiceStub(channel)
         unary = stub.FlushDevice(worker_pb2.FlushDeviceRequest(), metadata=dialer.metadata, timeout=30)
-        stream = stub.Watch(worker_pb2.WatchRequest(), metadata=dialer.metadata, timeout=30)
+        stream = stub.Watch([worker_pb2.WatchRequest()], metadata=dialer.metadata, timeout=30)
         with contextlib.suppress(grpc.RpcError):
             [_ async for _ in stream]
         (code,) = {await unary.code(), await stream.code()}

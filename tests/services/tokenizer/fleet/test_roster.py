@@ -4,8 +4,10 @@ import socket
 import pytest
 
 from kvrelay.services.tokenizer.fleet import FleetSettings, roster
-from kvrelay.shared.errors import RequestError
-from tests.support.fake_workers import FakeWorker, until
+from kvrelay.shared.errors import RequestError, StartupError
+from kvrelay.shared.offload.settings import TierSettings
+from kvrelay.shared.settings import options, split_address
+from tests.support.fake_workers import KIND, FakeWorker, until
 from tests.support.fleet_rig import fleet_of, read, request
 
 
@@ -15,8 +17,18 @@ def test_default_addresses_apply_only_when_no_worker_is_named():
     assert FleetSettings(decode=("host:1",)).worker_names() == [("decode", "host:1")]
 
 
+def test_a_front_door_takes_a_list_of_stores_and_a_worker_takes_one():
+    def store_option(settings):
+        return next(option for option in options(settings) if option.name == "store")
+
+    assert store_option(FleetSettings).read("a:1, [::1]:2", "--store") == ("a:1", "[::1]:2")
+    assert split_address("[::1]:2") == ("::1", 2)
+    with pytest.raises(StartupError, match="expected one HOST:PORT"):
+        store_option(TierSettings).read("a:1,b:2", "--store")
+
+
 async def test_localhost_is_one_worker():
-    assert await roster.resolve("localhost", "80") == ["127.0.0.1:80"]
+    assert await roster.resolve("localhost", 80) == ["127.0.0.1:80"]
 
 
 async def test_the_door_is_ready_once_every_worker_is_tried_and_a_decode_worker_has_joined():
@@ -37,7 +49,7 @@ async def test_the_door_is_ready_once_every_worker_is_tried_and_a_decode_worker_
 
 
 async def test_workers_that_differ_are_refused_with_the_field_named():
-    fields = {"model_digest": b"other", "dtype": "float16", "kv_cache_dtype": "fp8", "page_size": 32, "vocab_size": 7}
+    fields = {"model_digest": b"other", "dtype": "float16", "kv_cache_dtype": "fp8", "page_size": 32}
     misfits = {field: FakeWorker("decode", **{field: value}) for field, value in fields.items()}
     good, prefill, mislisted = FakeWorker("decode"), FakeWorker("prefill"), FakeWorker("prefill")
     misfits["role"] = mislisted
@@ -54,6 +66,36 @@ async def test_workers_that_differ_are_refused_with_the_field_named():
         assert fleet.metric("workers", role="decode", state="refused") == len(misfits)  # none takes over
 
 
+@pytest.mark.parametrize(
+    ("field", "value", "words"),
+    [
+        (
+            "architecture",
+            KIND.architecture | {"num_layers": "3"},
+            "num_layers is 3, but the front door's --model has 2",
+        ),
+        ("tokenizer_digest", b"other", "another tokenizer"),
+    ],
+)
+async def test_another_kind_of_model_is_refused_alone_first_or_last_and_is_told(field, value, words):
+    early, late = (FakeWorker("decode", model_digest=b"other", **{field: value}) for _ in range(2))
+    good = FakeWorker("decode")
+    async with fleet_of(early, wait=False, decode=(early.address, good.address, late.address)) as fleet:
+        await fleet.until_state(early, "refused")
+        with pytest.raises(RequestError, match=words):
+            fleet.submit([request()])
+        await good.start()
+        await until(lambda: fleet.ready)
+        assert (await fleet.run(request())).decode == [good.address]
+        await good.die()
+        await fleet.until_state(good, "down")
+        await late.start()
+        await until(lambda: late.verdict.is_misfit and early.verdict.is_misfit)
+        assert words in late.verdict.refusal and fleet.worker(late).reason == late.verdict.refusal
+        assert not fleet.ready and not good.verdict.refusal
+        await late.die()
+
+
 async def test_a_rolling_change_of_dtype_ends_with_all_workers_in_use():
     workers = [FakeWorker("decode"), FakeWorker("decode")]
     async with fleet_of(*workers) as fleet:
@@ -63,6 +105,7 @@ async def test_a_rolling_change_of_dtype_ends_with_all_workers_in_use():
             worker.info.dtype = "float16"
             await worker.start()
             await fleet.until_state(worker, state)
+            assert not fleet.worker(worker).is_misfit
         await fleet.until_state(workers[0], "ready")
 
 
