@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import inspect
 import math
 import os
 import re
@@ -37,10 +38,15 @@ def setting(
     `parse` defaults to the field's type and raises ValueError on bad text. A tuple field takes a comma-separated
     list, and `parse` then reads one item. A secret also gets a `--NAME-file` flag, and is left out of `repr`.
     """
-    details = {"help": help, "parse": parse, "choices": choices, "metavar": metavar}
-    return dataclasses.field(
-        default=default, repr=not secret, metadata=details | {"secret": secret, "positional": positional}
-    )
+    details = {
+        "help": help,
+        "parse": parse,
+        "choices": choices,
+        "metavar": metavar,
+        "secret": secret,
+        "positional": positional,
+    }
+    return dataclasses.field(default=default, repr=not secret, metadata=details)
 
 
 _SIZE_UNITS = {"": 1, "b": 1} | {
@@ -110,12 +116,13 @@ def _boolean(text: str) -> bool:
 
 @dataclass(frozen=True)
 class Option:
-    """One declared setting."""
+    """One declared setting. It knows its flag and its variable, and converts its values to and from text."""
 
     name: str
     default: Any
-    kind: type  # of the value, or of one item of a list
+    kind: type  # The type of the value, or of one item of a list.
     is_list: bool
+    declared_by: type  # The settings class that first declared it, which gives its topic in the help.
     help: str
     parse: Callable[[str], Any] | None
     choices: tuple[str, ...]
@@ -128,12 +135,26 @@ class Option:
         return self.name.upper() if self.positional else "--" + self.name.replace("_", "-")
 
     @property
+    def negated_flag(self) -> str:
+        """The flag that turns a switch off."""
+        return self.flag.replace("--", "--no-", 1)
+
+    @property
+    def spellings(self) -> list[str]:
+        """All the flags that can give it."""
+        if self.positional:
+            return []
+        if self.kind is bool:
+            return [self.flag, self.negated_flag]
+        return [self.flag, self.flag + "-file"] if self.secret else [self.flag]
+
+    @property
     def variable(self) -> str:
         return "KVRELAY_" + self.name.upper()
 
     @property
     def variables(self) -> tuple[str, ...]:
-        """All that can give it."""
+        """All the variables that can give it."""
         return (self.variable, self.variable + "_FILE") if self.secret else (self.variable,)
 
     @property
@@ -148,9 +169,12 @@ class Option:
         """The text that `read` turns back into `value`."""
         if isinstance(value, bool):
             return str(value).lower()
-        return "" if value is None else ",".join(map(str, value)) if self.is_list else str(value)
+        if value is None:
+            return ""
+        return ",".join(map(str, value)) if self.is_list else str(value)
 
     def read(self, text: str, origin: str) -> Any:
+        """`origin` is the flag or variable that gave `text`, for the StartupError that refuses it."""
         if not self.is_list:
             return self._read_one(text.strip() if self.secret else text, origin)
         lines = text.rstrip().split("\n")
@@ -160,7 +184,7 @@ class Option:
             for item in line.split(",")
             if item.strip()
         )
-        if self.secret and not items:  # as from `--api-key "$UNSET"`, which must not leave the door open
+        if self.secret and not items:  # `--api-key "$UNSET"` must not leave the front door open.
             raise StartupError(f"{origin}: expected at least one value")
         return items
 
@@ -169,7 +193,7 @@ class Option:
         try:
             if self.choices and text not in self.choices:
                 raise ValueError("expected one of " + ", ".join(self.choices))
-            if self.secret and _QUOTED.search(text):  # they would become part of a key that nobody then knows
+            if self.secret and _QUOTED.search(text):  # The quotes would become part of the key.
                 raise ValueError("expected a value without quotes around it")
             return parse(text)
         except ValueError as error:
@@ -177,26 +201,46 @@ class Option:
 
 
 def options(cls: type) -> Iterator[Option]:
+    """The settings of a class, those that it inherits included."""
     hints = typing.get_type_hints(cls)
     for field in dataclasses.fields(cls):
         hint = hints[field.name]
-        kind = (typing.get_args(hint) or (hint,))[0]  # the T of `T | None` and of `tuple[T, ...]`
-        yield Option(field.name, field.default, kind, typing.get_origin(hint) is tuple, **field.metadata)
+        yield Option(
+            name=field.name,
+            default=field.default,
+            kind=(typing.get_args(hint) or (hint,))[0],  # This is the T of `T | None` and of `tuple[T, ...]`.
+            is_list=typing.get_origin(hint) is tuple,
+            declared_by=next(base for base in reversed(cls.__mro__) if field.name in inspect.get_annotations(base)),
+            **field.metadata,
+        )
 
 
 def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
     for option in options(cls):
-        help = option.help + (f" [{option.default_text}]" if option.default_text else "")
-        help = help.replace("%", "%%")
-        metavar = option.metavar or "|".join(option.choices) or None
-        if option.positional:
-            parser.add_argument(option.name, nargs="?", help=help, metavar=option.flag)
-        elif option.kind is bool:
-            parser.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=help)
-        else:
-            parser.add_argument(option.flag, action="append" if option.is_list else "store", help=help, metavar=metavar)
-        if option.secret:
-            parser.add_argument(option.flag + "-file", metavar="FILE", help=f"Read {option.flag} from a file.")
+        add_flag(parser, option)
+
+
+def add_flag(parser: argparse.ArgumentParser | argparse._ArgumentGroup, option: Option) -> None:
+    """argparse only collects the text. `read_settings` parses it, the same way as a variable's."""
+    help = option.help + (f" [{option.default_text}]" if option.default_text else "")
+    help = help.replace("%", "%%")
+    if option.positional:
+        parser.add_argument(option.name, nargs="?", help=help, metavar=option.flag)
+    elif option.kind is bool:
+        parser.add_argument(option.flag, action=argparse.BooleanOptionalAction, help=help)
+    else:
+        action = "append" if option.is_list else "store"
+        parser.add_argument(option.flag, action=action, help=help, metavar=_metavar(option))
+    if option.secret:
+        parser.add_argument(option.flag + "-file", metavar="FILE", help=f"Read {option.flag} from a file.")
+
+
+def _metavar(option: Option) -> str | None:
+    if option.metavar or option.choices:
+        return option.metavar or "|".join(option.choices)
+    if option.parse is size:
+        return "SIZE"
+    return {int: "N", float: "X"}.get(option.kind)
 
 
 def read_settings(cls: type[T], flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> T:

@@ -1,6 +1,5 @@
 import re
 from pathlib import Path
-from pkgutil import resolve_name
 
 from kvrelay.cli import COMMANDS
 from kvrelay.shared.rpc.settings import DEFAULT_PORTS
@@ -13,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 def test_the_configuration_page_is_current_and_whole():
     page = PAGE.read_text()
     assert page == render(), "run `make docs`"
-    flags = {option.flag for command in COMMANDS.values() for option in options(resolve_name(command.settings))}
+    flags = {option.flag for command in COMMANDS.values() for option in options(command.settings)}
     assert flags == set(re.findall(r"^\| `(--[\w-]+|[A-Z_]+)", page, re.MULTILINE))
     for service, (port, http_port) in DEFAULT_PORTS.items():
         assert re.search(rf"`{service}`.* \| {port} \| {http_port} \|", page)

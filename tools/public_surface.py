@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
-from pkgutil import resolve_name
 
 from google.protobuf.descriptor import Descriptor
 
@@ -21,7 +20,7 @@ Name = tuple[str, str]  # what has it, and the name
 
 def _flags() -> Iterator[Name]:
     for name, command in COMMANDS.items():
-        yield from ((f"kvrelay {name}", option.flag) for option in options(resolve_name(command.settings)))
+        yield from ((f"kvrelay {name}", option.flag) for option in options(command.settings))
 
 
 def _python() -> Iterator[Name]:

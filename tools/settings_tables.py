@@ -1,7 +1,6 @@
 """Rewrites the tables of docs/configuration.md from the settings classes: `make docs`."""
 
 from pathlib import Path
-from pkgutil import resolve_name
 
 from kvrelay.cli import COMMANDS
 from kvrelay.client.settings import ClientSettings
@@ -15,7 +14,7 @@ MARKER = "<!-- `make docs` writes all that follows. -->\n"
 
 
 def _of(command: str) -> type:
-    return resolve_name(COMMANDS[command].settings)
+    return COMMANDS[command].settings
 
 
 def _sections() -> dict[str, tuple[type, list[type]]]:

@@ -68,7 +68,7 @@ def invocation(command: str, settings: Any, defaults: Mapping[str, str]) -> tupl
         if option.secret:
             environment[option.variable] = option.format(value)
         elif option.kind is bool:
-            arguments.append(option.flag if value else option.flag.replace("--", "--no-", 1))
+            arguments.append(option.flag if value else option.negated_flag)
         elif option.positional:
             arguments.append(option.format(value))
         else:

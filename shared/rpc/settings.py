@@ -24,7 +24,8 @@ def grpc_port_setting(service: str) -> Any:
 
 
 def http_port_setting(service: str) -> Any:
-    return setting(DEFAULT_PORTS[service][1], "The HTTP port, which serves /health and /metrics.", parse=port_number)
+    help = "The HTTP port: /health, /metrics and, on the front door, OpenAI's API."
+    return setting(DEFAULT_PORTS[service][1], help, parse=port_number)
 
 
 def token(text: str) -> str:

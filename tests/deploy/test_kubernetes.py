@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from pkgutil import resolve_name
 
 import pytest
 import yaml
@@ -27,11 +26,11 @@ def pod(name):
 def settings_of(name):
     (container,) = pod(name)["spec"]["containers"]
     command, *arguments = container["args"]
-    cls, parser = resolve_name(COMMANDS[command].settings), argparse.ArgumentParser()
+    cls, parser = COMMANDS[command].settings, argparse.ArgumentParser()
     add_flags(parser, cls)
     own = {each["name"]: each.get("value", each["name"]) for each in container["env"]}
     environ = OBJECTS["ConfigMap", "kvrelay"]["data"] | own
-    known = {option.variable for option in options(resolve_name(COMMANDS["up"].settings))}
+    known = {option.variable for option in options(COMMANDS["up"].settings)}
     assert {variable for variable in environ if variable.startswith("KVRELAY_")} <= known
     return read_settings(cls, parser.parse_args(arguments), environ)
 

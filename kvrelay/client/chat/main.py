@@ -1,13 +1,25 @@
 """A conversation in the terminal."""
 
 import contextlib
+import difflib
+import re
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from kvrelay.client.chat.settings import ChatSettings
 from kvrelay.client.printing import print_stream
 from kvrelay.client.sync import Client
 from kvrelay.shared.errors import RequestError
+
+_HELP = """/clear   forget the conversation so far
+/exit    leave; so does Ctrl-D
+/help    show this
+Ctrl-C stops an answer. Any other line is your next turn."""
+_COMMANDS = ("/clear", "/exit", "/help")
+_MODEL_SWITCHES = ("/think",)  # Qwen3 reads this in a turn.
+
+Turns = list[dict[str, Any]]
 
 
 def main(settings: ChatSettings) -> int:
@@ -16,7 +28,7 @@ def main(settings: ChatSettings) -> int:
         try:
             if interactive:
                 name = settings.model or client.model_info().model
-                print(f"Talking to {name}. /clear starts again; /exit or Ctrl-D leaves.")
+                print(f"Talking to {name}. /help lists the commands; /exit or Ctrl-D leaves.")
             _converse(client, settings, interactive)
         except (RequestError, ValueError) as error:
             print(f"kvrelay chat: {error}", file=sys.stderr)
@@ -31,21 +43,32 @@ def _converse(client: Client, settings: ChatSettings, interactive: bool) -> None
             return
         if line == "/clear":
             history = settings.opening()
-            continue
-        turns = [*history, {"role": "user", "content": line}]
-        try:
-            with contextlib.closing(client.stream(turns, **settings.options())) as deltas:
-                history = [*turns, {"role": "assistant", "content": print_stream(deltas)}]
-        except (RequestError, KeyboardInterrupt) as error:  # at a terminal, either costs this turn only
-            if not interactive:
-                raise
-            print(f"\n[{str(error) or 'stopped'}]", file=sys.stderr)
+        elif line == "/help":
+            print(_HELP)
+        elif interactive and re.fullmatch(r"/[a-z?]+", line) and line not in _MODEL_SWITCHES:
+            meant = difflib.get_close_matches(line, _COMMANDS, n=1) or ["/help"]
+            print(f"[unknown command; did you mean {meant[0]}?]", file=sys.stderr)
+        else:
+            history = _take_turn(client, settings, history, line, interactive)
+
+
+def _take_turn(client: Client, settings: ChatSettings, history: Turns, line: str, interactive: bool) -> Turns:
+    """Returns the new history. At a terminal, an error or Ctrl-C costs only this turn."""
+    turns = [*history, {"role": "user", "content": line}]
+    try:
+        with contextlib.closing(client.stream(turns, **settings.options())) as deltas:
+            return [*turns, {"role": "assistant", "content": print_stream(deltas)}]
+    except (RequestError, KeyboardInterrupt) as error:
+        if not interactive:
+            raise
+        print(f"\n[{str(error) or 'stopped'}]", file=sys.stderr)
+        return history
 
 
 def _lines(interactive: bool) -> Iterator[str]:
     if interactive:
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  # importing it gives `input` editing and history
+            import readline  # noqa: F401  # Importing it gives `input` line editing and history.
     with contextlib.suppress(EOFError):
         while True:
             if line := input("> " if interactive else "").lstrip("\ufeff").strip():
