@@ -24,20 +24,24 @@ class PageName(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., parent: _Optional[bytes] = ...) -> None: ...
 
 class BatchExistsRequest(_message.Message):
-    __slots__ = ("keys", "memory_only")
+    __slots__ = ("keys", "memory_only", "write_page_bytes")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
+    WRITE_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     memory_only: bool
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ...) -> None: ...
+    write_page_bytes: int
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ...) -> None: ...
 
 class BatchExistsResponse(_message.Message):
-    __slots__ = ("count", "in_memory")
+    __slots__ = ("count", "in_memory", "wants_write")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     IN_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    WANTS_WRITE_FIELD_NUMBER: _ClassVar[int]
     count: int
     in_memory: _containers.RepeatedScalarFieldContainer[bool]
-    def __init__(self, count: _Optional[int] = ..., in_memory: _Optional[_Iterable[bool]] = ...) -> None: ...
+    wants_write: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, count: _Optional[int] = ..., in_memory: _Optional[_Iterable[bool]] = ..., wants_write: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class BatchSetRequest(_message.Message):
     __slots__ = ("page", "page_bytes", "data")
@@ -70,6 +74,18 @@ class BatchGetResponse(_message.Message):
     data: bytes
     tier: StoreTier
     def __init__(self, data: _Optional[bytes] = ..., tier: _Optional[_Union[StoreTier, str]] = ...) -> None: ...
+
+class GetPageSizesRequest(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class GetPageSizesResponse(_message.Message):
+    __slots__ = ("page_bytes",)
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    page_bytes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, page_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PersistRequest(_message.Message):
     __slots__ = ("keys",)

@@ -30,7 +30,8 @@ class CacheStoreServiceStub(object):
     host can map the arena instead, and then exchanges only keys and offsets (LeaseRead, LeaseWrite, CommitWrite).
 
     A call may serve just a leading part of its keys, and says how many. Trouble in the backend is never an error: it
-    shortens that part. Only FlushTier waits for the backend for as long as two seconds.
+    shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
+    Only FlushTier waits for the backend for as long as two seconds.
     """
 
     def __init__(self, channel):
@@ -53,6 +54,11 @@ class CacheStoreServiceStub(object):
                 '/kvrelay.v1.CacheStoreService/BatchGet',
                 request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.BatchGetRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.BatchGetResponse.FromString,
+                _registered_method=True)
+        self.GetPageSizes = channel.unary_unary(
+                '/kvrelay.v1.CacheStoreService/GetPageSizes',
+                request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesResponse.FromString,
                 _registered_method=True)
         self.Persist = channel.unary_unary(
                 '/kvrelay.v1.CacheStoreService/Persist',
@@ -111,7 +117,8 @@ class CacheStoreServiceServicer(object):
     host can map the arena instead, and then exchanges only keys and offsets (LeaseRead, LeaseWrite, CommitWrite).
 
     A call may serve just a leading part of its keys, and says how many. Trouble in the backend is never an error: it
-    shortens that part. Only FlushTier waits for the backend for as long as two seconds.
+    shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
+    Only FlushTier waits for the backend for as long as two seconds.
     """
 
     def BatchExists(self, request, context):
@@ -122,7 +129,8 @@ class CacheStoreServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def BatchSet(self, request_iterator, context):
-        """Stores pages, heads first. A page is visible once it is whole, and the first write of a key wins.
+        """Stores pages, heads first. A page is visible once it is whole. The first write of a key wins, except over a page
+        of another size, or a copy from the backend that no reader has had a chance to check.
         The reply means that the pages are in the arena; the backend follows behind.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -131,6 +139,13 @@ class CacheStoreServiceServicer(object):
 
     def BatchGet(self, request, context):
         """Streams the leading pages that are stored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetPageSizes(self, request, context):
+        """Says with which `page_bytes` each page can be read. It does not count as a use of the pages.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -224,6 +239,11 @@ def add_CacheStoreServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.BatchGetRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_cache__store__pb2.BatchGetResponse.SerializeToString,
             ),
+            'GetPageSizes': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPageSizes,
+                    request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesResponse.SerializeToString,
+            ),
             'Persist': grpc.unary_unary_rpc_method_handler(
                     servicer.Persist,
                     request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.PersistRequest.FromString,
@@ -287,7 +307,8 @@ class CacheStoreService(object):
     host can map the arena instead, and then exchanges only keys and offsets (LeaseRead, LeaseWrite, CommitWrite).
 
     A call may serve just a leading part of its keys, and says how many. Trouble in the backend is never an error: it
-    shortens that part. Only FlushTier waits for the backend for as long as two seconds.
+    shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
+    Only FlushTier waits for the backend for as long as two seconds.
     """
 
     @staticmethod
@@ -361,6 +382,33 @@ class CacheStoreService(object):
             '/kvrelay.v1.CacheStoreService/BatchGet',
             kvrelay_dot_v1_dot_cache__store__pb2.BatchGetRequest.SerializeToString,
             kvrelay_dot_v1_dot_cache__store__pb2.BatchGetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPageSizes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.CacheStoreService/GetPageSizes',
+            kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesRequest.SerializeToString,
+            kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -20,7 +20,8 @@ log = Logger(__name__)
 ALIGNMENT = 4096
 _GROWTH_BYTES = 16 << 20
 _MAX_DEFAULT_BYTES = 8 << 30
-_MAX_SHARE = 0.8  # of the available memory: workers need some too
+# The arena takes at most this share of the available memory, since workers need some too.
+_MAX_SHARE = 0.8
 _RESTART_WAIT_SECONDS = 5
 
 
@@ -52,13 +53,18 @@ def open_arena(wanted_bytes: int | None) -> "Arena":
 
 
 class Arena:
+    """Owns the shared memory and its holes. It belongs to the event loop, though any thread may call `copy_out`.
+
+    `capacity` shrinks if memory runs short, but never below what is backed already.
+    """
+
     def __init__(self, capacity: int) -> None:
         self.epoch = secrets.randbits(64)
-        self.capacity = max(1, capacity // ALIGNMENT) * ALIGNMENT  # it only ever shrinks, and never below _backed
+        self.capacity = max(1, capacity // ALIGNMENT) * ALIGNMENT
         self.fd = _create_memfd(self.capacity)
+        self.holes = FreeExtents()
         self._map = ArenaMap(self.fd, self.capacity)
         self._backed = 0
-        self._free = FreeExtents()
         self._backing = asyncio.Lock()
 
     def view(self, offset: int, size: int) -> memoryview:
@@ -70,12 +76,11 @@ class Arena:
 
     def allocate(self, page_bytes: int) -> int | None:
         size = slot_bytes(page_bytes)
-        while (offset := self._free.take(size)) is None and self._backed < self.capacity:
+        if size > self.capacity:
+            return None
+        while (offset := self.holes.take(size)) is None and self._backed < self.capacity:
             self.grow(max(size, _GROWTH_BYTES))
         return offset
-
-    def free(self, offset: int, page_bytes: int) -> None:
-        self._free.give(offset, slot_bytes(page_bytes))
 
     def grow(self, num_bytes: int) -> None:
         end = min(self._backed + num_bytes, self.capacity)
@@ -92,7 +97,8 @@ class Arena:
         if self.fd < 0:
             return end
         reached = self._map.populate(start, end)
-        while sys.platform == "linux" and reached < end:  # slower, but older kernels have it
+        # Older kernels cannot populate a mapping, but have fallocate, which is slower.
+        while sys.platform == "linux" and reached < end:
             step = min(_GROWTH_BYTES, end - reached)
             try:
                 os.posix_fallocate(self.fd, reached, step)
@@ -102,8 +108,9 @@ class Arena:
         return reached
 
     def _extend(self, reached: int, wanted: int) -> None:
-        if (reached := min(reached, self.capacity)) > self._backed:
-            self._free.give(self._backed, reached - self._backed)
+        reached = min(reached, self.capacity)
+        if reached > self._backed:
+            self.holes.give(self._backed, reached - self._backed)
             self._backed = reached
         if self._backed < min(wanted, self.capacity):
             was, self.capacity = self.capacity, self._backed
@@ -111,7 +118,7 @@ class Arena:
 
 
 def _create_memfd(size: int) -> int:
-    """Returns -1 where there is no such thing."""
+    """Returns -1 on a system without memfds."""
     if sys.platform != "linux" or not HAS_MEMFD:
         return -1
     fd = os.memfd_create("kvrelay-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)

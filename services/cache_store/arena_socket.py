@@ -20,13 +20,15 @@ from kvrelay.services.cache_store.arena import Arena
 from kvrelay.services.cache_store.leases import Holders
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.shared.store_client.arena_map import GREETING, socket_address
 from kvrelay.shared.store_client.local_calls import LENGTH, METHODS, Refused, framed, framed_size
 from kvrelay.v1 import cache_store_pb2 as pb
 
 log = Logger(__name__)
 
-_CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+# SO_PEERCRED gives the peer's process, user and group ids.
+_CREDENTIALS = struct.Struct("iII")
 
 
 def socket_name(arena: Arena, folder: str | None) -> str:
@@ -57,9 +59,8 @@ def offer_arena(advertised: str, arena: Arena, holders: Holders, servicer: objec
         except OSError as error:
             raise StartupError(f"--socket-dir: cannot listen on {advertised!r}: {error.strerror or error}") from None
         listener.setblocking(False)
-        accepting = asyncio.create_task(
-            _accept(listener, partial(_serve, arena=arena, holders=holders, servicer=servicer))
-        )
+        serve = partial(_serve, arena=arena, holders=holders, servicer=servicer)
+        accepting = spawn(_accept(listener, serve), "arena socket")
         try:
             yield
         finally:
@@ -85,7 +86,7 @@ async def _accept(listener: socket.socket, serve: Callable[[socket.socket], Coro
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # out of file descriptors, perhaps
+            except OSError:  # The process may be out of file descriptors.
                 await asyncio.sleep(0.1)
             else:
                 connections.create_task(serve(connection))
@@ -94,11 +95,12 @@ async def _accept(listener: socket.socket, serve: Callable[[socket.socket], Coro
 async def _serve(connection: socket.socket, arena: Arena, holders: Holders, servicer: object) -> None:
     assert sys.platform == "linux"
     _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    if uid not in (os.geteuid(), 0):  # an abstract socket has no file mode to do this
+    if uid not in (os.geteuid(), 0):  # An abstract socket has no file mode to keep others out.
         log.warning("refused the arena to another user", uid=uid)
         connection.close()
         return
-    holder, writer = holders.join(), None
+    holder = holders.join()
+    writer = None
     try:
         socket.send_fds(connection, [GREETING.pack(arena.epoch, holder.id)], [arena.fd])
         reader, writer = await asyncio.open_unix_connection(sock=connection)
@@ -130,7 +132,7 @@ async def _answer(message: bytes, servicer: object) -> pb.LocalReply:
 
 
 class _Context:
-    """As much of gRPC's as those methods use."""
+    """As much of gRPC's ServicerContext as the methods on this socket use."""
 
     def __init__(self, call: pb.LocalCall) -> None:
         self.invocation_metadata = call.metadata.items

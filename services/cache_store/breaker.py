@@ -1,13 +1,16 @@
 """Calls to the backend run on threads, behind a breaker: after one fails or stalls, the rest fail at once."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from kvrelay.services.cache_store.backends import BackendUrl
-from kvrelay.services.cache_store.backends.base import Backend, BackendStatus
+from kvrelay.services.cache_store.backends.base import Backend, BackendStatus, Miss
+from kvrelay.services.cache_store.backends.sizes import stored_page_size
 from kvrelay.services.cache_store.metrics import Counts
 from kvrelay.shared.runtime.logs import Logger
 
@@ -16,32 +19,47 @@ log = Logger(__name__)
 T = TypeVar("T")
 
 READ_STALL_SECONDS = 1.5
-WRITE_STALL_SECONDS = 10.0  # a busy disk throttles writers, which should not stop reads
+# A busy disk throttles writers, which should not stop reads.
+WRITE_STALL_SECONDS = 10.0
+# The most that a caller waits for the backend. By then a stalled call has tripped the breaker, so it waits only once.
+BUDGET_SECONDS = READ_STALL_SECONDS + 0.2
+# The most that one call to the backend moves, unless a single page is larger.
+BATCH_BYTES = 16 << 20
+BATCH_PAGES = 256
 _PROBE_SECONDS = 1.0
-_MAX_PROBES = 8  # at once: one may be stuck for long, as a name look-up has no time-out
+# Several probes may be under way, since one can be stuck for long: a name look-up has no time-out.
+_MAX_PROBES = 8
 _THREADS = 16
 _LOOKUP_KEYS = 1024
-_BATCH_BYTES = 16 << 20
-_BATCH_PAGES = 256
 
 
 def batch_pages(page_bytes: int) -> int:
-    """How many pages one call to the backend may move."""
-    return max(1, min(_BATCH_PAGES, _BATCH_BYTES // page_bytes))
+    """How many pages of one size a call to the backend may move."""
+    return max(1, min(BATCH_PAGES, BATCH_BYTES // page_bytes))
+
+
+def count_leading(values: Iterable[object]) -> int:
+    """The number of true values before the first false one."""
+    return sum(1 for _ in takewhile(bool, values))
 
 
 class BackendUnavailable(Exception):
-    pass
+    """The call failed or the breaker is open. The message, if there is one, says why and is fit for a log."""
 
 
 class Breaker:
+    """Owns the backend's threads, and the verdict on its health. Only the event loop calls it."""
+
     def __init__(self, backend: Backend, url: BackendUrl, counts: Counts) -> None:
         self.backend = backend
         self.url = url
-        self.status = BackendStatus()  # as of the last probe
-        self.closed = asyncio.Event()  # set while calls go through
+        # What the last probe found.
+        self.status = BackendStatus()
+        # This event is set while calls go through.
+        self.closed = asyncio.Event()
         self._counts = counts
         self._pool = ThreadPoolExecutor(_THREADS, "backend")
+        self._free_threads = asyncio.Semaphore(_THREADS)
         self._probe_pool = ThreadPoolExecutor(_MAX_PROBES, "backend-probe")
         self._probes: set[asyncio.Future[BackendStatus]] = set()
         self._stalled: set[asyncio.Future[Any]] = set()
@@ -55,25 +73,47 @@ class Breaker:
         """Returns only when `work` has, however late, since it may be using a slot. Cancelling leaves it running."""
         if not self.available:
             raise BackendUnavailable
+        # Calls wait here and not in the pool, so that a crowd of callers does not pass for a stalled backend.
+        await self._free_threads.acquire()
+        if not self.available:
+            self._free_threads.release()
+            raise BackendUnavailable
         future = self._start(self._pool, work, stall_seconds)
+        future.add_done_callback(lambda _: self._free_threads.release())
         try:
             return await asyncio.shield(future)
-        except Exception:
-            raise BackendUnavailable from None
+        except Exception as error:
+            raise BackendUnavailable(self.url.describe(error)) from None
+
+    async def count_leading(self, keys: Sequence[bytes]) -> int:
+        """The number of leading keys in the backend, or zero if it does not say within the budget."""
+        with contextlib.suppress(TimeoutError, BackendUnavailable):
+            async with asyncio.timeout(BUDGET_SECONDS):
+                return count_leading(await self.exists(keys, leading=True))
+        return 0
+
+    async def page_size(self, key: bytes) -> int | Miss:
+        """While the backend is unavailable, every page is absent."""
+        try:
+            return await self.call(partial(stored_page_size, self.backend, key))
+        except BackendUnavailable:
+            return Miss.ABSENT
 
     async def exists(self, keys: Sequence[bytes], *, leading: bool) -> list[bool]:
         """With `leading`, the answer may end anywhere after the first miss."""
         found: list[bool] = []
         for start in range(0, len(keys), _LOOKUP_KEYS):
-            found += await self.call(partial(self.backend.exists, keys[start : start + _LOOKUP_KEYS]))
-            if leading and not all(found):
+            answers = await self.call(partial(self.backend.exists, keys[start : start + _LOOKUP_KEYS]))
+            found += answers
+            if leading and not all(answers):
                 break
         return found
 
     async def probe(self) -> None:
         """Stops waiting for a probe that stalls, so that the next can overtake it."""
         if len(self._probes) < _MAX_PROBES:
-            self._probes.add(future := self._start(self._probe_pool, self.backend.status, READ_STALL_SECONDS))
+            future = self._start(self._probe_pool, self.backend.status, READ_STALL_SECONDS)
+            self._probes.add(future)
             future.add_done_callback(self._on_probed)
             await asyncio.wait([future], timeout=READ_STALL_SECONDS)
 
@@ -94,7 +134,8 @@ class Breaker:
             return
         self.status = future.result()
         self._counts.backend_evictions = self.status.evictions
-        if not self.available and self._stalled <= self._probes:  # other stalled calls may be holding slots
+        # A stalled call that is not a probe may be holding slots, so the breaker stays open until it ends.
+        if not self.available and self._stalled <= self._probes:
             log.info("backend is available", backend=self.url)
             self._has_warned = False
             self.closed.set()

@@ -10,14 +10,16 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from kvrelay.services.cache_store.arena import slot_bytes
-from kvrelay.services.cache_store.memory_tier import MemoryTier, Page, State
+from kvrelay.services.cache_store.memory_tier import MemoryTier, Page, PageState
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 
 READ_LEASE_SECONDS = 10.0
-_MAX_WRITE_SHARE = 0.25  # of the arena, for each holder
+# Each holder may have this many leases, and reserve this share of the arena.
+MAX_LEASES = 1024
+_MAX_WRITE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Lease:
 
 
 class Holder:
+    """Owns one process's leases, and through them its holds on pages. Only the event loop calls it."""
+
     def __init__(self, holder_id: int, memory: MemoryTier) -> None:
         self.id = holder_id
         self.leases: dict[int, Lease] = {}
@@ -43,12 +47,12 @@ class Holder:
 
     def grant(self, number: int, pages: list[Page], *, writable: bool) -> None:
         """Takes over the holds on `pages`, even if it raises."""
-        if number in self.leases or not self.connected:
+        if number in self.leases or not self.connected or len(self.leases) >= MAX_LEASES:
             for page in pages:
                 self._memory.release(page)
-            raise invalid(f"lease {number} is in use, or its holder has left")
+            raise invalid(f"lease {number} is in use, or its holder has left or has {MAX_LEASES} leases already")
         if pages:
-            reserved = sum(slot_bytes(page.size) for page in pages if page.state is State.RESERVED)
+            reserved = sum(slot_bytes(page.size) for page in pages if page.state is PageState.RESERVED)
             self.leases[number] = Lease(pages, writable, reserved)
 
     def release(self, number: int) -> None:
@@ -63,6 +67,8 @@ class Holder:
 
 
 class Holders:
+    """All holders whose sockets are open."""
+
     def __init__(self, memory: MemoryTier) -> None:
         self._memory = memory
         self._holders: dict[int, Holder] = {}

@@ -15,7 +15,8 @@ from typing import Generic, TypeVar
 @dataclass(slots=True, eq=False)
 class Entry:
     key: bytes
-    parent: bytes | None  # outlives this entry; it need not be present
+    # The key of the entry that must outlive this one. That entry need not be present.
+    parent: bytes | None
     size: int
     holds: int = 0
 
@@ -24,11 +25,17 @@ E = TypeVar("E", bound=Entry)
 
 
 class ChainLru(Generic[E]):
+    """Entries by key, in eviction order. They form trees: chains may branch, and have leaves. Not thread-safe."""
+
     def __init__(self) -> None:
         self.total_size = 0
         self._entries: dict[bytes, E] = {}
-        self._order: OrderedDict[bytes, E] = OrderedDict()  # oldest first, without the parked
-        self._num_children: dict[bytes, int] = {}  # by key, so that a parent may come after its children
+        # The entries that are not parked, oldest first.
+        self._order: OrderedDict[bytes, E] = OrderedDict()
+        # Children are counted by key, so that a parent may come after them.
+        self._num_children: dict[bytes, int] = {}
+        # For some entries, a distant ancestor's key, which spares `_closes_loop` the walk up to it.
+        self._shortcuts: dict[bytes, bytes | None] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -59,11 +66,24 @@ class ChainLru(Generic[E]):
         del self._entries[entry.key]
         self._order.pop(entry.key, None)
         self.total_size -= entry.size
+        self._shortcuts.pop(entry.key, None)
+        if entry.key in self._num_children:
+            self._shortcuts.clear()
         if entry.parent:
             self._num_children[entry.parent] -= 1
             if not self._num_children[entry.parent]:
                 del self._num_children[entry.parent]
                 self._unpark(entry.parent)
+
+    def replace(self, old: E, new: E) -> None:
+        """Puts `new` in the place of the entry that has its key, which counts as a use."""
+        if new.parent != old.parent:
+            self.remove(old)
+            self.add(new)
+            return
+        self._entries[new.key] = new
+        self.total_size += new.size - old.size
+        self.touch(new.key)
 
     def hold(self, entry: E) -> None:
         """Spares the entry, and so its ancestors, until a matching `release`."""
@@ -94,6 +114,9 @@ class ChainLru(Generic[E]):
         """Only a faulty writer makes a page its own ancestor, but such pages could never be evicted."""
         ancestor = entry.parent
         if entry.key in self._num_children:
+            path = []
             while above := self.get(ancestor):
-                ancestor = above.parent
+                path.append(above.key)
+                ancestor = self._shortcuts.get(above.key, above.parent)
+            self._shortcuts.update(dict.fromkeys(path, ancestor))
         return ancestor == entry.key

@@ -10,12 +10,14 @@ from prometheus_client import CollectorRegistry
 from kvrelay.services.cache_store.arena import open_arena
 from kvrelay.services.cache_store.arena_socket import offer_arena, socket_name
 from kvrelay.services.cache_store.backends import BackendUrl
+from kvrelay.services.cache_store.breaker import BUDGET_SECONDS
 from kvrelay.services.cache_store.servicer import StoreServicer
 from kvrelay.services.cache_store.settings import StoreSettings
-from kvrelay.services.cache_store.store import BUDGET_SECONDS, Store
+from kvrelay.services.cache_store.store import Store
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.metrics import gauge, labelled_gauge, queue_depths
+from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.shared.settings import format_size
 from kvrelay.v1.cache_store_pb2_grpc import add_CacheStoreServiceServicer_to_server
 
@@ -24,7 +26,7 @@ log = Logger(__name__)
 
 def main(settings: StoreSettings) -> None:
     run_service("cache-store", settings, _serve(settings))
-    os._exit(0)  # an ordinary exit would wait for any thread that is stuck in the backend
+    os._exit(0)  # An ordinary exit would wait for any thread that is stuck in the backend.
 
 
 async def _serve(settings: StoreSettings) -> None:
@@ -34,31 +36,30 @@ async def _serve(settings: StoreSettings) -> None:
     arena = open_arena(settings.memory_bytes)
     store = Store(arena, backend, url, settings.backend_queue_bytes, server.registry)
     _export_gauges(store, server.registry)
-    gc.freeze()  # a full collection pauses every call, so leave it less to walk
+    gc.freeze()  # A full collection pauses every call, so leave it less to walk.
     arena_socket = socket_name(arena, settings.socket_dir)
     servicer = StoreServicer(store, arena_socket)
     with offer_arena(arena_socket, arena, store.holders, servicer):
         log.info("arena is ready", size=format_size(arena.capacity), socket=arena_socket or "none")
         server.add_service("CacheStoreService", add_CacheStoreServiceServicer_to_server, servicer)
-        async with asyncio.TaskGroup() as group:
-            chores = [store.breaker.keep_probing(), store.write_behind.run(), store.keep_house()]
-            tasks = [group.create_task(chore) for chore in chores]
-            with contextlib.suppress(TimeoutError):  # the arena serves whether the backend is there or not
-                await asyncio.wait_for(store.breaker.closed.wait(), BUDGET_SECONDS)
-            server.is_ready = lambda: True
-            async with server.listening():
-                await server.stopping.wait()
-                deadline = asyncio.get_running_loop().time() + settings.drain_seconds
-                await store.write_behind.drain(settings.drain_seconds)
-            await store.write_behind.drain(deadline - asyncio.get_running_loop().time())  # what came in meanwhile
-            for task in tasks:
-                task.cancel()
+        spawn(store.breaker.keep_probing(), "backend probes")
+        spawn(store.write_behind.run(), "write-behind")
+        spawn(store.expire_pins_and_leases(), "expiry")
+        with contextlib.suppress(TimeoutError):  # The arena serves whether the backend is there or not.
+            await asyncio.wait_for(store.breaker.closed.wait(), BUDGET_SECONDS)
+        server.is_ready = lambda: True
+        async with server.listening():
+            await server.stopping.wait()
+            deadline = asyncio.get_running_loop().time() + settings.drain_seconds
+            await store.write_behind.drain(settings.drain_seconds)
+        # More pages may have come in while the ports were closing.
+        await store.write_behind.drain(deadline - asyncio.get_running_loop().time())
     log.info("stopped", unwritten_pages=len(store.write_behind))
 
 
 def _export_gauges(store: Store, registry: CollectorRegistry) -> None:
     memory, breaker = store.memory, store.breaker
-    queue_depths(registry, {"backing_up": lambda: len(store.write_behind), "pulling": lambda: store.pulling_pages})
+    queue_depths(registry, {"backing_up": lambda: len(store.write_behind), "pulling": lambda: store.loader.num_loading})
     for name, help, in_memory, in_backend in (
         ("pages", "Pages in each tier.", lambda: len(memory.pages), lambda: breaker.status.pages),
         ("used_bytes", "Bytes in each tier.", lambda: memory.pages.total_size, lambda: breaker.status.used_bytes),

@@ -12,7 +12,10 @@ from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS
 
 @dataclass(eq=False)
 class Counts(Collector):
-    """All in pages. Look-ups count as hits and misses. Reads do not, or every hand-off would pass for a hit."""
+    """Counts of pages, except that `backend_failures` counts calls.
+
+    Look-ups count as hits and misses. Reads do not, or every hand-off would pass for a hit.
+    """
 
     memory_hits: int = 0
     backend_hits: int = 0
@@ -21,7 +24,7 @@ class Counts(Collector):
     backend_evictions: int = 0
     damaged: int = 0
     dropped_writes: int = 0
-    backend_failures: int = 0  # in calls
+    backend_failures: int = 0
 
     def collect(self) -> Iterator[Metric]:
         for name, help, memory, backend in (
@@ -34,7 +37,7 @@ class Counts(Collector):
             yield family
         for name, help, value in (
             ("misses", "Pages that look-ups did not find.", self.misses),
-            ("damaged_pages", "Damaged or foreign pages that were dropped.", self.damaged),
+            ("damaged_pages", "Damaged pages that were dropped.", self.damaged),
             ("dropped_writes", "Pages that were not written to the backend.", self.dropped_writes),
             ("backend_failures", "Backend calls that failed or stalled.", self.backend_failures),
         ):
@@ -70,7 +73,8 @@ class Rate:
     """Bytes a second over roughly the last ten transfers; zero before the first."""
 
     def __init__(self) -> None:
-        self._bytes = self._seconds = 0.0
+        self._bytes = 0.0
+        self._seconds = 0.0
 
     def observe(self, num_bytes: int, seconds: float) -> None:
         if num_bytes:

@@ -3,46 +3,37 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Coroutine, Sequence
 from functools import partial
-from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry
 
-from kvrelay.services.cache_store.arena import Arena
+from kvrelay.services.cache_store.arena import Arena, slot_bytes
 from kvrelay.services.cache_store.backends import BackendUrl
-from kvrelay.services.cache_store.backends.base import Backend, Miss, Record
-from kvrelay.services.cache_store.breaker import (
-    READ_STALL_SECONDS,
-    WRITE_STALL_SECONDS,
-    BackendUnavailable,
-    Breaker,
-    batch_pages,
-)
+from kvrelay.services.cache_store.backends.base import Backend, Miss
+from kvrelay.services.cache_store.breaker import BUDGET_SECONDS, BackendUnavailable, Breaker, count_leading
 from kvrelay.services.cache_store.leases import Holders
-from kvrelay.services.cache_store.memory_tier import MemoryTier, Page, State
-from kvrelay.services.cache_store.metrics import Counts, Rate, Transfers
-from kvrelay.services.cache_store.write_behind import WriteBehind, is_backed
-from kvrelay.shared.runtime.logs import Logger
+from kvrelay.services.cache_store.loader import Loader
+from kvrelay.services.cache_store.memory_tier import MAX_PINNED_SHARE, MemoryTier, Page
+from kvrelay.services.cache_store.metrics import Counts, Transfers
+from kvrelay.services.cache_store.write_behind import WriteBehind, is_in_backend
 from kvrelay.shared.runtime.metrics import HitRatio
+from kvrelay.shared.runtime.tasks import spawn
 
-log = Logger(__name__)
-
-# The most that a caller waits for the backend. By then a stalled call has tripped the breaker, so it waits only once.
-BUDGET_SECONDS = READ_STALL_SECONDS + 0.2
-_PARALLEL_LOADS = 4
+_EXPIRY_SECONDS = 0.25
 _FLUSH_DRAIN_SECONDS = 5.0
 _CLEAR_STALL_SECONDS = 600.0
 
-Name = tuple[bytes, bytes | None]  # a key, and the key before it
 
-
-def leading(values: Iterable[object]) -> int:
-    return sum(1 for _ in takewhile(bool, values))
+class PageName(NamedTuple):
+    key: bytes
+    parent: bytes | None
 
 
 class Store:
+    """Owns both tiers. No call but a flush waits for the backend beyond BUDGET_SECONDS, or fails because of it."""
+
     def __init__(
         self, arena: Arena, backend: Backend, url: BackendUrl, queue_bytes: int, registry: CollectorRegistry
     ) -> None:
@@ -54,51 +45,71 @@ class Store:
         self.holders = Holders(self.memory)
         self.breaker = Breaker(backend, url, self.counts)
         self.write_behind = WriteBehind(self.memory, self.breaker, queue_bytes, self.counts, self.transfers)
-        self.read_rate = Rate()
-        self.pulling_pages = 0
-        self._load_turns = asyncio.Semaphore(_PARALLEL_LOADS)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.loader = Loader(self.memory, self.breaker, self.write_behind, self.transfers)
 
     async def exists(self, keys: Sequence[bytes]) -> int:
         """The number of leading keys in either tier."""
         missing = [index for index, key in enumerate(keys) if not self.memory.pages.touch(key)]
-        num_stored = await self._count_in_backend([keys[index] for index in missing])
-        count = missing[num_stored] if num_stored < len(missing) else len(keys)
-        self.counts.memory_hits += count - num_stored
-        self.counts.backend_hits += num_stored
+        num_in_backend = await self.breaker.count_leading([keys[index] for index in missing])
+        count = missing[num_in_backend] if num_in_backend < len(missing) else len(keys)
+        self.counts.memory_hits += count - num_in_backend
+        self.counts.backend_hits += num_in_backend
         self.counts.misses += len(keys) - count
         self.hit_ratio.observe(count, len(keys))
         return count
 
+    async def page_sizes(self, keys: Sequence[bytes]) -> list[int]:
+        """The sizes of as many leading keys as the budget allows. Zero means that the page cannot be read."""
+        sizes = []
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(BUDGET_SECONDS):
+                for key in keys:
+                    page = self.memory.pages.get(key)
+                    size = page.size if page else await self.breaker.page_size(key)
+                    sizes.append(0 if isinstance(size, Miss) else size)
+        return sizes
+
     async def read(self, keys: Sequence[bytes], page_bytes: int) -> tuple[list[Page], list[bool]]:
-        """The leading pages, which the caller must release, and whether each came from the backend."""
-        held = {key: self.memory.hold(key, page_bytes) for key in dict.fromkeys(keys)}
-        missing = [key for key, page in held.items() if not page]
+        """The leading pages of this size, which the caller must release, and whether each came from the backend."""
+        held: dict[bytes, Page] = {}
+        missing = []
+        is_waiting = True
 
         def keep(key: bytes) -> None:
-            if key in held:  # it is emptied when the caller stops waiting
-                held[key] = self.memory.hold(key, page_bytes)
+            if is_waiting and (page := self.memory.pages.touch(key)) and page.size == page_bytes:
+                held[key] = self.memory.hold(page)
 
+        for key in dict.fromkeys(keys):
+            if not self.memory.pages.get(key):
+                missing.append(key)
+                continue
+            keep(key)
+            if key not in held:  # The page has another size, so the leading part ends here.
+                break
         try:
             if missing and self.breaker.available:
-                await self._within_budget(self._load(missing, page_bytes, keep))
-            pages = [page for key in takewhile(held.get, keys) if (page := held[key])]
-            for page in pages:
-                self.memory.pages.hold(page)
+                await _within_budget(self.loader.load(missing, page_bytes, keep), "load")
+            pages = [self.memory.hold(held[key]) for key in keys[: count_leading(key in held for key in keys)]]
         finally:
-            for page in filter(None, held.values()):
+            is_waiting = False
+            for page in held.values():
                 self.memory.release(page)
-            held.clear()
+        for page in pages:
+            if page.is_unchecked:  # The reader checks it now, and has it dropped if it is damaged.
+                page.is_unchecked = False
+                self.write_behind.checked.note_read(page.key, page.size)
         loaded = set(missing)
         return pages, [page.key in loaded for page in pages]
 
-    def reserve(self, names: Sequence[Name], page_bytes: int, max_slots: int) -> list[Page]:
-        """A held page for each leading name: the stored one, or else a slot to write. Never asks the backend."""
-        stored = [self.memory.hold(key, page_bytes) for key, _ in names]  # first, so that none of them is evicted
+    def reserve(self, names: Sequence[PageName], page_bytes: int, max_slots: int) -> list[Page]:
+        """A held page for each leading name: a slot to write, or the stored page if it needs no writing."""
+        # The stored pages are held first, so that making room for the others evicts none of them.
+        stored = [self._hold_unless_wanted(key, page_bytes) for key, _ in names]
         pages = []
         for (key, parent), page in zip(names, stored, strict=True):
             if not page and max_slots > 0:
-                page, max_slots = self.memory.reserve(key, parent, page_bytes), max_slots - 1
+                page = self.memory.reserve(key, parent, page_bytes)
+                max_slots -= 1
             if not page:
                 break
             pages.append(page)
@@ -111,48 +122,48 @@ class Store:
         published = [self.memory.publish(page) for page in pages]
         for page in filter(None, published):
             self.write_behind.offer(page)
-        return leading(published)
+            self.loader.note_size(page.size)
+        return count_leading(published)
 
     async def persist(self, keys: Sequence[bytes]) -> int:
         """The number of leading keys that are in the backend once the budget is spent, or all is written."""
         started = time.monotonic()
-        pages = [self.memory.pages.get(key) for key in keys]
         if not self.breaker.available:
             return 0
-        if num_evicted := leading(page is None for page in pages):  # perhaps after they were written
-            return await self._count_in_backend(keys[:num_evicted])
-        present = [page for page in pages[: leading(pages)] if page]
-        await self._within_budget(self.write_behind.write_now(present))
-        return leading(is_backed(page, started) for page in present)
+        pages = [self.memory.pages.get(key) for key in keys]
+        if num_evicted := count_leading(page is None for page in pages):  # They may have been written first.
+            return await self.breaker.count_leading(keys[:num_evicted])
+        present = [page for page in pages[: count_leading(pages)] if page]
+        await _within_budget(self.write_behind.write_now(present, started + BUDGET_SECONDS), "persist")
+        return count_leading(is_in_backend(page, started) for page in present)
 
     async def drop(self, key: bytes, header: bytes, following: Sequence[bytes]) -> bool:
+        """Drops a damaged page and those after it, unless it has been replaced and no longer starts with `header`."""
         deadline = time.monotonic() + BUDGET_SECONDS
-        start = None
-        if page := self.memory.pages.get(key):
-            start = bytes(self.memory.view(page)[: len(header)])
-        else:
-            with contextlib.suppress(TimeoutError, BackendUnavailable):
-                async with asyncio.timeout(BUDGET_SECONDS):
-                    start = await self.breaker.call(partial(self.breaker.backend.peek, key, len(header)))
-        if start != header:
+        if await self._peek(key, len(header)) != header:
             return False
-        for page in filter(None, map(self.memory.pages.get, (key, *following))):
-            self.memory.remove(page)
-        await asyncio.wait([self._discard_damaged([key], following)], timeout=max(0, deadline - time.monotonic()))
+        for dropped_key in (key, *following):
+            if page := self.memory.pages.get(dropped_key):
+                self.memory.remove(page)
+        deleting = spawn(self.write_behind.delete_damaged([key], following), "drop")
+        await asyncio.wait([deleting], timeout=max(0, deadline - time.monotonic()))
         return True
 
     async def pin(self, keys: Sequence[bytes], page_bytes: int, seconds: float) -> int:
+        """Returns how many leading keys are pinned. Zero seconds unpins, and a size of zero loads nothing."""
         if not seconds:
             for page in filter(None, map(self.memory.pages.get, keys)):
                 self.memory.unpin(page)
             return 0
-        fitting = keys[: self.memory.arena.capacity // 2 // page_bytes] if page_bytes else []
-        if missing := [key for key in fitting if not self.memory.pages.touch(key)]:
-            await self._within_budget(self._load(missing, page_bytes, lambda _: None))
-        return leading(page and self.memory.pin(page, seconds) for page in map(self.memory.pages.touch, keys))
+        if page_bytes:
+            num_fitting = int(self.memory.arena.capacity * MAX_PINNED_SHARE) // slot_bytes(page_bytes)
+            if missing := [key for key in keys[:num_fitting] if not self.memory.pages.touch(key)]:
+                await _within_budget(self.loader.load(missing, page_bytes, lambda _: None), "load")
+        return count_leading(page and self.memory.pin(page, seconds) for page in map(self.memory.pages.touch, keys))
 
     async def flush_memory(self) -> int:
-        await self.write_behind.drain(_FLUSH_DRAIN_SECONDS)  # so that the backend loses nothing by it
+        """Writes out the queue first, so that the backend loses nothing by the flush."""
+        await self.write_behind.drain(_FLUSH_DRAIN_SECONDS)
         return self.memory.flush()
 
     async def flush_backend(self) -> int:
@@ -165,79 +176,25 @@ class Store:
         await self.breaker.probe()
         return count
 
-    async def keep_house(self) -> None:
+    async def expire_pins_and_leases(self) -> None:
         while True:
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(_EXPIRY_SECONDS)
             self.memory.expire_pins()
             self.holders.expire_reads()
 
-    async def _count_in_backend(self, keys: Sequence[bytes]) -> int:
+    def _hold_unless_wanted(self, key: bytes, page_bytes: int) -> Page | None:
+        page = self.memory.pages.touch(key)
+        return self.memory.hold(page) if page and not self.memory.wants_write(key, page_bytes) else None
+
+    async def _peek(self, key: bytes, num_bytes: int) -> bytes | None:
+        if page := self.memory.pages.get(key):
+            return bytes(self.memory.view(page)[:num_bytes])
         with contextlib.suppress(TimeoutError, BackendUnavailable):
             async with asyncio.timeout(BUDGET_SECONDS):
-                return leading(await self.breaker.exists(keys, leading=True))
-        return 0
+                return await self.breaker.call(partial(self.breaker.backend.peek, key, num_bytes))
+        return None
 
-    async def _load(self, keys: list[bytes], page_bytes: int, on_loaded: Callable[[bytes], None]) -> None:
-        """Looks the keys up first, so that a miss evicts nothing. Starts no new batch once the caller has gone."""
-        started = time.monotonic()
-        keys = keys[: await self._count_in_backend(keys)]
-        step = batch_pages(page_bytes)
-        self.pulling_pages += len(keys)
-        try:
-            batches = (keys[start : start + step] for start in range(0, len(keys), step))
-            loads = (self._load_batch(batch, page_bytes, on_loaded, started + BUDGET_SECONDS) for batch in batches)
-            self.read_rate.observe(sum(await asyncio.gather(*loads)), time.monotonic() - started)
-        finally:
-            self.pulling_pages -= len(keys)
 
-    async def _load_batch(
-        self, keys: list[bytes], page_bytes: int, on_loaded: Callable[[bytes], None], deadline: float
-    ) -> int:
-        """Returns the bytes loaded."""
-        async with self._load_turns:
-            if (started := time.monotonic()) > deadline or not self.breaker.available:
-                return 0
-            pages = self.reserve([(key, None) for key in keys], page_bytes, len(keys))
-            slots = [page for page in pages if page.state is State.RESERVED]
-            try:
-                get = partial(self.breaker.backend.get, [page.key for page in slots], [*map(self.memory.view, slots)])
-                results = await self.breaker.call(get) if slots else []
-                for page, result in zip(slots, results, strict=True):
-                    if isinstance(result, Record):
-                        page.follows, page.backed_at = result.parent, time.monotonic()
-                        self.memory.publish(page)
-                for page in pages:
-                    on_loaded(page.key)
-            except BackendUnavailable:
-                return 0
-            finally:
-                for page in pages:
-                    self.memory.release(page)
-        num_bytes = page_bytes * sum(isinstance(result, Record) for result in results)
-        self.transfers.observe("backend", "read", num_bytes, time.monotonic() - started)
-        if damaged := [page.key for page, result in zip(slots, results, strict=True) if result is Miss.DAMAGED]:
-            await self._discard_damaged(damaged, ())
-        return num_bytes
-
-    def _discard_damaged(self, keys: Sequence[bytes], following: Sequence[bytes]) -> asyncio.Task[None]:
-        log.warning("dropped damaged pages", pages=len(keys), first_key=keys[0].hex())
-        self.counts.damaged += len(keys)
-        for key in keys:
-            self.write_behind.distrust(key)
-
-        async def delete() -> None:
-            async with self.write_behind.lock:
-                with contextlib.suppress(BackendUnavailable):
-                    work = partial(self.breaker.backend.delete, [*keys, *following])
-                    await self.breaker.call(work, WRITE_STALL_SECONDS)
-
-        return self._spawn(delete())
-
-    async def _within_budget(self, work: Coroutine[Any, Any, None]) -> None:
-        """Waits for `work` only so long. It runs on to its end regardless, since a thread may be using its slots."""
-        await asyncio.wait([self._spawn(work)], timeout=BUDGET_SECONDS)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
+async def _within_budget(work: Coroutine[Any, Any, None], name: str) -> None:
+    """Waits for `work` only so long. It runs on to its end regardless, since a thread may be using its slots."""
+    await asyncio.wait([spawn(work, name)], timeout=BUDGET_SECONDS)

@@ -1,7 +1,8 @@
 """Writing the arena's pages to the backend, heads first, without anyone waiting for it.
 
 A queued page is not held, so it never blocks an eviction. The writer copies it out of its slot and then checks that it
-is still published; a slot is reused only after that has changed, so a copy that passes is whole.
+is still published and has not moved. A slot is reused only after one of those has changed, so a copy that passes is
+whole.
 """
 
 import asyncio
@@ -12,37 +13,53 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from kvrelay.services.cache_store.backends.base import Record
-from kvrelay.services.cache_store.breaker import WRITE_STALL_SECONDS, BackendUnavailable, Breaker, batch_pages
-from kvrelay.services.cache_store.memory_tier import MemoryTier, Page, State
+from kvrelay.services.cache_store.breaker import (
+    BATCH_BYTES,
+    BATCH_PAGES,
+    WRITE_STALL_SECONDS,
+    BackendUnavailable,
+    Breaker,
+)
+from kvrelay.services.cache_store.checked_copies import CheckedCopies
+from kvrelay.services.cache_store.memory_tier import MemoryTier, Page, PageState
 from kvrelay.services.cache_store.metrics import Counts, Rate, Transfers
+from kvrelay.shared.runtime.logs import Logger
 
-_TRUST_SECONDS = 1.0  # how long a page is taken to stay in the backend once seen there
-_MAX_MARKED_KEYS = 1 << 16
+log = Logger(__name__)
+
+# A page that was seen in the backend is taken to stay there for this long.
+_TRUST_SECONDS = 1.0
+_MAX_DROPPED_KEYS = 1 << 16
 
 
 class WriteBehind:
+    """Owns the queue, and makes all changes to the backend's pages. It runs on the event loop, but for the copying."""
+
     def __init__(
         self, memory: MemoryTier, breaker: Breaker, max_bytes: int, counts: Counts, transfers: Transfers
     ) -> None:
         self.rate = Rate()
-        self.lock = asyncio.Lock()  # held by whoever changes the backend
+        self.checked = CheckedCopies()
+        # Whoever changes the backend holds this lock.
+        self.lock = asyncio.Lock()
         self._memory = memory
         self._breaker = breaker
         self._max_bytes = max_bytes
         self._counts = counts
         self._transfers = transfers
-        self._queue: OrderedDict[Page, None] = OrderedDict()  # pages stay in it while they are being written
+        # Pages stay in the queue while they are being written.
+        self._queue: OrderedDict[Page, None] = OrderedDict()
         self._queued_bytes = 0
         self._has_work = asyncio.Event()
         self._staging = bytearray()
-        self._dropped: set[bytes] = set()  # since the queue was last empty; their descendants would be useless
-        self._suspects: set[bytes] = set()  # damaged keys and their descendants, whose stored copies get replaced
+        # The keys that were dropped since the queue was last empty. Their descendants would be useless.
+        self._dropped: set[bytes] = set()
 
     def __len__(self) -> int:
         return len(self._queue)
 
     def offer(self, page: Page) -> None:
-        if page.backed_at is not None or page in self._queue:
+        if page.in_backend_at is not None or page in self._queue:
             return
         if page.follows in self._dropped or self._queued_bytes + page.size > self._max_bytes:
             self._drop(page)
@@ -52,14 +69,12 @@ class WriteBehind:
         self._queued_bytes += page.size
         self._has_work.set()
 
-    def distrust(self, key: bytes) -> None:
-        _mark(self._suspects, key)
-
     def forget(self) -> None:
         """The backend is being emptied: nothing is in it, and nothing from before should follow."""
         self._dequeue(list(self._queue))
+        self.checked.doubt_all()
         for page in self._memory.pages:
-            page.backed_at = None
+            page.in_backend_at = None
 
     async def run(self) -> None:
         while True:
@@ -67,16 +82,29 @@ class WriteBehind:
             await self._breaker.closed.wait()
             async with self.lock:
                 batch = _first_batch(self._queue)
-                await self._write([page for page in batch if not self._is_lost(page)])
+                await self._write(self._without_lost_pages(batch))
                 for page in batch:
-                    if page.backed_at is None:
+                    if page.in_backend_at is None:
                         self._drop(page)
                 self._dequeue(batch)
 
-    async def write_now(self, pages: Sequence[Page]) -> None:
-        """Goes ahead of the queue. Each page's `backed_at` shows the progress."""
+    async def write_now(self, pages: Sequence[Page], deadline: float) -> None:
+        """Goes ahead of the queue, unless its turn comes too late. Each page's `in_backend_at` shows the progress."""
         async with self.lock:
-            await self._write(pages)
+            if time.monotonic() < deadline:
+                await self._write(pages)
+
+    async def delete_damaged(self, keys: Sequence[bytes], following: Sequence[bytes]) -> None:
+        log.warning("dropped damaged pages", pages=len(keys), first_key=keys[0].hex())
+        self._counts.damaged += len(keys)
+        # Whatever hurt these pages may have hurt any other.
+        self.checked.doubt_all()
+        doomed = [*keys, *following]
+        async with self.lock:
+            with contextlib.suppress(BackendUnavailable):
+                for start in range(0, len(doomed), BATCH_PAGES):
+                    delete = partial(self._breaker.backend.delete, doomed[start : start + BATCH_PAGES])
+                    await self._breaker.call(delete, WRITE_STALL_SECONDS)
 
     async def drain(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -91,15 +119,27 @@ class WriteBehind:
             self._has_work.clear()
             self._dropped.clear()
 
-    def _is_lost(self, page: Page) -> bool:
-        if lost := page.backed_at is None and (page.state is State.GONE or page.follows in self._dropped):
-            _mark(self._dropped, page.key)
-        return lost
+    def _without_lost_pages(self, pages: Sequence[Page]) -> list[Page]:
+        """Leaves out the pages that left the arena before they were written, and their descendants."""
+        kept = []
+        for page in pages:
+            if page.in_backend_at is None and (page.state is PageState.GONE or page.follows in self._dropped):
+                self._mark_dropped(page)
+            else:
+                kept.append(page)
+        return kept
 
     def _drop(self, page: Page) -> None:
         self._counts.dropped_writes += 1
         if self._queue:
-            _mark(self._dropped, page.key)
+            self._mark_dropped(page)
+
+    def _mark_dropped(self, page: Page) -> None:
+        if self._memory.pages.get(page.key) not in (page, None):
+            return  # Another page has taken over the key, so its descendants are still of use.
+        if len(self._dropped) >= _MAX_DROPPED_KEYS:
+            self._dropped.clear()
+        self._dropped.add(page.key)
 
     async def _write(self, pages: Sequence[Page]) -> None:
         """Looking the ancestors up as well keeps heads at least as recent as their tails in the backend's own LRU,
@@ -107,16 +147,22 @@ class WriteBehind:
         pages = self._with_ancestors(pages)
         with contextlib.suppress(BackendUnavailable):
             found = await self._breaker.exists([page.key for page in pages], leading=False)
-            missing: OrderedDict[Page, None] = OrderedDict()
-            for page, is_stored in zip(pages, found, strict=True):
-                if is_suspect := page.backed_at is None and not self._suspects.isdisjoint((page.key, page.follows)):
-                    self.distrust(page.key)
-                page.backed_at = time.monotonic() if is_stored and not is_suspect else None
-                if page.backed_at is None:
-                    missing[page] = None
-            while (batch := _first_batch(missing)) and await self._write_batch(batch):
+            unwritten: OrderedDict[bytes, Page] = OrderedDict()
+            for page, has_copy in zip(pages, found, strict=True):
+                if has_copy and not self._should_replace_copy(page, is_after_gap=page.follows in unwritten):
+                    page.in_backend_at = time.monotonic()
+                else:
+                    page.in_backend_at = None
+                    unwritten[page.key] = page
+            while (batch := _first_batch(unwritten.values())) and await self._write_batch(batch):
                 for page in batch:
-                    del missing[page]
+                    del unwritten[page.key]
+
+    def _should_replace_copy(self, page: Page, *, is_after_gap: bool) -> bool:
+        """Whether a page that a worker has just written is better than the backend's copy of it."""
+        if page.in_backend_at is not None or page.is_unchecked:
+            return False
+        return is_after_gap or not self.checked.is_good(page.key, page.follows, page.size)
 
     def _with_ancestors(self, pages: Sequence[Page]) -> list[Page]:
         """Heads first, without the pages that were in the backend a moment ago."""
@@ -125,7 +171,7 @@ class WriteBehind:
         for last in pages:
             chain: list[Page] = []
             page: Page | None = last
-            while page and page not in seen and not is_backed(page, time.monotonic()):
+            while page and page not in seen and not is_in_backend(page, time.monotonic()):
                 seen.add(page)
                 chain.append(page)
                 page = self._memory.pages.get(page.follows)
@@ -138,44 +184,51 @@ class WriteBehind:
         written, has_room = await self._breaker.call(partial(self._copy_and_set, batch), WRITE_STALL_SECONDS)
         now = time.monotonic()
         for page in written:
-            page.backed_at = now
+            page.in_backend_at = now
+            if not page.is_unchecked:
+                self.checked.note_written(page.key, page.size)
         num_bytes = sum(page.size for page in written)
         self.rate.observe(num_bytes, now - started)
         self._transfers.observe("backend", "write", num_bytes, now - started)
         return has_room
 
     def _copy_and_set(self, batch: list[Page]) -> tuple[list[Page], bool]:
-        """Runs on a thread."""
-        if len(self._staging) < (needed := sum(page.size for page in batch)):
+        """Runs on a thread. Returns the pages that it wrote, and whether the backend had room for all that it got."""
+        needed = sum(page.size for page in batch)
+        if len(self._staging) < needed:
             self._staging = bytearray(needed)
         space = memoryview(self._staging)
         whole, records = [], []
         for page in batch:
             copy, space = space[: page.size], space[page.size :]
-            self._memory.arena.copy_out(page.offset, copy)
-            if page.state is State.PUBLISHED:
+            if self._copy_out(page, copy):
                 whole.append(page)
                 records.append(Record(page.key, page.follows, copy))
         count = self._breaker.backend.set(records) if records else 0
         return whole[:count], count == len(whole)
 
+    def _copy_out(self, page: Page, copy: memoryview) -> bool:
+        """Runs on a thread. Returns False if the page has left the arena."""
+        while True:
+            num_moves = page.num_moves
+            self._memory.arena.copy_out(page.offset, copy)
+            if page.state is not PageState.PUBLISHED:
+                return False
+            if page.num_moves == num_moves:
+                return True
 
-def is_backed(page: Page, now: float) -> bool:
-    return page.backed_at is not None and page.backed_at > now - _TRUST_SECONDS
+
+def is_in_backend(page: Page, now: float) -> bool:
+    return page.in_backend_at is not None and page.in_backend_at > now - _TRUST_SECONDS
 
 
 def _first_batch(pages: Iterable[Page]) -> list[Page]:
+    """As many leading pages as one call to the backend may move, and at least one if there are any."""
     batch: list[Page] = []
-    largest = 0
+    num_bytes = 0
     for page in pages:
-        largest = max(largest, page.size)
-        if len(batch) >= batch_pages(largest):
+        num_bytes += page.size
+        if batch and (num_bytes > BATCH_BYTES or len(batch) == BATCH_PAGES):
             break
         batch.append(page)
     return batch
-
-
-def _mark(keys: set[bytes], key: bytes) -> None:
-    if len(keys) >= _MAX_MARKED_KEYS:
-        keys.clear()
-    keys.add(key)

@@ -18,7 +18,10 @@ _GREETING_SECONDS = 2.0
 
 
 class Attachment:
-    """The socket stays open for as long as this process might write to a slot, since its closing frees them all."""
+    """Owns the mapping and the leases' numbers. Any thread may take a lease; the arena's thread opens and closes it.
+
+    The socket stays open for as long as this process might write to a slot, since its closing frees them all.
+    """
 
     def __init__(self, advertised: str, epoch: int) -> None:
         """Raises OSError unless the socket leads to the arena of this `epoch`."""
@@ -70,7 +73,8 @@ class Attachment:
         with self._changed:
             if self._closing:
                 return None
-            self._leases.add(number := self._next_lease)
+            number = self._next_lease
+            self._leases.add(number)
             self._next_lease += 1
             return number
 

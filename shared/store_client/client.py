@@ -20,15 +20,19 @@ Tier = Literal["memory", "backend"]
 
 @dataclass(frozen=True)
 class StoreInfo:
+    """`backend_id` is empty while the backend is unavailable, and a rate is zero until it has been measured."""
+
     store_id: str
-    backend_id: str  # empty while the backend is unavailable
-    backend_read_bytes_per_second: float  # zero until measured
+    backend_id: str
+    backend_read_bytes_per_second: float
     backend_write_bytes_per_second: float
 
 
-class Presence(NamedTuple):
-    count: int  # type: ignore[assignment]  # leading keys in either tier
-    memory_count: int  # leading keys in the arena
+@dataclass(frozen=True)
+class Presence:
+    """`count` is the number of leading keys that are in either tier."""
+
+    count: int
 
 
 class PageEntry(NamedTuple):
@@ -38,16 +42,23 @@ class PageEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredPage:
+    """`data` lies at `offset` in the arena of `epoch`. Both are None if it came in frames."""
+
     data: memoryview
     tier: Tier
-    epoch: int | None = None  # with `offset`, where `data` lies; both are None if it came in frames
+    epoch: int | None = None
     offset: int | None = None
 
 
 @dataclass(frozen=True)
 class WriteLease:
-    buffers: list[memoryview | None]  # for the leading entries; None where the store has the page already
-    offsets: list[int | None]  # of each buffer in the arena of `epoch`; all None if they will go in frames
+    """A buffer for each leading entry, or None where the store has the page already.
+
+    Each buffer lies at its offset in the arena of `epoch`. Those are all None if the buffers will go in frames.
+    """
+
+    buffers: list[memoryview | None]
+    offsets: list[int | None]
     epoch: int | None
     _publish: Callable[[int], int]
 
@@ -58,6 +69,8 @@ class WriteLease:
 
 
 class StoreClient:
+    """Owns the connection to one store, and its two threads. Any thread may call it."""
+
     def __init__(self, address: str, dialer: Dialer, *, attach_arena: bool = True, on_map: OnMap | None = None) -> None:
         """`on_map` sees each new arena before any use, on a thread of the client's, and returns what to call before it
         is unmapped. It makes the store back its whole arena, so give it only to pin the arena."""
@@ -85,7 +98,7 @@ class StoreClient:
 
     @property
     def epoch(self) -> int | None:
-        """Of the arena that is mapped now, if one is."""
+        """The epoch of the arena that is mapped now, if one is."""
         attachment = self._connection.attachment
         return attachment.epoch if attachment else None
 
@@ -97,7 +110,7 @@ class StoreClient:
             reply = connection.call_local(attachment, "BatchExists", request)
         else:
             reply = connection.call(connection.stub.BatchExists, request)
-        return Presence(reply.count, [*reply.in_memory, False].index(False)) if reply else Presence(0, 0)
+        return Presence(reply.count if reply else 0)
 
     @contextlib.contextmanager
     def read(self, keys: Sequence[bytes], page_bytes: int) -> Iterator[list[StoredPage]]:
@@ -114,8 +127,8 @@ class StoreClient:
             request = pb.LeaseReadRequest(holder=attachment.holder(), lease=number, keys=keys, page_bytes=page_bytes)
             reply = connection.call_local(attachment, "LeaseRead", request) or pb.LeaseReadResponse()
             with _views(attachment, reply.offsets, page_bytes) as views:
-                places = zip(views, reply.tiers, reply.offsets, strict=True)
-                yield [StoredPage(view, _tier(tier), attachment.epoch, at) for view, tier, at in places if view]
+                slots = zip(views, reply.tiers, reply.offsets, strict=True)
+                yield [StoredPage(view, _tier(tier), attachment.epoch, offset) for view, tier, offset in slots if view]
 
     @contextlib.contextmanager
     def write(self, entries: Sequence[PageEntry], page_bytes: int, *, durable: bool = False) -> Iterator[WriteLease]:
@@ -123,33 +136,34 @@ class StoreClient:
         the block is abandoned, and nothing may write to a buffer after it."""
         connection = self._connection
         names = [pb.PageName(key=entry.key, parent=entry.parent) for entry in entries]
-        buffers: list[memoryview | None]
-        sent = stored = 0
+        buffers: list[memoryview | None] = []
+        num_sent = num_stored = 0
 
         def publish(count: int) -> int:
-            nonlocal sent, stored
-            if count > sent and stored == sent:
+            nonlocal num_sent, num_stored
+            # Once the store has refused a page, those after it are not sent.
+            if count > num_sent and num_stored == num_sent:
                 if attachment:
                     request = pb.CommitWriteRequest(holder=attachment.holder(), lease=number, count=count)
-                    reply = connection.call_local(attachment, "CommitWrite", request)
-                    stored = reply.count if reply else stored
+                    if reply := connection.call_local(attachment, "CommitWrite", request):
+                        num_stored = reply.count
                 else:
-                    stored += set_pages(connection, names[sent:count], buffers[sent:count], page_bytes)
-                sent = count
-            readable = min(count, stored)
+                    num_stored += set_pages(connection, names[num_sent:count], buffers[num_sent:count], page_bytes)
+                num_sent = count
+            readable = min(count, num_stored)
             return self._persist([entry.key for entry in entries[:readable]]) if durable else readable
 
-        with self._lease(needs_release=lambda: not stored or stored < len(buffers)) as (attachment, number):
+        # Committing every page ends the lease in the store, so only a partial commit needs a release.
+        with self._lease(needs_release=lambda: not num_stored or num_stored < len(buffers)) as (attachment, number):
             if not attachment:
-                lookup = pb.BatchExistsRequest(keys=[entry.key for entry in entries], memory_only=True)
-                found = connection.call(connection.stub.BatchExists, lookup) or pb.BatchExistsResponse()
-                buffers = [None if has else memoryview(bytearray(page_bytes)) for has in found.in_memory]
+                buffers = self._frame_buffers(entries, page_bytes)
                 yield WriteLease(buffers, [None] * len(buffers), None, publish)
                 return
             request = pb.LeaseWriteRequest(holder=attachment.holder(), lease=number, pages=names, page_bytes=page_bytes)
             offsets = (connection.call_local(attachment, "LeaseWrite", request) or pb.LeaseWriteResponse()).offsets
             with _views(attachment, offsets, page_bytes) as buffers:
-                yield WriteLease(buffers, [at if at >= 0 else None for at in offsets], attachment.epoch, publish)
+                written_offsets = [offset if offset >= 0 else None for offset in offsets]
+                yield WriteLease(buffers, written_offsets, attachment.epoch, publish)
 
     @contextlib.contextmanager
     def arena(self, epoch: int) -> Iterator[memoryview | None]:
@@ -176,6 +190,13 @@ class StoreClient:
             attachment.end_lease(number)
             if self.available and needs_release():
                 self._connection.beat_now()
+
+    def _frame_buffers(self, entries: Sequence[PageEntry], page_bytes: int) -> list[memoryview | None]:
+        """A buffer for each page whose data the store wants, and None for the others."""
+        keys = [entry.key for entry in entries]
+        request = pb.BatchExistsRequest(keys=keys, memory_only=True, write_page_bytes=page_bytes)
+        reply = self._connection.call(self._connection.stub.BatchExists, request) or pb.BatchExistsResponse()
+        return [memoryview(bytearray(page_bytes)) if is_wanted else None for is_wanted in reply.wants_write]
 
     def _persist(self, keys: list[bytes]) -> int:
         count = 0

@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tasks import spawn_thread
 from kvrelay.shared.runtime.tracing import request_metadata
 from kvrelay.shared.settings import format_size
 from kvrelay.shared.store_client.arena_map import HAS_MEMFD
@@ -25,18 +26,22 @@ from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceStub
 
 log = Logger(__name__)
 
-CALL_SECONDS = 2.2  # a little over the longest that the store waits for its backend
+# This is a little over the longest that the store waits for its backend.
+CALL_SECONDS = 2.2
 _BACK_ARENA_SECONDS = 120.0
 _BEAT_SECONDS = 0.5
-_GATHER_SECONDS = 0.01  # so that a run of reads shares one release, and does not queue behind its own
+# An early heartbeat waits this long, so that a run of reads shares one release and does not queue behind its own.
+_GATHER_SECONDS = 0.01
 _RETRY_SECONDS = 0.1
 _CLOSE_SECONDS = 10.0
 
 
 class StoreConnection:
+    """Owns the channel, the breaker (`available`), the latest heartbeat and the arena. Any thread may call it."""
+
     def __init__(self, address: str, dialer: Dialer, attach_arena: bool, on_map: OnMap | None) -> None:
         self.available = False
-        self.heartbeat: pb.HeartbeatResponse | None = None  # the latest
+        self.heartbeat: pb.HeartbeatResponse | None = None
         self.attachment: Attachment | None = None
         self._address = address
         self._metadata = dialer.metadata
@@ -47,30 +52,31 @@ class StoreConnection:
         self._has_warned = False
         self._closed = False
         self._beat_now = threading.Event()
-        self._has_news = threading.Event()  # for the arena's thread
+        # This event wakes the arena's thread.
+        self._has_news = threading.Event()
         self._reached = threading.Event()
-        self._settled = threading.Event()  # the first arena is mapped, or will not be
-        self._threads = [
-            threading.Thread(target=self._beat, name="store-heartbeat", daemon=True),
-            threading.Thread(target=self._follow_arenas, name="store-arena", daemon=True),
-        ]
+        # This event is set once the first arena is mapped, or it is clear that it will not be.
+        self._settled = threading.Event()
+        self._last_failure = "no reply"
+        self._threads: list[threading.Thread] = []
 
     def start(self, wait_seconds: float) -> None:
-        for thread in self._threads:
-            thread.start()
+        self._threads = [spawn_thread(self._beat, "store-heartbeat"), spawn_thread(self._follow_arenas, "store-arena")]
         if self._reached.wait(wait_seconds):
             self._settled.wait()
         elif wait_seconds:
-            log.warning("the store does not answer yet; going on without it", address=self._address)
+            log.warning(
+                "the store does not answer yet; going on without it", address=self._address, reason=self._last_failure
+            )
 
     def close(self) -> None:
-        self._closed, self.available = True, False
+        self._closed = True
+        self.available = False
         self._beat_now.set()
         self._has_news.set()
         self._channel.close()
         for thread in self._threads:
-            if thread.is_alive():
-                thread.join(_CLOSE_SECONDS)
+            thread.join(_CLOSE_SECONDS)
 
     def beat_now(self) -> None:
         self._beat_now.set()
@@ -93,8 +99,9 @@ class StoreConnection:
             except Refused as error:
                 log.warning("the store refused a call", reason=str(error))
             except OSError as error:
-                if self.heartbeat and self.heartbeat.epoch == attachment.epoch:  # or another store has taken over
-                    if isinstance(error, FileNotFoundError):  # the store may outlive its socket's file
+                # If another store has taken over, the failure says nothing about that one.
+                if self.heartbeat and self.heartbeat.epoch == attachment.epoch:
+                    if isinstance(error, FileNotFoundError):  # The store may outlive its socket's file.
                         return self.call(getattr(self.stub, method), request)
                     self._open_breaker(str(error))
         return None
@@ -104,14 +111,16 @@ class StoreConnection:
         """Swallows a failed call, and opens the breaker unless the call itself was at fault."""
         try:
             yield
-        except ValueError:  # how gRPC says that the channel is closed
+        except ValueError:  # This is how gRPC says that the channel is closed.
             if not self._closed:
                 raise
         except grpc.RpcError as error:
             if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION):
                 log.warning("the store refused a call", reason=error.details())
-            elif self._reached.is_set() or error.code() != grpc.StatusCode.UNAVAILABLE:  # or it is just starting
+            elif self._reached.is_set() or error.code() != grpc.StatusCode.UNAVAILABLE:
                 self._open_breaker(error.details())
+            else:  # The store may just be starting.
+                self._last_failure = error.details()
 
     def _open_breaker(self, reason: str) -> None:
         self.available = False
@@ -128,7 +137,8 @@ class StoreConnection:
                 self.heartbeat = self.stub.Heartbeat(request, **self.options())
                 if self._has_warned:
                     log.info("the store is back", address=self._address)
-                self.available, self._has_warned = not self._closed, False
+                self.available = not self._closed
+                self._has_warned = False
                 self._reached.set()
             if not self.available or not attachment or not self.heartbeat or attachment.epoch != self.heartbeat.epoch:
                 self._has_news.set()

@@ -1,20 +1,19 @@
 """Moving pages to and from the store in gRPC frames, for callers that cannot map its arena."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from kvrelay.shared.store_client.connection import StoreConnection
 from kvrelay.v1 import cache_store_pb2 as pb
 
-if TYPE_CHECKING:
-    from kvrelay.shared.store_client.connection import StoreConnection
-
 FRAME_BYTES = 1 << 20
-_CALL_BYTES = 32 << 20  # a call has one deadline, so bounding calls bounds the time without progress
+# A call has one deadline, so bounding a call's size bounds the time that can pass without progress.
+_CALL_BYTES = 32 << 20
+_CALL_PAGES = 512
 _SLOWEST_BYTES_PER_SECOND = 32e6
 
 
 def get_pages(
-    connection: "StoreConnection", keys: Sequence[bytes], page_bytes: int
+    connection: StoreConnection, keys: Sequence[bytes], page_bytes: int
 ) -> list[tuple[memoryview, pb.StoreTier]]:
     pages: list[tuple[memoryview, pb.StoreTier]] = []
     for part in _calls(len(keys), page_bytes):
@@ -26,22 +25,25 @@ def get_pages(
                     buffer = memoryview(bytearray(page_bytes))
                 data = frame.data
                 buffer[filled : filled + len(data)] = data
-                if not (filled := (filled + len(data)) % page_bytes):
+                filled += len(data)
+                if filled == page_bytes:
                     pages.append((buffer, frame.tier))
+                    filled = 0
         if len(pages) < part.stop:
             break
     return pages
 
 
 def set_pages(
-    connection: "StoreConnection", names: Sequence[pb.PageName], buffers: Sequence[memoryview | None], page_bytes: int
+    connection: StoreConnection, names: Sequence[pb.PageName], buffers: Sequence[memoryview | None], page_bytes: int
 ) -> int:
     """Returns how many leading pages the store has now. A buffer is None where it had the page already."""
     count = 0
     for part in _calls(len(names), page_bytes):
         frames = _frames(names[part], buffers[part], page_bytes)
         reply = connection.call(connection.stub.BatchSet, frames, _extra_seconds(part, page_bytes))
-        if (count := count + (reply.count if reply else 0)) < part.stop:
+        count += reply.count if reply else 0
+        if count < part.stop:
             break
     return count
 
@@ -57,7 +59,7 @@ def _frames(
 
 
 def _calls(num_pages: int, page_bytes: int) -> Iterator[slice]:
-    step = max(1, min(512, _CALL_BYTES // page_bytes))
+    step = max(1, min(_CALL_PAGES, _CALL_BYTES // page_bytes))
     return (slice(start, min(start + step, num_pages)) for start in range(0, num_pages, step))
 
 

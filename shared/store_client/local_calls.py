@@ -22,7 +22,8 @@ METHODS: dict[str, tuple[type[Message], type[Message]]] = {
     "CommitWrite": (pb.CommitWriteRequest, pb.CommitWriteResponse),
 }
 LENGTH = struct.Struct("<I")
-_MAX_MESSAGE_BYTES = 32 << 20  # more than the most keys that a call may name
+# This has room for the most keys that a call may name.
+_MAX_MESSAGE_BYTES = 32 << 20
 
 
 class Refused(Exception):
@@ -57,7 +58,7 @@ class LocalCaller:
         except IndexError:
             connection, is_new = socket.socket(socket.AF_UNIX), True
         try:
-            if connection.gettimeout() != seconds:  # setting it is a system call
+            if connection.gettimeout() != seconds:  # Setting it is a system call.
                 connection.settimeout(seconds)
             if is_new:
                 connection.connect(self._address)
@@ -72,7 +73,7 @@ class LocalCaller:
             connection.close()
             raise ConnectionError("the reply cannot be parsed") from None
         self._idle.append(connection)
-        if self._closed:  # a look-up holds no lease, so closing does not wait for it
+        if self._closed:  # A look-up holds no lease, so closing did not wait for this one.
             self.close()
         if reply.refusal:
             raise Refused(reply.refusal)

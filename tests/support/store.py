@@ -21,7 +21,7 @@ def chain(name, length):
 
 
 def keys_of(entries):
-    return [entry.key for entry in entries]
+    return [key for key, _ in entries]
 
 
 def content(key, size=PAGE):

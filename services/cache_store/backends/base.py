@@ -11,22 +11,29 @@ from kvrelay.shared.cache.keys import KEY_BYTES
 
 @dataclass(frozen=True)
 class Record:
+    """A page on its way to or from a backend. `data` is valid only during the call that passes it."""
+
     key: bytes
     parent: bytes | None
-    data: memoryview  # valid only during the call that passes it
+    data: memoryview
 
 
 class Miss(Enum):
+    """Why `get` did not fill a buffer."""
+
     ABSENT = "absent"
-    DAMAGED = "damaged"  # cut short, of another size, or not a page at all
+    # The value is cut short, of another size, or not a page at all. The store finds out which before it deletes one.
+    DAMAGED = "damaged"
 
 
 @dataclass(frozen=True)
 class BackendStatus:
-    id: str = ""  # equal for all who see the same pages
+    """`id` is equal for all who see the same pages. `capacity_bytes` is zero if there is no limit."""
+
+    id: str = ""
     pages: int = 0
     used_bytes: int = 0
-    capacity_bytes: int = 0  # zero without a limit
+    capacity_bytes: int = 0
     evictions: int = 0
 
 
@@ -58,21 +65,39 @@ class Backend(Protocol):
         """Deletes every page, and nothing else. Returns how many."""
 
 
-ENVELOPE = struct.Struct(f"<8sQ{KEY_BYTES}s{KEY_BYTES}s")  # magic and version, the page's size, key, parent
-_MAGIC = b"kvrelay\x01"
+# The fields are the magic, the version, the page's size, its key and its parent's key.
+ENVELOPE = struct.Struct(f"<7sBQ{KEY_BYTES}s{KEY_BYTES}s")
+_MAGIC = b"kvrelay"
+_VERSION = 1
 _NO_PARENT = bytes(KEY_BYTES)
 
 
 def seal(record: Record) -> bytes:
-    return ENVELOPE.pack(_MAGIC, len(record.data), record.key, record.parent or _NO_PARENT)
+    return ENVELOPE.pack(_MAGIC, _VERSION, len(record.data), record.key, record.parent or _NO_PARENT)
+
+
+def unseal(envelope: bytes, stored_bytes: int, key: bytes, buffer: memoryview) -> Record | Miss:
+    """Checks that a value of `stored_bytes` that starts with `envelope` is the page wanted for `buffer`."""
+    if page_size_in(envelope, stored_bytes, key) != len(buffer):
+        return Miss.DAMAGED
+    return Record(key, parent_in(envelope), buffer)
+
+
+def page_size_in(envelope: bytes, stored_bytes: int, key: bytes) -> int | Miss:
+    """The size of the page in a value of `stored_bytes` that starts with `envelope`.
+
+    A later release's value is absent as far as this release is concerned: it cannot be read, but is not damaged.
+    """
+    if envelope.startswith(_MAGIC) and envelope[len(_MAGIC) : len(_MAGIC) + 1] > bytes([_VERSION]):
+        return Miss.ABSENT
+    if len(envelope) != ENVELOPE.size:
+        return Miss.DAMAGED
+    magic, version, page_bytes, stored_key, _ = ENVELOPE.unpack(envelope)
+    if (magic, version, stored_key) != (_MAGIC, _VERSION, key) or stored_bytes != ENVELOPE.size + page_bytes:
+        return Miss.DAMAGED
+    return page_bytes or Miss.DAMAGED
 
 
 def parent_in(envelope: bytes) -> bytes | None:
     parent = envelope[ENVELOPE.size - KEY_BYTES : ENVELOPE.size]
     return parent if len(parent) == KEY_BYTES and parent != _NO_PARENT else None
-
-
-def unseal(envelope: bytes, stored_bytes: int, key: bytes, buffer: memoryview) -> Record | Miss:
-    """Checks that a value of `stored_bytes` that starts with `envelope` is the page wanted for `buffer`."""
-    record = Record(key, parent_in(envelope), buffer)
-    return record if stored_bytes == ENVELOPE.size + len(buffer) and envelope == seal(record) else Miss.DAMAGED

@@ -9,16 +9,21 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+UNKNOWN_SIZE = -1
+
 _LAYOUT = struct.Struct("<16sq")
 _LOCK_WAIT_SECONDS = 2.0
 
 
 class Ledger:
-    """`used_bytes` rises before a page is written and falls after one is deleted, so a crash only overstates it."""
+    """One store's view of the file. Only the thread that holds the lock may change it.
+
+    `used_bytes` rises before a page is written and falls after one is deleted, so a crash only overstates it.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.id = secrets.token_bytes(16)
-        self.used_bytes = -1  # unknown
+        self.used_bytes = UNKNOWN_SIZE
         self._path = folder / "kvrelay.ledger"
         self._fd = -1
 
@@ -30,14 +35,17 @@ class Ledger:
         try:
             _lock(fd)
             content = os.pread(fd, _LAYOUT.size, 0)
-            self.id, self.used_bytes = _LAYOUT.unpack(content) if len(content) == _LAYOUT.size else (self.id, -1)
+            if len(content) == _LAYOUT.size:
+                self.id, self.used_bytes = _LAYOUT.unpack(content)
+            else:
+                self.used_bytes = UNKNOWN_SIZE
             self._fd = fd
             yield
         finally:
             os.close(fd)
 
     def record(self, used_bytes: int) -> None:
-        """Only under the lock."""
+        """The caller must hold the lock."""
         os.pwrite(self._fd, _LAYOUT.pack(self.id, used_bytes), 0)
         self.used_bytes = used_bytes
 
@@ -45,8 +53,8 @@ class Ledger:
         """The id and the size, without waiting for the lock."""
         try:
             return _LAYOUT.unpack(self._path.read_bytes())
-        except (FileNotFoundError, struct.error):
-            return self.id, 0
+        except (FileNotFoundError, PermissionError, struct.error):
+            return self.id, UNKNOWN_SIZE
 
 
 def _lock(fd: int) -> None:

@@ -13,14 +13,15 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from kvrelay.services.cache_store.backends.base import ENVELOPE, BackendStatus, Miss, Record, seal, unseal
+from kvrelay.services.cache_store.backends.base import ENVELOPE, BackendStatus, Miss, Record, page_size_in, seal, unseal
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 
 _PAGE_PREFIX = "kvrelay:page:"
 _ID_KEY = "kvrelay:id"
-_TIMEOUT_SECONDS = 2.0  # without a byte moving
+# A command fails after this long without a byte moving.
+_TIMEOUT_SECONDS = 2.0
 _CLEAR_BATCH = 1000
 
 
@@ -29,11 +30,13 @@ def _name(key: bytes) -> str:
 
 
 class RedisBackend:
+    """A `Backend` that owns a pool of connections, which the store's threads share."""
+
     def __init__(self, url: str, capacity_bytes: int) -> None:
         self._url = url
         self._id = secrets.token_hex(16).encode()
         self._server = redis.Redis.from_url(url, **_options())
-        self._server.connection_pool.make_connection()  # refuses unknown options now, without connecting
+        self._server.connection_pool.make_connection()  # This refuses unknown options, without connecting.
         self._client: Any = None
         self._took_writes = True
         self._was_healthy = True
@@ -41,10 +44,11 @@ class RedisBackend:
     def status(self) -> BackendStatus:
         client = self._connect()
         is_cluster = isinstance(client, redis.RedisCluster)
-        if is_cluster and not self._was_healthy:  # a replica may have taken over from its primary
+        if is_cluster and not self._was_healthy:  # A replica may have taken over from its primary.
             client.nodes_manager.initialize()
         self._was_healthy = False
-        if (stored_id := client.get(_ID_KEY)) is None:  # new, restarted or evicted: the first store to ask names it
+        stored_id = client.get(_ID_KEY)
+        if stored_id is None:  # The server is new, has restarted or has evicted its id, so this store names it.
             self._run([("SET", _ID_KEY, self._id, "NX")])
             stored_id = client.get(_ID_KEY)
         self._id = stored_id or self._id
@@ -52,10 +56,13 @@ class RedisBackend:
         infos = [server.info() for server in servers]
         self._was_healthy = True
         database = f"db{self._server.get_connection_kwargs().get('db', 0)}"
+        num_keys = sum(info.get(database, {}).get("keys", 0) for info in infos)
         return BackendStatus(
-            self._id.decode(errors="replace"),
-            max(0, sum(info.get(database, {}).get("keys", 0) for info in infos) - 1),
-            *(sum(info.get(name, 0) for info in infos) for name in ("used_memory", "maxmemory", "evicted_keys")),
+            id=self._id.decode(errors="replace"),
+            pages=max(0, num_keys - 1),  # One key holds the id.
+            used_bytes=sum(info.get("used_memory", 0) for info in infos),
+            capacity_bytes=sum(info.get("maxmemory", 0) for info in infos),
+            evictions=sum(info.get("evicted_keys", 0) for info in infos),
         )
 
     def exists(self, keys: Sequence[bytes]) -> list[bool]:
@@ -68,6 +75,14 @@ class RedisBackend:
     def peek(self, key: bytes, num_bytes: int) -> bytes | None:
         (start,) = self._run([("GETRANGE", _name(key), 0, ENVELOPE.size + num_bytes - 1)])
         return start[ENVELOPE.size :] if start and isinstance(start, bytes) else None
+
+    def stored_page_size(self, key: bytes) -> int | Miss:
+        envelope, stored_bytes = self._run([("GETRANGE", _name(key), 0, ENVELOPE.size - 1), ("STRLEN", _name(key))])
+        if isinstance(envelope, Exception) or isinstance(stored_bytes, Exception):
+            return Miss.DAMAGED
+        if not stored_bytes and not self.exists([key])[0]:
+            return Miss.ABSENT
+        return page_size_in(envelope, stored_bytes, key)
 
     def set(self, records: Sequence[Record]) -> int:
         replies = self._run(("SET", _name(record.key), seal(record) + record.data) for record in records)

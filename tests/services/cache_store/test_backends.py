@@ -6,6 +6,7 @@ import pytest
 
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.backends.base import Miss, Record
+from kvrelay.services.cache_store.backends.sizes import stored_page_size
 from kvrelay.shared.errors import StartupError
 from tests.support.redis import RedisServer, redis_cluster
 from tests.support.store import PAGE, chain, content, keys_of, records
@@ -48,6 +49,7 @@ def test_pages_come_back_with_their_parents(backend, size):
         (key, parent, content(key, size)) for key, parent in entries[:3]
     ]
     assert last is Miss.ABSENT
+    assert [stored_page_size(backend, key) for key in keys_of(entries)] == [size] * 3 + [Miss.ABSENT]
 
 
 def test_a_page_of_another_size_is_damaged_until_replaced(backend):

@@ -76,7 +76,7 @@ def test_a_store_frozen_with_the_lock_stops_only_writes(tmp_path, monkeypatch):
     assert other.set(records(entries[1:])) == 1
 
 
-def test_a_full_disk_acts_as_the_cap(tmp_path, monkeypatch):
+def test_a_full_disk_acts_as_the_cap(tmp_path, monkeypatch, caplog):
     backend, real_replace = backend_for(tmp_path, 100), Path.replace
 
     def replace(path, target):
@@ -89,6 +89,7 @@ def test_a_full_disk_acts_as_the_cap(tmp_path, monkeypatch):
     assert backend.set(records(new := chain("new", 3))) == 3
     assert backend.exists(keys_of(old[:3] + new)) == [True, True, False, True, True, True]
     assert (len(list(tmp_path.glob("*/*"))), backend.status().used_bytes) == (5, 5 * ON_DISK)
+    assert caplog.text.count("disk is full") == 1
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"?" * len(data)])
@@ -116,3 +117,45 @@ def test_the_folder_may_be_deleted_under_a_running_store(tmp_path):
     assert not any(backend.exists(keys_of(old)))
     assert backend.set(records(chain("new", 4))) == 4
     assert backend.status().used_bytes == 4 * ON_DISK
+
+
+def refuse(number):
+    def refusing(*args, **options):
+        raise OSError(number, os.strerror(number))
+
+    return refusing
+
+
+@pytest.mark.parametrize("number", [errno.EROFS, errno.EACCES])
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_a_read_only_folder_is_read_with_one_warning(tmp_path, monkeypatch, caplog, number, from_the_start):
+    backend, entries = backend_for(tmp_path, 4), chain("a", 3)
+    backend.set(records(entries[:2]))
+    folder_id = backend.status().id
+    with monkeypatch.context() as patch:
+        for name in ("open", "utime", "unlink"):
+            patch.setattr(os, name, refuse(number))
+        if from_the_start:
+            backend = backend_for(tmp_path, 4)
+        assert backend.set(records(entries[2:])) == 0
+        backend.delete(keys_of(entries))
+        assert backend.exists(keys_of(entries)) == [True, True, False]
+        assert backend.get([entries[1].key], [memoryview(bytearray(PAGE))]) == records(entries[1:2])
+        assert (backend.status().id, backend.status().pages) == (folder_id, 2)
+    assert caplog.text.count("takes no writes") == 1
+    assert backend.set(records(entries[2:])) == 1
+
+
+def test_a_disk_that_eviction_does_not_relieve_keeps_its_pages(tmp_path, monkeypatch, caplog):
+    backend = backend_for(tmp_path, 100)
+    backend.set(records(chain("old", 50)))
+    monkeypatch.setattr(Path, "replace", refuse(errno.ENOSPC))
+    assert not any(backend.set(records(chain(index, 1))) for index in range(20))
+    assert len(page_files(tmp_path)) == 40
+    assert caplog.text.count("takes no writes") == 1
+
+
+def test_replacing_a_page_at_the_cap_evicts_nothing(tmp_path):
+    backend, entries = backend_for(tmp_path, 4), chain("a", 4)
+    assert backend.set(records(entries)) == backend.set(records(entries)) == 4
+    assert (backend.status().used_bytes, backend.status().evictions) == (4 * ON_DISK, 0)

@@ -94,7 +94,7 @@ def test_a_silent_holder_loses_its_reads_but_keeps_its_writes(monkeypatch):
     add(memory := tier(8), entries := chain("read", 2))
     holders = leases.Holders(memory)
     holder = holders.join()
-    holder.grant(1, [memory.hold(key, PAGE) for key in keys_of(entries)], writable=False)
+    holder.grant(1, [memory.hold(memory.pages.get(key)) for key in keys_of(entries)], writable=False)
     holder.grant(2, [slot := memory.reserve(bytes(32), None, PAGE)], writable=True)
     holders.expire_reads()
     assert (holders.leased_pages(), holder.writable_pages(PAGE)) == (3, 1)

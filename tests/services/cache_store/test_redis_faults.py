@@ -47,7 +47,7 @@ def test_two_stores_hand_pages_over(client, redis, tmp_path):
         assert other.info.store_id != client.info.store_id
         wait_until(lambda: other.info.backend_id == client.info.backend_id != "", "one backend id")
         for writer, reader, entries in ((client, other, chain("a", 20)), (other, client, chain("b", 20))):
-            assert reader.exists(keys_of(entries)) == (0, 0)
+            assert reader.exists(keys_of(entries)).count == 0
             assert put(writer, entries, durable=True) == 20
             assert tiers(reader, entries) == ["backend"] * 20
 

@@ -32,6 +32,9 @@ def store(tmp_path_factory):
         ("BatchSet", [pb.BatchSetRequest(page=NAME, page_bytes=3, data=b"x")], "after 1 of its 3"),
         ("BatchSet", [pb.BatchSetRequest(page=NAME, page_bytes=2, data=b"x")] * 2, "after 1 of its 2"),
         ("DropPages", pb.DropPagesRequest(), "32 bytes"),
+        ("DropPages", pb.DropPagesRequest(key=KEY, header=bytes((1 << 20) + 1)), "at most 1048576 bytes of header"),
+        ("GetPageSizes", pb.GetPageSizesRequest(keys=[KEY] * 1025), "at most 1024 keys"),
+        ("BatchExists", pb.BatchExistsRequest(keys=[b""] * ((1 << 18) + 1)), "at most 262144 keys"),
         ("LeaseRead", pb.LeaseReadRequest(keys=[KEY], page_bytes=1), "has not mapped"),
         ("CommitWrite", pb.CommitWriteRequest(count=1), "has not mapped"),
         ("FlushTier", pb.FlushTierRequest(), "tier must be"),
@@ -57,6 +60,14 @@ def test_a_transfer_cut_half_way_keeps_its_whole_pages_and_frees_its_slot(store)
     frames.put(None)
     wait_until(lambda: put(client, chain("large", 1), 20 << 20), "the slot to be freed")
     assert client.exists([whole, half]).count == 1
+
+
+def test_a_caller_can_learn_a_pages_size_after_a_read_of_another(store):
+    client, entries = store.client(attach_arena=False), chain("sized", 2)
+    put(client, entries[:1], 1000)
+    assert list(store.stub.BatchGet(pb.BatchGetRequest(keys=keys_of(entries), page_bytes=1024))) == []
+    assert store.stub.GetPageSizes(pb.GetPageSizesRequest(keys=keys_of(entries))).page_bytes == [1000, 0]
+    assert tiers(client, entries, 1000) == ["memory"]
 
 
 def test_stats_and_metrics_agree_with_what_happened(tmp_path):

@@ -14,6 +14,7 @@ from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.store_client.arena_map import HAS_MEMFD
 from kvrelay.shared.store_client.client import StoreClient
 from kvrelay.shared.store_client.frames import FRAME_BYTES
+from kvrelay.v1 import cache_store_pb2 as pb
 from tests.support.programs import free_port, wait_until
 from tests.support.store import PAGE, chain, content, keys_of, put, running_store, tiers
 
@@ -39,13 +40,13 @@ def pages(request):
 
 
 def test_pages_come_back_from_either_tier_by_either_path(store, client, pages):
-    assert client.exists(keys_of(pages)) == (0, 0)
+    assert client.exists(keys_of(pages)).count == 0
     assert tiers(client, pages) == []
     assert put(client, pages[:5]) == 5
-    assert client.exists(keys_of(pages)) == (5, 5)
+    assert client.exists(keys_of(pages)).count == 5
     assert tiers(store.client(attach_arena=client.epoch is None), pages) == ["memory"] * 5
     store.flush("memory")
-    assert client.exists(keys_of(pages)) == (5, 0)
+    assert client.exists(keys_of(pages)).count == 5
     assert tiers(client, pages[:2]) == ["backend"] * 2
     assert tiers(client, pages) == ["memory"] * 2 + ["backend"] * 3
 
@@ -99,19 +100,30 @@ def test_a_damaged_page_is_dropped_only_by_its_own_header(store, client, pages):
     assert put(client, pages, durable=True) == 8
     damaged = store.stats().damaged_pages
     client.drop(pages[3].key, b"another page's header", keys_of(pages[4:]))
-    assert client.exists(keys_of(pages)) == (8, 8)
+    assert client.exists(keys_of(pages)).count == 8
     client.drop(pages[6].key, content(pages[6].key)[:16], keys_of(pages[7:]))
-    assert client.exists(keys_of(pages)) == (6, 6)
-    assert client.exists(keys_of(pages[7:])) == (0, 0)
+    assert client.exists(keys_of(pages)).count == 6
+    assert client.exists(keys_of(pages[7:])).count == 0
     store.flush("memory")
     client.drop(pages[3].key, content(pages[3].key)[:16], [])
-    assert client.exists(keys_of(pages)) == (3, 0)
+    assert client.exists(keys_of(pages)).count == 3
     assert store.stats().damaged_pages == damaged + 2
 
 
-def test_a_page_of_another_size_is_foreign(store, client, pages):
+def test_a_copy_from_the_backend_is_wanted_again_until_it_has_been_read(store, client, pages):
+    put(client, pages, durable=True)
+    store.flush("memory")
+    assert store.stub.PinPages(pb.PinPagesRequest(keys=keys_of(pages), page_bytes=PAGE, seconds=1000)).count == 8
+    store.stub.PinPages(pb.PinPagesRequest(keys=keys_of(pages)))
+    assert len(tiers(client, pages[:3])) == 3
+    with client.write(pages, PAGE) as lease:
+        assert [buffer is not None for buffer in lease.buffers] == [False] * 3 + [True] * 5
+
+
+def test_a_page_of_another_size_survives_a_read_and_gives_way_to_a_write(store, client, pages):
     assert put(client, pages[:1], PAGE + 1, durable=True) == 1
     assert tiers(client, pages) == []
+    assert tiers(client, pages, PAGE + 1) == ["memory"]
     assert put(client, pages, durable=True) == 8
     store.flush("memory")
     assert tiers(client, pages) == ["backend"] * 8
@@ -169,7 +181,7 @@ def test_without_a_store_calls_return_nothing(pages):
     client = StoreClient(f"127.0.0.1:{free_port()}", Dialer())
     client.start(0.05)
     assert (client.available, client.info) == (False, None)
-    assert (client.exists(keys_of(pages)), put(client, pages), tiers(client, pages)) == ((0, 0), 0, [])
+    assert (client.exists(keys_of(pages)).count, put(client, pages), tiers(client, pages)) == (0, 0, [])
     client.close()
     assert put(client, pages) == 0
 

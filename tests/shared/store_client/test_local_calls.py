@@ -79,7 +79,7 @@ def test_a_refusal_gives_its_reason_and_spares_the_next_call(advertised):
 
 def test_a_refusal_is_a_miss_and_leaves_the_breaker_closed(store):
     client = store.client()
-    assert client.exists([b"short"]) == (0, 0)
+    assert client.exists([b"short"]).count == 0
     assert put(client, chain("refusal", 2)) == 2
 
 
