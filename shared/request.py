@@ -1,5 +1,6 @@
 """A tokenized request and its results, as the front door and the workers both hold them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -120,7 +121,7 @@ class Output:
 
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] | None = None  # one for each of token_ids, if asked for
-    prompt_logprobs: list[TokenLogprob] | None = None  # whole, in the first output, if asked for
+    prompt_logprobs: Sequence[TokenLogprob] | None = None  # whole, in the first output; workers give PackedLogprobs
     sources: TokenSources | None = None  # in the first output
     timing: Timing | None = None  # in the first output; `decode` is left for the front door to measure
     finish_reason: FinishReason | None = None

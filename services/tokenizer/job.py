@@ -1,5 +1,6 @@
 """What a client asks for and what it gets back, in the same form whichever protocol carried it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -121,7 +122,7 @@ class Delta:
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
-    prompt_logprobs: list[TokenLogprob] | None = None  # in the first
+    prompt_logprobs: Sequence[TokenLogprob] | None = None  # in the first
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
     finish: Finish | None = None  # in the last

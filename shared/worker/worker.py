@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -33,6 +33,19 @@ _SWITCH_SECONDS = 0.0002
 _RANK_WATCH_SECONDS = 2.0  # if a step failed because a rank died, its watcher says so and exits well within this
 
 
+class _LargestId:
+    """Finds the largest of some token ids. Choices arrive in a row with the same ids, which are scanned once."""
+
+    def __init__(self) -> None:
+        self._last_ids: Collection[int] = ()
+        self._largest = 0
+
+    def __call__(self, token_ids: Collection[int]) -> int:
+        if token_ids is not self._last_ids:
+            self._last_ids, self._largest = token_ids, max(token_ids, default=0)
+        return self._largest
+
+
 class Worker:
     def __init__(self, role: str, settings: WorkerSettings, registry: CollectorRegistry) -> None:
         self.role = role
@@ -42,6 +55,8 @@ class Worker:
         self.draining = False
         self.adapters = Library(self.serving, settings.adapter_cache_bytes, registry)
         self._registry = registry
+        self._largest_prompt_id = _LargestId()
+        self._largest_biased_id = _LargestId()
 
     def start(self) -> asyncio.Future[None]:
         """Loads the model and runs the step loop, on a thread. The result fails if either does, and never succeeds."""
@@ -74,7 +89,9 @@ class Worker:
         prompt, output = request.prompt.token_ids, request.output_token_ids
         if not prompt:
             raise invalid("the prompt is empty", "prompt")
-        if (largest := max([max(prompt), *output, *sampling.logit_bias])) >= loaded.config.vocab_size:
+        largest_output_id = max(output, default=0)
+        largest = max(self._largest_prompt_id(prompt), self._largest_biased_id(sampling.logit_bias), largest_output_id)
+        if largest >= loaded.config.vocab_size:
             raise invalid(f"token id {largest} is outside the vocabulary of {loaded.config.vocab_size}", "prompt")
         if len(prompt) + sampling.max_tokens > loaded.max_sequence_tokens:
             raise invalid(

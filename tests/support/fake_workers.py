@@ -10,7 +10,8 @@ from kvrelay.shared.errors import RequestError
 from kvrelay.shared.models.kind import ModelKind
 from kvrelay.shared.request import FinishReason, Output, Timing, TokenLogprob, TokenSources
 from kvrelay.shared.rpc.auth import abort
-from kvrelay.shared.rpc.wire import outputs_to_wire, request_from_wire
+from kvrelay.shared.rpc.outputs import outputs_to_wire
+from kvrelay.shared.rpc.submissions import SubmissionReader
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
 from tests.support.programs import free_port
 
@@ -107,17 +108,23 @@ class FakeWorker:
 
     async def Decode(self, messages, context):
         sequences = self.sequences = {}
-        held, started = set(), set()
+        held, started, submissions = set(), set(), SubmissionReader()
 
         async def read():
             async for message in messages:
                 self.messages.append(message)
+                for prompt in message.prompts:
+                    submissions.define_prompt(prompt)
+                for rules in message.rules:
+                    submissions.define_rules(rules)
                 for submission in message.submissions:
-                    sequences[submission.handle] = request_from_wire(submission)
+                    sequences[submission.handle] = submissions.read(submission)
                     held.update([submission.handle] * submission.hold)
                 held.difference_update(hint.handle for hint in message.hints if hint.ended)
                 for handle in message.aborts:
                     sequences.pop(handle, None)
+                for released_id in message.released_ids:
+                    submissions.release(released_id)
 
         reader = asyncio.create_task(read())
         try:
@@ -126,7 +133,8 @@ class FakeWorker:
                 handles = [handle for handle in sequences if not self.frozen and (self.error or handle not in held)]
                 outputs = [(handle, out) for handle in handles if (out := self._step(sequences, handle, started))]
                 if outputs:
-                    yield outputs_to_wire(outputs)
+                    for reply in outputs_to_wire(outputs):
+                        yield reply
         finally:
             reader.cancel()
             sequences.clear()

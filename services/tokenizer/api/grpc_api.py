@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
 
 import grpc
@@ -177,7 +177,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
             reply.usage.sources.CopyFrom(sources_to_wire(choice.sources))
         return reply
 
-    def _add_scores(self, field: Any, scores: list[TokenLogprob]) -> None:
+    def _add_scores(self, field: Any, scores: Sequence[TokenLogprob]) -> None:
         spelled = self._model.vocabulary.token_bytes
         for score in scores:
             top = field.add(token_id=score.token_id, logprob=score.logprob, token=spelled[score.token_id]).top

@@ -11,13 +11,15 @@ import grpc
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.request import Output, Request
-from kvrelay.shared.rpc.wire import outputs_from_wire, request_to_wire
+from kvrelay.shared.rpc.outputs import OutputReader
+from kvrelay.shared.rpc.submissions import SubmissionWriter
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.v1 import worker_pb2, worker_pb2_grpc
 
 log = Logger(__name__)
 
-_MESSAGE_SIZE = 1 << 20  # in tokens and grammar bytes; a message that has more takes no further submission
+_MESSAGE_ITEMS = 1 << 20  # A message with more tokens, biases and grammar bytes than this takes no further command.
 
 
 class Receiver(Protocol):
@@ -27,22 +29,27 @@ class Receiver(Protocol):
 
 
 class DecodeStream:
-    """Commands given in one turn of the loop share a message. When the call ends, every receiver hears of it."""
+    """Owns the call, and routes each output to its sequence's receiver. It belongs to the event loop.
+
+    Commands given in one turn of the loop share a message. When the call ends, every receiver hears of it.
+    """
 
     def __init__(self, worker: RemoteWorker) -> None:
         self.worker = worker
         self.is_open = True
         self._handles = itertools.count(1)
         self._receivers: dict[int, Receiver] = {}
+        self._submissions = SubmissionWriter()
+        self._outputs = OutputReader()
         self._outbox: deque[worker_pb2.DecodeRequest] = deque()
-        self._last_size = 0  # of the outbox's last message
-        self._has_mail = asyncio.Event()
-        self.task = asyncio.create_task(self._run())
+        self._last_message_items = 0
+        self._has_messages = asyncio.Event()
+        self.task = spawn(self._run(), "read a decode stream")
 
     def submit(self, request: Request, receiver: Receiver, *, hold: bool) -> int:
         handle = next(self._handles)
-        self._message().submissions.append(request_to_wire(request, handle, hold=hold))
-        self._last_size += len(request.prompt.token_ids) + len(request.output_token_ids) + len(request.sampling.grammar)
+        num_items = self._submissions.write(self._message(), request, handle, hold=hold)
+        self._last_message_items += num_items
         self._receivers[handle] = receiver
         return handle
 
@@ -51,19 +58,25 @@ class DecodeStream:
 
     def release(self, handle: int) -> None:
         """Stops the sequence, unless it has ended. Its receiver hears no more."""
-        if self._receivers.pop(handle, None):
+        if handle in self._receivers:
             self._message().aborts.append(handle)
+            self._forget(handle)
+
+    def _forget(self, handle: int) -> None:
+        del self._receivers[handle]
+        if unused_ids := self._submissions.forget(handle):
+            self._message().released_ids.extend(unused_ids)
 
     def _message(self) -> worker_pb2.DecodeRequest:
-        if not self._outbox or self._last_size > _MESSAGE_SIZE:
+        if not self._outbox or self._last_message_items > _MESSAGE_ITEMS:
             self._outbox.append(worker_pb2.DecodeRequest())
-            self._last_size = 0
-            self._has_mail.set()
+            self._last_message_items = 0
+            self._has_messages.set()
         return self._outbox[-1]
 
     async def _run(self) -> None:
         call = worker_pb2_grpc.DecodeServiceStub(self.worker.channel).Decode(metadata=self.worker.metadata)
-        writer = asyncio.create_task(self._write(call))
+        writer = spawn(self._write(call), "write a decode stream")
         reason = "it ended the stream"
         try:
             async with self.worker.calling():
@@ -71,7 +84,7 @@ class DecodeStream:
                     self._deliver(message)
         except RequestError as error:
             reason = error.message
-        except Exception:  # its sequences must not be left waiting
+        except Exception:  # Its sequences must not be left waiting.
             reason = "its reply could not be read"
             log.exception(reason, address=self.worker.address)
         finally:
@@ -81,19 +94,21 @@ class DecodeStream:
         if self.worker.is_usable:
             self.worker.lose(reason)
         receivers, self._receivers = self._receivers, {}
+        self._submissions = SubmissionWriter()  # The old one holds the prompts.
         for receiver in receivers.values():
             receiver.lose(reason)
 
     async def _write(self, call: grpc.aio.StreamStreamCall) -> None:
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # the reader gets the same news
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # The reader gets the same error.
             while True:
-                await self._has_mail.wait()
-                self._has_mail.clear()
+                await self._has_messages.wait()
+                self._has_messages.clear()
                 while self._outbox:
                     await call.write(self._outbox.popleft())
 
     def _deliver(self, message: worker_pb2.DecodeResponse) -> None:
-        for handle, output in outputs_from_wire(message):
-            is_last = output.finish_reason or output.error
-            if receiver := self._receivers.pop(handle, None) if is_last else self._receivers.get(handle):
+        for handle, output in self._outputs.read(message):
+            if receiver := self._receivers.get(handle):
+                if output.finish_reason or output.error:
+                    self._forget(handle)
                 receiver.receive(output)

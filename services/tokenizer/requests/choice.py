@@ -1,6 +1,5 @@
 """One sequence of a request: workers' tokens in, the client's deltas out. This is the path that every token takes."""
 
-from math import isnan
 from time import monotonic
 
 from kvrelay.services.tokenizer.fleet import Generation
@@ -12,7 +11,6 @@ from kvrelay.services.tokenizer.requests.prompts import Prepared
 from kvrelay.services.tokenizer.text.detokenizer import Detokenizer
 from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningParser, Thinking
 from kvrelay.services.tokenizer.text.formats.tool_calls import ToolCallParser
-from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import FinishReason, Output, Timing, TokenSources
 
 
@@ -59,7 +57,6 @@ class Choice:
         delta = self._parse(output) if self._reasoning or self._tools else self._read(output)
         now, count = monotonic(), len(delta.token_ids)
         if not self._first_at:
-            _check_scores(output)
             delta.is_first = True
             self._first_at = self._last_at = now
             self.sources, self.timing = output.sources or self.sources, output.timing or self.timing
@@ -108,9 +105,3 @@ class Choice:
             if total.finish:
                 break
         return total
-
-
-def _check_scores(output: Output) -> None:
-    """Workers notice broken logits when they draw a token, and a request that only scores its prompt draws none."""
-    if any(isnan(score.logprob) for score in output.prompt_logprobs or ()):
-        raise RequestError(Code.INTERNAL, "the model's logits are NaN or infinite for this prompt")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.reference.sampling import SCRATCH_ROWS
-from kvrelay.shared.request import TokenLogprob
+from kvrelay.shared.packed_logprobs import PackedLogprobs
 
 
 def score_tokens(logits_of: Callable[[slice], Tensor], token_ids: Tensor, top: int) -> tuple[Tensor, Tensor]:
@@ -26,17 +26,10 @@ def score_tokens(logits_of: Callable[[slice], Tensor], token_ids: Tensor, top: i
     return torch.cat(ids), torch.cat(values)
 
 
-def token_logprob(ids: list[int], values: list[float], top: int) -> TokenLogprob:
-    """Reads one row of what `score_tokens` returns."""
-    return TokenLogprob(ids[0], values[0], list(zip(ids[1 : 1 + top], values[1 : 1 + top], strict=True)))
-
-
 def prompt_logprobs(
     hidden: Tensor, logits_fn: Callable[[Tensor], Tensor], target_ids: list[int], top: int
-) -> list[TokenLogprob]:
+) -> PackedLogprobs:
     """Scores `target_ids[i]` as the token that follows `hidden[i]`. Waits for the device."""
-    if not target_ids:
-        return []
     targets = torch.tensor(target_ids, device=hidden.device)
     ids, values = score_tokens(lambda rows: logits_fn(hidden[: len(targets)][rows]), targets, top)
-    return [token_logprob(*row, top) for row in zip(ids.tolist(), values.tolist(), strict=True)]
+    return PackedLogprobs(ids.to("cpu", torch.int32).numpy(), values.cpu().numpy())

@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.shared.engine.sampling.grammar import Grammar
-from kvrelay.shared.engine.sampling.logprobs import score_tokens, token_logprob
+from kvrelay.shared.engine.sampling.logprobs import score_tokens
 from kvrelay.shared.engine.sampling.penalties import Penalties, needs_penalties
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.kernels.pinned_copy import to_device, to_host
 from kvrelay.shared.kernels.reference import sampling
 from kvrelay.shared.kernels.reference.sampling import DRAW, FAILED, NO_DRAFT, SCRATCH_ROWS, Edit
+from kvrelay.shared.packed_logprobs import token_logprob
 from kvrelay.shared.request import MAX_TOP_LOGPROBS, SamplingParams, TokenLogprob
 
 GREEDY_BELOW = 1e-5  # at lower temperatures the noise is lost in the logits' rounding
@@ -103,7 +104,8 @@ def _conclude(extras: _Extras, drawn: list[int], scores: list[tuple[list[int], l
         return _failure()
     sample = Sample(drawn[: accepted + 1])
     if top is not None:
-        sample.logprobs = [token_logprob(*scores[extras.first_score + i], top) for i in range(accepted + 1)]
+        rows = scores[extras.first_score : extras.first_score + accepted + 1]
+        sample.logprobs = [token_logprob(ids[: 1 + top], values[: 1 + top]) for ids, values in rows]
     if grammar is not None:
         try:
             grammar.advance(sample.token_ids)

@@ -1,6 +1,6 @@
 """Deltas as the choices of OpenAI's completions and chat completions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kvrelay.services.tokenizer.api.http.bodies import ChatBody, CompletionBody
@@ -60,7 +60,7 @@ class CompletionReply:
             self._add_scores(reply["logprobs"], choice, delta.logprobs, pieces)
         return reply
 
-    def _echo(self, reply: Json, choice: Choice, scores: list[TokenLogprob]) -> None:
+    def _echo(self, reply: Json, choice: Choice, scores: Sequence[TokenLogprob]) -> None:
         source, token_ids = choice.item.job.source, choice.item.prompt.token_ids
         text = source if isinstance(source, str) else self._vocabulary.decode(token_ids)
         reply["text"] = text + reply["text"]

@@ -27,7 +27,7 @@ async def test_submissions_of_one_turn_share_a_message_and_a_slow_reader_gets_th
             (output,) = await read(generation)
             assert output.token_ids == [score.token_id for score in output.logprobs] == expected_tokens(one)
             assert output.sources.computed == 5
-        assert len(worker.messages) == 1
+        assert len(worker.messages[0].submissions) == len(requests)
 
 
 @pytest.mark.parametrize("fault", ["dies", "freezes", "gets stuck", "drains"])

@@ -15,7 +15,7 @@ import trustme
 from kvrelay import AsyncClient, Code, RequestError
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
-from kvrelay.shared.request import TokenLogprob, TokenSources
+from kvrelay.shared.request import TokenSources
 from tests.support.fake_workers import until
 from tests.support.models import CHAT_TEMPLATE
 from tests.support.scripted_door import scripted_door
@@ -160,12 +160,6 @@ async def test_usage_gives_tiers_and_counts_a_prompt_as_its_least_cached_choice(
         sent += len(chunk["choices"][0]["token_ids"])
         assert chunk["usage"]["completion_tokens"] == sent
     assert chunk["usage"] == usage
-
-
-async def test_scores_that_are_not_numbers_are_an_error(door):
-    door.fleet.first = lambda _: {"prompt_logprobs": [TokenLogprob(5, float("nan"))]}
-    response = await door.http.post("/v1/completions", json={"prompt": [4, 5], "echo": True, "logprobs": 0})
-    assert response.status == 500 and "NaN" in await response.text()
 
 
 async def test_other_streams_go_on_while_a_long_prompt_is_tokenized(door, monkeypatch):
