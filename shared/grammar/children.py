@@ -1,0 +1,161 @@
+"""The code that runs outside the worker: the fork server's loop, and a matcher process's.
+
+Each ends when its socket closes, so neither outlives the worker. A matcher process that passes its limit of CPU time
+dies of SIGPROF, and one that passes its limit of memory aborts.
+"""
+
+import os
+import resource
+import signal
+import socket
+from typing import NoReturn
+
+import psutil
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.grammar import protocol
+from kvrelay.shared.grammar.protocol import Action, Batch, CompileOrder, Greeting, Report
+from kvrelay.shared.grammar.tokenizer import load_grammar_tokenizer
+from kvrelay.shared.models.source import resolve_model
+
+_MAX_ERROR_CHARS = 500
+
+_Mask = tuple[bytes, bool]
+"""A bit for each token that may come next, and whether the text so far is complete."""
+
+
+def serve_forks(control: socket.socket, model: str, revision: str | None) -> None:
+    """Forks a matcher process for each socket that the worker passes over `control`."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
+    tokenizer = _load(model, revision)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        if isinstance(tokenizer, str):  # The cause may have passed, such as a hub that did not answer.
+            tokenizer = _load(model, revision)
+        with socket.socket(fileno=descriptors[0]) as connection:
+            try:
+                if isinstance(tokenizer, str):
+                    protocol.send_message(connection, Greeting(error=tokenizer))
+                elif os.fork() == 0:
+                    control.close()
+                    _become_matcher_process(connection, tokenizer)
+            except OSError:  # The worker has hung up, or there is no room for a process. It sees the socket close.
+                continue
+
+
+def _load(model: str, revision: str | None) -> LLTokenizer | str:
+    """The tokenizer, or why there is none. A worker without one still serves requests that have no grammar."""
+    try:
+        return load_grammar_tokenizer(resolve_model(model, revision, weights=False))
+    except (StartupError, ValueError, KeyError, TypeError) as error:
+        return str(error)
+
+
+def _become_matcher_process(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
+    try:
+        # Running out of memory is an expected end. It must leave no core file, and no text in the worker's log.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        protocol.send_message(connection, Greeting(os.getpid(), tokenizer.vocab_size, tokenizer.eos_tokens))
+        _Matchers(connection).serve(tokenizer)
+    finally:
+        os._exit(0)
+
+
+class _MatcherError(Exception):
+    """llguidance has given up."""
+
+
+class _Matchers:
+    """One compiled grammar, and a matcher for each sequence that follows it.
+
+    Copies of a matcher share its lexer. That makes later masks cheap, but an error in one copy can break all of them,
+    so the process ends at its first error.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._stream = connection.makefile("rb")
+        self._order = CompileOrder(**protocol.read_fields(self._stream))
+        self._process = psutil.Process()
+        self._memory_at_fork = self._process.memory_info()
+        self._by_id: dict[int, LLMatcher] = {}
+        self._most_matchers = 0  # The memory limit follows this, since freed memory seldom goes back to the system.
+
+    def serve(self, tokenizer: LLTokenizer) -> None:
+        try:
+            self._set_limits(self._order.compile_seconds)
+            self._connection.sendall(protocol.STARTED)
+            limits = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output.
+            at_start = LLMatcher(tokenizer, self._order.grammar, log_level=0, limits=limits)
+            self._report([[self._mask(at_start)]], self._grown_bytes())
+            while True:
+                self._run_batch(Batch(**protocol.read_fields(self._stream)), at_start)
+        except _MatcherError as error:
+            self._connection.sendall(protocol.DONE)
+            protocol.send_message(self._connection, Report(error=str(error)))
+
+    def _run_batch(self, batch: Batch, at_start: LLMatcher) -> None:
+        for matcher_id in batch.closed_matcher_ids:
+            self._by_id.pop(matcher_id, None)
+        new_ids = [matcher_id for _, matcher_id, _ in batch.moves if matcher_id not in self._by_id]
+        self._most_matchers = max(self._most_matchers, len(self._by_id) + len(new_ids))
+        self._set_limits(self._order.batch_seconds)
+        results = []
+        for action, matcher_id, token_ids in batch.moves:
+            self._connection.sendall(protocol.STARTED)
+            if matcher_id not in self._by_id:
+                self._by_id[matcher_id] = at_start.deep_copy()
+            results.append(self._move(self._by_id[matcher_id], action, token_ids))
+        # Measuring takes longer than a usual mask, so it is done only when sequences come or go.
+        self._report(results, self._grown_bytes() if new_ids or batch.closed_matcher_ids else 0)
+
+    def _move(self, matcher: LLMatcher, action: str, token_ids: list[int]) -> list[_Mask]:
+        if action == Action.ADVANCE:
+            matcher.consume_tokens(token_ids)
+            return [self._mask(matcher)]
+        if action == Action.REPLAY:
+            num_consumed = matcher.try_consume_tokens(token_ids)
+            _check(matcher)
+            return [self._mask(matcher)] if num_consumed == len(token_ids) else []
+        ahead = matcher.deep_copy()  # Not every grammar can roll back.
+        masks: list[_Mask] = []
+        for token_id in token_ids:  # The worker has checked the first.
+            if masks and not protocol.has_token(masks[-1][0], token_id):
+                break
+            ahead.consume_token(token_id)
+            masks.append(self._mask(ahead))
+        return masks
+
+    def _mask(self, matcher: LLMatcher) -> _Mask:
+        _check(matcher)
+        is_complete = matcher.is_accepting()
+        bits = matcher.compute_bitmask()
+        _check(matcher)
+        size = self._order.mask_bytes
+        return bits[:size].ljust(size, b"\0"), is_complete
+
+    def _report(self, results: list[list[_Mask]], grown_bytes: int) -> None:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        is_complete = [[complete for _, complete in masks] for masks in results]
+        self._connection.sendall(protocol.DONE)
+        protocol.send_message(self._connection, Report(is_complete, grown_bytes))
+        protocol.send_frame(self._connection, b"".join(bits for masks in results for bits, _ in masks))
+
+    def _set_limits(self, cpu_seconds: float) -> None:
+        allowance = self._order.memory_bytes + self._most_matchers * self._order.memory_bytes_per_matcher
+        limit = self._memory_at_fork.vms + allowance
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+        if hard_limit != resource.RLIM_INFINITY:
+            limit = min(limit, hard_limit)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, hard_limit))
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+
+    def _grown_bytes(self) -> int:
+        return max(0, self._process.memory_info().vms - self._memory_at_fork.vms)
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        reason = matcher.get_error().replace("<non-verbose/>", "").replace("NoExtensionBias", "no token can follow")
+        raise _MatcherError(reason[:_MAX_ERROR_CHARS].strip() or "llguidance gave no reason")

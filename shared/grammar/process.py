@@ -1,0 +1,186 @@
+"""The worker's handle on a matcher process, and how one step's work is spread over several."""
+
+import contextlib
+import itertools
+import socket
+import threading
+import weakref
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from kvrelay.shared.errors import Code, RequestError, invalid
+from kvrelay.shared.grammar import protocol
+from kvrelay.shared.grammar.protocol import Action, Batch, CompileOrder, Greeting, Report
+
+_GREETING_SECONDS = 120  # The fork server may still be downloading the tokenizer.
+# The process enforces its own limits of CPU time. One that is silent for this many times as long is frozen.
+_FROZEN_FACTOR = 10
+_MIN_FROZEN_SECONDS = 5
+
+
+class LimitExceeded(Exception):
+    """The process died while it compiled, for lack of time or memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """What llguidance allows at one place in a grammar."""
+
+    bits: NDArray[np.uint32]  # There is a bit for each token, lowest first.
+    is_complete: bool  # The text so far is a whole match.
+
+
+@dataclass(slots=True)
+class Move:
+    """Work for one sequence's matcher. `run_moves` fills in `masks` or `error`."""
+
+    process: "MatcherProcess"
+    matcher_id: int
+    action: Action
+    token_ids: list[int]
+    masks: list[Mask] = field(default_factory=list)
+    error: RequestError | None = None
+
+
+class MatcherProcess:
+    """Owns the socket to the process of one grammar.
+
+    `compile` and `run_moves` block, on any thread. The other methods return at once, and belong to the event loop.
+    """
+
+    # These are set by `compile`.
+    greeting: Greeting
+    first_mask: Mask
+
+    def __init__(self, connection: socket.socket, order: CompileOrder) -> None:
+        self.is_alive = True
+        self.grown_bytes = 0
+        self._order = order
+        self._connection = connection
+        self._stream = connection.makefile("rb")
+        self._child: psutil.Process | None = None
+        self._exchanging = threading.Lock()  # It is held from sending a batch until its report has been read.
+        self._num_started = 0  # The pieces of work that the process has begun in this exchange.
+        self._matcher_ids = itertools.count()
+        self._open_matcher_ids: set[int] = set()
+        self._closed_matcher_ids: deque[int] = deque()  # The process has not been told of these yet.
+        # `kill` cannot close the socket: another thread may be about to use its number, which would be reused.
+        weakref.finalize(self, self._stream.close)
+        weakref.finalize(self, connection.close)
+
+    def compile(self) -> None:
+        """Raises LimitExceeded, RequestError for a bad grammar or tokenizer, or OSError if there is no process."""
+        self._connection.settimeout(_GREETING_SECONDS)
+        self.greeting = Greeting(**protocol.read_fields(self._stream))
+        if self.greeting.error:
+            message = f"Structured output needs a tokenizer that it can use: {self.greeting.error}"
+            raise RequestError(Code.FAILED_PRECONDITION, message)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._child = psutil.Process(self.greeting.pid)
+        self._expect_work_of(self._order.compile_seconds)
+        protocol.send_message(self._connection, self._order)
+        try:
+            [[self.first_mask]] = self._read_masks()
+        except ConnectionError:
+            raise LimitExceeded from None
+        self._expect_work_of(self._order.batch_seconds)
+
+    def open_matcher(self) -> int:
+        """The id of a new matcher at the grammar's start. The process makes it at its first move."""
+        matcher_id = next(self._matcher_ids)
+        self._open_matcher_ids.add(matcher_id)
+        return matcher_id
+
+    def close_matcher(self, matcher_id: int) -> None:
+        # In this order, no move for the matcher can reach the process after the news that it is closed.
+        self._open_matcher_ids.remove(matcher_id)
+        self._closed_matcher_ids.append(matcher_id)
+
+    def kill(self) -> None:
+        """Any thread may call it. A thread that waits for the process gets an error."""
+        self.is_alive = False
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        if self._child:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._child.kill()
+
+    def _expect_work_of(self, cpu_seconds: float) -> None:
+        self._connection.settimeout(max(_MIN_FROZEN_SECONDS, _FROZEN_FACTOR * cpu_seconds))
+
+    def _send(self, moves: list[Move]) -> list[Move]:
+        """Returns the moves that were sent. The others have their errors."""
+        closed_ids = [self._closed_matcher_ids.popleft() for _ in range(len(self._closed_matcher_ids))]
+        wanted = []
+        for move in moves:
+            if move.matcher_id in self._open_matcher_ids:
+                wanted.append(move)
+            else:
+                move.error = RequestError(Code.CANCELLED, "the sequence has ended")
+        if not wanted:
+            self._closed_matcher_ids.extend(closed_ids)
+            return []
+        batch = Batch(closed_ids, [(move.action, move.matcher_id, move.token_ids) for move in wanted])
+        try:
+            protocol.send_message(self._connection, batch)
+        except OSError:
+            self._give_up(wanted)
+            return []
+        return wanted
+
+    def _receive(self, moves: list[Move]) -> None:
+        try:
+            for move, masks in zip(moves, self._read_masks(), strict=True):
+                move.masks = masks
+            return
+        except RequestError as error:
+            reason = error.message
+        except OSError:
+            reason = (
+                f"The grammar is too complex: one step's masks took more than {self._order.batch_seconds:g} s, "
+                f"or more than {self._order.memory_bytes >> 20} MiB."
+            )
+        self._give_up(moves)
+        if self._num_started:
+            moves[self._num_started - 1].error = invalid(reason)
+
+    def _give_up(self, moves: list[Move]) -> None:
+        """The front door answers UNAVAILABLE by resuming each sequence, which then gets a new process."""
+        self.kill()
+        for move in moves:
+            move.error = RequestError(Code.UNAVAILABLE, "the process of the request's grammar has ended")
+
+    def _read_masks(self) -> list[list[Mask]]:
+        """The masks of each piece of work. Raises RequestError if llguidance gave up on the last one started."""
+        self._num_started = 0
+        while protocol.read_exactly(self._stream, 1) == protocol.STARTED:
+            self._num_started += 1
+        report = Report(**protocol.read_fields(self._stream))
+        if report.error:
+            raise invalid(f"The grammar is invalid or too complex: {report.error}")
+        self.grown_bytes = max(self.grown_bytes, report.grown_bytes)
+        words = np.frombuffer(protocol.read_frame(self._stream), np.uint32)
+        rows = iter(words.reshape(-1, self._order.mask_bytes // 4))
+        return [[Mask(next(rows), is_complete) for is_complete in flags] for flags in report.is_complete]
+
+
+def run_moves(moves: list[Move]) -> None:
+    """Gives every process its moves before it waits for any, so that they work in parallel. It waits without the GIL.
+
+    Only one thread, the step loop, may pass the moves of several processes, or two could wait for each other's locks.
+    """
+    by_process: defaultdict[MatcherProcess, list[Move]] = defaultdict(list)
+    for move in moves:
+        by_process[move.process].append(move)
+    with contextlib.ExitStack() as locks:
+        sent = []
+        for process, own_moves in by_process.items():
+            locks.enter_context(process._exchanging)
+            if own_moves := process._send(own_moves):
+                sent.append((process, own_moves))
+        for process, own_moves in sent:
+            process._receive(own_moves)
