@@ -2,17 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from kvrelay.services.decode.grammar_compiler import GrammarCompiler
 from kvrelay.services.decode.sender import MAX_UNSENT_BYTES, Sender, Write
-from kvrelay.shared.engine.sampling.grammar import Grammar
 from kvrelay.shared.engine.scheduling.sequence import Sequence
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.packed_logprobs import PackedLogprobs
-from kvrelay.shared.request import Output, Request
+from kvrelay.shared.request import Output
 from kvrelay.shared.rpc.submissions import SubmissionReader
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tasks import spawn
@@ -25,8 +25,6 @@ T = TypeVar("T")
 log = Logger(__name__)
 
 _TURN_SECONDS = 0.01  # After this much work on commands, heartbeats and other sessions get the event loop.
-
-OpenGrammar = Callable[[Request], Awaitable[Grammar]]
 
 
 @dataclass(slots=True)
@@ -44,10 +42,10 @@ class Session:
     """
 
     def __init__(
-        self, worker: Worker, open_grammar: OpenGrammar, write: Write, max_unsent_bytes: int = MAX_UNSENT_BYTES
+        self, worker: Worker, compiler: GrammarCompiler, write: Write, max_unsent_bytes: int = MAX_UNSENT_BYTES
     ) -> None:
         self._worker = worker
-        self._open_grammar = open_grammar
+        self._compiler = compiler
         self._sender = Sender(write, max_unsent_bytes)
         self._submissions = SubmissionReader()
         self._live: dict[int, _LiveSequence] = {}  # The key is the sequence's handle.
@@ -123,7 +121,8 @@ class Session:
         try:
             await self._worker.adapters.attach(seq)
             if seq.sampling.grammar:
-                seq.grammar = await self._open_grammar(seq.request)
+                assert self._worker.loaded
+                seq.grammar = await self._compiler.open(seq.request, self._worker.loaded.config.vocab_size)
         except RequestError as error:
             failure = RequestError(error.code, error.message)  # The traceback of the original would hold the prompt.
         except Exception:  # Nothing else would ever end the sequence.
@@ -180,6 +179,8 @@ class Session:
         if live.preparing:
             live.preparing.cancel()
             live.preparing = None  # The task keeps its CancelledError, whose traceback leads back to `live`.
+        if seq.grammar:
+            seq.grammar.close()
         num_output_tokens = len(seq.token_ids) - seq.num_prompt_tokens
         fields = {"request_id": seq.request.request_id, "outcome": outcome, "output_tokens": num_output_tokens}
         log.info("sequence ended", **fields)

@@ -16,12 +16,12 @@ async def record_profile(worker: Worker, seconds: float) -> bytes:
     if not 0 < seconds <= MAX_SECONDS:
         raise invalid(f"seconds must be above 0 and at most {MAX_SECONDS}", "seconds")
     worker.serving()
-    import torch  # loaded by now
+    import torch  # The worker is serving, so torch has loaded.
 
     profiler = torch.profiler.profile()
 
     async def record() -> None:
-        await worker.ask(profiler.start)  # it sees the operators of the thread that starts it
+        await worker.ask(profiler.start)  # It sees the operators of the thread that starts it.
         await asyncio.sleep(seconds)
         await worker.ask(profiler.stop)
 
@@ -35,5 +35,5 @@ async def record_profile(worker: Worker, seconds: float) -> bytes:
     try:
         await asyncio.shield(recording)
     finally:
-        await recording  # a caller that hangs up must not leave the profiler on
+        await recording  # A caller that hangs up must not leave the profiler on.
     return await asyncio.to_thread(export)

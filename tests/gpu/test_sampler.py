@@ -29,7 +29,7 @@ EVERYTHING = SamplingParams(
 def test_kernels_match_the_twin(vocab, dtype):
     from kvrelay.shared.kernels.triton import sampling as triton_sampling
 
-    check_against_twin(triton_sampling.draw_tokens, *kernel_case(vocab, dtype, 150), device="cuda")
+    check_against_twin(triton_sampling.sample_tokens, *kernel_case(vocab, dtype, 150), device="cuda")
 
 
 def test_a_sequence_with_drafts_gets_the_cpus_output():

@@ -1,5 +1,6 @@
 """Sequences, a stand-in model and kernel cases for the sampler's tests."""
 
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from kvrelay.shared.engine.sampling.grammar import Grammar
 from kvrelay.shared.engine.sampling.sampler import Sampler
 from kvrelay.shared.kernels.reference import sampling
-from kvrelay.shared.request import SamplingParams
+from kvrelay.shared.request import Prompt, Request, SamplingParams
 
 
 @dataclass(eq=False)
@@ -19,6 +20,10 @@ class Seq:
     row: int = 0
     draft_ids: list[int] = field(default_factory=list)
     grammar: Grammar | None = None
+
+    @functools.cached_property
+    def request(self):
+        return Request("test", Prompt(self.token_ids[: self.num_prompt_tokens]), self.sampling)
 
 
 def bound_sampler(seqs, vocab, device="cpu"):
@@ -31,7 +36,7 @@ def bound_sampler(seqs, vocab, device="cpu"):
     return sampler, last_tokens
 
 
-def draw_once(logits, params):
+def sample_once(logits, params):
     """One sample for each of `params`, all from the same `logits` unless it has a row for each."""
     seqs = [Seq(each) for each in params]
     sampler, _ = bound_sampler(seqs, logits.shape[-1], logits.device)
@@ -66,7 +71,7 @@ def generate(model, seq, propose=lambda seq: []):
 
 
 def kernel_case(vocab, dtype, count, seed=0):
-    """Logits, draws and edits that mix every option, with broken rows and two sequences that have drafts."""
+    """Logits, records and edits that mix every option, with broken rows and two sequences that have drafts."""
     rng = np.random.default_rng(seed)
     logits = torch.from_numpy(rng.normal(size=(count, vocab)) * rng.choice([0.5, 3], (count, 1))).to(dtype)
     shapes = [
@@ -81,8 +86,10 @@ def kernel_case(vocab, dtype, count, seed=0):
         (1e6, 0, 1, 0),
     ]
     keys = rng.integers(2**64, size=count, dtype=np.uint64)
-    records = [(keys[i], *shapes[i % len(shapes)], i, 1, sampling.NO_DRAFT, 0, 0, 0) for i in range(count)]
-    draws = np.array(records, sampling.DRAW)
+    options = [dict(zip(("temperature", "top_k", "top_p", "min_p"), shape, strict=True)) for shape in shapes]
+    records = np.stack(
+        [sampling.sampling_record(key=keys[i], row=i, **options[i % len(options)]) for i in range(count)]
+    )
     edits = {}
     for index in range(9, count, 2):
         ids = rng.permutation(vocab)[: min(vocab // 2, 700)]
@@ -90,18 +97,19 @@ def kernel_case(vocab, dtype, count, seed=0):
         adjustments = np.stack([ids, rng.choice([1, 0.7, 1.5], len(ids)), offsets], axis=1).astype(np.float32)
         allowed = rng.integers(2**32, size=-(-vocab // 32), dtype=np.uint32)
         edits[index] = sampling.Edit(adjustments if index % 8 != 1 else None, allowed if index % 8 != 3 else None)
+    edits[21] = sampling.Edit(edits[13].adjustments, edits[21].allowed)  # Choices share a table.
     logits[10, vocab - 1], logits[12, 0], logits[14], logits[18, 9] = np.nan, np.inf, -np.inf, np.nan
     logits[20, 5:] = -np.inf  # fewer than top_k are left
 
-    tokens = sampling.draw_tokens(logits, draws, edits, torch.zeros(count, dtype=torch.int32)).tolist()
-    draws["count"][:7] = 4, 0, 0, 0, 3, 0, 0
-    draws["draft"][:6] = tokens[0], (tokens[1] + 1) % vocab, tokens[2], sampling.NO_DRAFT, tokens[4], tokens[5]
-    return logits, draws, edits
+    tokens = sampling.sample_tokens(logits, records, edits, torch.zeros(count, dtype=torch.int32)).tolist()
+    records["count"][:7] = 4, 0, 0, 0, 3, 0, 0
+    records["draft"][:6] = tokens[0], (tokens[1] + 1) % vocab, tokens[2], sampling.NO_DRAFT, tokens[4], tokens[5]
+    return logits, records, edits
 
 
-def check_against_twin(draw_tokens, logits, draws, edits, device="cpu"):
-    expected_last = torch.full((len(draws),), -7, dtype=torch.int32)
+def check_against_twin(sample_tokens, logits, records, edits, device="cpu"):
+    expected_last = torch.full((len(records),), -7, dtype=torch.int32)
     last = expected_last.to(device, copy=True)
-    expected = sampling.draw_tokens(logits, draws, edits, expected_last)
-    assert draw_tokens(logits.to(device), draws, edits, last).tolist() == expected.tolist()
+    expected = sampling.sample_tokens(logits, records, edits, expected_last)
+    assert sample_tokens(logits.to(device), records, edits, last).tolist() == expected.tolist()
     assert last.tolist() == expected_last.tolist()

@@ -81,7 +81,8 @@ def doomed(sizes):
 
 
 def followers(worker):
-    return psutil.Process(worker.popen.pid).children()
+    children = psutil.Process(worker.popen.pid).children()
+    return [child for child in children if "kvrelay.shared.grammar" not in child.cmdline()]
 
 
 def wait_gone(processes):

@@ -1,113 +1,132 @@
-"""Structured output: which tokens a grammar allows next, through llguidance."""
+"""Structured output: which tokens a sequence's grammar allows next.
 
-import copy
-import threading
-from pathlib import Path
+llguidance runs in matcher processes; see kvrelay.shared.grammar. This module adds the rules about stop tokens, and
+moves all of a step's grammars at once.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
-from kvrelay.shared.models.tokenizer import load_tokenizer
-from kvrelay.shared.request import Request
+from kvrelay.shared.errors import RequestError, invalid
+from kvrelay.shared.grammar.process import Mask, MatcherProcess, Move, run_moves
+from kvrelay.shared.grammar.protocol import Action, has_token
 
-_MAX_ERROR_CHARS = 500
+TokenBits = NDArray[np.uint32]
+"""A set of tokens, as a bit for each, lowest first."""
+
+
+@dataclass(frozen=True, slots=True)
+class _TokenKinds:
+    stops: TokenBits
+    text: TokenBits  # The tokens that a grammar may use as text.
+
+
+@functools.lru_cache(maxsize=64)
+def _token_kinds(
+    vocab_size: int, tokenizer_size: int, eos_ids: tuple[int, ...], stop_ids: frozenset[int]
+) -> _TokenKinds:
+    num_bits = -(-vocab_size // 32) * 32
+    is_stop = np.zeros(num_bits, np.bool_)
+    is_stop[[token_id for token_id in stop_ids if 0 <= token_id < vocab_size]] = True
+    is_text = (np.arange(num_bits) < min(vocab_size, tokenizer_size)) & ~is_stop
+    is_text[[token_id for token_id in eos_ids if token_id < vocab_size]] = False
+    return _TokenKinds(
+        stops=np.packbits(is_stop, bitorder="little").view(np.uint32),
+        text=np.packbits(is_text, bitorder="little").view(np.uint32),
+    )
 
 
 class Grammar:
-    """One sequence's place in its grammar.
+    """One sequence's place in its grammar. The step loop moves it, and the event loop closes it.
 
     Stop tokens are allowed exactly where the text so far is complete. Once nothing else can follow, the grammar has
-    `ended`, and that ends the sequence whatever `min_tokens` and `ignore_eos` say.
+    `ended`, and that ends the sequence whatever `min_tokens` and `ignore_eos` say. If it cannot go on, it has `error`.
     """
 
-    allowed: NDArray[np.uint32]  # a bit for each token that may come next, lowest first
-    ended: bool
-
-    def __init__(self, matcher: LLMatcher, text_tokens: NDArray[np.uint32], stop_ids: frozenset[int]) -> None:
-        """`text_tokens` has a bit for each token that the grammar may use as text."""
-        self._matcher = matcher
+    def __init__(
+        self, process: MatcherProcess, vocab_size: int, stop_ids: frozenset[int], on_close: Callable[[], None]
+    ) -> None:
+        self.ended = False
+        self.error: RequestError | None = None
+        self._process = process
+        self._matcher_id = process.open_matcher()
+        self._on_close = on_close
         self._stop_ids = stop_ids
-        self._stops = np.zeros_like(text_tokens)
-        for token in stop_ids:
-            self._stops[token // 32] |= 1 << token % 32
-        self._text_tokens = text_tokens & ~self._stops
-        self._find_allowed()
+        greeting = process.greeting
+        self._kinds = _token_kinds(vocab_size, greeting.tokenizer_size, tuple(greeting.eos_token_ids), stop_ids)
+        self._arrive_at(process.first_mask)
 
-    def advance(self, token_ids: list[int]) -> None:
-        """Moves past allowed tokens. Raises RequestError if the grammar cannot go on."""
-        if token_ids[-1] in self._stop_ids:
-            self.ended = True
+    def replay(self, token_ids: list[int]) -> None:
+        """Moves past output that an earlier worker generated. It blocks, and may be called on any thread."""
+        move = self._move(Action.REPLAY, token_ids)
+        is_known = max(token_ids) < self._process.greeting.tokenizer_size
+        if is_known:
+            run_moves([move])
+        if move.masks:
+            self.error = None  # Where the output passed through no longer matters.
+            self._arrive_at(move.masks[0])
         else:
-            self._matcher.consume_tokens(token_ids)
-            self._find_allowed()
+            raise move.error or invalid("The output so far does not follow the grammar.", "output_token_ids")
 
-    def preview(self, draft_ids: list[int]) -> list[NDArray[np.uint32]]:
-        """What is allowed now, and after each draft for as long as the grammar would go on. Does not move."""
-        masks = [self.allowed]
-        if draft_ids:
-            ahead = copy.copy(self)
-            ahead._matcher = self._matcher.deep_copy()  # not every grammar can roll back, and none from an error
-            for token in draft_ids:
-                if not int(ahead.allowed[token // 32]) >> token % 32 & 1:
-                    break
-                try:
-                    ahead.advance([token])
-                except RequestError:  # raised again if this token is really drawn
-                    break
-                if ahead.ended:
-                    break
-                masks.append(ahead.allowed)
-        return masks
+    def close(self) -> None:
+        """Call it once, when the sequence has ended. A step that is still under way gets an error for it."""
+        self._process.close_matcher(self._matcher_id)
+        self._on_close()
 
-    def _find_allowed(self) -> None:
-        _check(self._matcher)
-        complete = self._matcher.is_accepting()
-        text = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(self._text_tokens)) & self._text_tokens
-        _check(self._matcher)
-        self.ended = not text.any()
-        if self.ended and not complete:
-            raise invalid("The grammar cannot be completed: it needs a stop token, or one that the model lacks.")
-        self.allowed = text | self._stops if complete else text
+    def _move(self, action: Action, token_ids: list[int]) -> Move:
+        return Move(self._process, self._matcher_id, action, token_ids)
 
+    def _arrive_at(self, mask: Mask) -> None:
+        self._mask = mask
+        self.ended = not self._allows_text(mask)
+        if self.ended and not mask.is_complete:
+            self.error = invalid("The grammar cannot be completed: it needs a stop token, or one that the model lacks.")
 
-class GrammarCompiler:
-    """Makes grammars for one model. Safe to call from several threads, and too slow for the step loop."""
+    def _allows_text(self, mask: Mask) -> bool:
+        return bool((mask.bits & self._kinds.text).any())
 
-    def __init__(self, tokenizer_folder: Path, vocab_size: int) -> None:
-        self._folder = tokenizer_folder
-        self._vocab_size = vocab_size
-        self._lock = threading.Lock()
-        self._loaded: tuple[LLTokenizer, NDArray[np.uint32]] | None = None
+    def _allowed(self, mask: Mask) -> TokenBits:
+        text = mask.bits & self._kinds.text
+        return text | self._kinds.stops if mask.is_complete else text
 
-    def compile(self, request: Request) -> Grammar:
-        """The request's grammar, moved past the output that it already has."""
-        with self._lock:
-            tokenizer, text_tokens = self._loaded = self._loaded or self._load_tokenizer()
-        limits = LLParserLimits(verbose_errors=False)  # verbose errors quote the output
-        matcher = LLMatcher(tokenizer, request.sampling.grammar, log_level=0, limits=limits)
-        _check(matcher)
-        if matcher.try_consume_tokens(request.output_token_ids) < len(request.output_token_ids):
-            raise invalid("The output so far does not follow the grammar.", "output_token_ids")
-        stop_ids = frozenset(token for token in request.sampling.stop_token_ids if 0 <= token < self._vocab_size)
-        return Grammar(matcher, text_tokens, stop_ids)
-
-    def _load_tokenizer(self) -> tuple[LLTokenizer, NDArray[np.uint32]]:
-        from llguidance.hf import from_tokenizer  # late: it takes seconds, and most workers never see a grammar
-
-        try:
-            source = load_tokenizer(self._folder)
-            tokenizer = from_tokenizer(source, n_vocab=max(self._vocab_size, len(source)))
-        except (StartupError, ValueError) as error:
-            message = f"Structured output needs a tokenizer that it can use: {error}"
-            raise RequestError(Code.FAILED_PRECONDITION, message) from error
-        is_text = np.arange(-(-self._vocab_size // 32) * 32) < min(self._vocab_size, len(source))
-        is_text[[token for token in tokenizer.eos_tokens if token < self._vocab_size]] = False
-        return tokenizer, np.packbits(is_text, bitorder="little").view(np.uint32)
+    def _drafts_to_preview(self, draft_ids: list[int]) -> list[int]:
+        """The leading drafts that are text, if the first of them is allowed."""
+        if not draft_ids or not has_token(self._mask.bits.view(np.uint8).data, draft_ids[0]):
+            return []
+        text = self._kinds.text.view(np.uint8).data
+        return list(itertools.takewhile(functools.partial(has_token, text), draft_ids))
 
 
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        reason = matcher.get_error().replace("<non-verbose/>", "").replace("NoExtensionBias", "no token can follow")
-        raise invalid(f"The grammar is invalid or too complex: {reason[:_MAX_ERROR_CHARS].strip()}")
+def advance_all(samples: Iterable[tuple[Grammar, list[int]]]) -> None:
+    """Moves each grammar past tokens that it allowed. A grammar that cannot go on gets its `error`."""
+    moves = {}
+    for grammar, token_ids in samples:
+        if token_ids[-1] in grammar._stop_ids:
+            grammar.ended = True
+        else:
+            moves[grammar] = grammar._move(Action.ADVANCE, token_ids)
+    run_moves(list(moves.values()))
+    for grammar, move in moves.items():
+        if move.error:
+            grammar.error = move.error
+        else:
+            grammar._arrive_at(move.masks[0])
+
+
+def preview_all(drafts: Iterable[tuple[Grammar, list[int]]]) -> dict[Grammar, list[TokenBits]]:
+    """What each grammar allows now, and after each of its drafts for as long as it would go on. None of them moves."""
+    allowed, moves = {}, {}
+    for grammar, draft_ids in drafts:
+        allowed[grammar] = [grammar._allowed(grammar._mask)]
+        if draft_ids := grammar._drafts_to_preview(draft_ids):
+            moves[grammar] = grammar._move(Action.PREVIEW, draft_ids)
+    run_moves(list(moves.values()))
+    for grammar, move in moves.items():
+        grammar.error = move.error
+        allowed[grammar] += map(grammar._allowed, itertools.takewhile(grammar._allows_text, move.masks))
+    return allowed

@@ -1,14 +1,23 @@
-"""Penalties, `logit_bias` and `min_tokens` for one sequence, as a sparse table of adjustments to its logits."""
+"""Penalties, `logit_bias` and `min_tokens` for one sequence, as a sparse table of adjustments to its logits.
+
+A table has the form of `Edit.adjustments`: a row for each token, with its id, its repetition penalty and an offset.
+"""
 
 import math
-from collections import Counter
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.shared.request import SamplingParams
 
-_MAX_REPETITION_PENALTY = 1e12  # this and its inverse keep a logit finite in float32
+Table = NDArray[np.float32]
+
+_TOKEN, _PENALTY, _OFFSET = range(3)  # The columns of a table.
+_MAX_REPETITION_PENALTY = 1e12  # This and its inverse keep a logit finite in float32.
+_NUM_CACHED_TABLES = 8
+_SPARE_ROWS = 64
 
 
 def needs_penalties(params: SamplingParams) -> bool:
@@ -19,67 +28,127 @@ def _counts_tokens(params: SamplingParams) -> bool:
     return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
 
-class Penalties:
-    """Keeps the table of `Edit.adjustments` in step with a sequence, at constant cost for each new token."""
+def _repetition_penalty(params: SamplingParams) -> float:
+    return min(max(params.repetition_penalty, 1 / _MAX_REPETITION_PENALTY), _MAX_REPETITION_PENALTY)
+
+
+class InitialTable:
+    """The adjustments before any output. A request's sequences share it, so nothing may change it."""
 
     def __init__(self, params: SamplingParams, prompt: list[int], vocab_size: int) -> None:
-        self._params = params
+        prompt_ids = np.array(prompt if params.repetition_penalty != 1 else (), np.int64)
+        biased_ids = np.fromiter(params.logit_bias, np.int64)
+        stop_ids = np.fromiter(params.stop_token_ids if params.min_tokens else (), np.int64)
+        stop_ids = stop_ids[stop_ids < vocab_size]  # The model can never sample the others.
+        self.token_ids = np.unique(np.concatenate([prompt_ids, biased_ids, stop_ids]))  # Sorted, one for each row.
+        self.table = np.zeros((len(self.token_ids), 3), np.float32)
+        self.table[:, _TOKEN] = self.token_ids
+        self.table[:, _PENALTY] = np.where(np.isin(self.token_ids, prompt_ids), _repetition_penalty(params), 1)
+        self.table[self.token_ids.searchsorted(biased_ids), _OFFSET] = list(params.logit_bias.values())
+        self._stop_rows = self.token_ids.searchsorted(stop_ids)
+        self.table_without_stops = self.forbid_stops(self.table) if params.min_tokens else self.table
+
+    def forbid_stops(self, table: Table) -> Table:
+        """A copy of `table`, which starts with this one's rows, under which no stop token can be sampled."""
+        table = table.copy()
+        table[self._stop_rows, _OFFSET] = -math.inf
+        return table
+
+    def find_row(self, token_id: int) -> int | None:
+        row = int(self.token_ids.searchsorted(token_id))
+        return row if row < len(self.token_ids) and self.token_ids[row] == token_id else None
+
+
+class InitialTables:
+    """Keeps the latest tables, so that sequences with the very same bias and prompt objects build one between them."""
+
+    def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
+        # A key has the addresses of objects. Its value holds those too, so that no others can take the addresses.
+        self._recent: OrderedDict[Hashable, tuple[InitialTable, object]] = OrderedDict()
+
+    def get(self, params: SamplingParams, prompt: list[int]) -> InitialTable:
+        penalized_prompt = prompt if params.repetition_penalty != 1 else None
+        stop_ids = params.stop_token_ids if params.min_tokens else None
+        key = (id(params.logit_bias), id(penalized_prompt), params.repetition_penalty, stop_ids)
+        if key not in self._recent:
+            self._recent[key] = (InitialTable(params, prompt, self._vocab_size), (params.logit_bias, penalized_prompt))
+            if len(self._recent) > _NUM_CACHED_TABLES:
+                self._recent.popitem(last=False)
+        self._recent.move_to_end(key)
+        return self._recent[key][0]
+
+
+class Penalties:
+    """Keeps one sequence's table in step with its output, at constant cost for each new token."""
+
+    def __init__(self, params: SamplingParams, num_prompt_tokens: int, initial: InitialTable) -> None:
+        self._params = params
+        self._initial = initial
         self._counts_tokens = _counts_tokens(params)
-        self._repetition = min(max(params.repetition_penalty, 1 / _MAX_REPETITION_PENALTY), _MAX_REPETITION_PENALTY)
-        self._num_prompt_tokens = len(prompt)
-        self._length = len(prompt)  # tokens accounted for
-        self._counts: Counter[int] = Counter()  # of the output's tokens
+        self._repetition_penalty = _repetition_penalty(params)
+        self._num_prompt_tokens = num_prompt_tokens
+        self._num_counted = num_prompt_tokens  # The sequence's tokens before this position are accounted for.
+        self._counts: Counter[int] = Counter()  # How often each token is in the output.
+        self._rows: dict[int, int] = {}  # The row of each token that has been counted.
+        self._table = initial.table  # It is copied before the first change, and then has spare rows.
+        self._num_rows = len(initial.table)
 
-        in_prompt = list(set(prompt)) if params.repetition_penalty != 1 else []
-        self._num_prompt_slots = len(in_prompt)  # the table starts with these
-        self._slots = {token: slot for slot, token in enumerate(in_prompt)}
-        self._table = np.zeros((len(in_prompt) + 64, 3), np.float32)
-        self._table[: len(in_prompt), 0] = in_prompt
-        self._table[:, 1] = self._repetition
-        for token in (*params.logit_bias, *(params.stop_token_ids if params.min_tokens else ())):
-            self._write(token)
+    def adjustments(self, token_ids: list[int], draft_ids: list[int]) -> list[Table | None]:
+        """The table for the sample after `token_ids`, and after each draft. They are valid until the next call."""
+        num_output_tokens = len(token_ids) - self._num_prompt_tokens
+        if not self._counts_tokens:
+            return [self._unchanging_table(num_output_tokens + index) for index in range(1 + len(draft_ids))]
 
-    def adjustments(self, token_ids: list[int], draft_ids: list[int]) -> list[NDArray[np.float32] | None]:
-        """The table for the draw after `token_ids`, and after each draft. They are valid until the next call."""
-        for token in token_ids[self._length :]:
-            self._count(token, 1)
-        if not (self._counts_tokens or self._params.logit_bias or self._too_short()):
-            return [None] * (1 + len(draft_ids))
-        if not draft_ids:
-            return [self._table[: len(self._slots)]]
-        tables: list[NDArray[np.float32] | None] = [self._table[: len(self._slots)].copy()]
-        for token in draft_ids:
-            self._count(token, 1)
-            tables.append(self._table[: len(self._slots)].copy())
-        for token in draft_ids:
-            self._count(token, -1)
+        self._count_all(token_ids[self._num_counted :])
+        self._num_counted = len(token_ids)
+        tables: list[Table | None] = []
+        for index, draft_id in enumerate(draft_ids):
+            tables.append(self._current_table(num_output_tokens + index).copy())
+            self._count(draft_id, 1)
+        last = self._current_table(num_output_tokens + len(draft_ids))
+        tables.append(last.copy() if draft_ids else last)
+        for draft_id in draft_ids:
+            self._count(draft_id, -1)
         return tables
 
-    def _too_short(self) -> bool:
-        return self._length - self._num_prompt_tokens < self._params.min_tokens
+    def _unchanging_table(self, num_output_tokens: int) -> Table | None:
+        if num_output_tokens < self._params.min_tokens:
+            return self._initial.table_without_stops
+        return self._initial.table if self._params.logit_bias else None
 
-    def _count(self, token: int, change: int) -> None:
-        was_too_short = self._too_short()
-        self._length += change
-        if self._counts_tokens:
-            self._counts[token] += change
-            self._write(token)
-        if self._too_short() != was_too_short:
-            for stop in self._params.stop_token_ids:
-                self._write(stop)
+    def _current_table(self, num_output_tokens: int) -> Table:
+        table = self._table[: self._num_rows]
+        return self._initial.forbid_stops(table) if num_output_tokens < self._params.min_tokens else table
 
-    def _write(self, token: int) -> None:
-        if not 0 <= token < self._vocab_size:  # a stop id that the model can never draw
-            return
+    def _count_all(self, token_ids: list[int]) -> None:
+        if len(token_ids) == 1:
+            self._count(token_ids[0], 1)
+        else:  # A resumed sequence may bring a long output, and few distinct tokens.
+            for token_id, count in Counter(token_ids).items():
+                self._count(token_id, count)
+
+    def _count(self, token_id: int, change: int) -> None:
         params = self._params
-        slot = self._slots.setdefault(token, len(self._slots))
-        if slot == len(self._table):
-            self._table = np.concatenate([self._table, self._table])
-        count = self._counts.get(token, 0)
-        offset = params.logit_bias.get(token, 0.0)
+        count = self._counts[token_id] = self._counts[token_id] + change
+        row = self._rows[token_id] if token_id in self._rows else self._claim_row(token_id)
+        offset = params.logit_bias.get(token_id, 0.0)
         if count:
+            penalty = self._repetition_penalty
             offset -= params.presence_penalty + params.frequency_penalty * count
-        if token in params.stop_token_ids and self._too_short():
-            offset = -math.inf
-        self._table[slot] = token, self._repetition if count or slot < self._num_prompt_slots else 1.0, offset
+        elif row < len(self._initial.table):
+            penalty = self._initial.table[row, _PENALTY]
+        else:
+            penalty = 1.0
+        self._table[row] = token_id, penalty, offset
+
+    def _claim_row(self, token_id: int) -> int:
+        if self._num_rows == len(self._table):  # It is full, or still the shared one.
+            spare = np.zeros((_SPARE_ROWS + len(self._rows), 3), np.float32)
+            self._table = np.concatenate([self._table, spare])
+        row = self._initial.find_row(token_id)
+        if row is None:
+            row = self._num_rows
+            self._num_rows += 1
+        self._rows[token_id] = row
+        return row

@@ -1,6 +1,6 @@
 """From a step's logits to each sequence's next tokens.
 
-A draw depends only on its logits, its request, and the tokens before it: never on the batch, the device or drafts.
+A sample depends only on its logits, its request, and the tokens before it: never on the batch, the device or drafts.
 """
 
 from collections.abc import Sequence
@@ -13,29 +13,31 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.shared.engine.sampling.grammar import Grammar
+from kvrelay.shared.engine.sampling.grammar import Grammar, TokenBits, advance_all, preview_all
 from kvrelay.shared.engine.sampling.logprobs import score_tokens
-from kvrelay.shared.engine.sampling.penalties import Penalties, needs_penalties
+from kvrelay.shared.engine.sampling.penalties import InitialTables, Penalties, needs_penalties
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.kernels.pinned_copy import to_device, to_host
 from kvrelay.shared.kernels.reference import sampling
-from kvrelay.shared.kernels.reference.sampling import DRAW, FAILED, NO_DRAFT, SCRATCH_ROWS, Edit
+from kvrelay.shared.kernels.reference.sampling import FAILED, SAMPLING_RECORD, SCRATCH_ROWS, Edit, sampling_record
 from kvrelay.shared.packed_logprobs import token_logprob
-from kvrelay.shared.request import MAX_TOP_LOGPROBS, SamplingParams, TokenLogprob
+from kvrelay.shared.request import MAX_TOP_LOGPROBS, Request, SamplingParams, TokenLogprob
 
-GREEDY_BELOW = 1e-5  # at lower temperatures the noise is lost in the logits' rounding
-MAX_TEMPERATURE = 1e6  # as good as uniform, and safe from overflow
+GREEDY_BELOW = 1e-5  # At lower temperatures the noise is lost in the logits' rounding.
+MAX_TEMPERATURE = 1e6  # This is as good as uniform, and safe from overflow.
 
 
-class Drawable(Protocol):
-    """A running sequence, as the sampler sees it."""
+class RunningSequence(Protocol):
+    """What the sampler needs of a sequence. `token_ids` has the prompt and all confirmed output."""
 
     @property
     def row(self) -> int: ...
     @property
+    def request(self) -> Request: ...
+    @property
     def sampling(self) -> SamplingParams: ...
     @property
-    def token_ids(self) -> list[int]: ...  # the prompt and all confirmed output
+    def token_ids(self) -> list[int]: ...
     @property
     def num_prompt_tokens(self) -> int: ...
     @property
@@ -48,32 +50,33 @@ class Drawable(Protocol):
 class Sample:
     """What one step gives one sequence."""
 
-    # The accepted drafts and one more. Empty with an error, and for a grammar that had ended before the step.
+    # The accepted drafts and one more token. It is empty with an error, and if the grammar had ended before the step.
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
     error: RequestError | None = None
-    ended: bool = False  # the grammar is complete and allows nothing more
+    ended: bool = False  # The grammar is complete, and allows nothing more.
 
 
 @dataclass(slots=True)
 class _Extras:
     """What `result` needs for a sequence with drafts, a grammar or logprobs."""
 
-    index: int  # among the step's sequences
+    index: int  # Its place among the step's sequences.
+    first_record: int
     draft_ids: list[int]
     grammar: Grammar | None
     top_logprobs: int | None
-    first_score: int  # its first row of the scores
+    first_score: int  # Its first row of the scores.
 
 
 @dataclass(slots=True)
 class PendingSamples:
-    """Draws that the device may still be making."""
+    """One step's samples, which the device may still be computing. It belongs to the step loop."""
 
-    _tokens: Tensor  # on the host, one for each draw
-    _first_draws: list[int] | None = None  # of each sequence; None if each has one
+    _tokens: Tensor  # On the host, a token for each record.
+    _first_records: list[int] | None = None  # Where each sequence's records start. It is None if each has one.
     _extras: list[_Extras] = field(default_factory=list)
-    _scores: Sequence[Tensor] = ()  # on the host, as from score_tokens
+    _scores: Sequence[Tensor] = ()  # On the host, what `score_tokens` returned.
     _copied: torch.cuda.Event | None = None
 
     def is_done(self) -> bool:
@@ -84,34 +87,44 @@ class PendingSamples:
         if self._copied is not None:
             self._copied.synchronize()
         tokens = self._tokens.tolist()
-        firsts = tokens if self._first_draws is None else [tokens[first] for first in self._first_draws]
-        samples = [_failure() if token == FAILED else Sample([token]) for token in firsts]
-        scores = list(zip(*(part.tolist() for part in self._scores), strict=True))
-        for extras in self._extras:
-            first = extras.index if self._first_draws is None else self._first_draws[extras.index]
-            samples[extras.index] = _conclude(extras, tokens[first : first + 1 + len(extras.draft_ids)], scores)
+        first_tokens = tokens if self._first_records is None else [tokens[first] for first in self._first_records]
+        samples = [_failure() if token == FAILED else Sample([token]) for token in first_tokens]
+        if self._extras:
+            scores = list(zip(*(part.tolist() for part in self._scores), strict=True))
+            for extras in self._extras:
+                samples[extras.index] = _verify_drafts(extras, tokens, scores)
+            self._advance_grammars(samples)
         return samples
 
+    def _advance_grammars(self, samples: list[Sample]) -> None:
+        grammars = {each.index: each.grammar for each in self._extras if each.grammar and samples[each.index].token_ids}
+        if not grammars:
+            return
+        advance_all((grammar, samples[index].token_ids) for index, grammar in grammars.items())
+        for index, grammar in grammars.items():
+            if grammar.error:
+                samples[index] = Sample([], error=grammar.error)
+            else:
+                samples[index].ended = grammar.ended
 
-def _conclude(extras: _Extras, drawn: list[int], scores: list[tuple[list[int], list[float]]]) -> Sample:
+
+def _verify_drafts(extras: _Extras, tokens: list[int], scores: list[tuple[list[int], list[float]]]) -> Sample:
+    """The sequence's sample: the drafts that the model agreed with, and the token after them."""
     grammar, top = extras.grammar, extras.top_logprobs
+    if grammar is not None and grammar.error:
+        return Sample([], error=grammar.error)
     if grammar is not None and grammar.ended:
         return Sample([], None if top is None else [], ended=True)
-    accepted = 0
-    while accepted < len(extras.draft_ids) and drawn[accepted] == extras.draft_ids[accepted]:
-        accepted += 1
-    if drawn[accepted] == FAILED:
+    sampled = tokens[extras.first_record : extras.first_record + 1 + len(extras.draft_ids)]
+    num_accepted = 0
+    while num_accepted < len(extras.draft_ids) and sampled[num_accepted] == extras.draft_ids[num_accepted]:
+        num_accepted += 1
+    if sampled[num_accepted] == FAILED:
         return _failure()
-    sample = Sample(drawn[: accepted + 1])
+    sample = Sample(sampled[: num_accepted + 1])
     if top is not None:
-        rows = scores[extras.first_score : extras.first_score + accepted + 1]
+        rows = scores[extras.first_score : extras.first_score + num_accepted + 1]
         sample.logprobs = [token_logprob(ids[: 1 + top], values[: 1 + top]) for ids, values in rows]
-    if grammar is not None:
-        try:
-            grammar.advance(sample.token_ids)
-        except RequestError as error:
-            return Sample([], error=error)
-        sample.ended = grammar.ended
     return sample
 
 
@@ -121,115 +134,140 @@ def _failure() -> Sample:
 
 def memory_bytes(vocab_size: int, max_rows: int) -> int:
     """The most device memory that sampling or prompt logprobs take, beyond the step's logits."""
-    scratch = SCRATCH_ROWS * vocab_size * 4 * 5  # edited logits, candidates, and three words for each adjustment
-    return scratch + max_rows * 16 * 1024  # records, winners and scores, with room for drafts
+    # For each logit there are five words: its edited copy, a candidate, and three for an adjustment.
+    scratch = SCRATCH_ROWS * vocab_size * 4 * 5
+    return scratch + max_rows * 16 * 1024  # The rest is records, winners and scores, with room for drafts.
 
 
 class Sampler:
-    """Draws for the sequences in the rows of `last_tokens` (int32 [max_rows]), on its device."""
+    """Samples for the sequences in the rows of `last_tokens` (int32 [max_rows]), on its device.
+
+    It owns each row's sampling record and penalties, and belongs to the step loop.
+    """
 
     def __init__(self, vocab_size: int, last_tokens: Tensor) -> None:
         self._vocab_size = vocab_size
         self._last_tokens = last_tokens
-        self._templates = np.zeros(len(last_tokens), DRAW)  # each row's draw, but for the position
+        self._records = np.zeros(len(last_tokens), SAMPLING_RECORD)  # One for each row. Its key lacks the position.
+        self._initial_tables = InitialTables(vocab_size)
         self._penalties: dict[int, Penalties] = {}
-        self._special_rows: set[int] = set()  # those with penalties, a grammar or logprobs
-        self._draw_tokens = sampling.draw_tokens
+        self._special_rows: set[int] = set()  # These rows have penalties, a grammar or logprobs.
+        self._sample_tokens = sampling.sample_tokens
         if last_tokens.is_cuda:
             from kvrelay.shared.kernels.triton import sampling as triton_sampling
 
-            self._draw_tokens = triton_sampling.draw_tokens
+            self._sample_tokens = triton_sampling.sample_tokens
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compiles and loads every kernel, for logits of `dtype`."""
         if not self._last_tokens.is_cuda:
             return
-        for count in (1, 16, SCRATCH_ROWS):  # torch picks its top-k kernels by shape
+        for count in (1, 16, SCRATCH_ROWS):  # torch picks its top-k kernels by shape.
             logits = self._last_tokens.new_zeros((count, self._vocab_size), dtype=dtype)
-            draws = np.array([self._template(SamplingParams(temperature=1, top_p=0.5), 0)] * count, DRAW)
+            records = self._record(SamplingParams(temperature=1, top_p=0.5), 0).repeat(count)
             edits = {0: Edit(np.ones((1, 3), np.float32), None)}
-            tokens = self._draw_tokens(logits, draws, edits, self._last_tokens.new_empty(1))
+            tokens = self._sample_tokens(logits, records, edits, self._last_tokens.new_empty(1))
             _score(logits, tokens, list(range(count)), MAX_TOP_LOGPROBS)
         torch.cuda.synchronize(self._last_tokens.device)
 
-    def bind(self, seq: Drawable) -> None:
+    def bind(self, seq: RunningSequence) -> None:
         """Gives `seq.row` to the sequence, which may already have output."""
         params, row = seq.sampling, seq.row
-        self._templates[row] = self._template(params, row)
+        self._records[row] = self._record(params, row)
         self._penalties.pop(row, None)
         self._special_rows.discard(row)
         if needs_penalties(params):
-            self._penalties[row] = Penalties(params, seq.token_ids[: seq.num_prompt_tokens], self._vocab_size)
+            initial = self._initial_tables.get(params, seq.request.prompt.token_ids)
+            self._penalties[row] = Penalties(params, seq.num_prompt_tokens, initial)
         if row in self._penalties or seq.grammar is not None or params.logprobs is not None:
             self._special_rows.add(row)
 
-    def sample(self, logits: Tensor, seqs: Sequence[Drawable]) -> PendingSamples:
-        """Launches the draws, and leaves each sequence's last token in `last_tokens`. Does not change `logits`.
+    def sample(self, logits: Tensor, seqs: Sequence[RunningSequence]) -> PendingSamples:
+        """Launches the sampling, and leaves each sequence's last token in `last_tokens`. Does not change `logits`.
 
         Each sequence has 1 + len(draft_ids) rows of `logits`, the first for position len(token_ids).
         """
         if not seqs:
             return PendingSamples(torch.empty(0))
         rows = [seq.row for seq in seqs]
-        draws = self._templates.take(rows)
-        positions = np.array([len(seq.token_ids) for seq in seqs])
-        first_draws = None
-        if len(logits) != len(seqs):
-            counts = np.array([1 + len(seq.draft_ids) for seq in seqs])
-            if counts.sum() != len(logits):
-                raise ValueError(f"{len(logits)} rows of logits for {counts.sum()} draws")
-            firsts = counts.cumsum() - counts
-            draws = draws.repeat(counts)
-            draws["count"] = 0
-            draws["count"][firsts] = counts
-            positions = (positions - firsts).repeat(counts) + np.arange(len(draws))
-            first_draws = firsts.tolist()
-        draws["key"] = _noise_keys(draws["key"], positions)
+        records, first_records = self._step_records(seqs, rows, len(logits))
 
         edits: dict[int, Edit] = {}
         extras: list[_Extras] = []
-        scored: list[int] = []  # the draws that want logprobs
-        if first_draws or not self._special_rows.isdisjoint(rows):
+        scored: list[int] = []  # These records want logprobs.
+        if first_records or not self._special_rows.isdisjoint(rows):
+            allowed = preview_all((seq.grammar, seq.draft_ids) for seq in seqs if seq.grammar is not None)
             for index, seq in enumerate(seqs):
                 if seq.draft_ids or seq.row in self._special_rows:
-                    first = first_draws[index] if first_draws else index
-                    draft_ids = self._prepare(seq, first, draws, edits)
+                    first = first_records[index] if first_records else index
+                    masks = allowed[seq.grammar] if seq.grammar is not None else None
+                    draft_ids = self._add_drafts_and_edits(seq, masks, first, records, edits)
                     top = seq.sampling.logprobs
                     if draft_ids or seq.grammar is not None or top is not None:
-                        extras.append(_Extras(index, draft_ids, seq.grammar, top, len(scored)))
+                        extras.append(_Extras(index, first, draft_ids, seq.grammar, top, first_score=len(scored)))
                     if top is not None:
                         scored += range(first, first + 1 + len(draft_ids))
 
-        drawn, scores = self._draw_tokens(logits, draws, edits, self._last_tokens), []
+        sampled = self._sample_tokens(logits, records, edits, self._last_tokens)
+        scores = []
         if scored:
             top = max(each.top_logprobs or 0 for each in extras)
-            scores = [part.to("cpu", non_blocking=True) for part in _score(logits, drawn, scored, top)]
-        tokens = to_host(drawn)
+            scores = [part.to("cpu", non_blocking=True) for part in _score(logits, sampled, scored, top)]
+        tokens = to_host(sampled)
         copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
-        return PendingSamples(tokens, first_draws, extras, scores, copied)
+        return PendingSamples(tokens, first_records, extras, scores, copied)
 
-    def _template(self, params: SamplingParams, row: int) -> tuple[float, ...]:
-        """A DRAW record, whose key still lacks the position."""
+    def _record(self, params: SamplingParams, row: int) -> NDArray[np.void]:
         key = xxhash.xxh64_intdigest(params.choice.to_bytes(8, "little"), seed=params.seed)
         if params.temperature < GREEDY_BELOW or params.top_k == 1:
-            shape = (0.0, 0, 1.0, 0.0)
-        else:
-            top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
-            shape = (min(params.temperature, MAX_TEMPERATURE), top_k, params.top_p, params.min_p)
-        return (key, *shape, row, 1, NO_DRAFT, 0, 0.0, 0)
+            return sampling_record(key=key, row=row)
+        return sampling_record(
+            key=key,
+            row=row,
+            temperature=min(params.temperature, MAX_TEMPERATURE),
+            top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+            top_p=params.top_p,
+            min_p=params.min_p,
+        )
 
-    def _prepare(self, seq: Drawable, first: int, draws: NDArray[np.void], edits: dict[int, Edit]) -> list[int]:
-        """Adds the drafts and edits of the sequence whose draws start at `first`. Returns the drafts that can pass."""
-        masks = seq.grammar.preview(seq.draft_ids) if seq.grammar is not None else None
-        draft_ids = seq.draft_ids[: len(masks) - 1 if masks else None]
+    def _step_records(
+        self, seqs: Sequence[RunningSequence], rows: list[int], num_records: int
+    ) -> tuple[NDArray[np.void], list[int] | None]:
+        """A record for each row of logits, and where each sequence's records start if some have drafts."""
+        records = self._records.take(rows)
+        positions = np.array([len(seq.token_ids) for seq in seqs])
+        first_records = None
+        if num_records != len(seqs):
+            counts = np.array([1 + len(seq.draft_ids) for seq in seqs])
+            if counts.sum() != num_records:
+                raise ValueError(f"{num_records} rows of logits for {counts.sum()} samples")
+            firsts = counts.cumsum() - counts
+            records = records.repeat(counts)
+            records["count"] = 0
+            records["count"][firsts] = counts
+            positions = (positions - firsts).repeat(counts) + np.arange(num_records)
+            first_records = firsts.tolist()
+        records["key"] = _noise_keys(records["key"], positions)
+        return records, first_records
+
+    def _add_drafts_and_edits(
+        self,
+        seq: RunningSequence,
+        masks: list[TokenBits] | None,
+        first: int,
+        records: NDArray[np.void],
+        edits: dict[int, Edit],
+    ) -> list[int]:
+        """Fills in the sequence's records, which start at `first`. Returns the drafts that its grammar lets pass."""
+        draft_ids = seq.draft_ids[: len(masks) - 1] if masks else list(seq.draft_ids)
         if draft_ids:
-            draws["draft"][first : first + len(draft_ids)] = draft_ids
+            records["draft"][first : first + len(draft_ids)] = draft_ids
         penalties = self._penalties.get(seq.row)
         tables = penalties.adjustments(seq.token_ids, draft_ids) if penalties else None
-        for i in range(1 + len(draft_ids)):
-            table = tables[i] if tables else None
+        for index in range(1 + len(draft_ids)):
+            table = tables[index] if tables else None
             if masks or table is not None:
-                edits[first + i] = Edit(table, masks[i] if masks else None)
+                edits[first + index] = Edit(table, masks[index] if masks else None)
         return draft_ids
 
 
@@ -241,7 +279,7 @@ def _noise_keys(sequence_keys: NDArray[np.uint64], positions: NDArray[np.int64])
     return keys ^ (keys >> 31)
 
 
-def _score(logits: Tensor, tokens: Tensor, draws: list[int], top: int) -> tuple[Tensor, Tensor]:
-    index = to_device([np.array(draws, np.int32)], logits.device)
-    drawn = tokens.index_select(0, index).clamp(min=0)
-    return score_tokens(lambda rows: logits.index_select(0, index[rows]), drawn, top)
+def _score(logits: Tensor, tokens: Tensor, scored_rows: list[int], top: int) -> tuple[Tensor, Tensor]:
+    index = to_device([np.array(scored_rows, np.int32)], logits.device)
+    sampled = tokens.index_select(0, index).clamp(min=0)
+    return score_tokens(lambda rows: logits.index_select(0, index[rows]), sampled, top)

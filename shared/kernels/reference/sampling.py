@@ -1,7 +1,7 @@
-"""Drawing tokens from logits by Gumbel-max: the records that the kernels read, and their numpy twin.
+"""Sampling tokens from logits by Gumbel-max: the records that the kernels read, and the numpy reference.
 
-A draw picks the token with the highest `logit + temperature * noise`. That samples softmax(logits / temperature)
-without a division, and is greedy at temperature 0. The noise is a hash of the draw's key and the token's id.
+The sample is the token with the highest `logit + temperature * noise`. That follows softmax(logits / temperature)
+without a division, and is greedy at temperature 0. The noise is a hash of the record's key and the token's id.
 """
 
 import math
@@ -12,45 +12,61 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-DRAW = np.dtype(
+SAMPLING_RECORD = np.dtype(
     [
-        ("key", "u8"),  # of the noise
+        ("key", "u8"),  # It seeds the noise.
         ("temperature", "f4"),
-        ("top_k", "i4"),  # 0 is off
+        ("top_k", "i4"),  # 0 is off.
         ("top_p", "f4"),
         ("min_p", "f4"),
-        ("row", "i4"),  # of last_tokens
-        ("count", "i4"),  # in a sequence's first draw, how many draws it has; 0 in its others
-        ("draft", "i4"),  # the token that the next draw presumes this one gives, or NO_DRAFT
-        ("edited", "i4"),  # whether the draw has an Edit; this and `floor` are the kernels' to fill in
-        ("floor", "f4"),  # the least logit that passes top-k, top-p and min-p
+        ("row", "i4"),  # The sequence's row of last_tokens.
+        ("count", "i4"),  # A sequence's first record says how many it has. Its others have 0.
+        ("draft", "i4"),  # The token that the next record presumes this one gives, or NO_DRAFT.
+        ("edited", "i4"),  # Whether the record has an Edit. This and `floor` are the kernels' to fill in.
+        ("floor", "f4"),  # The least logit that passes top-k, top-p and min-p.
         ("padding", "i4"),
     ]
 )
-"""One record for each row of logits."""
+"""How to sample from one row of logits."""
 
 NO_DRAFT = -2
 FAILED = -1
-"""Stands for the token of a draw whose logits hold NaN or +inf, or nothing finite."""
+"""Stands for the token of a row whose logits hold NaN or +inf, or nothing finite."""
 
 HASH_MULTIPLIERS = (0x9E3779B1, 0xED5AD4BB, 0xAC4C1B51, 0x31848BAB)
-SCRATCH_ROWS = 128  # on CUDA, work that needs a copy of the logits takes this many rows at a time
+SCRATCH_ROWS = 128  # On CUDA, work that needs a copy of the logits takes this many rows at a time.
 
 
 class Edit(NamedTuple):
-    """What to change in a row of logits before its draw."""
+    """What to change in a row of logits before sampling from it."""
 
     # [n, 3]: a token id, each at most once; its repetition penalty; and an offset, added after the penalty.
     adjustments: NDArray[np.float32] | None
-    allowed: NDArray[np.uint32] | None  # a bit for each token, lowest first
+    allowed: NDArray[np.uint32] | None  # There is a bit for each token, lowest first.
 
 
-def uses_filters(draws: NDArray[np.void]) -> NDArray[np.bool_]:
-    return (draws["top_k"] > 0) | (draws["top_p"] < 1) | (draws["min_p"] > 0)
+def sampling_record(
+    *, key: int, row: int, temperature: float = 0.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
+) -> NDArray[np.void]:
+    """The record of a sequence without drafts, as an array of no dimensions. The defaults are greedy."""
+    record = np.zeros((), SAMPLING_RECORD)
+    record["key"] = key
+    record["temperature"] = temperature
+    record["top_k"] = top_k
+    record["top_p"] = top_p
+    record["min_p"] = min_p
+    record["row"] = row
+    record["count"] = 1
+    record["draft"] = NO_DRAFT
+    return record
+
+
+def uses_filters(records: NDArray[np.void]) -> NDArray[np.bool_]:
+    return (records["top_k"] > 0) | (records["top_p"] < 1) | (records["min_p"] > 0)
 
 
 def random_bits(key: int, token_ids: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """Three rounds of shift and multiply. With two, a few million draws show a bias between neighbouring ids."""
+    """Three rounds of shift and multiply. With two, a few million samples show a bias between neighbouring ids."""
     bits = token_ids * np.uint32(HASH_MULTIPLIERS[0])
     bits += np.uint32(key & 0xFFFFFFFF)
     bits ^= bits >> 17
@@ -99,32 +115,32 @@ def filter_floor(logits: NDArray[np.float32], temperature: float, top_k: int, to
     return max(floor, best + temperature * math.log(min_p)) if min_p > 0 else floor
 
 
-def draw_tokens(logits: Tensor, draws: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
+def sample_tokens(logits: Tensor, records: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
     """Returns the token of each row of `logits` [N, vocab] as int32, or FAILED. `edits` is keyed by row.
 
-    Each sequence's last token, that of its first draw to differ from its draft, also goes to `last_tokens`.
+    Each sequence's last token, that of its first record to differ from its draft, also goes to `last_tokens`.
     """
     tokens = []
-    for index, draw in enumerate(draws):
+    for index, record in enumerate(records):
         row = logits[index].float().numpy()
-        tokens.append(_draw_token(apply_edit(row, edits[index]) if index in edits else row, draw))
-    for first in np.flatnonzero(draws["count"]):
+        tokens.append(_sample_token(apply_edit(row, edits[index]) if index in edits else row, record))
+    for first in np.flatnonzero(records["count"]):
         last = first
-        while tokens[last] == draws["draft"][last]:
+        while tokens[last] == records["draft"][last]:
             last += 1
-        last_tokens.numpy()[draws["row"][first]] = max(tokens[last], 0)
+        last_tokens.numpy()[records["row"][first]] = max(tokens[last], 0)
     return torch.tensor(tokens, dtype=torch.int32)
 
 
-def _draw_token(logits: NDArray[np.float32], draw: np.void) -> int:
-    key, temperature, top_k, top_p, min_p, *_ = draw.item()
-    likeliest = int(logits.argmax())  # a NaN, if there is one
+def _sample_token(logits: NDArray[np.float32], record: np.void) -> int:
+    key, temperature = int(record["key"]), float(record["temperature"])
+    likeliest = int(logits.argmax())  # This finds a NaN, if there is one.
     best = float(logits[likeliest])
     if not math.isfinite(best):
         return FAILED
     if temperature == 0:
         return likeliest
-    floor = filter_floor(logits, temperature, top_k, top_p, min_p)
+    floor = filter_floor(logits, temperature, int(record["top_k"]), float(record["top_p"]), float(record["min_p"]))
     if floor > -math.inf:
         ids = np.flatnonzero(logits >= floor)
         bits = random_bits(key, ids.astype(np.uint32))

@@ -1,4 +1,4 @@
-"""The Triton form of `sampling.draw_tokens`. Each kernel compiles once for a vocabulary and dtype."""
+"""The Triton form of `sampling.sample_tokens`. Each kernel compiles once for a vocabulary and dtype."""
 
 import numpy as np
 import torch
@@ -9,15 +9,15 @@ from torch import Tensor
 
 from kvrelay.shared.kernels.pinned_copy import to_device
 from kvrelay.shared.kernels.reference import sampling
-from kvrelay.shared.kernels.reference.sampling import DRAW, SCRATCH_ROWS, Edit, uses_filters
+from kvrelay.shared.kernels.reference.sampling import SAMPLING_RECORD, SCRATCH_ROWS, Edit, uses_filters
 
-BLOCK = 4096  # tokens for one program of the edit and draw kernels
+BLOCK = 4096  # One program of the edit and sample kernels takes this many tokens.
 FILTER_LANES = 4096
 
-# The kernels see a DRAW record as 32-bit words.
-WORDS = tl.constexpr(DRAW.itemsize // 4)
+# The kernels see a SAMPLING_RECORD as 32-bit words.
+WORDS = tl.constexpr(SAMPLING_RECORD.itemsize // 4)
 KEY, TEMPERATURE, TOP_K, TOP_P, MIN_P, ROW, COUNT, DRAFT, EDITED, FLOOR = (
-    tl.constexpr(DRAW.fields[name][1] // 4)  # type: ignore[index]
+    tl.constexpr(SAMPLING_RECORD.fields[name][1] // 4)  # type: ignore[index]
     for name in ("key", "temperature", "top_k", "top_p", "min_p", "row", "count", "draft", "edited", "floor")
 )
 HASH_1, HASH_2, HASH_3, HASH_4 = map(tl.constexpr, sampling.HASH_MULTIPLIERS)
@@ -28,55 +28,64 @@ LN_2 = tl.constexpr(0.6931471805599453)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def draw_tokens(logits: Tensor, draws: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
-    """See `sampling.draw_tokens`. Only launches."""
-    if not logits.is_contiguous() or logits.data_ptr() % 16:  # Triton would compile anew for another alignment
+def sample_tokens(logits: Tensor, records: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
+    """See `sampling.sample_tokens`. Only launches."""
+    if not logits.is_contiguous() or logits.data_ptr() % 16:  # Triton would compile anew for another alignment.
         logits = logits.clone(memory_format=torch.contiguous_format)
-    num_draws, vocab = logits.shape
+    num_rows, vocab = logits.shape
     device = logits.device
     num_blocks = -(-vocab // BLOCK)
-    filtered = uses_filters(draws)
+    filtered = uses_filters(records)
     any_filtered = filtered.any()
-    draws["floor"] = -np.inf
-    draws["edited"] = 0
+    records["floor"] = -np.inf
+    records["edited"] = 0
     if edits:
-        draws["edited"][list(edits)] = 1
-    records = to_device([draws.view(np.int32)], device)
-    winners = torch.empty((num_draws, 2, num_blocks), dtype=torch.float32, device=device)  # scores, then token ids
-    tokens = torch.empty(num_draws, dtype=torch.int32, device=device)
+        records["edited"][list(edits)] = 1
+    device_records = to_device([records.view(np.int32)], device)
+    winners = torch.empty((num_rows, 2, num_blocks), dtype=torch.float32, device=device)  # Scores, then token ids.
+    tokens = torch.empty(num_rows, dtype=torch.int32, device=device)
 
     # Scratch has one size whatever the batch, so that torch's allocator reuses it.
     edited = winners.new_empty((SCRATCH_ROWS, vocab)) if edits else winners
     candidates = winners.new_empty((SCRATCH_ROWS, vocab)) if any_filtered else winners
-    step = SCRATCH_ROWS if edits or any_filtered else num_draws
-    for first in range(0, num_draws, step):
-        count = min(step, num_draws - first)
+    step = SCRATCH_ROWS if edits or any_filtered else num_rows
+    for first in range(0, num_rows, step):
+        count = min(step, num_rows - first)
         if jobs := {index: edit for index, edit in edits.items() if first <= index < first + count}:
             packed = to_device(_pack_edits(jobs), device)
             _edit_kernel[len(jobs), num_blocks](logits, edited, packed, first, vocab, BLOCK)
         if any_filtered and filtered[first : first + count].any():
-            _filter_kernel[(count,)](logits, edited, candidates, records, first, vocab, FILTER_LANES, num_warps=16)
-        _draw_kernel[count, num_blocks](logits, edited, records, winners, first, vocab, BLOCK)
+            _filter_kernel[(count,)](
+                logits, edited, candidates, device_records, first, vocab, FILTER_LANES, num_warps=16
+            )
+        _sample_kernel[count, num_blocks](logits, edited, device_records, winners, first, vocab, BLOCK)
     padded_blocks = 1 << (num_blocks - 1).bit_length()
-    _finish_kernel[(num_draws,)](records, winners, tokens, last_tokens, num_blocks, padded_blocks, num_warps=1)
+    _finish_kernel[(num_rows,)](device_records, winners, tokens, last_tokens, num_blocks, padded_blocks, num_warps=1)
     return tokens
 
 
 def _pack_edits(edits: dict[int, Edit]) -> list[NDArray[np.int32]]:
-    """Four words an edit (its draw, where its mask starts or 0, where its adjustments start and end), then the data."""
+    """Four words an edit (its row, where its mask starts or 0, where its adjustments start and end), then the data.
+
+    Edits that share one table of adjustments, as a request's choices do, share its words too.
+    """
     header: list[int] = []
     parts = []
     end = 4 * len(edits)
+    table_starts: dict[int, int] = {}  # The key is the table's address.
     for index, (adjustments, allowed) in edits.items():
-        mask_start = 0
+        mask_start = table_start = table_end = 0
         if allowed is not None:
             parts.append(allowed.view(np.int32))
             mask_start, end = end, end + allowed.size
-        start = end
         if adjustments is not None:
-            parts.append(adjustments.reshape(-1).view(np.int32))
-            end += adjustments.size
-        header += index, mask_start, start, end
+            if id(adjustments) not in table_starts:
+                table_starts[id(adjustments)] = end
+                parts.append(adjustments.reshape(-1).view(np.int32))
+                end += adjustments.size
+            table_start = table_starts[id(adjustments)]
+            table_end = table_start + adjustments.size
+        header += index, mask_start, table_start, table_end
     return [np.array(header, np.int32), *parts]
 
 
@@ -123,7 +132,7 @@ def _filter_kernel(
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Fills in one draw's floor."""
+    """Fills in one record's floor."""
     local = tl.program_id(0).to(tl.int64)
     record = records + (first + local) * WORDS
     if (tl.load(record + TOP_K) > 0) | (_load_float(record + TOP_P) < 1) | (_load_float(record + MIN_P) > 0):
@@ -155,12 +164,12 @@ def _filter_row(
 
     floor = tl.full([], LOWEST, tl.float32)
     if (top_k > 0) | (top_p < 1):
-        if top_k > 0:  # the k-th best of the lanes' bests is no better than the k-th best of all
+        if top_k > 0:  # The k-th best of the lanes' bests is no better than the k-th best of all.
             tl.store(candidates + lanes, lane_best, lanes < VOCAB)
             tl.debug_barrier()
             floor = _search(candidates, (lanes < VOCAB).to(tl.int32), floor, best, 0.0, top_k, LANES)
             tl.debug_barrier()
-        else:  # tokens below this weigh less than 1 - top_p all together
+        else:  # Tokens below this weigh less than 1 - top_p all together.
             floor = best + temperature * tl.log((1 - top_p) / VOCAB)
 
         heights = tl.zeros([LANES], tl.int32)
@@ -231,7 +240,7 @@ def _weigh(
 
 
 @triton.jit(do_not_specialize=["first"])
-def _draw_kernel(
+def _sample_kernel(
     logits: tl.tensor,
     edited: tl.tensor,
     records: tl.tensor,
@@ -240,21 +249,23 @@ def _draw_kernel(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Finds the winner of one block of one draw."""
+    """Finds the winner of one block of one row."""
     local = tl.program_id(0).to(tl.int64)
     record = records + (first + local) * WORDS
     winner = winners + (first + local) * 2 * tl.num_programs(1) + tl.program_id(1)
     if tl.load(record + EDITED) != 0:
-        _draw_block(edited + local * VOCAB, record, winner, VOCAB, BLOCK)
+        _sample_block(edited + local * VOCAB, record, winner, VOCAB, BLOCK)
     else:
-        _draw_block(logits + (first + local) * VOCAB, record, winner, VOCAB, BLOCK)
+        _sample_block(logits + (first + local) * VOCAB, record, winner, VOCAB, BLOCK)
 
 
 @triton.jit
-def _draw_block(row: tl.tensor, record: tl.tensor, winner: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _sample_block(
+    row: tl.tensor, record: tl.tensor, winner: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(row + ids, ids < VOCAB, other=-INF).to(tl.float32)
-    scores = tl.where(x < INF, x, INF)  # a NaN wins, and so fails the draw
+    scores = tl.where(x < INF, x, INF)  # A NaN wins, and so fails the sample.
     temperature = _load_float(record + TEMPERATURE)
     if temperature > 0:
         noise = _gumbel_noise(tl.load(record + KEY), tl.load(record + KEY + 1), ids)
@@ -280,7 +291,7 @@ def _gumbel_noise(key_low: tl.tensor, key_high: tl.tensor, ids: tl.tensor) -> tl
 def _fast_log2(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         return tl.log2(x)
-    else:  # one instruction, where tl.log2 takes about twenty
+    else:  # This is one instruction, where tl.log2 takes about twenty.
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
@@ -293,13 +304,13 @@ def _finish_kernel(
     NUM_BLOCKS: tl.constexpr,
     PADDED_BLOCKS: tl.constexpr,
 ) -> None:
-    """Picks among the blocks' winners, for each draw of the sequence that starts at this one."""
+    """Picks among the blocks' winners, for each record of the sequence that starts at this one."""
     first = tl.program_id(0)
     count = tl.load(records + first * WORDS + COUNT)
     blocks = tl.arange(0, PADDED_BLOCKS)
     last = 0
     index = first + count
-    while index > first:  # backwards, to end with the first token that differs from its draft
+    while index > first:  # Going backwards ends with the first token that differs from its draft.
         index -= 1
         scores = tl.load(winners + 2 * index * NUM_BLOCKS + blocks, blocks < NUM_BLOCKS, other=-INF)
         ids = tl.load(winners + (2 * index + 1) * NUM_BLOCKS + blocks, blocks < NUM_BLOCKS, other=0.0)

@@ -28,12 +28,12 @@ def test_noise_is_finite_for_any_bits():
 def test_the_twin_skips_no_token_that_could_win():
     logits = np.zeros(20_000, np.float32)
     logits[0] = 8
-    draws = np.zeros(100, sampling.DRAW)
-    draws["key"] = np.random.default_rng(0).integers(2**64, size=len(draws), dtype=np.uint64)
-    draws["temperature"] = draws["top_p"] = 1
+    records = np.zeros(100, sampling.SAMPLING_RECORD)
+    records["key"] = np.random.default_rng(0).integers(2**64, size=len(records), dtype=np.uint64)
+    records["temperature"] = records["top_p"] = 1
     ids = np.arange(len(logits), dtype=np.uint32)
-    noise = np.stack([sampling.gumbel_noise(sampling.random_bits(key, ids)) for key in draws["key"].tolist()])
-    tokens = sampling.draw_tokens(torch.from_numpy(logits).expand(len(draws), -1), draws, {}, torch.empty(0))
+    noise = np.stack([sampling.gumbel_noise(sampling.random_bits(key, ids)) for key in records["key"].tolist()])
+    tokens = sampling.sample_tokens(torch.from_numpy(logits).expand(len(records), -1), records, {}, torch.empty(0))
     assert tokens.tolist() == (logits + noise).argmax(1).tolist()
 
 
@@ -44,4 +44,4 @@ def test_kernels_match_the_twin(vocab, dtype, monkeypatch, interpreted):
 
     for name, size in {"BLOCK": 512, "FILTER_LANES": 512, "SCRATCH_ROWS": 16}.items():
         monkeypatch.setattr(triton_sampling, name, size)
-    check_against_twin(triton_sampling.draw_tokens, *kernel_case(vocab, dtype, 24))
+    check_against_twin(triton_sampling.sample_tokens, *kernel_case(vocab, dtype, 24))

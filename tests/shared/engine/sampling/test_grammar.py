@@ -8,9 +8,9 @@ import pytest
 from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
-from kvrelay.shared.engine.sampling.grammar import GrammarCompiler
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import Prompt, Request, SamplingParams
+from tests.support.grammars import BlockingCompiler
 from tests.support.models import EOS_TOKEN_ID, VOCAB_SIZE, tiny_model
 from tests.support.sampling import Seq, bigram_model, bound_sampler, generate
 
@@ -34,13 +34,14 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def compiler():
-    return GrammarCompiler(tiny_model(), VOCAB)
+    with BlockingCompiler(tiny_model(), VOCAB) as compiler:
+        yield compiler
 
 
 def start(compiler, grammar, output=(), **options):
     params = replace(SamplingParams(max_tokens=100, temperature=1, stop_token_ids=STOPS, grammar=grammar), **options)
     request = Request("test", Prompt([5, 6, 7]), params, output_token_ids=list(output))
-    return Seq(params, [5, 6, 7, *output], grammar=compiler.compile(request))
+    return Seq(params, [5, 6, 7, *output], grammar=compiler.open(request))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -88,8 +89,9 @@ def test_a_grammar_may_name_added_tokens(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     tokenizer.add_tokens(["<tool_call>"])
     tokenizer.save_pretrained(tmp_path)
-    seq = start(GrammarCompiler(tmp_path, VOCAB), 'start: <tool_call> "x" <|im_start|>')
-    assert generate(MODEL, seq)[0] == tokenizer.convert_tokens_to_ids(["<tool_call>", "x", "<|im_start|>"])
+    with BlockingCompiler(tmp_path, VOCAB) as compiler:
+        seq = start(compiler, 'start: <tool_call> "x" <|im_start|>')
+        assert generate(MODEL, seq)[0] == tokenizer.convert_tokens_to_ids(["<tool_call>", "x", "<|im_start|>"])
 
 
 def test_a_grammar_that_gets_stuck_fails_only_its_own_sequence(compiler, tokenizer):
@@ -124,5 +126,5 @@ def test_bad_grammars_are_refused(compiler, grammar, output):
 
 
 def test_a_model_without_a_tokenizer_is_told_so(tmp_path):
-    with pytest.raises(RequestError, match="needs a tokenizer"):
-        start(GrammarCompiler(tmp_path, VOCAB), JSON)
+    with BlockingCompiler(tmp_path, VOCAB) as compiler, pytest.raises(RequestError, match="needs a tokenizer"):
+        start(compiler, JSON)

@@ -5,10 +5,11 @@ import pytest
 import torch
 from transformers.generation import logits_process as reference
 
+from kvrelay.shared.engine.sampling.hidden_states import LogprobReader
 from kvrelay.shared.engine.sampling.logprobs import prompt_logprobs
 from kvrelay.shared.errors import Code
 from kvrelay.shared.request import SamplingParams
-from tests.support.sampling import Seq, bigram_model, bound_sampler, draw_once, generate
+from tests.support.sampling import Seq, bigram_model, bound_sampler, generate, sample_once
 
 VOCAB = 40
 MODEL = bigram_model(VOCAB)
@@ -46,12 +47,12 @@ def exact_probabilities(logits, params):
         ("seed", {"temperature": 3, "top_k": 12, "top_p": 0.7, "min_p": 0.1}),
     ],
 )
-def test_draws_follow_the_exact_distribution(varied, options):
+def test_samples_follow_the_exact_distribution(varied, options):
     count, params, logits = 3000, SamplingParams(**options), MODEL[0]
     if varied == "position":
         tokens, _, _ = generate(logits.expand(VOCAB, -1), Seq(replace(params, max_tokens=count)))
     else:
-        tokens = [s.token_ids[0] for s in draw_once(logits, [replace(params, **{varied: i}) for i in range(count)])]
+        tokens = [s.token_ids[0] for s in sample_once(logits, [replace(params, **{varied: i}) for i in range(count)])]
     seen = torch.bincount(torch.tensor(tokens), minlength=VOCAB)
     expected = exact_probabilities(logits, params) * count
     assert seen[expected == 0].sum() == 0
@@ -66,13 +67,13 @@ def test_draws_follow_the_exact_distribution(varied, options):
     [{"temperature": 0}, {"temperature": 1e-40}, {"temperature": 2e-5}, {"top_k": 1}, {"top_p": 1e-50}, {"min_p": 1}],
 )
 def test_extreme_options_are_greedy(options):
-    samples = draw_once(MODEL, [SamplingParams(**{"temperature": 1, **options}, seed=2**64 - 1)] * VOCAB)
+    samples = sample_once(MODEL, [SamplingParams(**{"temperature": 1, **options}, seed=2**64 - 1)] * VOCAB)
     assert [sample.token_ids[0] for sample in samples] == MODEL.argmax(-1).tolist()
 
 
-def test_huge_options_still_draw():
+def test_huge_options_still_sample():
     params = SamplingParams(temperature=1e300, top_k=2**40, repetition_penalty=1e-300)
-    assert all(sample.token_ids for sample in draw_once(MODEL, [params] * VOCAB))
+    assert all(sample.token_ids for sample in sample_once(MODEL, [params] * VOCAB))
 
 
 @pytest.mark.parametrize(
@@ -109,10 +110,10 @@ def test_min_tokens_holds_back_stop_tokens(min_tokens):
     assert output.index(4) == min_tokens
 
 
-def test_a_draw_does_not_depend_on_the_batch_or_on_the_rows_last_user():
+def test_a_sample_does_not_depend_on_the_batch_or_on_the_rows_last_user():
     params = [replace(PENALIZED, seed=i) if i % 3 else SamplingParams(temperature=2, seed=i) for i in range(VOCAB)]
     logits = MODEL.clone()
-    together = draw_once(logits, params)
+    together = sample_once(logits, params)
     assert torch.equal(logits, MODEL)
     sampler, _ = bound_sampler([Seq()], VOCAB)
     for i, each in enumerate(params):
@@ -165,14 +166,14 @@ def test_broken_logits_fail_only_their_own_sequence(params):
     sampler, last_tokens = bound_sampler(seqs, VOCAB)
     samples = sampler.sample(logits, seqs).result()
     assert [(sample.token_ids, sample.error.code) for sample in samples[1:4]] == [([], Code.INTERNAL)] * 3
-    assert samples[::4] == draw_once(MODEL[:5], [params] * 5)[::4]
+    assert samples[::4] == sample_once(MODEL[:5], [params] * 5)[::4]
     assert all(0 <= token < VOCAB for token in last_tokens.tolist())
 
 
 def test_logprobs_are_those_of_the_raw_distribution():
     logits = MODEL[:3].bfloat16()
     params = [replace(PENALIZED, logprobs=top) for top in (None, 0, 3)]
-    none, plain, ranked = draw_once(logits, params)
+    none, plain, ranked = sample_once(logits, params)
     exact = logits.float().log_softmax(-1)
     assert none.logprobs is None
     assert plain.logprobs[0].logprob == pytest.approx(exact[1, plain.token_ids[0]].item())
@@ -193,3 +194,11 @@ def test_prompt_logprobs_take_a_few_rows_at_a_time():
     assert [score.logprob for score in scores] == pytest.approx(exact[range(300), tokens[1:]].tolist())
     assert [[token for token, _ in score.top] for score in scores] == exact.topk(2).indices.tolist()
     assert max(sizes) < 300
+
+
+def test_prompt_logprobs_are_the_same_in_chunks_and_after_a_preemption():
+    tokens = torch.randint(VOCAB, (41,), generator=torch.Generator().manual_seed(0))
+    reader = LogprobReader(tokens.tolist(), 3)
+    for start, end in [(0, 16), (16, 20), (0, 7), (7, 40), (40, 41)]:
+        reader.read(MODEL[tokens[start:end]], start, lambda logits: logits)
+    assert list(reader.logprobs) == list(prompt_logprobs(MODEL[tokens], lambda logits: logits, tokens[1:].tolist(), 3))

@@ -1,0 +1,171 @@
+import asyncio
+import json
+import os
+import signal
+
+import psutil
+import pytest
+
+from kvrelay.services.decode.grammar_compiler import GrammarCompiler, GrammarLimits
+from kvrelay.shared.engine.sampling.grammar import advance_all, preview_all
+from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams
+from tests.support.fake_workers import until
+from tests.support.models import VOCAB_SIZE, tiny_model
+
+DIGITS = "start: /[0-9]+/"
+
+
+def schema(**keywords):
+    return "start: %json " + json.dumps(keywords)
+
+
+def endless(number=0):
+    """It would compile for minutes, into gigabytes."""
+    return schema(type="integer", multipleOf=99999989 - 2 * number)
+
+
+# It compiles at once. After "!", the next mask spells out a gigabyte.
+TRAP = 'start: /[0-9]+/ | "!" trap\ntrap: %json ' + json.dumps(
+    {
+        "type": "array",
+        "items": {"const": "x" * 1000},
+        "minItems": 1_000_000,
+        "x-guidance": {"whitespace_flexible": False},
+    }
+)
+
+
+def token(text):
+    return json.loads((tiny_model() / "tokenizer.json").read_text())["model"]["vocab"][text]
+
+
+def opening(compiler, grammar, tenant="", job=0, output=()):
+    sampling = SamplingParams(grammar=grammar)
+    request = Request("r", Prompt([1]), sampling, output_token_ids=list(output), owner=Owner(tenant, job=job))
+    return asyncio.ensure_future(compiler.open(request, VOCAB_SIZE))
+
+
+def processes(fork_server):
+    return psutil.Process(fork_server.pid).children()
+
+
+def allows(grammar, text):
+    [allowed] = preview_all([(grammar, [])])[grammar]
+    return bool(allowed[token(text) // 32] >> token(text) % 32 & 1)
+
+
+async def test_a_grammar_is_compiled_once_for_all_choices_and_later_requests_of_a_tenant(fork_server):
+    compiler = GrammarCompiler(fork_server, num_cores=16)
+    for job in range(2):
+        for grammar in await asyncio.gather(*(opening(compiler, DIGITS, job=job) for _ in range(128))):
+            grammar.close()
+    assert compiler.num_compiles == 1
+    await opening(compiler, DIGITS, tenant="other")
+    assert compiler.num_compiles == 2
+
+
+async def test_many_requests_for_one_grammar_are_spread_over_processes(fork_server):
+    compiler = GrammarCompiler(fork_server, 6, GrammarLimits(sequences_per_process=2))
+    grammars = [await opening(compiler, "start: /1a|2b/", job=job) for job in range(10)]
+    assert len(processes(fork_server)) == 3
+    advance_all((grammar, [token("12"[index % 2])]) for index, grammar in enumerate(grammars))
+    assert [allows(grammar, "a") for grammar in grammars] == [True, False] * 5
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [GrammarLimits(compile_seconds=0.3), GrammarLimits(compile_seconds=1000, memory_bytes=16 << 20)],
+    ids=["time", "memory"],
+)
+async def test_a_grammar_past_a_limit_is_refused_and_not_tried_again(fork_server, limits):
+    compiler = GrammarCompiler(fork_server, 2, limits)
+    for _ in range(2):
+        errors = await asyncio.gather(*(opening(compiler, endless()) for _ in range(8)), return_exceptions=True)
+        assert all(error.code is Code.INVALID_ARGUMENT and "too complex" in error.message for error in errors)
+        assert compiler.num_compiles == 2  # Once in each lane.
+    await until(lambda: not processes(fork_server))
+    assert allows(await opening(compiler, schema(type="integer", multipleOf=7)), "7")
+
+
+async def test_a_grammar_too_slow_for_the_quick_lane_is_served_by_the_slow_one(fork_server):
+    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(quick_compile_seconds=0.001))
+    fields = {f"k{number}": {"type": "string", "pattern": f"^[a-z]{{{number % 50}}}$"} for number in range(400)}
+    assert allows(await opening(compiler, schema(type="object", properties=fields)), "{")
+    assert compiler.num_compiles == 2
+
+
+async def test_hard_grammars_hold_up_no_other_and_stop_when_their_last_client_leaves(fork_server):
+    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(quick_compile_seconds=0.05, compile_seconds=1000))
+    hard = [opening(compiler, endless(number), job=1) for number in range(40)]
+    assert allows(await opening(compiler, DIGITS, job=2), "1")
+    assert compiler.num_compiles < 10 and not any(each.done() for each in hard)
+    for each in hard:
+        each.cancel()
+    await until(lambda: len(processes(fork_server)) == 1)
+
+
+async def test_one_client_leaving_does_not_stop_the_compile_for_another(fork_server):
+    compiler = GrammarCompiler(fork_server, 2)
+    leaves, stays = opening(compiler, DIGITS, job=1), opening(compiler, DIGITS, job=2)
+    await until(lambda: compiler.num_compiles)
+    leaves.cancel()
+    assert allows(await stays, "1") and compiler.num_compiles == 1
+
+
+async def test_a_mask_past_the_limit_fails_its_sequence_and_the_others_of_that_process_can_resume(fork_server):
+    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(step_seconds=0.2))
+    before, culprit, after = [await opening(compiler, TRAP, job=job) for job in range(3)]
+    stranger = await opening(compiler, TRAP, tenant="other")
+    one = [token("1")]
+    advance_all([(before, one), (culprit, [token("!")]), (after, one), (stranger, one)])
+    assert culprit.error.code is Code.INVALID_ARGUMENT and "too complex" in culprit.error.message
+    assert before.error.code is after.error.code is Code.UNAVAILABLE
+    assert stranger.error is None
+    resumed = await opening(compiler, TRAP, output=one * 600)
+    assert allows(resumed, "2") and not allows(resumed, "!")
+
+
+async def test_a_step_that_races_with_an_abort_harms_no_other_sequence(fork_server):
+    compiler = GrammarCompiler(fork_server, 2)
+    aborted, other = [await opening(compiler, "start: /[12][ab][34]/") for _ in range(2)]
+    advance_all([(aborted, [token("1")]), (other, [token("1")])])
+    aborted.close()
+    advance_all([(aborted, [token("a")]), (other, [token("a")])])
+    assert aborted.error.code is Code.CANCELLED and other.error is None and allows(other, "3")
+
+
+async def test_processes_are_limited_for_each_job_and_idle_ones_are_evicted(fork_server):
+    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(processes_per_job=3, idle_processes=2))
+    batch = [opening(compiler, f"start: /a{{{count}}}/", job=1) for count in range(1, 9)]
+    await asyncio.gather(*batch[:3])
+    small = await opening(compiler, DIGITS, job=2)
+    assert compiler.num_compiles == 4
+    for each in batch:
+        (await each).close()
+    small.close()
+    await until(lambda: len(processes(fork_server)) == 2)
+    await opening(compiler, DIGITS)
+    assert compiler.num_compiles == 9
+
+
+async def test_killed_processes_are_replaced(fork_server):
+    compiler = GrammarCompiler(fork_server, 2)
+    grammar = await opening(compiler, DIGITS)
+    [process] = processes(fork_server)
+    process.kill()
+    await until(lambda: not processes(fork_server))
+    os.kill(fork_server.pid, signal.SIGKILL)
+    await until(lambda: psutil.Process(fork_server.pid).status() == psutil.STATUS_ZOMBIE)
+    advance_all([(grammar, [token("1")])])
+    assert grammar.error.code is Code.UNAVAILABLE
+    assert allows(await opening(compiler, DIGITS, output=[token("1")]), "2")
+
+
+async def test_wrong_output_to_resume_from_leaves_the_process_to_the_others(fork_server):
+    compiler = GrammarCompiler(fork_server, 2)
+    other = await opening(compiler, DIGITS)
+    with pytest.raises(RequestError, match="does not follow"):
+        await opening(compiler, DIGITS, output=[token("a")])
+    advance_all([(other, [token("1")])])
+    assert other.error is None
