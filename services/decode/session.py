@@ -52,8 +52,7 @@ class Session:
         self._to_submit: list[Sequence] = []
         self._to_abort: list[Sequence] = []
         self._turn_ends_at = 0.0
-        # The engine's sink. The engine groups outputs by sink, so all sequences must share this one object.
-        self._sink = partial(asyncio.get_running_loop().call_soon_threadsafe, self._receive)
+        self._loop = asyncio.get_running_loop()
 
     async def run(self, commands: AsyncIterator[worker_pb2.DecodeRequest]) -> None:
         """Serves the call, and aborts what is left when it ends. If sending fails, the call fails with it."""
@@ -67,7 +66,6 @@ class Session:
             for handle in list(self._live):
                 self._abort(handle, "disconnected")
             self._tell_engine()
-            del self._sink  # It refers back to the session, which would keep its prompts until a full collection.
 
     async def _apply(self, command: worker_pb2.DecodeRequest) -> None:
         await self._sender.wait_for_room()
@@ -139,6 +137,10 @@ class Session:
             engine, page_size = self._worker.loaded.engine, self._worker.settings.page_size
             stored_pages, cached_pages = hint.stored_tokens // page_size, hint.cached_tokens // page_size
             engine.inbox.post(partial(engine.tiers.prefetcher.hint, live.seq, stored_pages, cached_pages, hint.ended))
+
+    def _sink(self, outputs: list[tuple[int, Output]]) -> None:
+        """The step loop calls this."""
+        self._loop.call_soon_threadsafe(self._receive, outputs)
 
     def _receive(self, outputs: list[tuple[int, Output]]) -> None:
         """Takes one step's outputs. Those of a sequence that has been aborted meanwhile are dropped."""

@@ -118,7 +118,7 @@ class SubmissionReader:
     def read(self, message: worker_pb2.Submission) -> Request:
         own_values = {name: getattr(message.sampling, name) for name in _OWN_FIELDS}
         for name in _OPTIONAL_FIELDS:
-            if not message.sampling.HasField(name):  # type: ignore[arg-type]
+            if not message.sampling.HasField(name):
                 own_values[name] = None
         return Request(
             request_id=message.request_id,
