@@ -6,7 +6,7 @@ import random
 from prometheus_client import CollectorRegistry
 
 from kvrelay.services.tokenizer.fleet import Fleet, FleetSettings, State
-from kvrelay.shared.request import Prompt, Request, SamplingParams
+from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams
 from kvrelay.shared.rpc.channel import Dialer
 from tests.support.fake_workers import KIND, VOCAB_SIZE, until
 
@@ -15,8 +15,9 @@ def tokens(count, seed=0):
     return random.Random(seed).choices(range(VOCAB_SIZE), k=count)
 
 
-def request(token_ids=(1, 2, 3), max_tokens=10, **sampling):
-    return Request("request", Prompt(list(token_ids)), SamplingParams(max_tokens=max_tokens, **sampling))
+def request(token_ids=(1, 2, 3), max_tokens=10, *, tenant="", weight=1.0, job=0, priority=0, **sampling):
+    prompt, params = Prompt(list(token_ids)), SamplingParams(max_tokens=max_tokens, **sampling)
+    return Request("request", prompt, params, priority, owner=Owner(tenant, weight, job))
 
 
 async def read(generation, count=None):

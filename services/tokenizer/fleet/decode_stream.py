@@ -53,6 +53,11 @@ class DecodeStream:
         self._receivers[handle] = receiver
         return handle
 
+    def end_message(self) -> None:
+        """Puts later commands in a new message. A worker applies a message's submissions before its aborts."""
+        if self._outbox:
+            self._outbox.append(worker_pb2.DecodeRequest())
+
     def hint(self, handle: int, stored_tokens: int, cached_tokens: int, ended: bool) -> None:
         self._message().hints.add(handle=handle, stored_tokens=stored_tokens, cached_tokens=cached_tokens, ended=ended)
 

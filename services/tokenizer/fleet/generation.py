@@ -20,13 +20,15 @@ class Trail:
 
 
 class Generation:
+    """Owns a sequence's unread output. The fleet adds to it and one reader takes from it, both on the event loop."""
+
     def __init__(self, request: Request, on_cancel: Callable[[], None]) -> None:
         self.request = request
         self.trail = Trail()
-        self.token_ids = list(request.output_token_ids)  # all so far, read or not
+        self.token_ids = list(request.output_token_ids)  # These are all the tokens so far, read or not.
         self.has_output = False
-        self.on_read: Callable[[], None] | None = None  # called once, when the reader has caught up
-        self.on_cancel: Callable[[], None] | None = on_cancel  # None once the sequence has ended
+        self.on_read: Callable[[], None] | None = None  # It is called once, when the reader has caught up.
+        self.on_cancel: Callable[[], None] | None = on_cancel  # It is None once the sequence has ended.
         self._unread: Output | None = None
         self._error: RequestError | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -35,7 +37,7 @@ class Generation:
         """Waits until there is something to read, and leaves it unread."""
         while self._unread is None:
             if self._error:
-                raise copy.copy(self._error)  # the traceback of one that is kept here would make a cycle
+                raise copy.copy(self._error)  # The traceback of an error that is kept here would make a cycle.
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         return self._unread
@@ -56,7 +58,7 @@ class Generation:
     def add(self, output: Output) -> int:
         """Returns how many tokens are now unread."""
         if self.has_output:
-            output.sources = output.timing = None  # a later worker's are about the resume, not the request
+            output.sources = output.timing = None  # A later worker's are about the resume, not the request.
         self.has_output = True
         self.token_ids += output.token_ids
         if (unread := self._unread) is None:

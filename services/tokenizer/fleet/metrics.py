@@ -1,13 +1,23 @@
 """What the fleet exports."""
 
 from collections.abc import Iterable, Mapping
+from enum import StrEnum
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from kvrelay.services.tokenizer.fleet.prefill_call import PrefillResult
 from kvrelay.services.tokenizer.fleet.remote_worker import State
 from kvrelay.services.tokenizer.fleet.roster import Roster
 from kvrelay.services.tokenizer.fleet.router import RoutingDecision
+from kvrelay.services.tokenizer.fleet.settings import Role
 from kvrelay.shared.runtime.metrics import Reader, queue_depths
+
+
+class FailoverReason(StrEnum):
+    LOST = "lost"
+    DRAINING = "draining"
+    FULL = "full"
+    DISPLACED = "displaced"  # It made way for another request.
 
 
 class FleetMetrics:
@@ -16,26 +26,18 @@ class FleetMetrics:
             family = Counter(name, help, [label], registry=registry)
             return {value: family.labels(value) for value in values}
 
-        def census(role: str, state: State) -> Reader:
+        def census(role: Role, state: State) -> Reader:
             return lambda: sum(worker.state is state for worker in roster.workers(role))
 
         self.routes = counters(
             "kvrelay_routes_total", "Prompts sent through prefill, and the others by why not.", "route", RoutingDecision
         )
-        self.handoffs = counters(
-            "kvrelay_handoffs_total",
-            "Prefill calls, by how they ended.",
-            "result",
-            ("complete", "partial", "cancelled"),
-        )
+        self.handoffs = counters("kvrelay_handoffs_total", "Prefill calls, by how they ended.", "result", PrefillResult)
         self.failovers = counters(
-            "kvrelay_failovers_total",
-            "Sequences that had to leave a decode worker, by what was wrong with it.",
-            "reason",
-            ("lost", "draining", "full"),
+            "kvrelay_failovers_total", "Sequences that had to leave a decode worker, by why.", "reason", FailoverReason
         )
         workers = Gauge("kvrelay_workers", "Workers that this front door knows.", ["role", "state"], registry=registry)
-        for role in ("prefill", "decode"):
+        for role in Role:
             for state in State:
                 workers.labels(role, state).set_function(census(role, state))
         queue_depths(registry, queues)

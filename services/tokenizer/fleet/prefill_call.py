@@ -1,17 +1,24 @@
 """A prompt on a prefill worker, whose progress is passed on to the decode workers that wait for it."""
 
-import asyncio
 import time
 from collections.abc import Callable
+from enum import StrEnum
 
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker, WorkerLost
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.request import Request
 from kvrelay.shared.rpc.wire import owner_to_wire, prompt_to_wire
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.v1 import worker_pb2
 
 log = Logger(__name__)
+
+
+class PrefillResult(StrEnum):
+    COMPLETE = "complete"
+    PARTIAL = "partial"
+    CANCELLED = "cancelled"
 
 
 class PrefillCall:
@@ -25,9 +32,9 @@ class PrefillCall:
         page_size: int,
         *,
         durable: bool,
-        on_end: Callable[["PrefillCall", str], None],
+        on_end: Callable[["PrefillCall", PrefillResult], None],
     ) -> None:
-        """`keys` name the prompt's reusable pages. `on_end` is told `complete`, `partial` or `cancelled`."""
+        """`keys` name the prompt's reusable pages."""
         self.worker = worker
         self.keys = keys
         self.durable = durable
@@ -35,7 +42,7 @@ class PrefillCall:
         self.cached_tokens = 0
         self.ended = False
         self.seconds = 0.0
-        self.listeners: set[Callable[[], None]] = set()  # called when any of the above changes
+        self.listeners: set[Callable[[], None]] = set()  # Each is called when any of the above changes.
         self._started = time.monotonic()
         self._page_size = page_size
         self._on_end = on_end
@@ -52,14 +59,14 @@ class PrefillCall:
             owner=owner_to_wire(request.owner),
         )
         self._call = worker.stub.Prefill(message, metadata=worker.metadata)
-        self._task = asyncio.create_task(self._follow(request.request_id))
+        self._task = spawn(self._follow(request.request_id), "prefill call")
 
     def cancel(self) -> None:
         if not self.ended:
             self._call.cancel()
             self._task.cancel()
-            del self._task  # it keeps its CancelledError, whose traceback leads back here
-            self._end("cancelled")
+            del self._task  # It keeps its CancelledError, whose traceback leads back here.
+            self._end(PrefillResult.CANCELLED)
 
     async def _follow(self, request_id: str) -> None:
         try:
@@ -69,22 +76,23 @@ class PrefillCall:
         except RequestError as error:
             log.warning("prefill failed", request_id=request_id, address=self.worker.address, error=error.message)
             if not (self.stored_tokens or isinstance(error, WorkerLost)):
-                self.cached_tokens = len(self.keys) * self._page_size  # it refused, so no page is of its making
+                # The worker refused the call, so no stored page is of its making.
+                self.cached_tokens = len(self.keys) * self._page_size
         finally:
             self._call.cancel()
-            self._end("partial")
+            self._end(PrefillResult.PARTIAL)
 
     def _advance(self, progress: worker_pb2.PrefillResponse) -> None:
         self.worker.note_progress()
         self.stored_tokens, self.cached_tokens = progress.stored_tokens, progress.cached_tokens
         missing_tokens = len(self.keys) * self._page_size - self.stored_tokens
         if missing_tokens <= 0:
-            self._end("complete")  # without waiting for the call's status
+            self._end(PrefillResult.COMPLETE)  # Decode need not wait for the call's status.
         else:
             self._owe(min(self._owed_tokens, missing_tokens))
             self._tell()
 
-    def _end(self, result: str) -> None:
+    def _end(self, result: PrefillResult) -> None:
         if not self.ended:
             self.ended = True
             self.seconds = time.monotonic() - self._started

@@ -8,6 +8,7 @@ from enum import StrEnum
 import grpc
 
 from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
+from kvrelay.services.tokenizer.fleet.occupancy import Occupancy
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
 from kvrelay.shared.errors import Code, RequestError, code_of_status
 from kvrelay.shared.rpc.channel import Dialer
@@ -67,6 +68,7 @@ class RemoteWorker:
         self.info: worker_pb2.WorkerInfo | None = None  # This describes the last instance that was seen.
         self.load = worker_pb2.WorkerLoad()
         self.index = PrefixIndex()
+        self.occupancy = Occupancy()
         # This front door counts its own load, which heartbeats would show too late.
         self.own_requests = 0
         self.own_backlog_tokens = 0
@@ -135,6 +137,7 @@ class RemoteWorker:
     def lose(self, reason: str, state: State = State.DOWN) -> None:
         """Ends every call to it, the heartbeats too: only a fresh one, not one in transit, can bring it back."""
         self._enter(state, reason)
+        self.occupancy.forget_capacity()
         while self._scopes:
             self._scopes.pop().reschedule(0)
 
@@ -149,6 +152,7 @@ class RemoteWorker:
 
     def tick(self) -> None:
         settings = self._settings
+        self.occupancy.tick()
         self._silent_seconds += TICK_SECONDS
         is_owing = self.role is Role.PREFILL and self.own_requests
         self._stalled_seconds = self._stalled_seconds + TICK_SECONDS if is_owing else 0.0

@@ -3,18 +3,15 @@
 import asyncio
 import socket
 from collections import Counter
-from typing import NamedTuple
 
+from kvrelay.services.tokenizer.fleet.identity import Identity
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker, State
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
-from kvrelay.shared.cache.keys import chain_keys, key_space, root_key
 from kvrelay.shared.models.kind import ModelKind
-from kvrelay.shared.request import Prompt
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.shared.settings import split_address
-from kvrelay.v1 import worker_pb2
 
 log = Logger(__name__)
 
@@ -24,22 +21,6 @@ _RESOLVE_TIMEOUT_SECONDS = 5.0
 _STRAGGLER_SECONDS = 15.0
 # While a decode worker is loading, requests wait this many times --failover-timeout.
 _LOADING_PATIENCE = 5
-
-
-class Identity(NamedTuple):
-    """What workers must agree on to share pages and to go on with each other's streams."""
-
-    model_digest: bytes
-    dtype: str
-    kv_cache_dtype: str
-    page_size: int
-
-    @classmethod
-    def of(cls, info: worker_pb2.WorkerInfo) -> "Identity":
-        return cls(info.model_digest, info.dtype, info.kv_cache_dtype, info.page_size)
-
-    def page_keys(self, prompt: Prompt) -> list[bytes]:
-        return chain_keys(root_key(key_space(*self), prompt), prompt.token_ids, self.page_size)
 
 
 async def resolve(host: str, port: int) -> list[str]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from enum import StrEnum
 
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
-from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.fleet.settings import CrossStoreHandoff, FleetSettings, Routing
 from kvrelay.v1 import worker_pb2
 
-_SHORT_PROMPT_TOKENS = 128  # a hit on a shorter prompt counts for less than a whole one
-_SLACK_REQUESTS = 4  # on an idle fleet, a whole hit is worth joining this many more requests
+_SHORT_PROMPT_TOKENS = 128  # A hit on a shorter prompt counts for less than a whole one.
+_SLACK_REQUESTS = 4  # On an idle fleet, a whole hit is worth joining this many more requests.
 _RECENT_CHOICES = 64
 
 
@@ -17,13 +17,15 @@ class RoutingDecision(StrEnum):
     """Through prefill, or the reason why not."""
 
     PREFILL = "prefill"
-    SHORT = "short"  # too few uncached tokens, or none that could be reused
+    SHORT = "short"  # It has too few uncached tokens, or none that could be reused.
     NO_WORKER = "no_worker"
     NO_STORE = "no_store"
     BACKLOG = "backlog"
 
 
 class Router:
+    """Chooses among the workers that it is given, by their load and by what they are thought to have cached."""
+
     def __init__(self, settings: FleetSettings) -> None:
         self._settings = settings
         self._turns = itertools.count()
@@ -31,7 +33,7 @@ class Router:
     def choose_decode(self, workers: Sequence[RemoteWorker], keys: Sequence[bytes], page_size: int) -> RemoteWorker:
         """The worker of least cost, in units of one wholly cached prompt."""
         workers = [worker for worker in workers if not worker.is_quiet] or workers
-        if self._settings.routing == "round_robin":
+        if self._settings.routing == Routing.ROUND_ROBIN:
             return workers[next(self._turns) % len(workers)]
         num_pages = max(len(keys), _SHORT_PROMPT_TOKENS / page_size)
         slack = _SLACK_REQUESTS + sum(worker.num_requests for worker in workers) / len(workers) / 4
@@ -42,7 +44,8 @@ class Router:
 
         chosen = min(workers, key=cost)
         for worker in workers:
-            worker.recent_share += ((worker is chosen) - worker.recent_share) / _RECENT_CHOICES
+            share = 1.0 if worker is chosen else 0.0
+            worker.recent_share += (share - worker.recent_share) / _RECENT_CHOICES
         return chosen
 
     def choose_prefill(
@@ -70,8 +73,8 @@ class Router:
         """Whether to hand over from one store to another, through the backend."""
         if not (writer.store_id and reader.store_id and writer.backend_id and writer.backend_id == reader.backend_id):
             return False
-        if self._settings.cross_store_handoff != "auto":
-            return self._settings.cross_store_handoff == "always"
+        if self._settings.cross_store_handoff != CrossStoreHandoff.AUTO:
+            return self._settings.cross_store_handoff == CrossStoreHandoff.ALWAYS
         # Some rates are only measured once hand-offs cross, so the nearest that is known stands in.
         write = writer.backend_write_tokens_per_second or reader.backend_write_tokens_per_second
         read = reader.backend_read_tokens_per_second or write

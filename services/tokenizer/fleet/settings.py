@@ -12,6 +12,17 @@ class Role(StrEnum):
     DECODE = "decode"
 
 
+class Routing(StrEnum):
+    CACHE_AWARE = "cache_aware"
+    ROUND_ROBIN = "round_robin"
+
+
+class CrossStoreHandoff(StrEnum):
+    AUTO = "auto"
+    ALWAYS = "always"
+    NEVER = "never"
+
+
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
     prefill: tuple[str, ...] = setting(
@@ -33,9 +44,9 @@ class FleetSettings:
         metavar="HOST:PORT[,...]",
     )
     routing: str = setting(
-        "cache_aware",
+        Routing.CACHE_AWARE,
         "How a decode worker is chosen: by cached prefix and load together, or in turn.",
-        choices=("cache_aware", "round_robin"),
+        choices=tuple(Routing),
     )
     prefill_threshold: int = setting(
         512, "A prompt with this many uncached tokens or more goes through a prefill worker.", parse=within(1)
@@ -44,16 +55,24 @@ class FleetSettings:
         65536, "A prefill worker that is this many tokens further behind than decode is skipped.", parse=within(0)
     )
     cross_store_handoff: str = setting(
-        "auto",
+        CrossStoreHandoff.AUTO,
         "Whether prefill hands over to a decode worker on another store, through their common backend. "
         "`auto` does when the measured rates beat computing.",
-        choices=("auto", "always", "never"),
+        choices=tuple(CrossStoreHandoff),
     )
-    max_requests: int = setting(8192, "The most sequences in flight; more are refused.", parse=within(1))
+    max_requests: int = setting(
+        8192,
+        "The most sequences in flight. More are refused, unless others hold the request's fair share.",
+        parse=within(1),
+    )
     max_unread_tokens: int = setting(
         2048, "A sequence whose client is this many tokens behind is paused until it reads on.", parse=within(1)
     )
-    max_retries: int = setting(3, "How many lost workers a request may outlive.", parse=within(0))
+    max_retries: int = setting(
+        3,
+        "How many lost workers in a row a request may outlive. It has its last try alone on a worker.",
+        parse=within(0),
+    )
     heartbeat_timeout: float = setting(
         5.0,
         "Seconds of silence after which a worker counts as lost, and is dialled again.",

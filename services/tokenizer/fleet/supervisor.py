@@ -1,21 +1,23 @@
-"""Sees one sequence through to its end. Until then it is in one of three queues:
+"""Sees one sequence through to its end.
 
-decode     on a decode worker (which holds it while its prompt is in the `prefill` queue)
-no_worker  waiting, for a bounded time, for a decode worker that will take it
-paused     on no worker, because its client has stopped reading
-
-Whatever made it leave `decode`, it goes back the same way: as its request plus its output so far.
+Whatever makes a sequence leave its worker, it goes back the same way: through the waiting room, as its request plus
+its output so far.
 """
 
-import dataclasses
 from collections.abc import Callable
+from enum import StrEnum
 
+from kvrelay.services.tokenizer.fleet.admission import Ticket
 from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
 from kvrelay.services.tokenizer.fleet.generation import Generation
+from kvrelay.services.tokenizer.fleet.identity import Identity, PromptKeys
+from kvrelay.services.tokenizer.fleet.metrics import FailoverReason
 from kvrelay.services.tokenizer.fleet.placement import Placement
 from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
-from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
-from kvrelay.services.tokenizer.fleet.roster import Identity
+from kvrelay.services.tokenizer.fleet.quarantine import Suspicion
+from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
+from kvrelay.services.tokenizer.fleet.settings import Role
+from kvrelay.services.tokenizer.fleet.waiting_room import Line
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import Output, Request
 from kvrelay.shared.runtime.logs import Logger
@@ -23,60 +25,65 @@ from kvrelay.shared.runtime.logs import Logger
 log = Logger(__name__)
 
 
+class Stage(StrEnum):
+    """Where a sequence is. The values are the names of the queues in metrics and the status."""
+
+    WAITING = "no_worker"  # It is in the waiting room.
+    ON_WORKER = "decode"  # It is on a decode worker, which holds it while a prefill worker has its prompt.
+    PAUSED = "paused"  # It is on no worker, because its client has stopped reading.
+    ENDED = "ended"
+
+
 class Supervisor:
-    def __init__(self, request: Request, dispatcher: Dispatcher, on_end: Callable[["Supervisor"], None]) -> None:
+    """Owns one sequence's Generation, its stay on a worker and its prefill call. It lives on the event loop."""
+
+    def __init__(
+        self,
+        request: Request,
+        ticket: Ticket,
+        prompt_keys: PromptKeys,
+        dispatcher: Dispatcher,
+        on_end: Callable[["Supervisor"], None],
+    ) -> None:
+        """The sequence joins the waiting room at once."""
         self.generation = Generation(request, self.end)
-        self.queue: str | None = "no_worker"  # None once it has ended
+        self.ticket = ticket
+        self.priority = request.priority
+        self.stage = Stage.WAITING
+        self.outage_seconds = 0.0
+        self._prompt_keys = prompt_keys
         self._dispatcher = dispatcher
         self._on_end = on_end
-        self._identity: Identity | None = None  # of the workers that it has been on
+        self._identity: Identity | None = None  # That of the workers that it has been on.
         self._placement: Placement | None = None
-        self._handoff: PrefillCall | None = None  # kept until the first output, so that a second worker hears of it too
-        self._is_starting = False  # its worker has made no output yet
-        self._losses = 0
+        # The call is kept until the first output, so that a second worker hears of its progress too.
+        self._prefill: PrefillCall | None = None
+        self._suspicion = Suspicion(ticket, dispatcher.settings.max_retries)
         self._refusers: set[RemoteWorker] = set()
-        self._waited_seconds = 0.0  # since its last output
+        self._needs_room = False  # Since its last output, every worker has refused it or one has displaced it.
+        self._wait()
 
-    def place(self, keys: list[bytes] | None = None) -> None:
-        """Moves it to `decode`, or else to `no_worker`. `keys` are the prompt's, if the caller has them."""
-        dispatcher, generation = self._dispatcher, self.generation
-        self.queue = "no_worker"
-        identity = dispatcher.roster.identity
+    @property
+    def num_tokens(self) -> int:
+        return len(self.generation.request.prompt.token_ids) + len(self.generation.token_ids)
+
+    def try_place(self) -> bool:
+        """Called in its turn in the waiting room. Returns False if it must go on waiting."""
+        identity = self._dispatcher.roster.identity
         if not identity or not (workers := self._candidates()):
-            return
-        if generation.has_output and identity != self._identity:
+            return False
+        if self.generation.has_output and identity != self._identity:
             self.fail(RequestError(Code.UNAVAILABLE, "the workers were restarted with another model or dtype"))
-            return
+            return True
+        if not (workers := self._with_room(workers)):
+            return False
         self._identity = identity
-        request = generation.remainder()
-        keys = self._page_keys() if keys is None else keys
-        worker = dispatcher.router.choose_decode(workers, keys, identity.page_size)
-        if not generation.trail.decode and (handoff := dispatcher.start_prefill(request, keys, worker, identity)):
-            self._handoff = handoff
-            handoff.listeners.add(self._pass_hint)
-            generation.trail.prefill.append(handoff.worker.address)
-        self._placement = Placement(dispatcher.link_to(worker), request, self, keys, self._handoff)
-        self._is_starting = True
-        self.queue = "decode"
-        if generation.trail.decode[-1:] != [worker.address]:
-            generation.trail.decode.append(worker.address)
-
-    def tick(self) -> None:
-        """Called while it is in `no_worker`."""
-        roster = self._dispatcher.roster
-        self._waited_seconds += TICK_SECONDS
-        # Patience shrinks when a worker has finished loading, which is just when the wait pays off.
-        is_back = roster.usable("decode") and not self._refusers
-        self._refusers.clear()
-        if is_back or self._waited_seconds <= roster.patience_seconds:
-            self.place()
-        else:
-            self.fail(RequestError(Code.UNAVAILABLE, roster.explain_outage()))
+        self._place(workers, identity)
+        return True
 
     def receive(self, output: Output) -> None:
         if output.token_ids or not output.error:
-            if self._is_starting:
-                self._note_start(output)
+            self._note_output(output)
             if self.generation.add(output) >= self._dispatcher.settings.max_unread_tokens and not output.error:
                 self._pause()
         if output.error:
@@ -85,13 +92,17 @@ class Supervisor:
             self.end()
 
     def lose(self, reason: str) -> None:
-        """Its worker has died or frozen. The sequence may be the cause, so this can only happen so many times."""
-        self._losses += 1
-        if self._losses <= self._dispatcher.settings.max_retries:
-            self._move("lost")
-        else:
-            message = f"gave up after {self._losses} decode workers were lost with this request; the last: {reason}"
+        """Its worker has died, frozen or been cut off. The sequence may be the cause."""
+        if self._suspicion.note_loss():
+            losses = self._suspicion.losses
+            message = f"gave up after {losses} decode workers were lost with this request; the last: {reason}"
+            log.warning("giving up on a request", request_id=self.generation.request.request_id, losses=losses)
             self.fail(RequestError(Code.INTERNAL, message))
+        else:
+            self._fail_over(FailoverReason.LOST)
+
+    def displace(self) -> None:
+        self._fail_over(FailoverReason.DISPLACED, needs_room=True)
 
     def fail(self, error: RequestError) -> None:
         self.end()
@@ -99,78 +110,150 @@ class Supervisor:
 
     def end(self) -> None:
         """Leaves no reference cycle: the front door collects those rarely, and each would hold a whole prompt."""
-        if self.queue:
-            self.queue = self.generation.on_read = self.generation.on_cancel = None
-            self._leave_worker()
-            self._leave_handoff()
-            self._on_end(self)
+        if self.stage is Stage.ENDED:
+            return
+        if self.stage is Stage.WAITING:
+            self._dispatcher.waiting_room.leave(self)
+        self.stage = Stage.ENDED
+        self.generation.on_read = self.generation.on_cancel = None
+        self._leave_worker()
+        self._leave_prefill()
+        self._on_end(self)
+
+    def _wait(self) -> None:
+        self.stage = Stage.WAITING
+        if self._suspicion.is_suspect:
+            line = Line.TRIAL
+        elif self._needs_room:
+            line = Line.ROOM
+        else:
+            line = Line.TURN
+        self._dispatcher.waiting_room.join(self, line)
 
     def _candidates(self) -> list[RemoteWorker]:
-        request = self.generation.request
-        workers = [worker for worker in self._dispatcher.roster.usable("decode") if worker not in self._refusers]
+        dispatcher, request = self._dispatcher, self.generation.request
+        workers = dispatcher.quarantine.admitting(dispatcher.roster.usable(Role.DECODE), self._suspicion)
         num_tokens = len(request.prompt.token_ids) + request.sampling.max_tokens
-        return [worker for worker in workers if worker.fits(num_tokens)] or workers  # which will say why not
+        # If it fits no worker, any of them will tell the client why.
+        return [worker for worker in workers if worker.fits(num_tokens)] or workers
+
+    def _with_room(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
+        """Those of `workers` that are worth asking. It displaces another sequence if that has the room due to it."""
+        if not self._needs_room:
+            workers = [worker for worker in workers if worker not in self._refusers] or workers
+            return [worker for worker in workers if worker.occupancy.has_room] or workers
+        if roomy := [worker for worker in workers if worker.occupancy.has_room]:
+            return roomy
+        for worker in workers:
+            if self._dispatcher.make_room(worker, self.ticket, self.priority):
+                return [worker]
+        return []
+
+    def _place(self, workers: list[RemoteWorker], identity: Identity) -> None:
+        dispatcher, trail = self._dispatcher, self.generation.trail
+        request, keys = self.generation.remainder(), self._page_keys()
+        if self._suspicion.needs_solitude:
+            worker = min(workers, key=lambda each: each.num_requests)
+        else:
+            worker = dispatcher.router.choose_decode(workers, keys, identity.page_size)
+        dispatcher.quarantine.enter(worker, self._suspicion)
+        if not trail.decode and (prefill := dispatcher.start_prefill(request, keys, worker, identity)):
+            self._prefill = prefill
+            prefill.listeners.add(self._pass_hint)
+            trail.prefill.append(prefill.worker.address)
+        self._placement = Placement(dispatcher.stream_to(worker), request, self, keys, self._prefill)
+        worker.occupancy.add(self)
+        self.stage = Stage.ON_WORKER
+        if trail.decode[-1:] != [worker.address]:
+            trail.decode.append(worker.address)
 
     def _page_keys(self) -> list[bytes]:
-        """Of the prompt and the output so far, but for the last token made, which has no KV yet."""
+        """The keys of the prompt and the output so far, but for the last token made, which has no KV yet."""
         assert self._identity
-        prompt = self.generation.request.prompt
-        token_ids = prompt.token_ids + self.generation.token_ids[:-1]
-        return self._identity.page_keys(dataclasses.replace(prompt, token_ids=token_ids))
+        return self._prompt_keys.followed_by(self.generation.token_ids[:-1], self._identity)
 
     def _pass_hint(self) -> None:
-        if self._placement and self._handoff:
-            self._placement.hint(self._handoff)
+        if self._placement and self._prefill:
+            self._placement.hint(self._prefill)
 
-    def _note_start(self, output: Output) -> None:
-        assert self._placement
-        self._placement.note_output()
-        self._is_starting = False
-        self._waited_seconds = 0.0
+    def _note_output(self, output: Output) -> None:
+        placement, dispatcher = self._placement, self._dispatcher
+        assert placement
+        dispatcher.waiting_room.charge(self.ticket, len(output.token_ids))
+        if self._suspicion.is_suspect:
+            self._suspicion.note_tokens(len(output.token_ids))
+            if not self._suspicion.is_suspect:
+                dispatcher.quarantine.leave(placement.worker, self._suspicion)
+                dispatcher.waiting_room.wake()
+        if placement.has_output:
+            return
+        placement.note_output()
+        self.ticket.may_wait = True
+        self.outage_seconds = 0.0
+        self._needs_room = False
         self._refusers.clear()
-        if self._handoff and output.timing:
-            output.timing.prefill += self._handoff.seconds
-        self._leave_handoff()
+        if self._prefill and output.timing:
+            output.timing.prefill += self._prefill.seconds
+        self._leave_prefill()
 
     def _handle_error(self, error: RequestError) -> None:
         assert self._placement
         if error.code not in (Code.UNAVAILABLE, Code.RESOURCE_EXHAUSTED):
             self.fail(error)
             return
-        self._refusers.add(self._placement.worker)
-        if error.code is Code.UNAVAILABLE:
-            self._move("draining")
-        elif self._candidates() or self.generation.has_output:  # a stream under way waits for room
-            self._move("full")
-        else:
+        worker, is_full = self._placement.worker, error.code is Code.RESOURCE_EXHAUSTED
+        self._refusers.add(worker)
+        workers = self._candidates()
+        needs_room = self._needs_room or self._refusers.issuperset(workers)
+        if is_full and needs_room and not (self._needs_room or self._may_wait_for(workers)):
             self.fail(error)
+        else:
+            self._fail_over(FailoverReason.FULL if is_full else FailoverReason.DRAINING, needs_room=needs_room)
+        worker.occupancy.note_full()
 
-    def _move(self, reason: str) -> None:
+    def _may_wait_for(self, workers: list[RemoteWorker]) -> bool:
+        """A request that is under way waits for room. So does a new one, if others hold more than their share."""
+        ticket = self.ticket
+        if not ticket.may_wait:
+            ticket.may_wait = any(worker.occupancy.find_surplus(ticket, self.priority, wanted=1) for worker in workers)
+        return ticket.may_wait
+
+    def _fail_over(self, reason: FailoverReason, *, needs_room: bool = False) -> None:
         assert self._placement
         generation = self.generation
-        if not self._waited_seconds:  # not again for each try of one wait
+        if not self._needs_room:  # The tries of one wait for room count once.
             self._dispatcher.metrics.failovers[reason].inc()
-            fields = {"address": self._placement.worker.address, "output_tokens": len(generation.token_ids)}
-            log.info("failing over", request_id=generation.request.request_id, reason=reason, **fields)
+            log.info(
+                "failing over",
+                request_id=generation.request.request_id,
+                reason=reason,
+                address=self._placement.worker.address,
+                output_tokens=len(generation.token_ids),
+            )
+        self._needs_room = needs_room
         generation.trail.retries += 1
         self._leave_worker()
-        self.place()
+        self._wait()
 
     def _pause(self) -> None:
         self._leave_worker()
-        self.queue = "paused"
-        self.generation.on_read = self.place
+        self.stage = Stage.PAUSED
+        self.generation.on_read = self._wait
 
     def _leave_worker(self) -> None:
-        if placement := self._placement:
-            self._placement = None
-            placement.end()
-            if not self._is_starting:
-                placement.worker.index.add(self._page_keys())
+        if (placement := self._placement) is None:
+            return
+        self._placement = None
+        placement.end()
+        placement.worker.occupancy.remove(self)
+        self._dispatcher.quarantine.leave(placement.worker, self._suspicion)
+        self._dispatcher.waiting_room.wake()
+        if placement.has_output:
+            placement.worker.index.add(self._page_keys())
 
-    def _leave_handoff(self) -> None:
-        if handoff := self._handoff:
-            self._handoff = None
-            handoff.listeners.remove(self._pass_hint)
-            if not handoff.listeners:
-                handoff.cancel()
+    def _leave_prefill(self) -> None:
+        if prefill := self._prefill:
+            self._prefill = None
+            prefill.listeners.remove(self._pass_hint)
+            if not prefill.listeners:
+                prefill.cancel()

@@ -1,0 +1,144 @@
+"""Calls that compute prompts and generate nothing: embedding and warming. Any worker can serve them, and again."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from kvrelay.services.tokenizer.fleet.admission import Ticket
+from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
+from kvrelay.services.tokenizer.fleet.identity import Identity
+from kvrelay.services.tokenizer.fleet.quarantine import Suspicion
+from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker, State, WorkerLost
+from kvrelay.services.tokenizer.fleet.settings import Role
+from kvrelay.services.tokenizer.fleet.waiting_room import TOKENS_PER_TURN
+from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.request import Pooling, Prompt
+from kvrelay.shared.rpc.wire import owner_to_wire, prompt_to_wire
+from kvrelay.v1 import worker_pb2
+
+T = TypeVar("T")
+
+# A large batch is embedded in several calls, one after another, so that it cannot fill a worker's queue.
+PROMPTS_PER_CALL = 256
+_RETRY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class WarmResult:
+    stored_tokens: int
+    cached_tokens: int
+    keys: list[bytes]  # These name the stored pages.
+
+
+class PromptCalls:
+    """Runs each call on the least busy prefill worker, or else decode worker, with failover. It keeps no state."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._roster = dispatcher.roster
+
+    async def embed(self, request_id: str, prompts: list[Prompt], pooling: Pooling, ticket: Ticket) -> list[bytes]:
+        vectors: list[bytes] = []
+        for batch in _batches(prompts):
+            request = worker_pb2.PoolRequest(
+                request_id=request_id,
+                prompts=map(prompt_to_wire, batch),
+                mean=pooling is Pooling.MEAN,
+                owner=owner_to_wire(ticket.owner),
+            )
+            vectors += await self._call_any(ticket, batch, partial(_pool, request))
+            ticket.may_wait = True
+        return vectors
+
+    async def warm(self, request_id: str, prompt: Prompt, ticket: Ticket) -> WarmResult:
+        store_ids = {worker.load.store_id for worker in self._roster.workers() if worker.is_usable} - {""}
+        request = worker_pb2.PrefillRequest(
+            request_id=request_id,
+            prompt=prompt_to_wire(prompt),
+            whole=True,
+            durable=len(store_ids) > 1,
+            owner=owner_to_wire(ticket.owner),
+        )
+        return await self._call_any(ticket, [prompt], partial(_prefill, request, prompt))
+
+    async def _call_any(self, ticket: Ticket, prompts: list[Prompt], call: Callable[[RemoteWorker], Awaitable[T]]) -> T:
+        quarantine = self._dispatcher.quarantine
+        suspicion = Suspicion(ticket, self._dispatcher.settings.max_retries)
+        lengths = [len(prompt.token_ids) for prompt in prompts]
+        tried: set[RemoteWorker] = set()
+        full: dict[RemoteWorker, str] = {}  # What each full worker said.
+        waited_seconds = 0.0
+        while True:
+            untried = [worker for worker in self._roster.workers() if worker.is_usable and worker not in tried]
+            if worker := _least_busy(quarantine.admitting(untried, suspicion), max(lengths)):
+                tried.add(worker)
+                try:
+                    quarantine.enter(worker, suspicion)
+                    with worker.owing(sum(lengths)):
+                        async with worker.calling():
+                            return await call(worker)
+                except WorkerLost:
+                    if worker.state is not State.DRAINING and suspicion.note_loss():
+                        raise
+                except RequestError as error:
+                    if error.code is not Code.RESOURCE_EXHAUSTED:
+                        raise
+                    full[worker] = error.message
+                finally:
+                    quarantine.leave(worker, suspicion)
+                    self._dispatcher.waiting_room.wake()
+                continue
+            is_out_of_patience = waited_seconds >= self._roster.patience_seconds
+            if full and (is_out_of_patience or not (self._make_room(full, ticket, len(prompts)) or ticket.may_wait)):
+                raise RequestError(Code.RESOURCE_EXHAUSTED, next(iter(full.values())))
+            if is_out_of_patience:
+                raise RequestError(Code.UNAVAILABLE, self._roster.explain_outage())
+            if not untried:  # Otherwise it waits only for a trial to end.
+                waited_seconds += _RETRY_SECONDS
+            tried.clear()
+            full.clear()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def _make_room(self, workers: Collection[RemoteWorker], ticket: Ticket, count: int) -> bool:
+        """Displaces sequences that hold more than their share of a full worker, if there are any."""
+        for worker in workers:
+            if self._dispatcher.make_room(worker, ticket, priority=0, count=count):
+                worker.occupancy.note_full()  # Otherwise the displaced sequences would come straight back.
+                return True
+        return False
+
+
+def _batches(prompts: list[Prompt]) -> Iterator[list[Prompt]]:
+    batch: list[Prompt] = []
+    num_tokens = 0
+    for prompt in prompts:
+        if len(batch) == PROMPTS_PER_CALL or num_tokens >= TOKENS_PER_TURN:
+            yield batch
+            batch, num_tokens = [], 0
+        batch.append(prompt)
+        num_tokens += len(prompt.token_ids)
+    if batch:
+        yield batch
+
+
+def _least_busy(workers: list[RemoteWorker], num_tokens: int) -> RemoteWorker | None:
+    def unfitness(worker: RemoteWorker) -> tuple[bool, bool, bool, int, int]:
+        is_decode = worker.role is Role.DECODE
+        return not worker.fits(num_tokens), worker.is_quiet, is_decode, worker.backlog_tokens, worker.num_requests
+
+    return min(workers, key=unfitness, default=None)
+
+
+async def _pool(request: worker_pb2.PoolRequest, worker: RemoteWorker) -> list[bytes]:
+    return list((await worker.stub.Pool(request, metadata=worker.metadata)).vectors)
+
+
+async def _prefill(request: worker_pb2.PrefillRequest, prompt: Prompt, worker: RemoteWorker) -> WarmResult:
+    assert worker.info
+    identity, last = Identity.of(worker.info), worker_pb2.PrefillResponse()
+    async for progress in worker.stub.Prefill(request, metadata=worker.metadata):
+        last = progress
+    keys = identity.page_keys(prompt)[: last.stored_tokens // identity.page_size]
+    return WarmResult(last.stored_tokens, last.cached_tokens, keys)
