@@ -80,7 +80,7 @@ COMMANDS = {
         "Continue a prompt, or a file of prompts.",
         package="client.generate",
         settings_name="GenerateSettings",
-        common=("prompt", "chat", "max_tokens", "temperature", "input", "output", "address"),
+        common=("prompt", "chat", "max_tokens", "temperature", "input", "output", "resume", "address"),
     ),
     "chat": Command(
         "Talk to the model.",

@@ -15,16 +15,16 @@ def print_stream(deltas: Iterable[Completion]) -> str:
     for delta in deltas:
         if delta.reasoning_content:
             thinking = True
-            print(_harmless(delta.reasoning_content), end="", file=sys.stderr, flush=True)
+            print(harmless(delta.reasoning_content), end="", file=sys.stderr, flush=True)
         if thinking and (delta.text or delta.finish_reason):
             thinking = False
             print("\n", file=sys.stderr)
-        print(_harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
+        print(harmless(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
         answer += delta.text
     print()
     return answer
 
 
-def _harmless(text: str) -> str:
-    """A model can write escape sequences, which a terminal would obey."""
+def harmless(text: str) -> str:
+    """Removes control characters. A model can write escape sequences, which a terminal would obey."""
     return _CONTROLS.sub("", text)

@@ -71,7 +71,7 @@ def blob_folder(repository: str) -> Path:
 def discard_own_partial_files() -> None:
     """Removes the files that this process is downloading. Call it just before exiting without waiting for them."""
     for file in psutil.Process().open_files():
-        if Path(file.path).match(f"blobs/{_PARTIAL_FILES}"):
+        if Path(file.path).match("blobs/*.incomplete"):
             Path(file.path).unlink(missing_ok=True)
 
 

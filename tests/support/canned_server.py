@@ -3,10 +3,12 @@
 import asyncio
 import contextlib
 import json
+import math
 import threading
 
 import grpc
 from aiohttp import web
+from google.protobuf.json_format import MessageToDict
 
 from kvrelay.v1 import common_pb2, inference_pb2_grpc
 from kvrelay.v1 import inference_pb2 as pb
@@ -23,6 +25,9 @@ class CannedServer(inference_pb2_grpc.InferenceServiceServicer):
         self.url = f"http://127.0.0.1:{self.http_port}"
         self.seen = []  # (model, prompt, max_tokens)
         self.in_flight = self.most_in_flight = 0
+        self.completed = []  # The prompts that Complete was called with.
+        self.refusals = {}
+        self.held = set()  # Complete does not answer a prompt while it is in here.
 
     async def _answer(self, model, prompt, max_tokens):
         self.seen.append((model, tuple(prompt), max_tokens))
@@ -48,6 +53,28 @@ class CannedServer(inference_pb2_grpc.InferenceServiceServicer):
         sources = common_pb2.TokenSources(memory=length // 4, computed=length - length // 4)
         usage = pb.Usage(prompt_tokens=length, completion_tokens=count, cached_tokens=length // 4, sources=sources)
         yield pb.GenerateResponse(usage=usage)
+
+    async def Complete(self, request, context):
+        """Each choice's text is the request itself, as JSON. A prompt in `refusals` gets the statuses listed there."""
+        asked = request.request
+        self.completed.append(asked.prompt)
+        if statuses := self.refusals.get(asked.prompt):
+            await context.abort(statuses.pop(0), "refused")
+        while asked.prompt in self.held:
+            await asyncio.sleep(0.01)
+        text = json.dumps(MessageToDict(asked, preserving_proto_field_name=True), sort_keys=True)
+        usage = pb.Usage(prompt_tokens=8, completion_tokens=2, cached_tokens=4)
+        reply = pb.GenerateResponse(text=text, finish_reason=common_pb2.FINISH_REASON_STOP, usage=usage)
+        if asked.sampling.HasField("logprobs"):
+            top = [pb.TokenLogprob(token=b"\xc3", logprob=-math.inf)] * asked.sampling.logprobs
+            reply.logprobs.add(token=b"ok", logprob=-0.5, top=top)
+        return pb.CompleteResponse(choices=[reply] * asked.sampling.n)
+
+    async def Embed(self, request, context):
+        return pb.EmbedResponse(embeddings=[{"values": [0.5, 1.0]}] * len(request.inputs))
+
+    async def Tokenize(self, request, context):
+        return pb.TokenizeResponse(token_ids=request.prompt.encode())
 
     async def _models(self, request):
         return web.json_response({"data": [{"id": "served"}]})

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import pytest
 import torch
@@ -197,9 +198,34 @@ def test_generate_runs_a_file_in_order_past_a_bad_prompt(client, command, tmp_pa
     assert third["text"] == client.generate("Bye", **GREEDY).text
 
 
+def test_batch_lines_get_the_answers_that_the_http_routes_give(stack, command):
+    shared = {"temperature": 0, "max_tokens": 5, "n": 2}
+    bodies = {
+        "/v1/chat/completions": shared | {"messages": [{"role": "user", "content": "Hi"}], "guided_regex": "[a-c]+"},
+        "/v1/completions": shared | {"prompt": ["Hello", "Once upon"]},
+        "/v1/embeddings": {"input": ["Hello", "Once upon"], "dimensions": 4},
+    }
+    lines = [json.dumps({"custom_id": url, "method": "POST", "url": url, "body": body}) for url, body in bodies.items()]
+    status, output, _ = command("generate", "--input", "-", stdin="\n".join(lines))
+    answers = {record["custom_id"]: record["response"]["body"] for record in map(json.loads, output.split("\n")[:-1])}
+    assert status == 0 and list(answers) == list(bodies)
+    for url, ours in answers.items():
+        request = Request(
+            stack.door.http_url + url, json.dumps(bodies[url]).encode(), {"Content-Type": "application/json"}
+        )
+        with urlopen(request) as response:
+            theirs = json.load(response)
+        assert (ours["object"], ours["model"]) == (theirs["object"], theirs["model"])
+        assert ours["usage"]["total_tokens"] == theirs["usage"]["total_tokens"]
+        for choice, expected in zip(ours.get("choices", ()), theirs.get("choices", ()), strict=True):
+            assert choice.items() <= expected.items()
+        for item, expected in zip(ours.get("data", ()), theirs.get("data", ()), strict=True):
+            assert item["embedding"] == pytest.approx(expected["embedding"], abs=1e-4)
+
+
 def test_generate_reports_a_bad_line_or_an_absent_server(command):
-    status, output, errors = command("generate", "--input", "-", stdin='{"prompt": "a"}\n{"prompt": "b", "heat": 1}')
-    assert (status, output) == (2, "") and "line 2: unknown option 'heat'" in errors
+    status, output, errors = command("generate", "--input", "-", stdin='{"prompt": "a"}\n{"prompt": "b", "top_k": "x"}')
+    assert (status, output) == (2, "") and "line 2: top_k is invalid" in errors
     status, _, errors = command("generate", "--address", address := f"127.0.0.1:{free_port()}", "Hello")
     assert status == 1 and f"the server at {address} is unavailable" in errors
 

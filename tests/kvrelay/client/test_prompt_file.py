@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.client.generate.prompt_file import read_prompts
+from kvrelay.client.generate.prompt_file import read_rows
 
 PROMPTS = ["Ça va?", "世界\u2028🌍", "{not JSON}"]
 JSON_LINES = ['{"prompt": "Ça va?"}', '{"prompt": "世界\u2028🌍", "seed": null}', '"{not JSON}"']
@@ -11,24 +11,17 @@ JSON_LINES = ['{"prompt": "Ça va?"}', '{"prompt": "世界\u2028🌍", "seed": n
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_files_as_people_save_them(lines, encoding, newline):
     text = newline.join(["", lines[0], " \t", lines[1] + " ", "\ufeff" + lines[2], "", ""])
-    entries = read_prompts(text.encode(encoding), "prompts", "auto")
-    assert [(entry.line, entry.prompt, entry.options) for entry in entries] == [
-        (line, prompt, {}) for line, prompt in zip((2, 4, 5), PROMPTS, strict=True)
-    ]
+    rows = read_rows(text.encode(encoding), "prompts", "auto")
+    assert [(row.line, row.fields["prompt"]) for row in rows] == list(zip((2, 4, 5), PROMPTS, strict=True))
 
 
 def test_an_array_or_indented_objects_are_read_too():
     for text in ('[\n {"prompt": "a"},\n {"token_ids": [1]}\n]', '{\n "prompt": "a"\n}\n{"token_ids": [1]}'):
-        assert [entry.prompt for entry in read_prompts(text.encode(), "-", "auto")] == ["a", [1]]
-
-
-def test_whole_numbers_may_have_a_point():
-    (entry,) = read_prompts(b'{"prompt": "a", "max_tokens": 3.0, "top_p": 0.5}', "-", "auto")
-    assert repr(entry.options) == "{'max_tokens': 3, 'top_p': 0.5}"
+        assert [row.fields for row in read_rows(text.encode(), "-", "auto")] == [{"prompt": "a"}, {"token_ids": [1]}]
 
 
 def test_the_format_can_be_forced():
-    assert read_prompts(b'{"a": 1}', "x.jsonl", "text")[0].prompt == '{"a": 1}'
+    assert read_rows(b'{"a": 1}', "x.jsonl", "text")[0].fields["prompt"] == '{"a": 1}'
 
 
 @pytest.mark.parametrize(
@@ -37,12 +30,10 @@ def test_the_format_can_be_forced():
         (b" \r\n", "no prompts"),
         (b'"a"\r\n"caf\xe9"', "line 2 is not valid UTF-8"),
         (b'"a"\n\n{"prompt": "b"', "line 3 is not valid JSON"),
-        (b'{"text": "a"}', "line 1 must be an object with one of prompt"),
-        (b'{"prompt": "a", "token_ids": [1]}', "one of prompt"),
-        (b'{"prompt": 5}', "must be a string"),
+        (b'"a"\n5', "line 2 must be an object or a string"),
         (b"PK\x03\x04\x00\x00", "not a text file"),
     ],
 )
 def test_a_slip_is_reported_with_its_line(data, reason):
     with pytest.raises(ValueError, match=reason):
-        read_prompts(data, "x.jsonl", "auto")
+        read_rows(data, "x.jsonl", "auto")
