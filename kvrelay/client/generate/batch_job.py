@@ -112,7 +112,7 @@ def batch_job(row: Row, settings: GenerateSettings) -> BatchJob:
     custom_id, method, url, given = (with_whole_numbers(row.fields.get(name)) for name in _ROW_FIELDS)
     if not isinstance(custom_id, str | int):
         raise ValueError("custom_id must be a string")
-    if method not in (None, "POST"):
+    if method is not None and str(method).upper() != "POST":
         raise ValueError("method must be POST")
     if url not in (_CHAT, _COMPLETIONS, _EMBEDDINGS):
         raise ValueError(f"url must be one of {_CHAT}, {_COMPLETIONS} and {_EMBEDDINGS}")

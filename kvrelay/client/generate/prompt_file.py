@@ -8,8 +8,8 @@ from typing import Any
 
 from kvrelay.shared.runtime.text import decode_text
 
-# Files that were joined end to end have a byte-order mark in the middle.
-_GAP = re.compile(r"[\s\ufeff]*")
+# What may stand between two rows. Files that were joined end to end have a byte-order mark in the middle.
+_GAP = re.compile(r"[\s\ufeff,\[\]]*")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -51,21 +51,26 @@ def _text_rows(text: str) -> Iterator[Row]:
 
 
 def _json_rows(text: str) -> Iterator[Row]:
-    """A value may span lines, and an array stands for its items."""
+    """A row may span lines. Rows may be the items of an array, whose brackets are read here to keep count of lines."""
     decoder = json.JSONDecoder(parse_constant=_constant)
     line, start, end = 1, 0, 0
-    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
+    open_arrays = 0
+    while gap := _GAP.match(text, end):
         line += text.count("\n", start, gap.end())
         start = gap.end()
+        open_arrays += gap[0].count("[") - gap[0].count("]")
+        if start == len(text):
+            break
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "it is too large or too deep")
             raise ValueError(f"line {line} is not valid JSON ({reason}); for text, use --input-format text") from None
-        for item in value if isinstance(value, list) else [value]:
-            if not isinstance(item, str | dict):
-                raise ValueError(f"line {line} must be an object or a string")
-            yield Row(line, {"prompt": item} if isinstance(item, str) else item)
+        if open_arrays not in (0, 1) or not isinstance(value, str | dict):
+            raise ValueError(f"line {line} must be an object or a string")
+        yield Row(line, {"prompt": value} if isinstance(value, str) else value)
+    if open_arrays:
+        raise ValueError("its brackets do not match; it may have been cut short")
 
 
 def _constant(name: str) -> float | None:

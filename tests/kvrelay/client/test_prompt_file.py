@@ -20,6 +20,11 @@ def test_an_array_or_indented_objects_are_read_too():
         assert [row.fields for row in read_rows(text.encode(), "-", "auto")] == [{"prompt": "a"}, {"token_ids": [1]}]
 
 
+def test_the_items_of_an_array_have_their_own_lines():
+    rows = read_rows(b'[\n "a",\n {\n  "prompt": "b"\n },\n "c",\n]', "x.json", "auto")
+    assert [(row.line, row.fields["prompt"]) for row in rows] == [(2, "a"), (3, "b"), (6, "c")]
+
+
 def test_the_format_can_be_forced():
     assert read_rows(b'{"a": 1}', "x.jsonl", "text")[0].fields["prompt"] == '{"a": 1}'
 
@@ -31,6 +36,9 @@ def test_the_format_can_be_forced():
         (b'"a"\r\n"caf\xe9"', "line 2 is not valid UTF-8"),
         (b'"a"\n\n{"prompt": "b"', "line 3 is not valid JSON"),
         (b'"a"\n5', "line 2 must be an object or a string"),
+        (b'[\n"a",\n{"prompt": "b",}\n]', "line 3 is not valid JSON"),
+        (b'[["a", "b"]]', "line 1 must be an object or a string"),
+        (b'["a",\n"b"', "cut short"),
         (b"PK\x03\x04\x00\x00", "not a text file"),
     ],
 )
