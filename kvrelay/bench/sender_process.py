@@ -1,0 +1,98 @@
+"""A second process that sends a share of a workload. This module is both the parent's handle and the child's program.
+
+They exchange JSON lines over the child's standard input and output: the share, "ready", the start time, the results.
+"""
+
+import base64
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from typing import IO, Any
+
+import numpy as np
+import uvloop
+
+from kvrelay.bench.sender import Share, send_share
+from kvrelay.bench.settings import BenchSettings
+from kvrelay.bench.target import Result, TargetError
+from kvrelay.bench.workloads import Request
+from kvrelay.shared.runtime.children import same_imports
+
+
+class SenderProcess:
+    """Owns the child. Call `assign`, `wait_until_ready`, `start` and `results` in that order, and then `close`."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            env=os.environ | same_imports(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+
+    def assign(self, share: Share) -> None:
+        requests = [vars(request) | {"prompt": _packed(request.prompt)} for request in share.requests]
+        settings = dataclasses.asdict(share.settings)
+        _write(self._input, {"settings": settings, "requests": requests, "concurrency": share.concurrency})
+
+    def wait_until_ready(self) -> None:
+        self._read()
+
+    def start(self, at: float) -> None:
+        _write(self._input, at)
+
+    def results(self) -> list[Result]:
+        return [Result(**fields) for fields in self._read()["results"]]
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._process:
+            self._process.kill()
+
+    def _read(self) -> Any:
+        if not (line := self._output.readline()):
+            raise TargetError(f"a load-generating process ended with status {self._process.wait()}")
+        if "error" in (message := json.loads(line)):
+            raise TargetError(message["error"])
+        return message
+
+
+def _run_child() -> None:
+    assigned = json.loads(sys.stdin.readline())
+    requests = [Request(**fields | {"prompt": _unpacked(fields["prompt"])}) for fields in assigned["requests"]]
+    share = Share(BenchSettings(**assigned["settings"]), requests, assigned["concurrency"])
+
+    def start_together() -> float:
+        _write(sys.stdout, {"ready": True})
+        return json.loads(sys.stdin.readline())
+
+    try:
+        results = uvloop.run(send_share(share, start_together))
+    except TargetError as error:
+        _write(sys.stdout, {"error": str(error)})
+    else:
+        _write(sys.stdout, {"results": [vars(result) for result in results]})
+
+
+def _write(pipe: IO[str], message: object) -> None:
+    print(json.dumps(message), file=pipe, flush=True)
+
+
+def _packed(token_ids: np.ndarray) -> list[str]:
+    """A trace can hold a hundred million ids, which would be slow as JSON numbers."""
+    return [token_ids.dtype.name, base64.b64encode(token_ids.tobytes()).decode()]
+
+
+def _unpacked(packed: list[str]) -> np.ndarray:
+    dtype, data = packed
+    return np.frombuffer(base64.b64decode(data), dtype)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(KeyboardInterrupt):
+        _run_child()
