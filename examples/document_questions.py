@@ -16,5 +16,5 @@ with Client(*sys.argv[1:]) as client:
         turn = {"role": "user", "content": f"{DOCUMENT}\n\n{question}"}
         answer = client.generate([turn], max_tokens=30, temperature=0)
         print(f"> {question}\n{answer.text}")
-        assert answer.usage  # only a stream's deltas come without it
+        assert answer.usage  # Only a stream's deltas come without it.
         print(f"({answer.usage.cached_tokens} of {answer.usage.prompt_tokens} prompt tokens were cached)")

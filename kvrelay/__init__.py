@@ -2,7 +2,7 @@
 
 import importlib
 
-TYPE_CHECKING = False  # type checkers take it to be true, and `typing` stays unimported
+TYPE_CHECKING = False  # Type checkers take this name to be true, and `typing` need not be imported.
 if TYPE_CHECKING:
     from kvrelay.client.aio import AsyncClient
     from kvrelay.client.records import Completion

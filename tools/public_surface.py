@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from kvrelay.v1 import adapters_pb2, admin_pb2, cache_store_pb2, inference_pb2
 
 RECORD = Path(__file__).parents[1] / "tests" / "public_surface.txt"
 
-Name = tuple[str, str]  # what has it, and the name
+# A public name, as (the command, class or message that has it, the name itself).
+Name = tuple[str, str]
 
 
 def _flags() -> Iterator[Name]:
@@ -28,7 +30,8 @@ def _python() -> Iterator[Name]:
     for name in kvrelay.__all__:
         cls = getattr(kvrelay, name)
         members = {*vars(cls), *getattr(cls, "__members__", ())}
-        members |= {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+        if dataclasses.is_dataclass(cls):
+            members |= {field.name for field in dataclasses.fields(cls)}
         yield "kvrelay", name
         yield from ((f"kvrelay.{name}", member) for member in members if not member.startswith("_"))
         if name.endswith("Client"):
@@ -68,6 +71,5 @@ def recorded() -> set[Name]:
 
 
 if __name__ == "__main__":
-    names = sorted(recorded() | current())
-    owners = dict.fromkeys(owner for owner, _ in names)
-    RECORD.write_text("".join(f"{each}: {' '.join(n for owner, n in names if owner == each)}\n" for each in owners))
+    by_owner = itertools.groupby(sorted(recorded() | current()), key=lambda pair: pair[0])
+    RECORD.write_text("".join(f"{owner}: {' '.join(name for _, name in pairs)}\n" for owner, pairs in by_owner))

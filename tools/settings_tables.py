@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 MARKER = "<!-- `make docs` writes all that follows. -->\n"
 
 
-def _of(command: str) -> type:
+def _settings_of(command: str) -> type:
     return COMMANDS[command].settings
 
 
@@ -22,14 +22,14 @@ def _sections() -> dict[str, tuple[type, list[type]]]:
     services: dict[str, tuple[type, list[type]]] = {
         "Every service": (ServerSettings, []),
         "The model: `tokenizer`, `prefill` and `decode`": (ModelSettings, []),
-        "`kvrelay tokenizer`": (_of("tokenizer"), [ServerSettings, ModelSettings]),
+        "`kvrelay tokenizer`": (_settings_of("tokenizer"), [ServerSettings, ModelSettings]),
         "`kvrelay prefill` and `kvrelay decode`": (WorkerSettings, [ServerSettings, ModelSettings]),
-        "`kvrelay cache-store`": (_of("cache-store"), [ServerSettings]),
-        "`kvrelay up`": (_of("up"), [_of("tokenizer"), WorkerSettings, _of("cache-store")]),
+        "`kvrelay cache-store`": (_settings_of("cache-store"), [ServerSettings]),
+        "`kvrelay up`": (_settings_of("up"), [_settings_of("tokenizer"), WorkerSettings, _settings_of("cache-store")]),
         "Every client": (ClientSettings, []),
     }
-    others = [name for name in COMMANDS if not issubclass(_of(name), ServerSettings)]
-    return services | {f"`kvrelay {name}`": (_of(name), [ClientSettings]) for name in others}
+    others = [name for name in COMMANDS if not issubclass(_settings_of(name), ServerSettings)]
+    return services | {f"`kvrelay {name}`": (_settings_of(name), [ClientSettings]) for name in others}
 
 
 def _row(option: Option) -> str:

@@ -5,18 +5,20 @@ import time
 import grpc
 
 from kvrelay.bench.settings import BenchSettings
-from kvrelay.bench.target import TIERS, Result, ServedModel, TargetError
+from kvrelay.bench.target import TIERS, ReportedUsage, Result, ServedModel, TargetError
 from kvrelay.bench.workloads import Request
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
 
 class GrpcTarget:
+    """A `Target` that owns one channel. Create and use it on one event loop."""
+
     def __init__(self, settings: BenchSettings) -> None:
         dialer = settings.dialer()
         self._metadata = dialer.metadata
         self._channel = dialer.aio_channel(settings.address)
-        # The generated stub would serialize each request on the clock; this takes bytes.
+        # The generated stub would serialize each request while it is being timed, so this call takes bytes.
         self._generate = self._channel.unary_stream(
             "/kvrelay.v1.InferenceService/Generate", response_deserializer=pb.GenerateResponse.FromString
         )
@@ -36,7 +38,7 @@ class GrpcTarget:
         message = pb.GenerateRequest(token_ids=request.prompt.tolist(), sampling=sampling, model=request.model)
         return message.SerializeToString()
 
-    async def stream(self, payload: bytes, result: Result) -> tuple[int, int] | None:
+    async def stream(self, payload: bytes, result: Result) -> ReportedUsage | None:
         call = self._generate(payload, metadata=self._metadata)
         message = pb.GenerateResponse()
         try:
@@ -52,7 +54,7 @@ class GrpcTarget:
             raise TargetError("the stream ended without its last message")
         result.cached_tokens = message.usage.cached_tokens
         result.sources = {tier: getattr(message.usage.sources, tier) for tier in TIERS}
-        return message.usage.prompt_tokens, message.usage.completion_tokens
+        return ReportedUsage(message.usage.prompt_tokens, message.usage.completion_tokens)
 
     async def aclose(self) -> None:
         await self._channel.close()

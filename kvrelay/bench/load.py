@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import uvloop
 
-from kvrelay.bench.sender import Progress, Share, connect, send_share
+from kvrelay.bench.sender import Assignment, Progress, connect, send_assignment
 from kvrelay.bench.sender_process import SenderProcess
 from kvrelay.bench.settings import BenchSettings
 from kvrelay.bench.target import Result, ServedModel
@@ -35,14 +35,14 @@ def send(
     num_streams = min(concurrency or len(requests), len(requests))
     num_processes = min(_MAX_PROCESSES, max(1, num_streams // _STREAMS_PER_PROCESS))
     # Requests and streams are both dealt out to the processes in turn.
-    own_share, *other_shares = (
-        Share(settings, requests[first::num_processes], concurrency=len(range(first, num_streams, num_processes)))
+    own, *for_others = (
+        Assignment(settings, requests[first::num_processes], concurrency=len(range(first, num_streams, num_processes)))
         for first in range(num_processes)
     )
     with contextlib.ExitStack() as stack:
-        others = [stack.enter_context(contextlib.closing(SenderProcess())) for _ in other_shares]
-        for process, share in zip(others, other_shares, strict=True):
-            process.assign(share)
+        others = [stack.enter_context(contextlib.closing(SenderProcess())) for _ in for_others]
+        for process, assignment in zip(others, for_others, strict=True):
+            process.assign(assignment)
 
         def start_together() -> float:
             for process in others:
@@ -52,6 +52,6 @@ def send(
                 process.start(start)
             return start
 
-        parts = [uvloop.run(send_share(own_share, start_together, progress))]
+        parts = [uvloop.run(send_assignment(own, start_together, progress))]
         parts += [process.results() for process in others]
     return [parts[index % num_processes][index // num_processes] for index in range(len(requests))]

@@ -24,7 +24,7 @@ from kvrelay.shared.errors import StartupError
 def main(settings: BenchSettings) -> int:
     """Exits with 1 if any request failed."""
     if settings.json and settings.json != "-":
-        _write(settings.json, "", mode="a")  # a bad path should not cost a whole benchmark
+        _write(settings.json, "", mode="a")  # A bad path is found now, and does not cost a whole benchmark.
     try:
         report = _measure(settings)
     except TargetError as error:

@@ -10,14 +10,22 @@ import aiohttp
 import orjson
 
 from kvrelay.bench.settings import BenchSettings
-from kvrelay.bench.target import Result, ServedModel, TargetError
+from kvrelay.bench.target import ReportedUsage, Result, ServedModel, TargetError
 from kvrelay.bench.workloads import Request
 from kvrelay.shared.errors import StartupError
 
-_MAX_EVENT_BYTES = 64 << 20  # vLLM's first event repeats the prompt's ids
+_MAX_EVENT_BYTES = 64 << 20  # vLLM's first event repeats the prompt's ids.
+
+
+class _HttpError(TargetError):
+    def __init__(self, status: int, body: bytes) -> None:
+        super().__init__(f"HTTP {status}: {_message(body)}")
+        self.status = status
 
 
 class OpenAiTarget:
+    """A `Target` that owns one HTTP session. Create and use it on one event loop."""
+
     def __init__(self, settings: BenchSettings) -> None:
         self._url = settings.url
         self._models = settings.model
@@ -33,8 +41,8 @@ class OpenAiTarget:
             async with self._call("GET", "models", timeout=aiohttp.ClientTimeout(30)) as response:
                 model = orjson.loads(await response.read())["data"][0]
                 return ServedModel(model["id"], max_model_len=model.get("max_model_len"))
-        except TargetError as error:
-            if self._models and str(error).startswith("HTTP 404"):  # not every server lists its models
+        except _HttpError as error:
+            if self._models and error.status == 404:  # Not every server lists its models.
                 return ServedModel(self._models[0])
             raise
 
@@ -52,7 +60,7 @@ class OpenAiTarget:
         }
         return orjson.dumps(body)
 
-    async def stream(self, payload: bytes, result: Result) -> tuple[int, int] | None:
+    async def stream(self, payload: bytes, result: Result) -> ReportedUsage | None:
         usage: dict[str, Any] = {}
         has_ids = False
         async with self._call("POST", "completions", data=payload) as response:
@@ -64,23 +72,17 @@ class OpenAiTarget:
                     raise TargetError(_message(line[5:]))
                 usage = event.get("usage") or usage
                 for choice in event.get("choices") or ():
-                    ids = choice.get("token_ids")
-                    has_ids = has_ids or ids is not None
-                    # Without ids, an event with no text is a part of a character, unless it only ends the stream.
-                    if (
-                        count := len(ids or ())
-                        if has_ids
-                        else int(bool(choice["text"]) or not choice.get("finish_reason"))
-                    ):
+                    has_ids = has_ids or choice.get("token_ids") is not None
+                    if count := _count_tokens(choice, has_ids):
                         result.times.append(time.monotonic())
                         result.counts.append(count)
             if not usage:
                 return None
-            if not has_ids:  # the total is all that is known, so spread it evenly
+            if not has_ids:  # Only the total is known, so it is spread evenly over the events.
                 result.times = result.times or [time.monotonic()]
                 result.counts = [usage["completion_tokens"] / len(result.times)] * len(result.times)
             result.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            return usage["prompt_tokens"], usage["completion_tokens"]
+            return ReportedUsage(usage["prompt_tokens"], usage["completion_tokens"])
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -90,12 +92,20 @@ class OpenAiTarget:
         try:
             async with self._session.request(method, f"{self._url}/{path}", **options) as response:
                 if response.status != 200:
-                    raise TargetError(f"HTTP {response.status}: {_message(await response.read())}")
+                    raise _HttpError(response.status, await response.read())
                 yield response
         except (aiohttp.ClientError, OSError) as error:
             raise TargetError(str(error) or type(error).__name__) from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise TargetError(f"the answer to /{path} is not in OpenAI's format: {error!r}") from None
+
+
+def _count_tokens(choice: dict[str, Any], has_ids: bool) -> int:
+    """Without ids, an event counts as one token. One with no text is part of a character, or only ends the stream."""
+    if has_ids:
+        return len(choice.get("token_ids") or ())
+    only_ends_stream = not choice["text"] and choice.get("finish_reason")
+    return 0 if only_ends_stream else 1
 
 
 def _message(body: bytes) -> str:

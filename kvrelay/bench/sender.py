@@ -20,7 +20,7 @@ Progress = Callable[[float], None]
 
 
 @dataclass(frozen=True)
-class Share:
+class Assignment:
     """The requests that one process sends, and how many of them may be in flight."""
 
     settings: BenchSettings
@@ -32,24 +32,24 @@ def connect(settings: BenchSettings) -> Target:
     return OpenAiTarget(settings) if settings.url else GrpcTarget(settings)
 
 
-async def send_share(
-    share: Share, start_together: Callable[[], float], progress: Progress | None = None
+async def send_assignment(
+    assignment: Assignment, start_together: Callable[[], float], progress: Progress | None = None
 ) -> list[Result]:
     """`start_together` blocks until all processes are connected, and returns the time that arrivals count from."""
-    allow_sockets(share.concurrency)
-    results = [Result(len(request.prompt), request.output_tokens) for request in share.requests]
-    in_flight = asyncio.Semaphore(share.concurrency)
-    async with contextlib.aclosing(connect(share.settings)) as target:
-        payloads = [target.encode(request) for request in share.requests]
+    allow_sockets(assignment.concurrency)
+    results = [Result(len(request.prompt), request.output_tokens) for request in assignment.requests]
+    in_flight = asyncio.Semaphore(assignment.concurrency)
+    async with contextlib.aclosing(connect(assignment.settings)) as target:
+        payloads = [target.encode(request) for request in assignment.requests]
         await target.describe()
         reporter = asyncio.create_task(_report_progress(results, progress)) if progress else None
         start = start_together()
         async with asyncio.TaskGroup() as group:
-            for request, payload, result in zip(share.requests, payloads, results, strict=True):
+            for request, payload, result in zip(assignment.requests, payloads, results, strict=True):
                 if (wait := start + request.arrival - time.monotonic()) > 0:
                     await asyncio.sleep(wait)
                 await in_flight.acquire()
-                task = group.create_task(_send_one(target, payload, result, share.settings.request_timeout))
+                task = group.create_task(_send_one(target, payload, result, assignment.settings.request_timeout))
                 task.add_done_callback(lambda _: in_flight.release())
         if reporter:
             reporter.cancel()
@@ -64,7 +64,7 @@ async def _send_one(target: Target, payload: bytes, result: Result, timeout: flo
         if (received := round(sum(result.counts))) != result.output_tokens:
             result.error = f"asked for {result.output_tokens} tokens and got {received}"
         elif reported and reported != (sent := (result.prompt_tokens, received)):
-            result.error = f"the server counted {reported} tokens in and out, not {sent}"
+            result.error = f"the server counted {tuple(reported)} tokens in and out, not {sent}"
     except TargetError as error:
         result.error = str(error)
     except TimeoutError:

@@ -1,6 +1,6 @@
 """A second process that sends a share of a workload. This module is both the parent's handle and the child's program.
 
-They exchange JSON lines over the child's standard input and output: the share, "ready", the start time, the results.
+They exchange JSON lines on the child's stdin and stdout: the assignment, "ready", the start time, the results.
 """
 
 import base64
@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 import uvloop
 
-from kvrelay.bench.sender import Share, send_share
+from kvrelay.bench.sender import Assignment, send_assignment
 from kvrelay.bench.settings import BenchSettings
 from kvrelay.bench.target import Result, TargetError
 from kvrelay.bench.workloads import Request
@@ -36,10 +36,10 @@ class SenderProcess:
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
 
-    def assign(self, share: Share) -> None:
-        requests = [vars(request) | {"prompt": _packed(request.prompt)} for request in share.requests]
-        settings = dataclasses.asdict(share.settings)
-        _write(self._input, {"settings": settings, "requests": requests, "concurrency": share.concurrency})
+    def assign(self, assignment: Assignment) -> None:
+        requests = [vars(request) | {"prompt": _packed(request.prompt)} for request in assignment.requests]
+        settings = dataclasses.asdict(assignment.settings)
+        _write(self._input, {"settings": settings, "requests": requests, "concurrency": assignment.concurrency})
 
     def wait_until_ready(self) -> None:
         self._read()
@@ -65,14 +65,14 @@ class SenderProcess:
 def _run_child() -> None:
     assigned = json.loads(sys.stdin.readline())
     requests = [Request(**fields | {"prompt": _unpacked(fields["prompt"])}) for fields in assigned["requests"]]
-    share = Share(BenchSettings(**assigned["settings"]), requests, assigned["concurrency"])
+    assignment = Assignment(BenchSettings(**assigned["settings"]), requests, assigned["concurrency"])
 
     def start_together() -> float:
         _write(sys.stdout, {"ready": True})
         return json.loads(sys.stdin.readline())
 
     try:
-        results = uvloop.run(send_share(share, start_together))
+        results = uvloop.run(send_assignment(assignment, start_together))
     except TargetError as error:
         _write(sys.stdout, {"error": str(error)})
     else:

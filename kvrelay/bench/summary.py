@@ -9,7 +9,8 @@ import numpy as np
 
 from kvrelay.bench.target import TIERS, Result
 
-Figures = dict[str, Any]  # numbers, None for what could not be measured, and groups of those
+# Each value is a number, None for what could not be measured, or a group of those.
+Figures = dict[str, Any]
 
 
 def summarize(results: Sequence[Result], ttft_limit: float, itl_limit: float) -> Figures:
@@ -22,7 +23,7 @@ def summarize(results: Sequence[Result], ttft_limit: float, itl_limit: float) ->
     counts = np.concatenate([[], *(result.counts[1:] for result in done)])
     timely = sum(_ttft(result) <= ttft_limit and _mean_itl(result) <= itl_limit for result in done)
     cached = [result.cached_tokens for result in done if result.cached_tokens is not None]
-    has_sources = any(result.sources for result in done)
+    tokens_by_tier = {tier: sum(result.sources.get(tier, 0) for result in done) for tier in TIERS}
     return {
         "requests": len(results),
         "failed": len(results) - len(done),
@@ -39,7 +40,7 @@ def summarize(results: Sequence[Result], ttft_limit: float, itl_limit: float) ->
         "pause_seconds": _distribution(pauses),
         "e2e_seconds": _distribution(np.array([result.ended - result.sent for result in done])),
         "hit_rate": sum(cached) / input_tokens if cached else None,
-        "tokens_by_tier": {t: sum(result.sources.get(t, 0) for result in done) for t in TIERS} if has_sources else None,
+        "tokens_by_tier": tokens_by_tier if any(result.sources for result in done) else None,
     }
 
 

@@ -23,10 +23,10 @@ _Number = BeforeValidator(_not_boolean)
 
 @dataclass(frozen=True)
 class TraceLine:
-    timestamp: Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]  # milliseconds
+    timestamp: Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]  # In milliseconds.
     input_length: Annotated[int, Field(ge=1, le=100_000_000), _Number]
     output_length: Annotated[int, Field(ge=0, le=1_000_000), _Number]
-    # One for each block of the prompt; equal ids stand for equal tokens.
+    # There is one id for each block of the prompt, and equal ids stand for equal tokens.
     hash_ids: list[Annotated[int | str, Field(union_mode="left_to_right")]]
 
 

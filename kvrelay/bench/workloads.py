@@ -1,4 +1,4 @@
-"""The requests of each workload. Lengths are fixed, and token ids are drawn afresh for every run."""
+"""The requests of each workload. Lengths are fixed, and token ids are sampled afresh for every run."""
 
 import functools
 import itertools
@@ -10,15 +10,15 @@ import numpy as np
 
 from kvrelay.bench.trace import BLOCK_TOKENS, TraceLine
 
-TOKEN_ID_LIMIT = 10_000  # prompts use the ids below this, which any real vocabulary has
+TOKEN_ID_LIMIT = 10_000  # Prompts use the ids below this, which any real vocabulary has.
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: np.ndarray  # token ids
+    prompt: np.ndarray  # Token ids.
     output_tokens: int
     temperature: float = 0.0
-    arrival: float = 0.0  # seconds into the run
+    arrival: float = 0.0  # Seconds from the start of the run.
     model: str = ""
 
 
@@ -26,7 +26,7 @@ class Request:
 class Workload:
     requests: Sequence[Request]
     concurrency: int | None = None
-    untimed: Sequence[Request] = ()  # sent first, to fill the cache
+    untimed: Sequence[Request] = ()  # These are sent first, to fill the cache.
 
 
 @functools.cache
@@ -48,34 +48,39 @@ class Workloads:
     models: Sequence[str] = ("",)
 
     def single(self, count: int = 1) -> Workload:
+        """Measures the speed of one stream."""
         return Workload(self.requests([(128, 512)] * count))
 
     def mixed(self, count: int = 256) -> Workload:
+        """Measures throughput, with prompts and outputs of many lengths."""
         lengths = list(itertools.islice(itertools.cycle(mixed_lengths()), count))
         return Workload(self.requests(lengths, temperature=0.6))
 
     def prefill(self, count: int = 32) -> Workload:
+        """Measures the throughput of long prompts."""
         return Workload(self.requests([(8192, 1)] * count))
 
     def handoff(self, count: int = 1) -> Workload:
+        """Measures the time to the first token of a long prompt that runs alone."""
         return replace(self.prefill(count), concurrency=1)
 
     def reuse(self, count: int = 72) -> Workload:
+        """Measures the cache, with a second question on each of many long documents."""
         documents = self.requests([(8192, 16)] * count)
 
         def ask() -> list[Request]:
-            return [replace(doc, prompt=np.concatenate([doc.prompt, self._tokens(64)])) for doc in documents]
+            return [replace(doc, prompt=np.concatenate([doc.prompt, self._scaled_ids(64)])) for doc in documents]
 
         return Workload(ask(), concurrency=8, untimed=ask())
 
     def trace(self, lines: Sequence[TraceLine], time_scale: float) -> Workload:
-        block = functools.cache(lambda _hash_id: self._tokens(BLOCK_TOKENS))
+        block = functools.cache(lambda _hash_id: self._scaled_ids(BLOCK_TOKENS))
         requests = []
         for line, model in zip(lines, itertools.cycle(self.models)):
             # Blocks and prompts are rounded apart, and a prompt's ids may not cover it: the rest is its own.
             length = self._scaled(line.input_length)
             shared = [block(hash_id) for hash_id in line.hash_ids]
-            rest = self._draw(max(0, length - sum(map(len, shared))))
+            rest = self._random_ids(max(0, length - sum(map(len, shared))))
             prompt = np.concatenate([*shared, rest])[:length]
             arrival = (line.timestamp - lines[0].timestamp) / 1000 * time_scale
             requests.append(Request(prompt, self._scaled(line.output_length), arrival=arrival, model=model))
@@ -85,14 +90,17 @@ class Workloads:
         """A few requests like these, with prompts of their own and short outputs."""
         return [
             replace(
-                request, prompt=self._draw(len(request.prompt)), output_tokens=min(request.output_tokens, 16), arrival=0
+                request,
+                prompt=self._random_ids(len(request.prompt)),
+                output_tokens=min(request.output_tokens, 16),
+                arrival=0,
             )
             for request in like[: max(2, len(self.models))]
         ]
 
     def requests(self, lengths: Sequence[tuple[int, int]], temperature: float = 0.0) -> list[Request]:
         return [
-            Request(self._tokens(prompt), self._scaled(output), temperature, model=model)
+            Request(self._scaled_ids(prompt), self._scaled(output), temperature, model=model)
             for (prompt, output), model in zip(lengths, itertools.cycle(self.models))
         ]
 
@@ -105,8 +113,8 @@ class Workloads:
     def _scaled(self, length: int) -> int:
         return max(1, round(length * self.length_scale))
 
-    def _tokens(self, length: int) -> np.ndarray:
-        return self._draw(self._scaled(length))
+    def _scaled_ids(self, length: int) -> np.ndarray:
+        return self._random_ids(self._scaled(length))
 
-    def _draw(self, count: int) -> np.ndarray:
+    def _random_ids(self, count: int) -> np.ndarray:
         return self.rng.integers(min(self.vocab_size, TOKEN_ID_LIMIT), size=count, dtype=np.uint16)

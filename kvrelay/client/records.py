@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     json_object: bool | None
     regex: str | None
     choice: Sequence[str] | None
-    tools: Sequence[Mapping[str, Any]] | None  # in OpenAI's form
+    tools: Sequence[Mapping[str, Any]] | None  # Tools are given in OpenAI's form.
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
@@ -83,7 +83,7 @@ class Completion:
     tool_calls: list[ToolCall]
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]
-    finish_reason: str | None  # "stop", "length" or "tool_calls"
+    finish_reason: str | None  # It is "stop", "length" or "tool_calls".
     usage: Usage | None
     timing: Timing | None
 
@@ -111,6 +111,6 @@ class ModelInfo:
 @dataclass(frozen=True, slots=True)
 class AdapterInfo:
     name: str
-    id: str  # a digest of its content
+    id: str  # This is a digest of the adapter's content.
     path: str
     pinned: bool

@@ -35,9 +35,9 @@ class SamplingSettings(ClientSettings):
     system: str | None = setting(None, "The system turn of a conversation.", metavar="TEXT")
     max_tokens: int | None = setting(None, "The most tokens in an answer.", parse=within(0))
     temperature: float | None = setting(None, "0 is greedy.", parse=within(0, kind=float))
-    top_p: float | None = setting(None, "Draw from the best tokens that add up to this.", parse=within(0, 1, float))
-    top_k: int | None = setting(None, "Draw from this many of the best tokens.", parse=within(0))
-    seed: int | None = setting(None, "Makes the draws repeatable.", parse=within(0, 2**63 - 1))
+    top_p: float | None = setting(None, "Sample from the best tokens that add up to this.", parse=within(0, 1, float))
+    top_k: int | None = setting(None, "Sample from this many of the best tokens.", parse=within(0))
+    seed: int | None = setting(None, "Makes sampling repeatable.", parse=within(0, 2**63 - 1))
 
     def connection(self) -> dict[str, Any]:
         """The arguments of `Client` and `AsyncClient`."""

@@ -1,4 +1,4 @@
-"""Between the clients' records and the messages of inference.proto."""
+"""Converts between the clients' records and the messages of inference.proto."""
 
 import contextlib
 import json
@@ -40,7 +40,7 @@ def _fields(name: str, value: Any) -> dict[str, Any]:
     match name:
         case "prompt" if isinstance(value, str):
             return {"prompt": value}
-        case "prompt" if isinstance(value, bytes | bytearray | Mapping):  # they would pass for token ids
+        case "prompt" if isinstance(value, bytes | bytearray | Mapping):  # These would pass for token ids.
             raise TypeError("expected text, token ids or a list of messages")
         case "prompt" if len(value) and isinstance(value[0], Mapping):
             return {"messages": [_message(turn) for turn in value]}
@@ -74,7 +74,7 @@ def _strings(value: str | Sequence[str]) -> Sequence[str]:
 
 
 def _message(turn: Mapping[str, Any]) -> pb.ChatMessage:
-    fields = {name: value for name, value in turn.items() if value}  # the openai package adds empty fields of its own
+    fields = {name: value for name, value in turn.items() if value}  # The openai package adds empty fields.
     if isinstance(fields.get("content"), list):
         fields["content"] = "\n".join(part["text"] for part in fields["content"])
     calls = [_call(call) for call in fields.pop("tool_calls", ())]

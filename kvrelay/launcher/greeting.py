@@ -18,10 +18,13 @@ _QUESTION = "In two sentences, why is the sky blue?"
 
 def greeting(services: list[Service], settings: UpSettings) -> str:
     *others, door = services
-    has_keys = bool(settings.api_key or settings.tenant_key)
     flags = [] if door.address == default_address("tokenizer") else ["--address", door.address]
-    flags += ["--tls"] * bool(settings.tls_cert) + ["--api-key", "KEY"] * has_keys
-    headers = ["-H", "Content-Type: application/json"] + ["-H", "Authorization: Bearer KEY"] * has_keys
+    headers = ["-H", "Content-Type: application/json"]
+    if settings.tls_cert:
+        flags.append("--tls")
+    if settings.api_key or settings.tenant_key:
+        flags += ["--api-key", "KEY"]
+        headers += ["-H", "Authorization: Bearer KEY"]
     body = json.dumps({"model": settings.served_model_name, "prompt": "Once upon a time"})
     rows = [("OpenAI API", f"{door.url}/v1"), ("gRPC", door.address), ("metrics", f"{door.url}/metrics")]
     rows += [(service.name, f"{service.address}  {service.url}/metrics") for service in others]
@@ -47,7 +50,7 @@ def run_demo(door: Service, settings: UpSettings, process_group: int, terminal: 
         temperature=0,
         address=door.address,
         api_key=keys[0] if keys else None,
-        tls_ca=settings.tls_cert and (settings.tls_ca or settings.tls_cert),
+        tls_ca=(settings.tls_ca or settings.tls_cert) if settings.tls_cert else None,
         tls_cert=settings.tls_cert,
         tls_key=settings.tls_key,
     )

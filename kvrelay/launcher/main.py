@@ -28,8 +28,9 @@ log = Logger(__name__)
 
 _POLL_SECONDS = 0.1
 _PROGRESS_SECONDS = 5.0
-_EXIT_SECONDS = 5.0  # beyond --drain-seconds
-_STOP_ORDER = (("tokenizer",), ("prefill", "decode"), ("cache-store",))  # so that each can flush into the next
+_EXIT_SECONDS = 5.0  # A service gets this long to exit, beyond --drain-seconds.
+# Services stop in this order, so that each can flush into the next.
+_STOP_ORDER = (("tokenizer",), ("prefill", "decode"), ("cache-store",))
 
 
 def main(settings: UpSettings) -> None:
@@ -97,7 +98,7 @@ def _tend(children: list[Child]) -> None:
 
 
 def _start(children: list[Child], signals: list[int]) -> bool:
-    """False if it was interrupted."""
+    """Tends the children until all have been ready. Returns False if a signal came first."""
     started = reported = time.monotonic()
     while loading := [child.service.name for child in children if not child.has_been_ready]:
         if signals:
@@ -112,7 +113,7 @@ def _start(children: list[Child], signals: list[int]) -> bool:
 
 def _stop(children: list[Child], seconds_each: float, signals: list[int]) -> None:
     log.info("stopping; Ctrl-C again stops at once")
-    time.sleep(_POLL_SECONDS)  # make and shells pass on a signal that we got from the terminal as well
+    time.sleep(_POLL_SECONDS)  # make and shells forward the terminal's signal, which must not count as a second one.
     num_signals = len(signals)
     for commands in _STOP_ORDER:
         stage = [child for child in children if child.service.command in commands and child.has_been_ready]

@@ -31,10 +31,12 @@ _BEHIND_THE_DOOR = {"host": LOOPBACK, "tls_cert": None, "tls_key": None, "tls_ca
 
 @dataclass(frozen=True)
 class Service:
+    """One process that the launcher will run."""
+
     name: str
-    command: str  # of `kvrelay`
+    command: str  # The subcommand of `kvrelay` that runs it.
     settings: ServerSettings
-    defaults: Mapping[str, str] = field(default_factory=dict)  # environment variables
+    defaults: Mapping[str, str] = field(default_factory=dict)  # Environment variables, which the user's own override.
 
     @property
     def address(self) -> str:
@@ -59,7 +61,7 @@ def invocation(command: str, settings: Any, defaults: Mapping[str, str]) -> tupl
     ours = {option.variable + suffix for option in options(UpSettings) for suffix in ("", "_FILE")}
     inherited = {name: value for name, value in os.environ.items() if name not in ours}
     environment = {**defaults, **inherited, **same_imports()}
-    if "CUDA_VISIBLE_DEVICES" in defaults:  # it was chosen from among the inherited ones
+    if "CUDA_VISIBLE_DEVICES" in defaults:  # The launcher chose these GPUs from among the inherited ones.
         environment["CUDA_VISIBLE_DEVICES"] = defaults["CUDA_VISIBLE_DEVICES"]
     arguments = [sys.executable, "-m", "kvrelay", command]
     for option in options(type(settings)):
@@ -85,9 +87,9 @@ def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> li
     has_outsiders = settings.decode or set(settings.prefill) - {"none"} or settings.store not in ("", "none")
     is_locked = settings.api_key or settings.tenant_key or settings.admin_key or settings.tls_client_auth
     if is_locked and not (settings.service_secret or has_outsiders):
-        # Or other users of this machine could go round the front door.
+        # Without a secret, other users of this machine could go round the front door.
         settings = dataclasses.replace(settings, service_secret=secrets.token_urlsafe())
-    if settings.lora and settings.max_loras is None:  # or a GPU would have no slot for them
+    if settings.lora and settings.max_loras is None:  # By default a GPU has no slots for adapters.
         settings = dataclasses.replace(settings, max_loras=DEFAULT_SLOTS)
     services: list[Service] = []
 

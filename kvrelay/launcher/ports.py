@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from kvrelay.shared.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
-_STRIDE = 10  # past the other services' default ports
+_STRIDE = 10  # A moved port skips the other services' default ports.
 
 
 class Ports(contextlib.ExitStack):

@@ -9,11 +9,11 @@ from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.worker.machine import Gpu
 from kvrelay.shared.worker.settings import WorkerSettings
 
-_GPU_FRACTION = 0.9  # for all the workers of a device together
-_HOST_POOLS_FRACTION = 0.3  # for all the pools on the CPU together
-_CPU_WORKING_BYTES = 1 << 30  # roughly torch and a step's activations
-_GPU_WORKING_BYTES = 3 << 30  # roughly a worker's CUDA context, activations and graphs
-_POOL_WEIGHTS = {"prefill": 1, "decode": 3}  # prefill holds a prompt only until it is stored
+_GPU_FRACTION = 0.9  # All the workers of a GPU together take this much of its memory.
+_HOST_POOLS_FRACTION = 0.3  # All the pools on the CPU together take this much of the host's memory.
+_CPU_WORKING_BYTES = 1 << 30  # This is roughly what torch and a step's activations take.
+_GPU_WORKING_BYTES = 3 << 30  # This is roughly what a CUDA context, activations and graphs take.
+_POOL_WEIGHTS = {"prefill": 1, "decode": 3}  # Prefill holds a prompt only until it is stored.
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,15 @@ def _divide_gpus(settings: WorkerSettings, config: ModelConfig, roles: list[str]
     rank_bytes = _weight_bytes(config, settings.dtype != "float32", size) + _GPU_WORKING_BYTES
     shares = []
     for number, role in enumerate(roles):
-        team, sharers = teams[number % len(teams)], roles[number % len(teams) :: len(teams)]
+        team = teams[number % len(teams)]
+        sharers = roles[number % len(teams) :: len(teams)]
         fixed = rank_bytes / min(gpu.total_bytes for gpu in team)
         pools = _GPU_FRACTION - fixed * len(sharers)
         if settings.memory_fraction:
             fraction = _capped(settings.memory_fraction, len(sharers))
         elif pools > 0:
-            fraction = fixed + pools * _POOL_WEIGHTS[role] / sum(map(_POOL_WEIGHTS.__getitem__, sharers))
-        else:  # it may still fit, and if not, the worker can say by how much
+            fraction = fixed + pools * _POOL_WEIGHTS[role] / sum(_POOL_WEIGHTS[sharer] for sharer in sharers)
+        else:  # The model may still fit, and if it does not, the worker can say by how much.
             fraction = _GPU_FRACTION / len(sharers)
         names = ",".join(_visible_name(gpu) for gpu in team)
         shares.append(Share({"device": "cuda", "memory_fraction": round(fraction, 4)}, {"CUDA_VISIBLE_DEVICES": names}))
@@ -64,12 +65,12 @@ def _visible_name(gpu: Gpu) -> str:
 def _cpu_share(settings: WorkerSettings, config: ModelConfig, roles: list[str], role: str, cores: int) -> Share:
     """Each role gets all the cores, since a worker gives up half of its threads while another is busy."""
     fraction = settings.memory_fraction and _capped(settings.memory_fraction, len(roles))
-    if not fraction and len(roles) > 2:  # a worker's own default leaves room for one other
+    if not fraction and len(roles) > 2:  # A worker's own default leaves room for only one other.
         is_half, size = settings.dtype in ("bfloat16", "float16"), settings.tp_size
         fixed = size * (_weight_bytes(config, is_half, size) + _CPU_WORKING_BYTES)
         fraction = round(min(1.0, fixed / host_memory().total_bytes + _HOST_POOLS_FRACTION / len(roles)), 4)
     threads = settings.threads or max(1, cores // roles.count(role))
-    # Long enough to bridge the gap between two operations of a step, and no longer.
+    # Idle threads spin just long enough to bridge the gap between two operations of a step.
     spinning = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"} if threads * len(roles) > cores else {}
     return Share({"device": "cpu", "threads": threads, "memory_fraction": fraction}, spinning)
 

@@ -30,8 +30,8 @@ def main(settings: StatusSettings) -> int:
     try:
         if settings.json:
             for update in _updates(settings):
-                plain = {"error": update.message} if isinstance(update, RequestError) else to_json_value(update)
-                print(json.dumps(plain), flush=True)
+                record = {"error": update.message} if isinstance(update, RequestError) else to_json_value(update)
+                print(json.dumps(record), flush=True)
         elif settings.watch and console.is_terminal:
             with Live(console=console, auto_refresh=False) as live:
                 for update in _updates(settings):
