@@ -204,6 +204,8 @@ def options(cls: type) -> Iterator[Option]:
     """The settings of a class, those that it inherits included."""
     hints = typing.get_type_hints(cls)
     for field in dataclasses.fields(cls):
+        if not field.metadata:  # It was not declared with `setting`.
+            continue
         hint = hints[field.name]
         yield Option(
             name=field.name,
@@ -251,7 +253,24 @@ def read_settings(cls: type[T], flags: argparse.Namespace, environ: Mapping[str,
             values[option.name] = option.read(*given)
         elif option.default is REQUIRED:
             raise StartupError(f"{option.flag} is required (or set {option.variable})")
+    if "secret_files" in typing.get_type_hints(cls):
+        values["secret_files"] = _secret_files(cls, flags, environ)
     return cls(**values)
+
+
+def _secret_files(cls: type, flags: argparse.Namespace, environ: Mapping[str, str]) -> dict[str, str]:
+    """The path of each secret that came from a file which can be read again, by this process or by a child."""
+    files = {}
+    for option in options(cls):
+        if not option.secret or getattr(flags, option.name) is not None:
+            continue
+        from_variable = None if environ.get(option.variable) else environ.get(option.variable + "_FILE")
+        if given := getattr(flags, option.name + "_file") or from_variable:
+            # Links are not resolved: Kubernetes updates a secret by changing one.
+            path = Path(given).expanduser().absolute()
+            if path.is_file() and not str(path).startswith(("/dev/stdin", "/dev/fd/", "/proc/")):
+                files[option.name] = str(path)
+    return files
 
 
 def _given(option: Option, flags: argparse.Namespace, environ: Mapping[str, str]) -> tuple[str, str] | None:
@@ -262,15 +281,15 @@ def _given(option: Option, flags: argparse.Namespace, environ: Mapping[str, str]
             raise StartupError(f"give {option.flag} or {option.flag}-file, not both")
         return (",".join(value) if isinstance(value, list) else str(value)), option.flag
     if path is not None:
-        return _read_secret(path, option.flag + "-file")
+        return read_secret_file(path, option.flag + "-file")
     if not option.positional and (text := environ.get(option.variable)):
         return text, option.variable
     if option.secret and (path := environ.get(option.variable + "_FILE")):
-        return _read_secret(path, option.variable + "_FILE")
+        return read_secret_file(path, option.variable + "_FILE")
     return None
 
 
-def _read_secret(path: str, origin: str) -> tuple[str, str]:
+def read_secret_file(path: str, origin: str) -> tuple[str, str]:
     """Comments are blanked, or a heading such as `#keys` would be a key."""
     try:
         text = re.sub(r"(?m)(?:^|[ \t])#.*", "", decode_text(Path(path).expanduser().read_bytes()))

@@ -106,6 +106,7 @@ class ModelInfo:
     eos_token_ids: list[int]
     has_chat_template: bool
     adapters: list[str]
+    version: str = ""  # This is the server's. It is empty if the server is too old to say.
 
 
 @dataclass(frozen=True, slots=True)

@@ -153,7 +153,13 @@ def _logprobs(scores: Iterable[pb.TokenLogprob]) -> list[Logprob]:
 
 def model_info(info: pb.GetModelInfoResponse) -> ModelInfo:
     return ModelInfo(
-        info.model, info.max_model_len, info.vocab_size, info.eos_token_ids[:], info.has_chat_template, info.adapters[:]
+        model=info.model,
+        max_model_len=info.max_model_len,
+        vocab_size=info.vocab_size,
+        eos_token_ids=info.eos_token_ids[:],
+        has_chat_template=info.has_chat_template,
+        adapters=info.adapters[:],
+        version=info.version,
     )
 
 

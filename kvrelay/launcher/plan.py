@@ -64,10 +64,13 @@ def invocation(command: str, settings: Any, defaults: Mapping[str, str]) -> tupl
     if "CUDA_VISIBLE_DEVICES" in defaults:  # The launcher chose these GPUs from among the inherited ones.
         environment["CUDA_VISIBLE_DEVICES"] = defaults["CUDA_VISIBLE_DEVICES"]
     arguments = [sys.executable, "-m", "kvrelay", command]
+    secret_files = settings.secret_files if isinstance(settings, TokenizerSettings) else {}
     for option in options(type(settings)):
         if (value := getattr(settings, option.name)) == option.default:
             continue
-        if option.secret:
+        if option.name in secret_files:  # The front door reads its key files again when they change.
+            environment[option.variable + "_FILE"] = secret_files[option.name]
+        elif option.secret:
             environment[option.variable] = option.format(value)
         elif option.kind is bool:
             arguments.append(option.flag if value else option.negated_flag)
@@ -99,6 +102,8 @@ def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> li
             port, http_port = map(ports.take, DEFAULT_PORTS[command])
             values |= _BEHIND_THE_DOOR | {"port": port, "http_port": http_port}
         own: dict[str, Any] = {option.name: values[option.name] for option in options(_SETTINGS[command])}
+        if command == "tokenizer":
+            own["secret_files"] = settings.secret_files
         services.append(Service(name, command, _SETTINGS[command](**own), share.environment))
 
     def addresses(command: str) -> tuple[str, ...]:

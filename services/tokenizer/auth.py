@@ -1,61 +1,32 @@
 """Who may call the front door, and whose cache they use.
 
-Every route and RPC but health and metrics passes through here, so a new one is closed by default.
+Each route and RPC declares its audience where it is defined. One that does not cannot be served.
 """
 
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from hashlib import sha256
+from enum import Enum, auto
 
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
+from kvrelay.services.tokenizer.keys import AuthSettings, KeyRing, key_digest
 from kvrelay.services.tokenizer.tenants import DEFAULT_TENANT
 from kvrelay.shared.cache.keys import digest_fields
-from kvrelay.shared.errors import Code, RequestError, StartupError, invalid
-from kvrelay.shared.rpc.settings import ServerSettings, token
-from kvrelay.shared.settings import setting
-
-_OPEN_PATHS = ("/health", "/metrics")
-_ADMIN_PATHS = ("/admin/", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")  # prefixes
-_TENANT_METHODS = ("/kvrelay.v1.InferenceService/", "/grpc.reflection.")  # prefixes; any other RPC is an admin call
+from kvrelay.shared.errors import Code, RequestError, invalid
 
 
-def _tenant_key(text: str) -> str:
-    if not re.fullmatch(r"[\w.-]{1,64}=[!-~]+", text, re.ASCII):
-        raise ValueError("expected NAME=KEY, with a name of up to 64 letters, digits, `_`, `.` and `-`")
-    return text
+class Audience(Enum):
+    ANYBODY = auto()
+    TENANT = auto()  # Any key will do, and none is needed while the front door has no tenant's key.
+    ADMIN = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
-class AuthSettings(ServerSettings):
-    api_key: tuple[str, ...] = setting(
-        (),
-        "Keys of the default tenant. With no keys at all, anybody may generate.",
-        parse=token,
-        metavar="KEY[,…]",
-        secret=True,
-    )
-    tenant_key: tuple[str, ...] = setting(
-        (),
-        "Keys of named tenants, each with a cache of its own. A name may have several keys.",
-        parse=_tenant_key,
-        metavar="NAME=KEY[,…]",
-        secret=True,
-    )
-    admin_key: str | None = setting(
-        None,
-        "The key for admin calls. Without it they are served only while --host is a loopback address.",
-        parse=token,
-        metavar="KEY",
-        secret=True,
-    )
-
-    def exposure(self) -> str | None:
-        if self.is_loopback or self.tls_client_auth or self.api_key or self.tenant_key:
-            return None
-        return "anybody who can reach this server can generate; give it an --api-key"
+# Every service's Server adds these itself. It also lets gRPC's health check past the guard.
+_SERVER_ROUTES = {(method, path): Audience.ANYBODY for method in ("GET", "HEAD") for path in ("/health", "/metrics")}
+_SERVER_RPCS = {
+    f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo": Audience.TENANT
+    for version in ("v1", "v1alpha")
+}
 
 
 def tenant_salt(tenant: str, cache_salt: str) -> bytes:
@@ -64,24 +35,51 @@ def tenant_salt(tenant: str, cache_salt: str) -> bytes:
 
 
 class Access:
+    """Knows the audience of every route and RPC, and checks each call against it. Only the event loop may use it."""
+
     def __init__(self, settings: AuthSettings) -> None:
-        # Keys are held and compared as digests, so the time that a comparison takes says nothing about them.
-        self._tenants: dict[bytes, str] = {}
-        named = [entry.split("=", 1) for entry in settings.tenant_key]
-        for name, key in [*named, *([DEFAULT_TENANT, key] for key in settings.api_key)]:
-            if self._tenants.setdefault(_digest(key), name) != name:
-                raise StartupError("--api-key and --tenant-key give one key to two tenants")
-        self._admin_key = _digest(settings.admin_key) if settings.admin_key else None
-        if self._admin_key and self._tenants and self._tenants.setdefault(self._admin_key, DEFAULT_TENANT):
-            raise StartupError("--admin-key is also a tenant's key; give it one of its own")
+        self.key_ring = KeyRing(settings)
         # The listening address decides, not the caller's: behind a proxy or sidecar every caller seems local.
-        self._local = settings.is_loopback
+        self._is_local = settings.is_loopback
+        self._routes = dict(_SERVER_ROUTES)
+        self._rpcs = dict(_SERVER_RPCS)
+
+    def declare_route(self, route: web.AbstractRoute, audience: Audience) -> None:
+        self._routes[_route_name(route)] = audience
+
+    def declare_rpc(self, method: str, audience: Audience) -> None:
+        self._rpcs[method] = audience
+
+    def protect(self, app: web.Application) -> None:
+        """Checks every request of the application, and keeps it from starting with a route that is not declared."""
+
+        @web.middleware
+        async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+            # The matched route counts rather than the request's path, which has many spellings.
+            # A request that matched none is told so only if it has a key.
+            route = request.match_info.route
+            audience = self._routes[_route_name(route)] if route.resource else Audience.TENANT
+            self._check(audience, request.headers.get("Authorization"), from_web_page="Origin" in request.headers)
+            return await handler(request)
+
+        async def refuse_undeclared(app: web.Application) -> None:
+            for route in app.router.routes():
+                if (name := _route_name(route)) not in self._routes:
+                    raise TypeError(f"{' '.join(name)} does not declare who may call it")
+
+        app.middlewares.append(check)
+        app.on_startup.append(refuse_undeclared)
+
+    def guard(self, method: str, metadata: Mapping[str, str]) -> None:
+        """Checks a gRPC call. Only an admin is told that a method does not exist."""
+        self._check(self._rpcs.get(method, Audience.ADMIN), metadata.get("authorization"), from_web_page=False)
 
     def tenant(self, authorization: str | None) -> str:
         """The tenant whose key is in this Authorization header."""
-        if not self._tenants:
+        tenants = self.key_ring.keys.tenants
+        if not tenants:
             return DEFAULT_TENANT
-        if (name := self._tenants.get(_bearer(authorization))) is None:
+        if (name := tenants.get(_bearer(authorization))) is None:
             raise RequestError(
                 Code.UNAUTHENTICATED, "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             )
@@ -89,56 +87,42 @@ class Access:
 
     @property
     def tenant_names(self) -> set[str]:
-        return set(self._tenants.values())
+        return set(self.key_ring.keys.tenants.values())
 
     def known_tenant(self, name: str) -> str:
         """Checks a name given in an admin call, where a slip would fill a cache that nobody reads."""
-        if name != DEFAULT_TENANT and name not in self._tenants.values():
+        if name != DEFAULT_TENANT and name not in self.tenant_names:
             raise invalid(f"no tenant is named {name[:64]!r}; see --tenant-key", "tenant")
         return name
 
-    def guard(self, method: str, metadata: Mapping[str, str]) -> None:
-        if method.startswith(_TENANT_METHODS):
-            self.tenant(metadata.get("authorization"))
-        else:
-            self._check_admin(metadata.get("authorization"), from_web_page=False)
-
-    @property
-    def middleware(self) -> Middleware:
-        @web.middleware
-        async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-            # The matched route's path rather than the request's, which has many spellings.
-            resource = request.match_info.route.resource
-            path = resource.canonical if resource else ""
-            if path.startswith(_ADMIN_PATHS):
-                self._check_admin(request.headers.get("Authorization"), from_web_page="Origin" in request.headers)
-            elif path not in _OPEN_PATHS:
-                self.tenant(request.headers.get("Authorization"))
-            return await handler(request)
-
-        return check
+    def _check(self, audience: Audience, authorization: str | None, *, from_web_page: bool) -> None:
+        if audience is Audience.TENANT:
+            self.tenant(authorization)
+        elif audience is not Audience.ANYBODY:
+            self._check_admin(authorization, from_web_page=from_web_page)
 
     def _check_admin(self, authorization: str | None, *, from_web_page: bool) -> None:
-        if self._admin_key:
-            if (key := _bearer(authorization)) != self._admin_key:
-                code = Code.PERMISSION_DENIED if key in self._tenants else Code.UNAUTHENTICATED
+        keys = self.key_ring.keys
+        if keys.admin:
+            if (key := _bearer(authorization)) != keys.admin:
+                code = Code.PERMISSION_DENIED if key in keys.tenants else Code.UNAUTHENTICATED
                 raise RequestError(code, "this call needs the admin key; send it as `Authorization: Bearer KEY`")
             return
         if self.tenant(authorization) != DEFAULT_TENANT:
             reason = "a named tenant's key cannot make them"
-        elif not self._local:
+        elif not self._is_local:
             reason = "the server listens beyond loopback"
-        elif from_web_page:  # any site that the operator visits can post to localhost
+        elif from_web_page:  # Any site that the operator visits can post to localhost.
             reason = "a web page cannot make them"
         else:
             return
         raise RequestError(Code.PERMISSION_DENIED, f"admin calls need the server to have an --admin-key, as {reason}")
 
 
-def _digest(key: str) -> bytes:
-    return sha256(key.encode(errors="surrogatepass")).digest()
+def _route_name(route: web.AbstractRoute) -> tuple[str, str]:
+    return route.method, route.resource.canonical if route.resource else ""
 
 
 def _bearer(authorization: str | None) -> bytes:
     scheme, _, key = (authorization or "").strip().partition(" ")
-    return _digest(key.strip() if scheme.lower() == "bearer" else "")
+    return key_digest(key.strip() if scheme.lower() == "bearer" else "")

@@ -1,11 +1,13 @@
 """What a client asks for and what it gets back, in the same form whichever protocol carried it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, Protocol
 
 from kvrelay.shared.request import TokenLogprob
+
+SCORE_SIZE = 64  # This is the size of a step that writes one token's logprob with its top ones. See steps.py.
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,18 +17,24 @@ class Caller:
     traceparent: str = field(default="", compare=False)
 
 
+class ConstraintKind(StrEnum):
+    JSON = "json"  # The value is a JSON schema.
+    REGEX = "regex"
+    CHOICE = "choice"  # The value is a list of strings.
+
+
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """A form that the output must take: a JSON schema, a regular expression, or a list of strings."""
+    """A form that the output must take."""
 
-    kind: Literal["json", "regex", "choice"]
+    kind: ConstraintKind
     value: Any
-    param: str  # the field that it came from, for errors
+    param: str  # Errors name this field.
 
 
 @dataclass(slots=True)
 class Options:
-    """Sampling as the client gave it. None is unset."""
+    """Sampling as the client gave it. None is unset. Jobs with equal options should share one object."""
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -47,7 +55,7 @@ class Options:
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None
     skip_special_tokens: bool = True
-    default_max_tokens: int | None = None  # the protocol's own default, if it has one
+    default_max_tokens: int | None = None  # Some protocols have a default of their own.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +63,7 @@ class Tool:
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool = False  # its arguments follow the schema even when the call is not forced
+    strict: bool = False  # Its arguments follow the schema even when the call is not forced.
 
 
 @dataclass(slots=True)
@@ -82,11 +90,11 @@ class Message:
 class Chat:
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
-    tool_choice: str = "auto"  # or "none" or "required"
+    tool_choice: str = "auto"  # The other valid values are "none" and "required".
     required_tool: str | None = None
     parallel_tool_calls: bool = True
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    add_generation_prompt: bool | None = None  # None means yes, unless the final message is continued.
     continue_final_message: bool = False
 
     @property
@@ -94,19 +102,21 @@ class Chat:
         return [] if self.tool_choice == "none" else self.tools
 
 
-Source = str | list[int] | Chat
-"""What a prompt is made from."""
+Source = str | Sequence[int] | Chat
+"""What a prompt is made from. Token ids are not copied until their number has been checked."""
 
 
 @dataclass(slots=True)
 class Job:
+    """One prompt of a request, with its options."""
+
     source: Source
     options: Options
     model: str = ""
     priority: int = 0
     cache_salt: str = ""
-    add_special_tokens: bool = True  # to text only
-    param: str = ""  # the field that the source came from, if not `prompt` or `messages`
+    add_special_tokens: bool = True  # This applies only to a source that is text.
+    param: str = ""  # Errors about the source name this field. Empty means `prompt` or `messages`.
 
 
 class Finish(StrEnum):
@@ -115,27 +125,38 @@ class Finish(StrEnum):
     TOOL_CALLS = "tool_calls"
 
 
+class Scores(Protocol):
+    """A logprob for each of some tokens. There may be millions, so they may become objects only as they are read."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[TokenLogprob]: ...
+
+
 @dataclass(slots=True)
 class Delta:
     """What is new for one choice."""
 
     text: str
     token_ids: list[int]
-    logprobs: list[TokenLogprob] | None = None
-    prompt_logprobs: Sequence[TokenLogprob] | None = None  # in the first
+    logprobs: Scores | None = None
+    prompt_logprobs: Scores | None = None  # Only the first delta has these.
     reasoning: str = ""
     tool_calls: list[ToolCall] | None = None
-    finish: Finish | None = None  # in the last
+    finish: Finish | None = None  # Only the last delta has this.
     is_first: bool = False
 
+    @property
+    def size(self) -> int:
+        """About the size of the steps that write this delta as a reply."""
+        num_scores = len(self.logprobs or ()) + len(self.prompt_logprobs or ())
+        return num_scores * SCORE_SIZE + len(self.token_ids)
+
     def extend(self, later: "Delta") -> None:
+        """Appends the text, the tokens and the calls of a later delta."""
         self.text += later.text
         self.token_ids += later.token_ids
         self.reasoning += later.reasoning
         self.finish = later.finish
-        if later.logprobs:
-            self.logprobs = self.logprobs or []
-            self.logprobs += later.logprobs
         for part in later.tool_calls or ():
             self.tool_calls = self.tool_calls or []
             if part.id or not self.tool_calls:

@@ -3,6 +3,9 @@
 import gc
 import os
 import sys
+from collections.abc import AsyncIterator
+
+from aiohttp import web
 
 from kvrelay.services.tokenizer.adapters.api import AdapterServicer, adapter_routes
 from kvrelay.services.tokenizer.adapters.catalog import Catalog
@@ -10,14 +13,16 @@ from kvrelay.services.tokenizer.admin.calls import Admin
 from kvrelay.services.tokenizer.admin.grpc_api import AdminServicer
 from kvrelay.services.tokenizer.admin.http_api import admin_routes
 from kvrelay.services.tokenizer.admin.stores import Stores
-from kvrelay.services.tokenizer.api.grpc_api import InferenceServicer
+from kvrelay.services.tokenizer.api.grpc.calls import add_servicer
+from kvrelay.services.tokenizer.api.grpc.inference import InferenceServicer
 from kvrelay.services.tokenizer.api.http.openapi import add_documented_routes
 from kvrelay.services.tokenizer.api.http.routes import HttpApi, make_app
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.fleet import Fleet
 from kvrelay.services.tokenizer.gateway import export_gateway_gauges
+from kvrelay.services.tokenizer.keys import KeyRing
 from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES
-from kvrelay.services.tokenizer.metrics import DoorMetrics
+from kvrelay.services.tokenizer.metrics import DoorMetrics, export_build_info
 from kvrelay.services.tokenizer.requests.model import load_model
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.settings import TokenizerSettings
@@ -25,10 +30,10 @@ from kvrelay.services.tokenizer.tenants import Tenants
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.metrics import gauge
 from kvrelay.shared.runtime.sockets import allow_sockets
-from kvrelay.v1.adapters_pb2_grpc import add_AdapterServiceServicer_to_server
-from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
-from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+from kvrelay.shared.runtime.tasks import spawn
+from kvrelay.v1 import adapters_pb2, admin_pb2, inference_pb2
 
 log = Logger(__name__)
 
@@ -56,12 +61,32 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
         export_gateway_gauges(server.registry, fleet)
     admin = Admin(pipeline, access, Stores(settings.store, dialer, fleet))
     catalog = Catalog(settings, model, fleet)
-    add_documented_routes(app, HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog))
-    server.add_service("InferenceService", add_InferenceServiceServicer_to_server, InferenceServicer(pipeline, access))
-    server.add_service("AdminService", add_AdminServiceServicer_to_server, AdminServicer(admin))
-    server.add_service("AdapterService", add_AdapterServiceServicer_to_server, AdapterServicer(catalog))
+    routes = HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog)
+    add_documented_routes(app, access, routes)
+    for proto, servicer in {
+        inference_pb2: InferenceServicer(pipeline),
+        admin_pb2: AdminServicer(admin),
+        adapters_pb2: AdapterServicer(catalog),
+    }.items():
+        (service,) = proto.DESCRIPTOR.services_by_name.values()
+        add_servicer(server, access, service, servicer)
+    export_build_info(server.registry, model.name)
+    _follow_key_files(app, server, access.key_ring)
     server.is_ready = lambda: fleet.ready and catalog.ready
     return server, pipeline, catalog
+
+
+def _follow_key_files(app: web.Application, server: Server, key_ring: KeyRing) -> None:
+    """Reads the key files again for as long as the application is served."""
+
+    async def following(_: web.Application) -> AsyncIterator[None]:
+        task = spawn(key_ring.follow(), "key files")
+        yield
+        task.cancel()
+
+    app.cleanup_ctx.append(following)
+    help = "1 while a key file cannot be used, so that older keys are in force."
+    gauge(server.registry, "kvrelay_key_files_broken", help, lambda: bool(key_ring.problem))
 
 
 async def serve(settings: TokenizerSettings) -> None:
@@ -71,6 +96,8 @@ async def serve(settings: TokenizerSettings) -> None:
     # A full collection walks every prompt's ids and all of transformers while each stream waits, so make them rare.
     gc.freeze()
     gc.set_threshold(50_000)
+    # The event loop waits this long for a busy thread each time that it needs the GIL back, which is often.
+    sys.setswitchinterval(0.001)
     await pipeline.fleet.start()
     try:
         async with server.listening():

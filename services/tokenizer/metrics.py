@@ -1,18 +1,26 @@
 """What the front door exports about its requests."""
 
 import collections
+import platform
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry, Counter, Gauge
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from kvrelay import __version__
 from kvrelay.services.tokenizer.job import Finish
 from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS, HitRatio
 
-ABORTED, FAILED = "abort", "error"  # how a choice ends without a Finish
+ABORTED, FAILED = "abort", "error"  # A choice that has no Finish ends in one of these ways.
+
+
+def export_build_info(registry: CollectorRegistry, model_name: str) -> None:
+    labels = {"version": __version__, "python": platform.python_version(), "model": model_name}
+    info = Gauge("kvrelay_build_info", "Always 1. The labels say what runs.", labels, registry=registry)
+    info.labels(**labels).set(1)
 
 
 class Latency(Collector):
@@ -35,6 +43,8 @@ class Latency(Collector):
 
 
 class DoorMetrics:
+    """The totals over all tenants. Only the event loop may change them."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, help: str, *labels: str) -> Counter:
             return Counter(name, help, labels, registry=registry)
@@ -43,7 +53,8 @@ class DoorMetrics:
         self.between_tokens = Latency(registry, "kvrelay_inter_token_latency_seconds", "From one token to the next.")
         self.end_to_end = Latency(registry, "kvrelay_e2e_request_latency_seconds", "From arrival to the last token.")
         self.hit_ratio = HitRatio(registry)
-        self.sources: collections.Counter[str] = collections.Counter()  # prompt tokens by tier, for the status
+        # The status reports these prompt tokens by tier.
+        self.sources: collections.Counter[str] = collections.Counter()
         self.prompt_tokens = counter("kvrelay_usage_prompt_tokens_total", "Prompt tokens, as usage counts them.")
         self.cached_tokens = counter("kvrelay_usage_cached_tokens_total", "Prompt tokens that the cache served.")
         self.completion_tokens = counter("kvrelay_usage_completion_tokens_total", "Generated tokens.")

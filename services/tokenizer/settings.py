@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from kvrelay.services.tokenizer.auth import AuthSettings
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.keys import AuthSettings
 from kvrelay.services.tokenizer.tenants import TenantSettings
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.settings import setting

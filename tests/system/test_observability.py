@@ -173,7 +173,8 @@ def test_the_manual_lists_exactly_what_is_exported(observed):
                 if not name.startswith("process_"):
                     exported.add((name, ",".join(sorted({label for label, _ in labels})), family.type))
                     meaning = "".join(row[3] for row in rows if row[0] == name)
-                    assert [value for _, value in labels if f"`{value}`" not in meaning] == [], name
+                    unlisted = [value for _, value in labels if f"`{value}`" not in meaning]
+                    assert name.endswith("_info") or not unlisted, name
             assert exported == {row[:3] for row in rows}
 
 

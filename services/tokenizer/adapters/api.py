@@ -1,17 +1,17 @@
 """The admin calls for adapters, over gRPC and HTTP."""
 
 from aiohttp import web
-from grpc.aio import ServicerContext as Context
 from pydantic import Field
 
+from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.adapters.catalog import Catalog
-from kvrelay.services.tokenizer.api.grpc_api import with_status
+from kvrelay.services.tokenizer.api.grpc.calls import Call, rpc
 from kvrelay.services.tokenizer.api.http.bodies import Body
 from kvrelay.services.tokenizer.api.http.json_io import json_response, read_body
 from kvrelay.services.tokenizer.api.http.openapi import Route
+from kvrelay.services.tokenizer.auth import Audience
 from kvrelay.shared.lora.registry import Entry
 from kvrelay.v1 import adapters_pb2 as pb
-from kvrelay.v1 import adapters_pb2_grpc
 
 
 class LoadAdapterBody(Body):
@@ -38,33 +38,38 @@ def adapter_routes(catalog: Catalog) -> list[Route]:
 
     async def load(request: web.Request) -> web.Response:
         body = await read_body(request, LoadAdapterBody)
-        return reply(await catalog.load(body.lora_name, body.lora_path, body.pinned))
+        return reply(await _load(catalog, body.lora_name, body.lora_path, body.pinned))
 
     async def unload(request: web.Request) -> web.Response:
         return reply(await catalog.unload((await read_body(request, UnloadAdapterBody)).lora_name))
 
     return [
-        Route("/v1/load_lora_adapter", load, LoadAdapterBody),
-        Route("/v1/unload_lora_adapter", unload, UnloadAdapterBody),
+        Route("/v1/load_lora_adapter", Audience.ADMIN, load, LoadAdapterBody),
+        Route("/v1/unload_lora_adapter", Audience.ADMIN, unload, UnloadAdapterBody),
     ]
 
 
-class AdapterServicer(adapters_pb2_grpc.AdapterServiceServicer):
+class AdapterServicer:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
-    @with_status
-    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
-        return pb.LoadAdapterResponse(
-            adapter=_info(await self._catalog.load(request.name, request.path, request.pinned))
-        )
+    @rpc(Audience.ADMIN)
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, call: Call) -> pb.LoadAdapterResponse:
+        entry = await _load(self._catalog, request.name, request.path, request.pinned)
+        return pb.LoadAdapterResponse(adapter=_info(entry))
 
-    @with_status
-    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+    @rpc(Audience.ADMIN)
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, call: Call) -> pb.UnloadAdapterResponse:
         return pb.UnloadAdapterResponse(adapter=_info(await self._catalog.unload(request.name)))
 
-    async def ListAdapters(self, request: pb.ListAdaptersRequest, context: Context) -> pb.ListAdaptersResponse:
+    @rpc(Audience.ADMIN)
+    async def ListAdapters(self, request: pb.ListAdaptersRequest, call: Call) -> pb.ListAdaptersResponse:
         return pb.ListAdaptersResponse(adapters=map(_info, self._catalog.registry.loaded()))
+
+
+async def _load(catalog: Catalog, name: str, path: str, pinned: bool) -> Entry:
+    limits.check_count(path, limits.MAX_PATH_CHARS, "lora_path", "characters")
+    return await catalog.load(name, path, pinned)
 
 
 def _info(entry: Entry) -> pb.AdapterInfo:

@@ -1,4 +1,4 @@
-"""The admin calls as routes under /admin/, a prefix that auth.py keeps for the admin key."""
+"""The admin calls as routes under /admin/."""
 
 import dataclasses
 
@@ -7,8 +7,9 @@ from pydantic import Field
 
 from kvrelay.services.tokenizer.admin.calls import Admin
 from kvrelay.services.tokenizer.api.http.bodies import Body, TokenIds, TokenizeBody
-from kvrelay.services.tokenizer.api.http.json_io import json_response, read_body, request_id
+from kvrelay.services.tokenizer.api.http.json_io import convert, json_response, read_body, request_id
 from kvrelay.services.tokenizer.api.http.openapi import Route
+from kvrelay.services.tokenizer.auth import Audience
 from kvrelay.services.tokenizer.job import Job
 from kvrelay.shared.rpc.proto_json import to_json_value
 
@@ -53,11 +54,13 @@ def admin_routes(admin: Admin) -> list[Route]:
 
     async def warm(request: web.Request) -> web.Response:
         body = await read_body(request, WarmBody)
-        return json_response(to_json_value(await admin.warm(request_id.get(), body.to_job(), body.tenant)))
+        job = await convert(request, body.to_job)
+        return json_response(to_json_value(await admin.warm(request_id.get(), job, body.tenant)))
 
     async def pin(request: web.Request) -> web.Response:
         body = await read_body(request, PinBody)
-        return json_response(to_json_value(await admin.pin(request_id.get(), body.to_job(), body.tenant, body.seconds)))
+        job = await convert(request, body.to_job)
+        return json_response(to_json_value(await admin.pin(request_id.get(), job, body.tenant, body.seconds)))
 
     async def profile(request: web.Request) -> web.Response:
         body = await read_body(request, ProfileBody)
@@ -66,9 +69,9 @@ def admin_routes(admin: Admin) -> list[Route]:
         return web.Response(body=reply.trace, content_type="application/gzip", headers=headers)
 
     return [
-        Route("/admin/status", status),
-        Route("/admin/flush", flush, FlushBody),
-        Route("/admin/warm", warm, WarmBody),
-        Route("/admin/pin", pin, PinBody),
-        Route("/admin/profile", profile, ProfileBody),
+        Route("/admin/status", Audience.ADMIN, status),
+        Route("/admin/flush", Audience.ADMIN, flush, FlushBody),
+        Route("/admin/warm", Audience.ADMIN, warm, WarmBody),
+        Route("/admin/pin", Audience.ADMIN, pin, PinBody),
+        Route("/admin/profile", Audience.ADMIN, profile, ProfileBody),
     ]

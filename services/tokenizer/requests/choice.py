@@ -15,6 +15,8 @@ from kvrelay.shared.request import FinishReason, Output, Timing, TokenSources
 
 
 class Choice:
+    """Owns one sequence's detokenizer, parsers and timing. Only the event loop may use it."""
+
     def __init__(
         self, model: ServedModel, item: Prepared, place: int, generation: Generation, metrics: DoorMetrics, began: float
     ) -> None:
@@ -24,34 +26,33 @@ class Choice:
         self.index = generation.request.sampling.choice
         self.generation = generation
         self.num_tokens = 0
-        self.sources = TokenSources()  # all zero until the first delta
+        self.sources = TokenSources()  # These are zero until the first delta.
         self.timing = Timing()
         self.finish: Finish | None = None
         self._metrics = metrics
         self._began = began
-        self._first_at = self._last_at = 0.0  # when deltas were read, once one has been
+        self._first_at = self._last_at = 0.0  # These are zero until a delta has been read.
 
         options, chat = item.job.options, item.job.source
-        markers: list[str] = []
+        markers: tuple[str, ...] = ()
         self._reasoning = self._tools = None
         if item.thinking is not Thinking.OFF:
             self._reasoning = ReasoningParser(item.thinking)
             markers += THINK_OPEN, THINK_CLOSE
         if isinstance(chat, Chat) and chat.offered_tools and model.template:
             form = model.template.tool_format
-            names = {tool.name for tool in chat.tools}
-            self._tools = ToolCallParser(form, names, parallel=chat.parallel_tool_calls)
+            self._tools = ToolCallParser(form, item.tool_names, parallel=chat.parallel_tool_calls)
             markers += form.opener, form.closer
         vocabulary = model.vocabulary
-        self.hidden_ids = vocabulary.special_ids if options.skip_special_tokens else frozenset()
-        if markers:  # the parsers have to see them, even where they are special tokens
-            self.hidden_ids -= {vocabulary.added_ids.get(marker) for marker in markers}
-        self._detokenizer = Detokenizer(vocabulary.token_bytes, self.hidden_ids, options.stop, options.min_tokens)
+        # The parsers have to see their markers, even where those are special tokens.
+        self.hidden_ids = vocabulary.special_ids_but(markers) if options.skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(vocabulary.token_bytes, self.hidden_ids, item.stop, options.min_tokens)
 
     async def next(self, pacer: Pacer) -> Delta:
         """Everything since the last call. Do not call it again once `finish` is set."""
         unread = await self.generation.wait()
-        while self._first_at and not unread.finish_reason and not pacer.may_write():  # neither end is held back
+        # Neither the first delta nor the last is held back.
+        while self._first_at and not unread.finish_reason and not pacer.may_write():
             await pacer.resumed.wait()
         output = await self.generation.next()
         delta = self._parse(output) if self._reasoning or self._tools else self._read(output)
@@ -69,7 +70,7 @@ class Choice:
             self.finish = delta.finish
             self.timing.decode = now - self._first_at
             self._metrics.end_to_end.observe(now - self._began)
-            self.generation.cancel()  # the worker knows nothing of stop strings
+            self.generation.cancel()  # The worker knows nothing of stop strings.
         return delta
 
     def _read(self, output: Output) -> Delta:
@@ -92,8 +93,7 @@ class Choice:
         total = Delta("", [], prompt_logprobs=output.prompt_logprobs)
         for at in range(max(1, len(output.token_ids))):
             reason = output.finish_reason if at + 1 >= len(output.token_ids) else None
-            scores = output.logprobs and output.logprobs[at : at + 1]
-            delta = self._read(Output(output.token_ids[at : at + 1], scores, finish_reason=reason))
+            delta = self._read(Output(output.token_ids[at : at + 1], finish_reason=reason))
             last = delta.finish is not None
             if self._reasoning:
                 delta.reasoning, delta.text = self._reasoning.feed(delta.text, last=last)
@@ -104,4 +104,5 @@ class Choice:
             total.extend(delta)
             if total.finish:
                 break
+        total.logprobs = output.logprobs and output.logprobs[: len(total.token_ids)]
         return total

@@ -19,8 +19,8 @@ _POOLINGS = {"lasttoken": Pooling.LAST, "mean": Pooling.MEAN, "mean_tokens": Poo
 class EmbeddingRecipe:
     pooling: Pooling = Pooling.LAST
     normalize: bool = True
-    unsupported: str = ""  # what the model asks for that we cannot do; it can still generate
-    template_kwargs: dict[str, Any] | None = None  # if not None, a text is a user's turn in the chat template
+    unsupported: str = ""  # The model asks for this, and we cannot do it. It can still generate.
+    template_kwargs: dict[str, Any] | None = None  # If not None, a text is a user's turn in the chat template.
 
     def frame(self, job: Job) -> Job:
         """The job with its input as the model was trained to see it."""

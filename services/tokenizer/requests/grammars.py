@@ -1,14 +1,16 @@
 """Structured output and enforced tool calls, as one grammar in llguidance's Lark dialect. Workers compile it."""
 
+import functools
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from kvrelay.services.tokenizer import limits
-from kvrelay.services.tokenizer.job import Chat, Constraint
+from kvrelay.services.tokenizer.bounded_json import check_schema
+from kvrelay.services.tokenizer.job import Chat, Constraint, ConstraintKind
+from kvrelay.services.tokenizer.requests.grammar_check import GrammarChecker
+from kvrelay.services.tokenizer.steps import INLINE_SIZE, Steps
 from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from kvrelay.services.tokenizer.text.formats.tool_calls import ToolFormat
 from kvrelay.shared.errors import invalid
@@ -19,26 +21,68 @@ ANY_OBJECT = {"type": "object"}
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _ANY_TEXT = "/(?s:.*)/"
+_WRITING_SIZE = INLINE_SIZE + 1  # This is for each schema.
+_CHECKING_SIZE = 1 << 16
+_MAX_REMEMBERED_CHARS = 1 << 16
+
+_checker = GrammarChecker()
+_find_problem_once = functools.lru_cache(maxsize=256)(_checker.find_problem)
 
 
-def build_grammar(
+class GrammarBuilder:
+    """Builds the grammars of one request. Equal grammars are checked once, and come out as the same object."""
+
+    def __init__(self, form: ToolFormat, added_ids: Mapping[str, int]) -> None:
+        self._form = form
+        self._added_ids = added_ids
+        self._checked: dict[str, str] = {}
+        self._without_tools: dict[tuple[int, Thinking], str] = {}  # The keys have the id of a Constraint.
+
+    def build(self, constraint: Constraint | None, chat: Chat | None, thinking: Thinking) -> Steps[str]:
+        """A checked grammar, or "" if the output is free. The caller keeps the constraint alive."""
+        tools = chat.offered_tools if chat else []
+        forced = chat is not None and _forces_call(chat)
+        if not (constraint or forced or any(tool.strict for tool in tools)):
+            return ""
+        if not tools and (known := self._without_tools.get((id(constraint), thinking))):
+            return known
+        yield _WRITING_SIZE * (1 + len(tools))
+        grammar = _write(constraint, chat, self._form, thinking, self._added_ids)
+        if grammar not in self._checked:
+            yield _CHECKING_SIZE + len(grammar) // 8
+            if problem := _find_problem(grammar):
+                param = constraint.param if constraint and not forced else "tools"
+                raise invalid(f"{param} cannot be enforced: {problem}", param)
+        grammar = self._checked.setdefault(grammar, grammar)
+        if not tools:
+            self._without_tools[id(constraint), thinking] = grammar
+        return grammar
+
+
+def _find_problem(grammar: str) -> str:
+    """Clients send the same few schemas again and again, so the verdicts on all but long ones are remembered."""
+    return _find_problem_once(grammar) if len(grammar) <= _MAX_REMEMBERED_CHARS else _checker.find_problem(grammar)
+
+
+def _forces_call(chat: Chat) -> bool:
+    return chat.tool_choice == "required" or chat.required_tool is not None
+
+
+def _write(
     constraint: Constraint | None,
     chat: Chat | None,
     form: ToolFormat,
     thinking: Thinking,
     added_ids: Mapping[str, int],
 ) -> str:
-    """A checked grammar, or "" if the output is free. It may take a while, so call it off the event loop."""
-    tools = chat.offered_tools if chat else []
-    forced = chat is not None and (chat.tool_choice == "required" or chat.required_tool is not None)
-    if not (constraint or forced or any(tool.strict for tool in tools)):
-        return ""
     writer = _Writer(added_ids)
     answer = writer.answer(constraint) if constraint else ""
-    if chat and tools:
+    if chat and chat.offered_tools:
         calls = writer.calls(chat, form)
-        if forced or answer:
-            answer = f"{writer.marker(form.opener)} {calls}" + ("" if forced else f" | {answer}")
+        if _forces_call(chat):
+            answer = f"{writer.marker(form.opener)} {calls}"
+        elif answer:
+            answer = f"{writer.marker(form.opener)} {calls} | {answer}"
         elif form.opener:
             answer = f"{_ANY_TEXT} | {writer.text_until(form.opener)} {calls}"
         else:
@@ -49,11 +93,7 @@ def build_grammar(
         start = (
             f"{thought} {start}" if thinking is Thinking.OPEN else f"({writer.marker(THINK_OPEN)} {thought})? {start}"
         )
-    grammar = LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *writer.rules]))
-    if problem := LLMatcher.validate_grammar(grammar):
-        param = constraint.param if constraint and not forced else "tools"
-        raise invalid(f"{param} cannot be enforced: {_reason(problem)}", param)
-    return grammar
+    return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *writer.rules]))
 
 
 class _Writer:
@@ -64,10 +104,10 @@ class _Writer:
         self._added_ids = added_ids
 
     def answer(self, constraint: Constraint) -> str:
-        limits.check_schema(constraint.value, constraint.param)
-        if constraint.kind == "json":
+        check_schema(constraint.value, constraint.param)
+        if constraint.kind is ConstraintKind.JSON:
             return self._json(constraint.value)
-        if constraint.kind == "regex":
+        if constraint.kind is ConstraintKind.REGEX:
             return self._rule(f"/{regex_to_lark(constraint.value, 'dw')}/" if constraint.value else '""')
         if not constraint.value:
             raise invalid(f"{constraint.param} has nothing to choose from", constraint.param)
@@ -112,9 +152,3 @@ class _Writer:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _reason(problem: str) -> str:
-    """llguidance's message, without its listing of a grammar that the client never wrote."""
-    lines = [line.strip() for line in problem.splitlines() if "|" not in line[:8]]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(line for line in lines if line.strip("^")))[:400]

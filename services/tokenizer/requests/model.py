@@ -22,8 +22,10 @@ from kvrelay.shared.request import Adapter
 
 @dataclass(frozen=True)
 class ServedModel:
+    """Any thread may read it. Only `adapters` changes after the start, and only on the event loop."""
+
     name: str
-    vocab_size: int  # the model's, which may exceed the tokenizer's
+    vocab_size: int  # This is the model's, which may exceed the tokenizer's.
     max_len: int
     eos_ids: frozenset[int]
     defaults: Options

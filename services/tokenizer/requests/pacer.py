@@ -8,11 +8,13 @@ reads. Tokens that arrive meanwhile are merged, and the next round carries sever
 import asyncio
 from time import monotonic
 
-_FREE_SECONDS = 0.002  # a round as short as this needs no pause
+_FREE_SECONDS = 0.002  # A round as short as this needs no pause.
 _MAX_PAUSE_SECONDS = 0.03
 
 
 class Pacer:
+    """One for all the streams of a front door. Only the event loop may use it."""
+
     def __init__(self) -> None:
         self.resumed = asyncio.Event()
         self.resumed.set()
@@ -22,7 +24,8 @@ class Pacer:
         """If not, wait for `resumed` and ask again."""
         if not self._in_round and self.resumed.is_set():
             self._in_round = True
-            asyncio.get_running_loop().call_soon(self._end_round, monotonic())  # after the streams that are awake
+            # The round ends after the streams that are already awake have run.
+            asyncio.get_running_loop().call_soon(self._end_round, monotonic())
         return self._in_round
 
     def _end_round(self, began: float) -> None:

@@ -1,149 +1,237 @@
-"""From jobs to what workers are sent: check, template, tokenize, and build grammars."""
+"""From jobs to what workers are sent: check, template, tokenize, and build grammars.
 
-import asyncio
+All of it is written as steps (see steps.py). What is cheap to check comes first, totals are checked as they grow, and
+what several jobs have in common is built once.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.auth import tenant_salt
 from kvrelay.services.tokenizer.job import Chat, Job
-from kvrelay.services.tokenizer.requests.grammars import build_grammar
+from kvrelay.services.tokenizer.requests.grammars import GrammarBuilder
 from kvrelay.services.tokenizer.requests.model import ServedModel
-from kvrelay.services.tokenizer.requests.sampling import INT32_MAX, check_options
+from kvrelay.services.tokenizer.requests.sampling import INT32_MAX, check_options, options_size
+from kvrelay.services.tokenizer.requests.totals import Totals
+from kvrelay.services.tokenizer.steps import INLINE_SIZE, Steps, run_steps
+from kvrelay.services.tokenizer.text.chat_checks import chat_size, check_chat
 from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, Thinking, thinking_after
 from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES
+from kvrelay.services.tokenizer.text.long_text import MAX_WINDOW_CHARS, WINDOW_CHARS, NoSeam
+from kvrelay.services.tokenizer.text.stop_strings import StopStrings
 from kvrelay.shared.errors import RequestError, invalid
 from kvrelay.shared.request import Prompt
 
-_INLINE_ITEMS = 16384  # token ids that are checked sooner than a thread would start; a character counts as 16
+_JOB_SIZE = 64
+_IDS_PER_SIZE = 8
 
 
 @dataclass(slots=True)
 class Prepared:
+    """A job, and all that its choices share."""
+
     job: Job
     prompt: Prompt
-    thinking: Thinking = Thinking.OFF
-    grammar: str = ""
+    stop: StopStrings
+    tool_names: frozenset[str]
+    thinking: Thinking
+    grammar: str
 
 
 async def prepare(model: ServedModel, jobs: list[Job], tenant: str, max_len: int) -> list[Prepared]:
-    """All the jobs, or an error. Anything slow happens on a thread, so that running streams keep their pace."""
-    if sum(map(_cost, jobs)) <= _INLINE_ITEMS:
-        return _prepare(model, jobs, tenant, max_len)
-    return await asyncio.to_thread(_prepare, model, jobs, tenant, max_len)
+    """All the jobs, or an error."""
+    return await run_steps(_Preparation(model, jobs, tenant, max_len).steps())
 
 
 async def tokenize(model: ServedModel, job: Job) -> list[int]:
     """The ids of a job's prompt, which may be empty, or longer than the context."""
 
-    def work() -> list[int]:
-        text = _text(model, job, limits.MAX_TOKENIZE_TOKENS)
-        return model.vocabulary.encode([text], add_special_tokens=_adds_special_tokens(job))[0]
+    def steps() -> Steps[list[int]]:
+        text = yield from _text(model, job)
+        token_ids = yield from _encode(model, job, text, limits.MAX_TOKENIZE_TOKENS)
+        if token_ids is None or len(token_ids) > limits.MAX_TOKENIZE_TOKENS:
+            raise invalid(f"the text has more than the limit of {limits.MAX_TOKENIZE_TOKENS} tokens", _param(job))
+        return token_ids
 
     model.resolve(job.model)
-    return await asyncio.to_thread(work)
+    return await run_steps(steps())
 
 
-async def detokenize(model: ServedModel, name: str, token_ids: list[int], param: str) -> str:
+async def detokenize(model: ServedModel, name: str, token_ids: Sequence[int], param: str) -> str:
+    def steps() -> Steps[str]:
+        yield len(token_ids)
+        checked = _checked_ids(model, token_ids, param)
+        spelled = model.vocabulary.token_bytes
+        if sum(len(spelled[token_id]) for token_id in checked) > (limit := limits.MAX_DETOKENIZED_BYTES):
+            raise invalid(f"the text of these tokens has more than the limit of {limit} bytes", param)
+        yield len(checked)
+        return model.vocabulary.decode(checked)
+
     model.resolve(name)
     limits.check_count(token_ids, limits.MAX_TOKENIZE_TOKENS, param)
-    limits.check_token_ids(token_ids, model.vocab_size, param)
-    return await asyncio.to_thread(model.vocabulary.decode, token_ids)
+    return await run_steps(steps())
 
 
-def in_batch(error: RequestError, place: int, count: int) -> RequestError:
-    """The error of one job, saying which."""
-    return error if count == 1 else RequestError(error.code, f"item {place} of the batch: {error.message}", error.param)
-
-
-def _cost(job: Job) -> int:
-    if isinstance(job.source, Chat) or job.options.constraint:
-        return _INLINE_ITEMS + 1
-    return 64 + len(job.source) * (16 if isinstance(job.source, str) else 1)
-
-
-def _prepare(model: ServedModel, jobs: list[Job], tenant: str, max_len: int) -> list[Prepared]:
-    texts: dict[int, str] = {}
-    prepared: list[Prepared] = []
-    place = 0
+@contextlib.contextmanager
+def in_batch(place: int, count: int) -> Iterator[None]:
+    """Makes the error of one job say which it is."""
     try:
-        for place, job in enumerate(jobs):
-            _check(model, job)
-            if not isinstance(job.source, list):
-                texts[place] = _text(model, job, max_len)
-        token_ids = _encode_together(model, jobs, texts)
-        for place, job in enumerate(jobs):
-            ids = job.source if isinstance(job.source, list) else token_ids[place]
-            _check_prompt(model, job, ids, max_len)
-            item = Prepared(job, Prompt(ids, tenant_salt(tenant, job.cache_salt), model.resolve(job.model)))
-            chat = job.source if isinstance(job.source, Chat) else None
-            if chat and _may_think(model):
-                item.thinking = thinking_after(texts[place])
-            if not chat and prepared and prepared[-1].job.options is job.options:  # an HTTP batch shares its options
-                item.grammar = prepared[-1].grammar
-            else:
-                form = model.template.tool_format if model.template else HERMES
-                markers = model.vocabulary.added_ids
-                item.grammar = build_grammar(job.options.constraint, chat, form, item.thinking, markers)
-            prepared.append(item)
+        yield
     except RequestError as error:
-        raise in_batch(error, place, len(jobs)) from None
-    _check_totals(prepared)
-    return prepared
+        if count == 1:
+            raise
+        raise type(error)(error.code, f"item {place} of the batch: {error.message}", error.param) from None
 
 
-def _check(model: ServedModel, job: Job) -> None:
-    model.resolve(job.model)
-    check_options(job.options, model.vocab_size)
-    limits.check_range(job.priority, -INT32_MAX - 1, INT32_MAX, "priority")
-    limits.check_count(job.cache_salt, limits.MAX_SALT_CHARS, "cache_salt", "characters")
+class _Preparation:
+    """Prepares the jobs of one request. Its steps run on any thread, one at a time."""
+
+    def __init__(self, model: ServedModel, jobs: list[Job], tenant: str, max_len: int) -> None:
+        self._model = model
+        self._jobs = jobs
+        self._tenant = tenant
+        self._max_len = max_len
+        self._totals = Totals()
+        self._stops: dict[int, StopStrings] = {}  # The keys are the ids of the Options that have been checked.
+        # These are keyed by a job's place in the batch.
+        self._token_ids: dict[int, list[int]] = {}
+        self._thinking: dict[int, Thinking] = {}
+
+    def steps(self) -> Steps[list[Prepared]]:
+        yield from self._check_jobs()
+        yield from self._tokenize_jobs()
+        model = self._model
+        tool_format = model.template.tool_format if model.template else HERMES
+        grammars = GrammarBuilder(tool_format, model.vocabulary.added_ids)
+        prepared = []
+        for place, job in enumerate(self._jobs):
+            yield _JOB_SIZE
+            chat = job.source if isinstance(job.source, Chat) else None
+            thinking = self._thinking.get(place, Thinking.OFF)
+            with self._naming(place):
+                grammar = yield from grammars.build(job.options.constraint, chat, thinking)
+                salt = tenant_salt(self._tenant, job.cache_salt)
+                prompt = Prompt(self._token_ids[place], salt, model.resolve(job.model))
+            self._totals.add_grammar(job.options, grammar)
+            stop = self._stops[id(job.options)]
+            if not isinstance(job.source, str | Chat):  # The ids as they came need not be kept as well.
+                job = dataclasses.replace(job, source=prompt.token_ids)
+            tool_names = frozenset(tool.name for tool in chat.tools) if chat else frozenset()
+            prepared.append(Prepared(job, prompt, stop, tool_names=tool_names, thinking=thinking, grammar=grammar))
+        return prepared
+
+    def _check_jobs(self) -> Steps[None]:
+        """Checks all that is known without reading a prompt."""
+        for place, job in enumerate(self._jobs):
+            options, is_new = job.options, id(job.options) not in self._stops
+            yield _JOB_SIZE + (options_size(options) if is_new else 0)
+            with self._naming(place):
+                self._model.resolve(job.model)
+                if is_new:
+                    check_options(options, self._model.vocab_size)
+                    self._stops[id(options)] = StopStrings(options.stop)
+                limits.check_range(job.priority, -INT32_MAX - 1, INT32_MAX, "priority")
+                limits.check_count(job.cache_salt, limits.MAX_SALT_CHARS, "cache_salt", "characters")
+                if not job.source:
+                    raise invalid("the prompt is empty", _param(job))
+            self._totals.add_choices(options)
+            if not isinstance(job.source, str | Chat):
+                self._count_prompt(place, len(job.source))
+
+    def _tokenize_jobs(self) -> Steps[None]:
+        """Short texts are gathered into groups, which the tokenizer spreads over its threads."""
+        group: dict[int, str] = {}
+        group_chars = 0
+        for place, job in enumerate(self._jobs):
+            if not isinstance(job.source, str | Chat):
+                yield from self._keep_ids(place, job.source)
+                continue
+            with self._naming(place):
+                text = yield from _text(self._model, job)
+            if isinstance(job.source, Chat) and _may_think(self._model):
+                self._thinking[place] = thinking_after(text)
+            if len(text) > WINDOW_CHARS:
+                yield from self._tokenize_long_text(place, text)
+                continue
+            if group_chars + len(text) > WINDOW_CHARS:
+                yield from self._tokenize_group(group)
+                group, group_chars = {}, 0
+            group[place] = text
+            group_chars += len(text)
+        yield from self._tokenize_group(group)
+
+    def _tokenize_long_text(self, place: int, text: str) -> Steps[None]:
+        job = self._jobs[place]
+        with self._naming(place):
+            token_ids = yield from _encode(self._model, job, text, self._max_len)
+            if token_ids is None:
+                raise limits.ContextLengthError.of(self._max_len, "the prompt has more", _param(job))
+        self._count_prompt(place, len(token_ids))
+        yield from self._keep_ids(place, token_ids)
+
+    def _tokenize_group(self, texts: dict[int, str]) -> Steps[None]:
+        for special in (False, True):
+            if places := [place for place in texts if _adds_special_tokens(self._jobs[place]) == special]:
+                yield sum(len(texts[place]) for place in places)
+                rows = self._model.vocabulary.encode([texts[place] for place in places], add_special_tokens=special)
+                for place, token_ids in zip(places, rows, strict=True):
+                    self._count_prompt(place, len(token_ids))
+                    yield from self._keep_ids(place, token_ids)
+
+    def _count_prompt(self, place: int, num_tokens: int) -> None:
+        job = self._jobs[place]
+        with self._naming(place):
+            if not num_tokens:
+                raise invalid("the prompt is empty", _param(job))
+            if num_tokens > self._max_len:
+                raise limits.ContextLengthError.of(self._max_len, f"the prompt has {num_tokens}", _param(job))
+        self._totals.add_prompt(job.options, num_tokens)
+
+    def _keep_ids(self, place: int, token_ids: Sequence[int]) -> Steps[None]:
+        yield len(token_ids) // _IDS_PER_SIZE
+        with self._naming(place):
+            self._token_ids[place] = _checked_ids(self._model, token_ids, _param(self._jobs[place]))
+
+    def _naming(self, place: int) -> contextlib.AbstractContextManager[None]:
+        return in_batch(place, len(self._jobs))
 
 
-def _text(model: ServedModel, job: Job, max_len: int) -> str:
+def _text(model: ServedModel, job: Job) -> Steps[str]:
     if isinstance(job.source, str):
-        text = job.source
-    elif isinstance(job.source, Chat) and model.template:
-        text = model.template.render(job.source)
-    else:
+        return job.source
+    if not (isinstance(job.source, Chat) and model.template):
         raise invalid("this model has no chat template; send a prompt, or serve it with --chat-template", "messages")
-    if model.vocabulary.surely_exceeds(text, max_len):
-        raise invalid(f"the maximum context length is {max_len} tokens, but the prompt has far more", _param(job))
-    return text
+    yield INLINE_SIZE + 1  # Even measuring a conversation is work that grows with it.
+    yield chat_size(job.source)
+    num_json_values = check_chat(job.source)
+    yield chat_size(job.source, num_json_values)
+    return model.template.render(job.source)
 
 
-def _encode_together(model: ServedModel, jobs: list[Job], texts: dict[int, str]) -> dict[int, list[int]]:
-    token_ids: dict[int, list[int]] = {}
-    for special in (False, True):
-        if places := [place for place in texts if _adds_special_tokens(jobs[place]) == special]:
-            rows = model.vocabulary.encode([texts[place] for place in places], add_special_tokens=special)
-            token_ids.update(zip(places, rows, strict=True))
-    return token_ids
+def _encode(model: ServedModel, job: Job, text: str, max_tokens: int) -> Steps[list[int] | None]:
+    special = _adds_special_tokens(job)
+    try:
+        return (yield from model.vocabulary.encode_up_to(text, max_tokens, add_special_tokens=special))
+    except NoSeam:
+        message = f"the text has a run of over {MAX_WINDOW_CHARS} characters that cannot be tokenized in parts"
+        raise invalid(message, _param(job)) from None
 
 
-def _check_prompt(model: ServedModel, job: Job, token_ids: list[int], max_len: int) -> None:
-    if not token_ids or job.source == "":
-        raise invalid("the prompt is empty", _param(job))
-    if len(token_ids) > max_len:
-        message = f"the maximum context length is {max_len} tokens, but the prompt has {len(token_ids)}"
-        raise invalid(message, _param(job))
-    limits.check_token_ids(token_ids, model.vocab_size, _param(job))
+def _checked_ids(model: ServedModel, token_ids: Sequence[int], param: str) -> list[int]:
+    """All prompts share one int object for each id, so that a token takes 8 bytes and not 40."""
+    return _id_objects(model.vocab_size)[limits.check_token_ids(token_ids, model.vocab_size, param)].tolist()
 
 
-def _check_totals(prepared: list[Prepared]) -> None:
-    sequences = tokens = scores = grammars = 0
-    for item in prepared:
-        options, length = item.job.options, len(item.prompt.token_ids)
-        sequences += options.n
-        tokens += options.n * length
-        grammars += options.n * len(item.grammar)
-        scores += 0 if options.prompt_logprobs is None else options.n * length * (1 + options.prompt_logprobs)
-    for total, limit, what, param in (
-        (sequences, limits.MAX_SEQUENCES, "sequences (prompts times n)", "n"),
-        (tokens, limits.MAX_BATCH_TOKENS, "prompt tokens over all its choices", "prompt"),
-        (scores, limits.MAX_PROMPT_LOGPROBS, "prompt logprobs, the top ones included", "logprobs"),
-        (grammars, limits.MAX_BATCH_GRAMMAR_BYTES, "bytes of grammar over all its choices", "n"),
-    ):
-        if total > limit:
-            raise invalid(f"the request has {total} {what}; the limit is {limit}", param)
+@functools.cache
+def _id_objects(vocab_size: int) -> NDArray[np.object_]:
+    return np.arange(vocab_size).astype(object)
 
 
 def _may_think(model: ServedModel) -> bool:

@@ -28,6 +28,11 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 
 
+def options_size(options: Options) -> int:
+    """The size of a step that checks or resolves these options."""
+    return len(options.logit_bias) + len(options.stop_token_ids) + len(options.stop)
+
+
 def check_options(options: Options, vocab_size: int) -> None:
     for name, (low, high) in _RANGES.items():
         limits.check_range(getattr(options, name), low, high, name)
@@ -42,8 +47,12 @@ def check_options(options: Options, vocab_size: int) -> None:
         raise invalid(f"each stop string must have 1 to {limits.MAX_STOP_CHARS} characters", "stop")
 
 
+def resolve_stop_ids(options: Options, eos_ids: frozenset[int]) -> frozenset[int]:
+    return (frozenset() if options.ignore_eos else eos_ids).union(options.stop_token_ids)
+
+
 def resolve_sampling(
-    options: Options, defaults: Options, eos_ids: frozenset[int], num_prompt_tokens: int, max_len: int, grammar: str
+    options: Options, defaults: Options, stop_ids: frozenset[int], num_prompt_tokens: int, max_len: int, grammar: str
 ) -> SamplingParams:
     """`options` have been checked. The seed is fixed here so that another worker can resume the same stream."""
     max_tokens = _max_tokens(options, defaults, num_prompt_tokens, max_len)
@@ -54,7 +63,7 @@ def resolve_sampling(
         max_tokens=max_tokens,
         temperature=_first(options.temperature, defaults.temperature, 1.0) if top_p else 0.0,
         top_k=max(0, _first(options.top_k, defaults.top_k, 0)),
-        top_p=top_p or 1.0,  # a top_p of 0 leaves the best token only
+        top_p=top_p or 1.0,  # A top_p of 0 leaves only the best token, which the temperature sees to.
         min_p=_first(options.min_p, defaults.min_p, 0.0),
         presence_penalty=options.presence_penalty or 0.0,
         frequency_penalty=options.frequency_penalty or 0.0,
@@ -62,7 +71,7 @@ def resolve_sampling(
         logit_bias=options.logit_bias,
         seed=random.getrandbits(64) if options.seed is None else options.seed % 2**64,
         min_tokens=options.min_tokens,
-        stop_token_ids=(frozenset() if options.ignore_eos else eos_ids).union(options.stop_token_ids),
+        stop_token_ids=stop_ids,
         logprobs=options.logprobs,
         prompt_logprobs=options.prompt_logprobs,
         grammar=grammar,
@@ -76,13 +85,12 @@ def _max_tokens(options: Options, defaults: Options, num_prompt_tokens: int, max
         usual = options.default_max_tokens or defaults.max_tokens or room
         wanted = max(1, options.min_tokens, min(usual, room))
     if wanted > room:
-        raise invalid(
-            f"the maximum context length is {max_len} tokens, but the prompt has {num_prompt_tokens} and the "
-            f"output may have {wanted} more; shorten the prompt or lower max_tokens",
-            "max_tokens",
-        )
+        but = f"the prompt has {num_prompt_tokens} and the output may have {wanted} more"
+        raise limits.ContextLengthError.of(max_len, f"{but}; shorten the prompt or lower max_tokens", "max_tokens")
     return wanted
 
 
 def _first(given: T | None, model_default: T | None, default: T) -> T:
-    return given if given is not None else model_default if model_default is not None else default
+    if given is not None:
+        return given
+    return default if model_default is None else model_default

@@ -17,7 +17,7 @@ class Usage:
         self.prompt_tokens = 0
         self.completion_tokens = 0
         self.sources = TokenSources()
-        self._counted: dict[int, TokenSources] = {}  # by the prompt's place in its batch
+        self._counted: dict[int, TokenSources] = {}  # The keys are the prompts' places in their batch.
 
     def count_prompt(self, place: int, num_tokens: int, sources: TokenSources) -> None:
         """Takes one choice's account of its prompt."""

@@ -1,19 +1,9 @@
 """One choice's tokens as text, as they arrive, up to a stop string."""
 
 from codecs import utf_8_decode
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
-
-def partial_marker_start(text: str, markers: Collection[str]) -> int:
-    """Where the longest end of `text` starts that could still grow into a marker; `len(text)` if none could."""
-    start = len(text)
-    for marker in markers:
-        at = text.find(marker[0], max(0, len(text) - len(marker) + 1), start)
-        while at >= 0 and not marker.startswith(text[at:]):
-            at = text.find(marker[0], at + 1, start)
-        if at >= 0:
-            start = at
-    return start
+from kvrelay.services.tokenizer.text.stop_strings import StopStrings
 
 
 class Detokenizer:
@@ -25,15 +15,15 @@ class Detokenizer:
     __slots__ = ("_bytes", "_held", "_hidden", "_partial", "_stop", "_unstoppable", "stopped")
 
     def __init__(
-        self, token_bytes: Mapping[int, bytes], hidden_ids: Collection[int], stop: Sequence[str], min_tokens: int
+        self, token_bytes: Mapping[int, bytes], hidden_ids: Collection[int], stop: StopStrings, min_tokens: int
     ) -> None:
         self.stopped = False
         self._bytes = token_bytes
         self._hidden = hidden_ids
-        self._stop = stop
-        self._unstoppable = min_tokens - 1  # how many more tokens may complete a stop string without effect
-        self._partial = b""  # the start of a character
-        self._held = ""  # the possible start of a stop string
+        self._stop = stop or None
+        self._unstoppable = min_tokens - 1  # This many more tokens may complete a stop string without effect.
+        self._partial = b""  # These bytes start a character that is not yet whole.
+        self._held = ""  # This text may be the start of a stop string.
 
     def add(self, token_ids: list[int]) -> tuple[str, int]:
         """The text that is now certain, and how many of the tokens were used: all, unless `stopped`."""
@@ -45,7 +35,7 @@ class Detokenizer:
             data = self._partial + self._bytes[token_id]
             piece, whole = utf_8_decode(data, "replace", False)
             self._partial = data[whole:]
-            text += self._release(piece) if self._stop else piece
+            text += self._release(piece, self._stop) if self._stop else piece
             if self.stopped:
                 return text, used
         return text, len(token_ids)
@@ -55,11 +45,12 @@ class Detokenizer:
         held, self._held = self._held, ""
         return held
 
-    def _release(self, piece: str) -> str:
-        text = self.flush() + piece
-        if self._unstoppable < 0 and (starts := [text.index(stop) for stop in self._stop if stop in text]):
+    def _release(self, piece: str, stop: StopStrings) -> str:
+        held = self.flush()
+        text = held + piece
+        if self._unstoppable < 0 and (start := stop.first_match(text, len(held))) is not None:
             self.stopped = True
-            return text[: min(starts)]
-        end = partial_marker_start(text, self._stop)
+            return text[:start]
+        end = stop.partial_start(text)
         self._held = text[end:]
         return text[:end]

@@ -1,5 +1,7 @@
 """A conversation as the text of a prompt."""
 
+import contextlib
+import itertools
 import json
 import re
 from collections import deque
@@ -10,18 +12,15 @@ import jinja2
 import orjson
 
 from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.bounded_json import is_too_deep
 from kvrelay.services.tokenizer.job import Chat, Message, Tool
+from kvrelay.services.tokenizer.steps import Interrupted, interruptible
 from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, THINK_OPEN
 from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES, LLAMA3, TOOL_FORMATS
 from kvrelay.shared.errors import StartupError, invalid
 from kvrelay.shared.runtime.text import decode_text
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-# Arguments of transformers' renderer, which a request's template variables must not set.
-_RESERVED = {
-    *("messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask"),
-    *("add_generation_prompt", "continue_final_message"),
-}
+_MAX_UNWATCHED_TURNS = 64  # No template takes long over so few, so it is spared the cost of being interruptible.
 # What editors leave after a block tag, at the end of a line or of the file. It would become part of every prompt.
 _STRAY_SPACE = re.compile(r"(?<=%\})(?:\s+\Z|[ \t]+(?=\n))")
 
@@ -51,8 +50,11 @@ def _from_config(text: str) -> str | dict[str, str]:
 
 
 class ChatTemplate:
-    """A template that knows nothing of tools, or writes calls in a format that we do not parse, is given them as
-    ordinary turns: the first turn describes the tools, and calls and results are spelled out."""
+    """Renders conversations with the model's Jinja template. Any thread may use it.
+
+    A template that knows nothing of tools, or writes calls in a format that we do not parse, is given them as
+    ordinary turns: the first turn describes the tools, and calls and results are spelled out.
+    """
 
     def __init__(self, source: str | dict[str, str], special_tokens: dict[str, Any], tool_format: str) -> None:
         """`source` may be a tokenizer's named templates."""
@@ -69,13 +71,13 @@ class ChatTemplate:
         self.tool_format = TOOL_FORMATS.get(tool_format, LLAMA3 if looks_like_llama else HERMES)
         self.mentions_thinking = THINK_OPEN in self._source or THINK_CLOSE in self._source
         try:
-            self._render([], chat_template=self._source)  # compiles it
+            self._render([], chat_template=self._source)  # This compiles it.
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template is invalid at line {error.lineno}: {error.message}") from None
         self._takes_system = self._writes_system_turn()
 
     def render(self, chat: Chat) -> str:
-        _check(chat)
+        """The conversation must have passed `check_chat`."""
         tools = [_describe(tool) for tool in chat.offered_tools]
         turns = [self._turn(message) for message in chat.messages]
         if not self._knows_tools:
@@ -83,16 +85,21 @@ class ChatTemplate:
         elif self.tool_format is LLAMA3:
             turns = _one_call_a_turn(turns)
         opens_turn = chat.add_generation_prompt
+        seconds = limits.MAX_TEMPLATE_CPU_SECONDS
+        num_turns = len(turns) + sum(len(message.tool_calls) for message in chat.messages)
         try:
-            (text,), _ = self._render(
-                [turns],
-                tools=tools or None,
-                chat_template=self._tool_source if tools else self._source,
-                add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
-                continue_final_message=chat.continue_final_message,
-                **self._special_tokens | chat.template_kwargs,
-            )
-        except Exception as error:  # a template is a program, and fails in any way on turns that it does not expect
+            with interruptible(seconds) if num_turns > _MAX_UNWATCHED_TURNS else contextlib.nullcontext():
+                (text,), _ = self._render(
+                    [turns],
+                    tools=tools or None,
+                    chat_template=self._tool_source if tools else self._source,
+                    add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
+                    continue_final_message=chat.continue_final_message,
+                    **self._special_tokens | chat.template_kwargs,
+                )
+        except Interrupted:
+            raise invalid(f"the chat template takes more than {seconds} s over these messages", "messages") from None
+        except Exception as error:  # A template is a program, and may fail in any way on turns that it does not expect.
             raise invalid(f"the chat template refused these messages: {str(error)[:300]}", "messages") from None
         return text
 
@@ -121,16 +128,16 @@ class ChatTemplate:
 
     def _spell_out(self, turns: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         plain: list[dict[str, Any]] = []
-        for before, turn in zip([None, *turns], turns, strict=False):
-            if turn["role"] == "tool":
-                result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-                if before and before["role"] == "tool":  # many templates insist that roles alternate
-                    result = plain.pop()["content"] + "\n" + result
-                turn = {"role": "user", "content": result}
-            elif calls := turn.pop("tool_calls", None):
-                written = self.tool_format.separator.join(self._write_call(**call["function"]) for call in calls)
-                turn["content"] = f"{turn['content']}\n{written}".lstrip()
-            plain.append(turn)
+        for is_result, run in itertools.groupby(turns, key=lambda turn: turn["role"] == "tool"):
+            if is_result:  # Results in a row become one turn, since many templates insist that roles alternate.
+                results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+                plain.append({"role": "user", "content": "\n".join(results)})
+                continue
+            for turn in run:
+                if calls := turn.pop("tool_calls", None):
+                    written = self.tool_format.separator.join(self._write_call(**call["function"]) for call in calls)
+                    turn["content"] = f"{turn['content']}\n{written}".lstrip()
+                plain.append(turn)
         if tools:
             listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             example = self._write_call("function_name", {"argument_name": "value"})
@@ -164,7 +171,8 @@ def _one_call_a_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
         places = {call["id"]: place for place, call in enumerate(calls)}
         results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
         for place, call in enumerate(calls):
-            split.append(turn | {"tool_calls": [call], "content": "" if place else turn["content"]})
+            rest_of_turn = {"role": turn["role"], "content": ""} if place else turn
+            split.append(rest_of_turn | {"tool_calls": [call]})
             split += results[place : place + 1]
         split += results[len(calls) :]
     return split
@@ -176,39 +184,9 @@ def _describe(tool: Tool) -> dict[str, Any]:
 
 
 def _arguments(text: str) -> Any:
-    """Templates expect an object. A call that was cut short is not JSON, and goes back as the text that it is."""
+    """Templates expect an object. Arguments that were cut short, or nest too deeply, go back as the text they are."""
     try:
-        return orjson.loads(text or "{}")
+        value = orjson.loads(text or "{}")
     except orjson.JSONDecodeError:
         return text
-
-
-def _check(chat: Chat) -> None:
-    if not chat.messages:
-        raise invalid("messages is empty", "messages")
-    limits.check_count(chat.messages, limits.MAX_MESSAGES, "messages")
-    for place, message in enumerate(chat.messages):
-        if message.role not in _ROLES:
-            raise invalid(f"messages[{place}].role must be one of {', '.join(_ROLES)}", "messages")
-    if chat.continue_final_message and chat.add_generation_prompt:
-        raise invalid("continue_final_message and add_generation_prompt exclude each other", "add_generation_prompt")
-    limits.check_schema(chat.template_kwargs, "chat_template_kwargs")
-    if reserved := _RESERVED & chat.template_kwargs.keys():
-        raise invalid(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
-    _check_tools(chat)
-
-
-def _check_tools(chat: Chat) -> None:
-    limits.check_count(chat.tools, limits.MAX_TOOLS, "tools")
-    names = set()
-    for place, tool in enumerate(chat.tools):
-        if not re.fullmatch(r"[\w.:/-]{1,128}", tool.name) or tool.name in names:
-            raise invalid(f"tools[{place}] needs a name of its own: up to 128 letters, digits and `_.:/-`", "tools")
-        names.add(tool.name)
-        limits.check_schema(tool.parameters, f"tools[{place}].parameters")
-    if chat.tool_choice not in ("auto", "none", "required"):
-        raise invalid("tool_choice must be auto, none or required, or name a tool", "tool_choice")
-    if chat.tool_choice == "required" and not names:
-        raise invalid("tool_choice requires a call, but tools is empty", "tool_choice")
-    if chat.required_tool is not None and chat.required_tool not in names:
-        raise invalid(f"tool_choice names {chat.required_tool[:128]!r}, which is not among tools", "tool_choice")
+    return text if is_too_deep(value) else value

@@ -4,7 +4,8 @@ import re
 
 from tokenizers import Tokenizer
 
-_PROBE_CHARS = 1 << 17
+from kvrelay.services.tokenizer.steps import Steps
+from kvrelay.services.tokenizer.text.long_text import WINDOW_CHARS, encode_long_text
 
 # A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -40,7 +41,7 @@ class TokenBytes(dict[int, bytes]):
 
 
 class Vocabulary:
-    """Safe to use from several threads."""
+    """The model's tokenizer, and tables made from it. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         tokenizer.no_padding()
@@ -50,6 +51,7 @@ class Vocabulary:
         self.token_bytes = TokenBytes(tokenizer)
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._hidden_ids: dict[tuple[str, ...], frozenset[int]] = {}
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
         """Releases the GIL while it works."""
@@ -59,14 +61,21 @@ class Vocabulary:
         """The text of a whole sequence, special tokens included. Releases the GIL while it works."""
         return self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
 
-    def surely_exceeds(self, text: str, max_tokens: int) -> bool:
-        """Counts a huge text piece by piece, so that refusing it costs about as much as serving one that fits."""
-        if len(text) <= max(_PROBE_CHARS, 8 * max_tokens):
-            return False
-        count = 0
-        for start in range(0, len(text), _PROBE_CHARS):
-            (piece,) = self.encode([text[start : start + _PROBE_CHARS]], add_special_tokens=False)
-            count += len(piece) - 64  # a cut through a word adds a few tokens
-            if count > max_tokens:
-                return True
-        return False
+    def encode_up_to(self, text: str, max_tokens: int, *, add_special_tokens: bool) -> Steps[list[int] | None]:
+        """Tokenizes a text of any length. Returns None if it gave up, having passed `max_tokens`."""
+        if len(text) <= WINDOW_CHARS:
+            yield len(text)
+            return self.encode([text], add_special_tokens=add_special_tokens)[0]
+        token_ids = yield from encode_long_text(self._tokenizer, text, max_tokens)
+        if token_ids is None or not add_special_tokens:
+            return token_ids
+        # The tokens that the tokenizer puts around a text belong to no sequence.
+        sample = self._tokenizer.encode("a")
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        return sample.ids[: own[0]] + token_ids + sample.ids[own[-1] + 1 :]
+
+    def special_ids_but(self, markers: tuple[str, ...]) -> frozenset[int]:
+        """The special tokens, less those that spell one of these markers."""
+        if markers not in self._hidden_ids:
+            self._hidden_ids[markers] = self.special_ids - {self.added_ids.get(marker) for marker in markers}
+        return self._hidden_ids[markers]

@@ -1,12 +1,17 @@
+from unittest import mock
+
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from yarl import URL
 
-from kvrelay.services.tokenizer.auth import Access, AuthSettings, tenant_salt
+from kvrelay.services.tokenizer.api.grpc.calls import add_servicer, rpc
+from kvrelay.services.tokenizer.auth import Access, Audience, tenant_salt
+from kvrelay.services.tokenizer.keys import AuthSettings
 from kvrelay.shared.errors import Code, RequestError, StartupError
 from kvrelay.shared.rpc.settings import ServerSettings
 from kvrelay.shared.settings import options
+from kvrelay.v1 import adapters_pb2
 
 GENERATE = "/kvrelay.v1.InferenceService/Generate"
 STATUS = "/kvrelay.v1.AdminService/GetStatus"
@@ -14,8 +19,11 @@ KEYS = {"api_key": ("plain",), "tenant_key": ("acme=a1", "acme=a2==", "zeta=z1")
 
 
 def refusal(method, key=None, **settings):
+    access = Access(AuthSettings(**settings))
+    access.declare_rpc(GENERATE, Audience.TENANT)
+    access.declare_rpc(STATUS, Audience.ADMIN)
     try:
-        Access(AuthSettings(**settings)).guard(method, {"authorization": f"Bearer {key}"} if key else {})
+        access.guard(method, {"authorization": f"Bearer {key}"} if key else {})
     except RequestError as error:
         return error.code
     return None
@@ -87,7 +95,7 @@ def test_the_salt_is_stable_across_releases():
     assert tenant_salt("acme", "x").hex()[:16] == "92100aec8d72fab2"
 
 
-async def http_codes(settings, requests):
+async def http_codes(settings, requests, undeclared=()):
     @web.middleware
     async def render(request, handler):
         try:
@@ -98,9 +106,13 @@ async def http_codes(settings, requests):
     async def served(_):
         return web.Response(text="served")
 
-    app = web.Application(middlewares=[render, Access(settings).middleware])
-    for path in ("/health", "/metrics", "/v1/models", "/admin/status", "/v1/load_lora_adapter"):
+    app, access = web.Application(middlewares=[render]), Access(settings)
+    access.protect(app)
+    for path in ("/health", "/metrics", *undeclared):
         app.router.add_get(path, served)
+    access.declare_route(app.router.add_route("GET", "/v1/models", served), Audience.TENANT)
+    for path in ("/admin/status", "/v1/load_lora_adapter"):
+        access.declare_route(app.router.add_route("GET", path, served), Audience.ADMIN)
     async with TestClient(TestServer(app)) as client:
         return [await (await client.get(URL(path, encoded=True), headers=headers)).text() for path, headers in requests]
 
@@ -125,3 +137,31 @@ async def test_http_is_closed_but_for_health_and_metrics():
 async def test_a_web_page_cannot_make_keyless_admin_calls():
     requests = [("/admin/status", {}), ("/admin/status", {"Origin": "https://example.com"})]
     assert await http_codes(AuthSettings(), requests) == ["served", "PERMISSION_DENIED"]
+
+
+async def test_a_server_with_an_undeclared_route_does_not_start():
+    with pytest.raises(TypeError, match="/v1/new does not declare who may call it"):
+        await http_codes(AuthSettings(), [], undeclared=["/v1/new"])
+
+
+def test_a_service_with_an_undeclared_rpc_cannot_be_added():
+    class Servicer:
+        @rpc(Audience.ADMIN)
+        async def LoadAdapter(self, request, call): ...
+
+        @rpc(Audience.ADMIN)
+        async def UnloadAdapter(self, request, call): ...
+
+        async def ListAdapters(self, request, call): ...
+
+    server, access = mock.Mock(), Access(AuthSettings(**KEYS))
+    service = adapters_pb2.DESCRIPTOR.services_by_name["AdapterService"]
+    with pytest.raises(TypeError, match="ListAdapters does not declare who may call it"):
+        add_servicer(server, access, service, Servicer())
+    assert not server.add_service.called
+    rpc(Audience.TENANT)(Servicer.ListAdapters)
+    add_servicer(server, access, service, Servicer())
+    assert server.add_service.called
+    access.guard("/kvrelay.v1.AdapterService/ListAdapters", {"authorization": "Bearer a1"})
+    with pytest.raises(RequestError, match="admin"):
+        access.guard("/kvrelay.v1.AdapterService/LoadAdapter", {"authorization": "Bearer a1"})

@@ -1,41 +1,75 @@
 """Request bodies, and the jobs that they stand for. Types are checked here; ranges and limits, in the pipeline."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import functools
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from kvrelay.services.tokenizer import job, limits
+from kvrelay.services.tokenizer.bounded_json import ValueBudget
+from kvrelay.services.tokenizer.job import ConstraintKind
 from kvrelay.services.tokenizer.requests.sampling import INT32_MAX
 from kvrelay.shared.errors import invalid
 from kvrelay.shared.request import MAX_TOP_LOGPROBS
 
-# Without fail_fast, each branch of a union that does not fit would build an error for every token id.
-TokenIds = Annotated[list[int], Field(fail_fast=True)]
-Strings = Annotated[list[str], Field(fail_fast=True)]
+T = TypeVar("T")
+
+# Every list in a body is one of these. A plain list would build an error for each of its items that does not fit.
+Items = Annotated[list[T], Field(fail_fast=True)]
+TokenIds = Items[int]
+Strings = Items[str]
+# The validator is Python code, so other threads get the GIL between the prompts of a batch.
+_BatchedIds = Annotated[TokenIds, AfterValidator(lambda token_ids: token_ids)]
 Prompts = Annotated[
-    TokenIds | str | Strings | Annotated[list[TokenIds], Field(fail_fast=True)],
+    TokenIds | str | Strings | Items[_BatchedIds],
     Field(union_mode="left_to_right", description="Text, token ids, or a list of either."),
 ]
 JsonObject = dict[str, Any]
+
+_MAX_ITEMS = {
+    "logit_bias": limits.MAX_LOGIT_BIASES,
+    "messages": limits.MAX_MESSAGES,
+    "stop": limits.MAX_STOP_STRINGS,
+    "stop_token_ids": limits.MAX_STOP_TOKEN_IDS,
+    "tokens": limits.MAX_TOKENIZE_TOKENS,
+    "tool_calls": limits.MAX_TOOL_CALLS,
+    "tools": limits.MAX_TOOLS,
+}
 
 
 class Body(BaseModel):
     """Null is absent, and 3.0 is 3. A field that is not declared is refused, unless its value asks for nothing."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # fields that we lack, and the values that they may have
-    labels: ClassVar[tuple[str, ...]] = ()  # fields that could not change an answer
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # We lack these fields, and accept only these values of them.
+    labels: ClassVar[tuple[str, ...]] = ()  # These fields could not change an answer.
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_idle_fields(cls, given: Any) -> Any:
+    def _count_and_tidy(cls, given: Any) -> Any:
+        """Pydantic builds an error for every fault that it meets, so it is shown only a bounded number of them."""
         if not isinstance(given, dict):
             return given
-        return {
-            name: int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-            for name, value in given.items()
-            if value is not None and name not in cls.labels and value not in cls.neutral.get(name, ())
-        }
+        declared = _field_names(cls)
+        kept = {}
+        has_unknown_field = False
+        for name, value in given.items():
+            if value is None or name in cls.labels or value in cls.neutral.get(name, ()):
+                continue
+            if name not in declared:
+                if has_unknown_field:
+                    continue
+                has_unknown_field = True
+            elif name in _MAX_ITEMS and isinstance(value, list | dict):
+                limits.check_count(value, _MAX_ITEMS[name], name)
+            is_whole_float = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+            kept[name] = int(value) if is_whole_float else value
+        return kept
+
+
+@functools.cache
+def _field_names(kind: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 class StreamOptions(Body):
@@ -46,7 +80,7 @@ class StreamOptions(Body):
 
 
 class JsonSchemaFormat(Body):
-    labels = ("name", "description", "strict")  # a schema is always enforced
+    labels = ("name", "description", "strict")  # A schema is always enforced.
 
     schema_: JsonObject = Field(alias="schema")
 
@@ -131,27 +165,33 @@ class GenerationBody(Body):
         )
 
     def _constraint(self) -> job.Constraint | None:
-        given: list[tuple[Any, Any, str]] = [
-            ("json", self.guided_json, "guided_json"),
-            ("regex", self.guided_regex, "guided_regex"),
-            ("choice", self.guided_choice, "guided_choice"),
+        given = [
+            job.Constraint(ConstraintKind.JSON, self.guided_json, "guided_json"),
+            job.Constraint(ConstraintKind.REGEX, self.guided_regex, "guided_regex"),
+            job.Constraint(ConstraintKind.CHOICE, self.guided_choice, "guided_choice"),
         ]
         if outputs := self.structured_outputs:
-            any_object = {"type": "object"} if outputs.json_object else None
-            forms = [("json", outputs.json_), ("json", any_object), ("regex", outputs.regex)]
-            given += [(kind, value, "structured_outputs") for kind, value in [*forms, ("choice", outputs.choice)]]
+            param = "structured_outputs"
+            given += [
+                job.Constraint(ConstraintKind.JSON, outputs.json_, param),
+                job.Constraint(ConstraintKind.JSON, {"type": "object"} if outputs.json_object else None, param),
+                job.Constraint(ConstraintKind.REGEX, outputs.regex, param),
+                job.Constraint(ConstraintKind.CHOICE, outputs.choice, param),
+            ]
         if (form := self.response_format) and form.type != "text":
             if (form.type == "json_schema") != bool(form.json_schema):
                 raise invalid("response_format.json_schema goes with the type json_schema", "response_format")
             schema = form.json_schema.schema_ if form.json_schema else {"type": "object"}
-            given.append(("json", schema, "response_format"))
-        given = [entry for entry in given if entry[1] is not None]
-        if len(given) > 1:
-            raise invalid(f"{given[0][2]} and {given[1][2]} both constrain the output; give one", given[1][2])
-        for kind, value, param in given:
-            is_text = kind == "json" and isinstance(value, str)
-            return job.Constraint(kind, limits.parse_object(value, param) if is_text else value, param)
-        return None
+            given.append(job.Constraint(ConstraintKind.JSON, schema, "response_format"))
+        given = [constraint for constraint in given if constraint.value is not None]
+        if not given:
+            return None
+        first, *others = given
+        if others:
+            raise invalid(f"{first.param} and {others[0].param} both constrain the output; give one", others[0].param)
+        if first.kind is ConstraintKind.JSON and isinstance(first.value, str):
+            return job.Constraint(first.kind, ValueBudget().parse_object(first.value, first.param), first.param)
+        return first
 
 
 class CompletionBody(GenerationBody):
@@ -201,10 +241,10 @@ class Message(Body):
     labels = ("annotations", "parsed", "cache_control", "provider_specific_fields")
 
     role: str
-    content: str | list[ContentPart] = ""
+    content: str | Items[ContentPart] = ""
     name: str = ""
     refusal: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Items[ToolCall] = []
     tool_call_id: str = ""
     reasoning_content: str = ""
 
@@ -231,8 +271,8 @@ class Tool(Body):
 
 
 class Conversation(Body):
-    messages: Annotated[list[Message], Field(fail_fast=True, max_length=limits.MAX_MESSAGES)]
-    tools: Annotated[list[Tool], Field(fail_fast=True, max_length=limits.MAX_TOOLS)] = []
+    messages: Annotated[Items[Message], Field(max_length=limits.MAX_MESSAGES)]
+    tools: Annotated[Items[Tool], Field(max_length=limits.MAX_TOOLS)] = []
     tool_choice: str | Tool = Field("auto", description="auto, none, required, or a tool with only its name.")
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = {}
@@ -295,7 +335,7 @@ class TokenizeBody(Conversation):
 
     model: str = ""
     prompt: str | None = None
-    messages: Annotated[list[Message], Field(fail_fast=True, max_length=limits.MAX_MESSAGES)] = []
+    messages: Annotated[Items[Message], Field(max_length=limits.MAX_MESSAGES)] = []
     add_special_tokens: bool = Field(True, description="For a prompt. A chat template writes its own.")
 
     def to_job(self) -> job.Job:

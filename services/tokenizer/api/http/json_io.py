@@ -1,8 +1,8 @@
 """JSON in and out, and OpenAI's error bodies."""
 
-import asyncio
 import copy
 import re
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -11,16 +11,21 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
-from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES
+from kvrelay.services.tokenizer.api.http.long_json import encode, encode_in_chunks
+from kvrelay.services.tokenizer.bounded_json import parse_body
+from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES, ContextLengthError
 from kvrelay.services.tokenizer.requests.pipeline import checked_request_id
+from kvrelay.services.tokenizer.steps import Steps, run_step, run_steps
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 
+T = TypeVar("T")
 B = TypeVar("B", bound=BaseModel)
 
-_INLINE_BYTES = 256 << 10  # a larger body is checked on a thread, so that running streams keep their pace
+_BYTES_PER_SIZE = 4  # Validating or converting this many bytes of a body is a step of size 1.
+_MAX_SIZE_IN_ONE_PIECE = 1 << 16
 _STATUS = {
     Code.CANCELLED: (499, "cancelled"),
     Code.INVALID_ARGUMENT: (400, "invalid_request_error"),
@@ -35,12 +40,28 @@ _STATUS = {
     Code.UNAUTHENTICATED: (401, "authentication_error"),
 }
 
-request_id: ContextVar[str] = ContextVar("request_id", default="")  # aiohttp gives each request a task of its own
+request_id: ContextVar[str] = ContextVar("request_id", default="")  # aiohttp gives each request a task of its own.
 
 
 def json_response(content: Any, status: int = 200) -> web.Response:
-    body = orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-    return web.Response(body=body, status=status, content_type="application/json")
+    return web.Response(body=encode(content), status=status, content_type="application/json")
+
+
+async def send_json(request: web.Request, content: Any, size: int) -> web.StreamResponse:
+    """Answers with content that may be long. `size` is that of writing it all."""
+    if size <= _MAX_SIZE_IN_ONE_PIECE:
+        return await run_step(size, lambda: json_response(content))
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    await response.prepare(request)
+    try:
+        async for chunk in encode_in_chunks(content, size):
+            await response.write(chunk)
+    except Exception as error:
+        if not isinstance(error, ConnectionError):
+            internal_error(request)
+        if request.transport:  # The status has gone out, so only a broken connection can say that the reply is cut.
+            request.transport.abort()
+    return response
 
 
 async def read_body(request: web.Request, kind: type[B]) -> B:
@@ -50,19 +71,25 @@ async def read_body(request: web.Request, kind: type[B]) -> B:
         data = (await request.read()).removeprefix(b"\xef\xbb\xbf")
     except web.RequestPayloadError:
         raise invalid("the body is cut short, or not encoded as its headers say") from None
-    return await asyncio.to_thread(_parse, data, kind) if len(data) > _INLINE_BYTES else _parse(data, kind)
+    return await run_steps(_parse(data, kind))
 
 
-def _parse(data: bytes, kind: type[B]) -> B:
+async def convert(request: web.Request, read_from_body: Callable[[], T]) -> T:
+    """Runs code that copies from a body that `read_body` gave, off the event loop if the body is large."""
+    return await run_step(len(await request.read()) // _BYTES_PER_SIZE, read_from_body)
+
+
+def _parse(data: bytes, kind: type[B]) -> Steps[B]:
     try:
-        content = orjson.loads(data)
+        content = yield from parse_body(data)
     except orjson.JSONDecodeError as error:
         nearby = error.doc[max(0, error.pos - 80) : error.pos + 12]
-        if number := re.search(r'"(\w+)"\s*:\s*-?(NaN|Infinity)', nearby):  # as Python's json writes them
+        if number := re.search(r'"(\w+)"\s*:\s*-?(NaN|Infinity)', nearby):  # Python's json writes these.
             raise invalid(f"{number[1]} must be a finite number", number[1]) from None
         raise invalid(f"the body is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise invalid("the body must be a JSON object")
+    yield len(data) // _BYTES_PER_SIZE
     try:
         return kind.model_validate(content)
     except ValidationError as error:
@@ -78,7 +105,7 @@ def _explain(error: ValidationError, content: Any) -> RequestError:
     for step in problem["loc"]:
         if isinstance(node, list) and isinstance(step, int):
             path, node = f"{path}[{step}]", node[step]
-        elif isinstance(node, dict) and step in node:  # other steps name branches of unions
+        elif isinstance(node, dict) and step in node:  # Other steps name branches of unions.
             path, node = f"{path}.{str(step)[:100]}", node[step]
     if problem["type"] == "missing":
         path += f".{problem['loc'][-1]}"
@@ -98,7 +125,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
         code = "invalid_api_key"
     elif error.code is Code.NOT_FOUND and error.param == "model":
         code = "model_not_found"
-    elif "maximum context length" in error.message:
+    elif isinstance(error, ContextLengthError):
         code = "context_length_exceeded"
     message = error.message.encode(errors="replace").decode()
     return {"error": {"message": message, "type": _STATUS[error.code][1], "param": error.param, "code": code}}
@@ -117,7 +144,8 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
         request_id.set(checked_request_id(request.headers.get("X-Request-Id")))
         return await handler(request)
     except RequestError as error:
-        failure, status = copy.copy(error), _STATUS[error.code][0]  # no traceback, which would make a cycle
+        # The copy has no traceback, which would make a cycle with this frame.
+        failure, status = copy.copy(error), _STATUS[error.code][0]
     except web.HTTPRequestEntityTooLarge:
         failure, status = invalid(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"), 413
     except web.HTTPClientError as error:

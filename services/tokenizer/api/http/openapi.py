@@ -1,9 +1,9 @@
 """/openapi.json, and /docs, a page made from it that loads nothing from elsewhere."""
 
+import asyncio
 import functools
 import re
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import jinja2
@@ -12,7 +12,9 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from kvrelay import __version__
 from kvrelay.services.tokenizer.api.http.json_io import json_response
+from kvrelay.services.tokenizer.auth import Access, Audience
 
 _PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>kvrelay API</title>
 <style>body{font:15px/1.5 system-ui;max-width:64rem;margin:2rem auto;padding:0 1rem}table{border-collapse:collapse}
@@ -38,24 +40,32 @@ class Route:
     """A POST of `body`, or without one a GET. The docstring of the body, or else of the handler, describes it."""
 
     path: str
+    audience: Audience
     handler: Handler
     body: type[BaseModel] | None = None
 
 
-def add_documented_routes(app: web.Application, routes: list[Route]) -> None:
-    document = functools.cache(lambda: _document(routes))
+def add_documented_routes(app: web.Application, access: Access, routes: list[Route]) -> None:
+    @functools.cache
+    def document() -> dict[str, Any]:
+        return _document(routes)
+
+    @functools.cache
+    def page() -> str:
+        return jinja2.Environment(autoescape=True).from_string(_PAGE).render(document())
 
     async def serve_document(_: web.Request) -> web.Response:
-        return json_response(document())
+        return json_response(await asyncio.to_thread(document))
 
     async def serve_page(_: web.Request) -> web.Response:
-        page = jinja2.Environment(autoescape=True).from_string(_PAGE)
-        return web.Response(text=page.render(document()), content_type="text/html")
+        return web.Response(text=await asyncio.to_thread(page), content_type="text/html")
 
     for route in routes:
-        app.router.add_route("POST" if route.body else "GET", route.path, route.handler)
-    app.router.add_get("/openapi.json", serve_document)
-    app.router.add_get("/docs", serve_page)
+        added = app.router.add_route("POST" if route.body else "GET", route.path, route.handler)
+        access.declare_route(added, route.audience)
+    for path, handler in {"/openapi.json": serve_document, "/docs": serve_page}.items():
+        for method in ("GET", "HEAD"):
+            access.declare_route(app.router.add_route(method, path, handler), Audience.TENANT)
 
 
 def _document(routes: list[Route]) -> dict[str, Any]:
@@ -82,15 +92,8 @@ def _document(routes: list[Route]) -> dict[str, Any]:
         paths[path] = {"post" if route.body else "get": call}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "kvrelay", "version": _version(), "description": "An OpenAI-compatible API."},
+        "info": {"title": "kvrelay", "version": __version__, "description": "An OpenAI-compatible API."},
         "paths": paths,
         "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
         "security": [{"key": []}, {}],
     }
-
-
-def _version() -> str:
-    try:
-        return version("kvrelay")
-    except PackageNotFoundError:  # run from a checkout
-        return "unreleased"

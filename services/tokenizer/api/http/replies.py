@@ -1,19 +1,24 @@
-"""Deltas as the choices of OpenAI's completions and chat completions."""
+"""Deltas as the choices of OpenAI's completions and chat completions. Long lists in them are lazy arrays."""
 
-from collections.abc import Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kvrelay.services.tokenizer.api.http.bodies import ChatBody, CompletionBody
+from kvrelay.services.tokenizer.api.http.long_json import LazyArray
 from kvrelay.services.tokenizer.job import Delta, ToolCall
 from kvrelay.services.tokenizer.requests.choice import Choice
-from kvrelay.services.tokenizer.requests.pipeline import Run
+from kvrelay.services.tokenizer.requests.run import Run
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from kvrelay.shared.request import TokenLogprob
 
 Json = dict[str, Any]
 
-_LEAST_LOGPROB = -9999.0  # stands for -inf, which JSON lacks
+_LEAST_LOGPROB = -9999.0  # This stands for -inf, which JSON lacks.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_SCORES_PER_BATCH = 256
+_CHOICE_SIZE = 32
 
 
 def usage_json(run: Run) -> Json:
@@ -32,45 +37,66 @@ def timing_json(run: Run) -> Json:
 
 
 class CompletionReply:
+    """Writes one request's choices, and remembers how far each has come. One thread at a time may use it."""
+
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, body: CompletionBody, vocabulary: Vocabulary) -> None:
-        self.is_heavy = body.echo or body.logprobs is not None  # a reply may take long enough to need a thread
         self._body = body
         self._scored = body.logprobs is not None and body.logprobs is not False
         self._vocabulary = vocabulary
-        self._offsets: dict[Choice, int] = {}  # characters so far, of the choices that have begun
+        self._num_chars: dict[Choice, int] = {}  # This is how much text each choice has had.
+
+    def size(self, choice: Choice, delta: Delta) -> int:
+        """The size of the steps that write this delta."""
+        num_echoed = len(choice.item.prompt.token_ids) if self._body.echo and delta.is_first else 0
+        return _CHOICE_SIZE + delta.size + num_echoed
 
     def choice(self, choice: Choice, delta: Delta) -> Json:
         body = self._body
         index = choice.place * body.n + choice.index
-        reply: Json = {"index": index, "text": delta.text, "logprobs": None, "finish_reason": delta.finish}
+        echo = self._prompt_text(choice) if body.echo and delta.is_first else None
+        text = delta.text if echo is None else echo + delta.text
+        reply: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": delta.finish}
         if body.return_token_ids:
             reply["token_ids"] = delta.token_ids
         if self._scored:
-            reply["logprobs"] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        if choice not in self._offsets:
-            self._offsets[choice] = 0
-            if body.echo:
-                self._echo(reply, choice, delta.prompt_logprobs or [])
-        if self._scored and delta.logprobs:
-            spelled = self._vocabulary.token_bytes
-            pieces = (b"" if token_id in choice.hidden_ids else spelled[token_id] for token_id in delta.token_ids)
-            self._add_scores(reply["logprobs"], choice, delta.logprobs, pieces)
+            reply["logprobs"] = self._logprobs(choice, delta, echo)
         return reply
 
-    def _echo(self, reply: Json, choice: Choice, scores: Sequence[TokenLogprob]) -> None:
-        source, token_ids = choice.item.job.source, choice.item.prompt.token_ids
-        text = source if isinstance(source, str) else self._vocabulary.decode(token_ids)
-        reply["text"] = text + reply["text"]
-        if self._scored:
-            first = TokenLogprob(token_ids[0], 0.0)
-            self._add_scores(reply["logprobs"], choice, [first, *scores], self._pieces(text.encode(), token_ids))
-            reply["logprobs"]["token_logprobs"][0] = reply["logprobs"]["top_logprobs"][0] = None
-            self._offsets[choice] = len(text)
+    def _prompt_text(self, choice: Choice) -> str:
+        source = choice.item.job.source
+        return source if isinstance(source, str) else self._vocabulary.decode(choice.item.prompt.token_ids)
 
-    def _pieces(self, text: bytes, token_ids: list[int]) -> Iterable[bytes]:
+    def _logprobs(self, choice: Choice, delta: Delta, echo: str | None) -> Json:
+        vocabulary = self._vocabulary
+        echoed_ids = [] if echo is None else choice.item.prompt.token_ids
+        offsets: list[int] = []
+        if echo is not None:
+            *offsets, _ = _offsets(self._echoed_pieces(echo.encode(), echoed_ids), 0)
+            self._num_chars[choice] = len(echo)
+        spelled = vocabulary.token_bytes
+        pieces = (b"" if token_id in choice.hidden_ids else spelled[token_id] for token_id in delta.token_ids)
+        *output_offsets, self._num_chars[choice] = _offsets(pieces, self._num_chars.get(choice, 0))
+        offsets += output_offsets
+
+        def scores() -> Iterator[TokenLogprob | None]:
+            if echo is not None:
+                yield None  # Nothing comes before the first token, so it has no score.
+                yield from delta.prompt_logprobs or ()
+            yield from delta.logprobs or ()
+
+        names = (_token_name(vocabulary, token_id) for token_id in itertools.chain(echoed_ids, delta.token_ids))
+        logprobs = (score and max(_LEAST_LOGPROB, score.logprob) for score in scores())
+        return {
+            "tokens": _array(names, len(offsets)),
+            "token_logprobs": _array(logprobs, len(offsets)),
+            "top_logprobs": _array((score and self._top(score) for score in scores()), len(offsets)),
+            "text_offset": offsets,
+        }
+
+    def _echoed_pieces(self, text: bytes, token_ids: list[int]) -> Iterable[bytes]:
         """Each token's part of the text: nothing for a BOS that the tokenizer added, nor for an added space."""
         at = 0
         for token_id in token_ids:
@@ -80,33 +106,31 @@ class CompletionReply:
             at += len(piece)
             yield piece
 
-    def _add_scores(self, lists: Json, choice: Choice, scores: list[TokenLogprob], pieces: Iterable[bytes]) -> None:
-        for score, piece in zip(scores, pieces, strict=True):
-            top: dict[str, float] = {}
-            for token_id, logprob in (*score.top, (score.token_id, score.logprob)):
-                top.setdefault(_token_name(self._vocabulary, token_id), max(_LEAST_LOGPROB, logprob))
-            lists["tokens"].append(_token_name(self._vocabulary, score.token_id))
-            lists["token_logprobs"].append(max(_LEAST_LOGPROB, score.logprob))
-            lists["top_logprobs"].append(top)
-            lists["text_offset"].append(self._offsets[choice])
-            self._offsets[choice] += len(piece.translate(None, _CONTINUATION_BYTES))
+    def _top(self, score: TokenLogprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token_id, logprob in (*score.top, (score.token_id, score.logprob)):
+            top.setdefault(_token_name(self._vocabulary, token_id), max(_LEAST_LOGPROB, logprob))
+        return top
 
 
 class ChatReply:
+    """Writes one chat request's choices."""
+
     id_prefix = "chatcmpl-"
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: ChatBody, vocabulary: Vocabulary) -> None:
-        self.is_heavy = body.logprobs
         self._body = body
         self._vocabulary = vocabulary
-        self._begun: set[Choice] = set()
+
+    def size(self, choice: Choice, delta: Delta) -> int:
+        """The size of the steps that write this delta."""
+        return _CHOICE_SIZE + delta.size
 
     def choice(self, choice: Choice, delta: Delta) -> Json:
         body = self._body
         message: Json = {"content": delta.text}
-        if choice not in self._begun:  # the role goes with the first token: load tools count every chunk as one
-            self._begun.add(choice)
+        if delta.is_first:  # The role goes with the first token, since load tools count every chunk as a token.
             message["role"] = "assistant"
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
@@ -116,7 +140,8 @@ class ChatReply:
         key = "delta" if body.stream else "message"
         reply: Json = {"index": choice.index, key: message, "logprobs": None, "finish_reason": delta.finish}
         if body.logprobs:
-            reply["logprobs"] = {"content": [self._score(score) for score in delta.logprobs or ()], "refusal": None}
+            scores = delta.logprobs or ()
+            reply["logprobs"] = {"content": _array(map(self._score, scores), len(scores)), "refusal": None}
         if body.return_token_ids:
             reply["token_ids"] = delta.token_ids
         return reply
@@ -136,6 +161,19 @@ class ChatReply:
         return {"token": name, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(data)}
 
 
+Reply = CompletionReply | ChatReply
+
+
+def _array(items: Iterable[Any], count: int) -> list[Any] | LazyArray:
+    return list(items) if count <= _SCORES_PER_BATCH else LazyArray(items, _SCORES_PER_BATCH)
+
+
+def _offsets(pieces: Iterable[bytes], start: int) -> Iterator[int]:
+    """The character at which each piece starts, and then the one at which the last ends."""
+    return itertools.accumulate((len(piece.translate(None, _CONTINUATION_BYTES)) for piece in pieces), initial=start)
+
+
+@functools.lru_cache(maxsize=1 << 16)
 def _token_name(vocabulary: Vocabulary, token_id: int) -> str:
     """Names are keys of `top_logprobs`, so tokens that are not whole characters must not all become U+FFFD."""
     data = vocabulary.token_bytes[token_id]

@@ -25,7 +25,7 @@ HERMES = ToolFormat("<tool_call>", "</tool_call>", "\n", "arguments")
 LLAMA3 = ToolFormat("", "", "; ", "parameters")
 TOOL_FORMATS = {"hermes": HERMES, "llama3": LLAMA3}
 
-_PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call
+_PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call.
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 
 
@@ -33,15 +33,16 @@ class ToolCallParser:
     """Text that turns out not to call an offered tool comes out as text. Whitespace around calls is dropped.
 
     The parser is a coroutine that is sent one character at a time, so how the text is cut makes no difference.
+    A model may write any amount before a call is certain, so what is held is not read again for each character.
     """
 
     def __init__(self, form: ToolFormat, names: Collection[str], *, parallel: bool) -> None:
         self.num_calls = 0
-        self.done = False  # the one call allowed is complete
+        self.done = False  # The one call that is allowed is complete.
         self._form = form
         self._names = names
         self._parallel = parallel
-        self._held = ""  # neither text nor a call yet
+        self._held: list[str] = []  # These characters are neither text nor a call yet.
         self._text = ""
         self._parts: list[ToolCall] = []
         self._reader = self._read_tagged() if form.opener else self._read_bare()
@@ -52,7 +53,7 @@ class ToolCallParser:
         for char in piece:
             if not self.done:
                 self._reader.send(char)
-        if last and not (self.num_calls and self._form.closer.startswith(self._held.strip(" \n;"))):
+        if last and not (self.num_calls and self._form.closer.startswith("".join(self._held).strip(" \n;"))):
             self._release()
         result = self._text, self._parts
         self._text, self._parts = "", []
@@ -60,27 +61,39 @@ class ToolCallParser:
 
     def _read_tagged(self) -> Generator[None, str, None]:
         opener, closer = self._form.opener, self._form.closer
+        marker = ""  # This is what is held, without the white space that leads it.
         while True:
-            self._held += yield
-            marker = self._held.lstrip()
+            self._held.append(char := (yield))
+            if marker or not char.isspace():
+                marker += char
             if marker == opener:
+                marker = ""
                 while (char := (yield)).isspace():
-                    self._held += char
-                self._held += char
+                    self._held.append(char)
+                self._held.append(char)
                 if char != "{" or not (yield from self._read_call()):
                     self._release()
             elif self.num_calls and closer.startswith(marker):
-                self._held = "" if marker == closer else self._held
+                if marker == closer:
+                    marker = ""
+                    self._held.clear()
             elif not opener.startswith(marker):
-                self._release(keep=int(marker[-1] == opener[0] or marker[-1].isspace()))
+                marker = char if char == opener[0] else ""
+                self._release(keep=1 if marker or char.isspace() else 0)
 
     def _read_bare(self) -> Generator[None, str, None]:
+        tag = ""  # This much of the tag is held.
         while True:
-            self._held += yield
-            start = self._held.lstrip().lstrip("; \n" if self.num_calls else "")
-            if _PYTHON_TAG.startswith(start.rstrip()):
+            self._held.append(char := (yield))
+            if _PYTHON_TAG.startswith(tag + char):
+                tag += char
+            elif tag not in ("", _PYTHON_TAG):
+                break
+            elif char.isspace() or (char == ";" and self.num_calls and not tag):
                 continue
-            if start.removeprefix(_PYTHON_TAG).lstrip() != "{" or not (yield from self._read_call()):
+            elif char == "{" and (yield from self._read_call()):
+                tag = ""
+            else:
                 break
         self._release()
         while True:
@@ -92,6 +105,7 @@ class ToolCallParser:
         start = len(self._held) - 1
         depth, in_string, escaped = 1, False, False
         named = in_arguments = False
+        may_stream = True
         while depth:
             char = yield
             if in_string:
@@ -103,12 +117,14 @@ class ToolCallParser:
                 self._add_arguments(char)
                 in_arguments = depth > 1
             elif not named:
-                self._held += char
-                head = _HEAD.fullmatch(self._held, start) if char == "{" and depth == 2 else None
-                if head and head[1] in self._names:
-                    self._begin(head[1], "{")
-                    named = in_arguments = True
-        if not named and not self._read_whole(self._held[start:]):
+                self._held.append(char)
+                if may_stream and char == "{" and not in_string:
+                    may_stream = False  # Only the first inner object can be the arguments that follow the name.
+                    head = _HEAD.fullmatch("".join(self._held[start:]))
+                    if head and head[1] in self._names:
+                        self._begin(head[1], "{")
+                        named = in_arguments = True
+        if not named and not self._read_whole("".join(self._held[start:])):
             return False
         self.done = not self._parallel
         return True
@@ -123,11 +139,11 @@ class ToolCallParser:
             return False
         arguments = call.get("arguments", call.get("parameters")) or {}
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        self._begin(call["name"], text.encode(errors="replace").decode())  # JSON can spell lone surrogates
+        self._begin(call["name"], text.encode(errors="replace").decode())  # JSON can spell lone surrogates.
         return True
 
     def _begin(self, name: str, arguments: str) -> None:
-        self._held = ""
+        self._held.clear()
         self._parts.append(ToolCall(self.num_calls, "call_" + secrets.token_hex(12), name, arguments))
         self.num_calls += 1
 
@@ -138,5 +154,5 @@ class ToolCallParser:
 
     def _release(self, keep: int = 0) -> None:
         end = len(self._held) - keep
-        self._text += self._held[:end]
-        self._held = self._held[end:]
+        self._text += "".join(self._held[:end])
+        del self._held[:end]

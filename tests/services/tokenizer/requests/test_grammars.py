@@ -4,11 +4,12 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
-from kvrelay.services.tokenizer.job import Chat, Constraint, Tool
-from kvrelay.services.tokenizer.requests.grammars import build_grammar
+from kvrelay.services.tokenizer.job import Chat, Constraint, ConstraintKind, Tool
+from kvrelay.services.tokenizer.requests.grammars import GrammarBuilder
 from kvrelay.services.tokenizer.text.formats.reasoning import Thinking
 from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES, LLAMA3
 from kvrelay.shared.errors import RequestError
+from tests.support.door_steps import finish
 from tests.support.models import EOS_TOKEN_ID, tiny_model
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -19,6 +20,12 @@ SCHEMA = {
     "required": ["a"],
 }
 TOOLS = [Tool("f", parameters=SCHEMA), Tool("g")]
+
+
+def build_grammar(constraint, chat, form, thinking, added_ids):
+    """`constraint` is a kind and a value."""
+    constraint = constraint and Constraint(ConstraintKind(constraint[0]), constraint[1], "field")
+    return finish(GrammarBuilder(form, added_ids).build(constraint, chat, thinking))
 
 
 @functools.cache
@@ -35,7 +42,7 @@ def language(request):
     tokenizer, compiled, added = tokenizers(request.param)
 
     def make(constraint=None, chat=None, form=HERMES, thinking=Thinking.OFF):
-        grammar = build_grammar(constraint and Constraint(*constraint, "field"), chat, form, thinking, added)
+        grammar = build_grammar(constraint, chat, form, thinking, added)
 
         def accepts(text):
             matcher, token_ids = LLMatcher(compiled, grammar, log_level=0), tokenizer.encode(text).ids
@@ -130,4 +137,4 @@ def nested(depth):
 )
 def test_what_cannot_be_enforced_is_refused_by_name(kind, value, reason):
     with pytest.raises(RequestError, match=f"^field .*{reason}"):
-        build_grammar(Constraint(kind, value, "field"), None, HERMES, Thinking.OFF, {})
+        build_grammar((kind, value), None, HERMES, Thinking.OFF, {})

@@ -10,7 +10,7 @@ from kvrelay.services.tokenizer.job import Chat, Job, Message, Options, Tool, To
 from kvrelay.services.tokenizer.requests.embeddings import EmbeddingRecipe, read_recipe
 from kvrelay.services.tokenizer.requests.model import load_model
 from kvrelay.services.tokenizer.requests.prompts import prepare
-from kvrelay.services.tokenizer.requests.sampling import resolve_sampling
+from kvrelay.services.tokenizer.requests.sampling import resolve_sampling, resolve_stop_ids
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES, LLAMA3
 from kvrelay.services.tokenizer.text.templates import ChatTemplate, read_template
@@ -63,7 +63,8 @@ def test_generation_config_gives_defaults_and_eos_ids(folder):
     model = load(folder)
 
     def resolve(**given):
-        return resolve_sampling(Options(**given), model.defaults, model.eos_ids, 10, 100, "")
+        options = Options(**given)
+        return resolve_sampling(options, model.defaults, resolve_stop_ids(options, model.eos_ids), 10, 100, "")
 
     unset, zero = resolve(), resolve(temperature=0, top_k=0, max_tokens=0, seed=0)
     assert (unset.temperature, unset.top_k, unset.top_p, unset.max_tokens) == (0.6, 20, 0.9, 50)

@@ -1,9 +1,12 @@
 import random
+from unittest import mock
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from kvrelay.services.tokenizer.text import stop_strings
 from kvrelay.services.tokenizer.text.detokenizer import Detokenizer
+from kvrelay.services.tokenizer.text.stop_strings import StopStrings
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from tests.support.models import VOCAB_SIZE, tiny_model
 
@@ -31,7 +34,7 @@ def encode(vocabulary, text):
 
 def run(vocabulary, token_ids, stop=(), min_tokens=0, group=1):
     """The pieces of text, and the number of tokens used."""
-    detokenizer = Detokenizer(vocabulary.token_bytes, vocabulary.special_ids, stop, min_tokens)
+    detokenizer = Detokenizer(vocabulary.token_bytes, vocabulary.special_ids, StopStrings(stop), min_tokens)
     pieces, total = [], 0
     for start in range(0, len(token_ids), group):
         text, used = detokenizer.add(token_ids[start : start + group])
@@ -101,7 +104,16 @@ def test_stop_strings_wait_for_min_tokens(byte_level):
     assert ("".join(pieces), used) == ("x#y", 4)
 
 
-def test_a_huge_text_is_recognised_without_refusing_one_that_fits(byte_level):
-    text = " the" * 100_000
-    assert byte_level.surely_exceeds(text, 4096)
-    assert not byte_level.surely_exceeds(text, len(encode(byte_level, text)))
+def test_a_stop_string_that_ended_before_min_tokens_does_not_end_the_output_later(byte_level):
+    token_ids = encode(byte_level, "#+#z")
+    assert "".join(run(byte_level, token_ids, ["+", "#+#!"], min_tokens=3)[0]) == "#+#z"
+    assert "".join(run(byte_level, token_ids, ["+", "#+#!"], min_tokens=2)[0]) == "#"
+
+
+def test_long_stop_strings_that_start_as_the_output_does_cost_a_search_or_two_a_token(byte_level, monkeypatch):
+    searches = mock.Mock(wraps=stop_strings.bisect_right)
+    monkeypatch.setattr(stop_strings, "bisect_right", searches)
+    stops = ["#" * 1022 + f"{number:02}" for number in range(64)]
+    token_ids = encode(byte_level, "#" * 2000 + "63 and more")
+    assert "".join(run(byte_level, token_ids, stops)[0]) == "#" * 978
+    assert searches.call_count <= 2 * len(token_ids)

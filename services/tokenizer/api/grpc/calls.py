@@ -1,0 +1,130 @@
+"""How the front door serves an RPC: who may call it, how its request is parsed, and what becomes of its errors."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+
+from kvrelay.services.tokenizer.api.grpc.encoding import count_fields, malformed
+from kvrelay.services.tokenizer.auth import Access, Audience
+from kvrelay.services.tokenizer.job import Caller
+from kvrelay.services.tokenizer.requests.pipeline import checked_request_id
+from kvrelay.services.tokenizer.steps import Steps, run_step, run_steps
+from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.rpc.auth import abort
+from kvrelay.shared.rpc.server import Server
+from kvrelay.shared.runtime.logs import Logger
+
+log = Logger(__name__)
+
+T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
+
+Reply = Message | bytes
+"""A message, or one that is already encoded."""
+
+_MAX_UNCOUNTED_BYTES = 16 << 10  # So few bytes cannot hold enough fields to matter.
+_BYTES_PER_SIZE = 4
+
+_audiences: dict[Callable[..., Any], Audience] = {}
+
+
+class Call:
+    """One call in progress, as a servicer's method sees it."""
+
+    def __init__(self, context: grpc.aio.ServicerContext, access: Access, num_bytes: int) -> None:
+        self.size = num_bytes // _BYTES_PER_SIZE  # This is the size of a step that reads the whole request.
+        self._context = context
+        self._access = access
+        self._metadata = dict(context.invocation_metadata() or ())
+
+    def request_id(self, given: str = "") -> str:
+        """The id in the request, or else the one in the metadata, or else a new one."""
+        return checked_request_id(given or self._metadata.get("x-request-id"))
+
+    def caller(self, request_id: str) -> Caller:
+        tenant = self._access.tenant(self._metadata.get("authorization"))
+        return Caller(tenant, self.request_id(request_id), self._metadata.get("traceparent", ""))
+
+    async def convert(self, read_request: Callable[[], T]) -> T:
+        """Runs code that copies from the request, off the event loop if the request is large."""
+        return await run_step(self.size, read_request)
+
+    async def announce(self, caller: Caller) -> None:
+        try:
+            await self._context.send_initial_metadata((("x-request-id", caller.request_id),))
+        except grpc.aio.BaseError as error:
+            raise ConnectionError from error
+
+    async def write(self, reply: Reply) -> None:
+        try:
+            await self._context.write(reply)
+        except grpc.aio.BaseError as error:  # The call has ended, and its cancellation has not reached us yet.
+            raise ConnectionError from error
+
+
+def rpc(audience: Audience) -> Callable[[Method], Method]:
+    """Declares who may call a servicer's method, which takes the request and a Call."""
+
+    def declare(method: Method) -> Method:
+        _audiences[method] = audience
+        return method
+
+    return declare
+
+
+def add_servicer(server: Server, access: Access, service: ServiceDescriptor, servicer: object) -> None:
+    """Serves every RPC of the service. Raises TypeError if one has no method that is declared with `rpc`."""
+    handlers = {}
+    for method in service.methods:
+        audience = _audiences.get(getattr(type(servicer), method.name, object))
+        if audience is None:
+            raise TypeError(f"{method.full_name} does not declare who may call it")
+        access.declare_rpc(f"/{service.full_name}/{method.name}", audience)
+        handlers[method.name] = _handler(method, getattr(servicer, method.name), access)
+
+    def add_to_server(_: object, grpc_server: grpc.aio.Server) -> None:
+        grpc_server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+
+    server.add_service(service.name, add_to_server, servicer)
+
+
+def _handler(
+    method: MethodDescriptor, serve: Callable[[Any, Call], Awaitable[Reply | None]], access: Access
+) -> grpc.RpcMethodHandler:
+    """The handler takes bytes, because gRPC would parse a request on the event loop, whatever it held."""
+    parse = functools.partial(_parse, GetMessageClass(method.input_type))
+
+    async def handle(data: bytes, context: grpc.aio.ServicerContext) -> Reply | None:
+        try:
+            return await serve(await run_steps(parse(data)), Call(context, access, len(data)))
+        except RequestError as error:
+            await abort(context, error)
+        except ConnectionError:
+            return None
+        except Exception:
+            log.exception("a call failed", method=method.name)
+            await abort(context, RequestError(Code.INTERNAL, "internal error; see the front door's log"))
+
+    if method.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(handle, response_serializer=_encode)
+    return grpc.unary_unary_rpc_method_handler(handle, response_serializer=_encode)
+
+
+def _parse(kind: type[Message], data: bytes) -> Steps[Message]:
+    if len(data) > _MAX_UNCOUNTED_BYTES:
+        yield from count_fields(data, kind.DESCRIPTOR)
+        yield len(data) // _BYTES_PER_SIZE
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise malformed() from None
+
+
+def _encode(reply: Reply | None) -> bytes:
+    """A call whose client has left returns None."""
+    return reply.SerializeToString() if isinstance(reply, Message) else reply or b""

@@ -1,0 +1,91 @@
+"""InferenceService: protobuf in, jobs through the pipeline, protobuf out."""
+
+from kvrelay import __version__
+from kvrelay.services.tokenizer.api.grpc.calls import Call, Reply, rpc
+from kvrelay.services.tokenizer.api.grpc.replies import embed_reply, plain_reply, scored_reply, whole_reply
+from kvrelay.services.tokenizer.api.grpc.requests import RequestReader, batch_jobs, embed_jobs, optional, tokenize_job
+from kvrelay.services.tokenizer.auth import Audience
+from kvrelay.services.tokenizer.requests.pipeline import Pipeline
+from kvrelay.services.tokenizer.requests.prompts import detokenize, tokenize
+from kvrelay.services.tokenizer.steps import run_step, run_steps
+from kvrelay.shared.errors import invalid
+from kvrelay.v1 import inference_pb2 as pb
+
+
+class InferenceServicer:
+    """Its methods run on the event loop, and hand whatever grows with a request to steps.py."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._model = pipeline.model
+        self._token_bytes = pipeline.model.vocabulary.token_bytes
+
+    @rpc(Audience.TENANT)
+    async def Generate(self, request: pb.GenerateRequest, call: Call) -> None:
+        caller = call.caller(request.request_id)
+        async with self._pipeline.admit(caller) as run:
+            await run.start([await call.convert(lambda: RequestReader().job(request))], streamed=True)
+            await call.announce(caller)
+            while run.num_open:
+                choice, delta = await run.next()
+                if delta.logprobs or delta.prompt_logprobs:
+                    await call.write(await run_steps(scored_reply(choice, delta, self._token_bytes)))
+                else:
+                    await call.write(plain_reply(choice, delta))
+
+    @rpc(Audience.TENANT)
+    async def Complete(self, request: pb.CompleteRequest, call: Call) -> Reply:
+        caller = call.caller(request.request.request_id)
+        async with self._pipeline.admit(caller) as run:
+            await run.start([await call.convert(lambda: RequestReader().job(request.request))], streamed=False)
+            await call.announce(caller)
+            (answer,) = [answer async for answer in run.answers()]
+            return await run_steps(whole_reply(pb.CompleteResponse(), answer, self._token_bytes))
+
+    @rpc(Audience.TENANT)
+    async def CompleteBatch(self, request: pb.CompleteBatchRequest, call: Call) -> None:
+        caller = call.caller(request.request_id)
+        async with self._pipeline.admit(caller) as run:
+            await run.start(await run_steps(batch_jobs(request, call.size)), streamed=False)
+            await call.announce(caller)
+            async for answer in run.answers():
+                first_choice, _ = answer[0]
+                head = pb.CompleteBatchResponse(index=first_choice.place)
+                await call.write(await run_steps(whole_reply(head, answer, self._token_bytes)))
+
+    @rpc(Audience.TENANT)
+    async def Abort(self, request: pb.AbortRequest, call: Call) -> Reply:
+        if not request.request_id:
+            raise invalid("request_id is empty", "request_id")
+        return pb.AbortResponse(aborted=self._pipeline.abort(call.caller(request.request_id)))
+
+    @rpc(Audience.TENANT)
+    async def Embed(self, request: pb.EmbedRequest, call: Call) -> Reply:
+        caller = call.caller(request.request_id)
+        async with self._pipeline.admit(caller) as run:
+            jobs = await call.convert(lambda: embed_jobs(request))
+            await call.announce(caller)
+            vectors, num_tokens = await run.embed(jobs, optional(request, "dimensions"))
+            return await run_steps(embed_reply(vectors, num_tokens))
+
+    @rpc(Audience.TENANT)
+    async def Tokenize(self, request: pb.TokenizeRequest, call: Call) -> Reply:
+        token_ids = await tokenize(self._model, await call.convert(lambda: tokenize_job(request)))
+        return await run_step(len(token_ids), lambda: pb.TokenizeResponse(token_ids=token_ids))
+
+    @rpc(Audience.TENANT)
+    async def Detokenize(self, request: pb.DetokenizeRequest, call: Call) -> Reply:
+        text = await detokenize(self._model, request.model, request.token_ids, "token_ids")
+        return await call.convert(lambda: pb.DetokenizeResponse(text=text))
+
+    @rpc(Audience.TENANT)
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, call: Call) -> Reply:
+        return pb.GetModelInfoResponse(
+            model=self._model.name,
+            max_model_len=self._pipeline.max_len,
+            vocab_size=self._model.vocab_size,
+            eos_token_ids=sorted(self._model.eos_ids),
+            has_chat_template=self._model.template is not None,
+            adapters=self._model.names()[1:],
+            version=__version__,
+        )

@@ -1,0 +1,93 @@
+"""Deltas and vectors as encoded replies, built in steps."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.services.tokenizer.api.grpc.encoding import as_field
+from kvrelay.services.tokenizer.job import SCORE_SIZE, Delta, Finish, Scores
+from kvrelay.services.tokenizer.requests.choice import Choice
+from kvrelay.services.tokenizer.steps import Steps
+from kvrelay.shared.rpc.wire import sources_to_wire, timing_to_wire
+from kvrelay.v1 import common_pb2
+from kvrelay.v1 import inference_pb2 as pb
+
+_FINISH = {finish: getattr(common_pb2, f"FINISH_REASON_{finish.name}") for finish in Finish}
+_SCORES_PER_STEP = 256
+_CHOICE_SIZE = 64
+_BYTES_PER_SIZE = 256  # Joining this many bytes is a step of size 1.
+_VALUES_PER_SIZE = 4
+
+
+def plain_reply(choice: Choice, delta: Delta) -> pb.GenerateResponse:
+    """All of a delta but its logprobs."""
+    reply = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids, choice=choice.index)
+    if delta.reasoning:
+        reply.reasoning_content = delta.reasoning
+    for call in delta.tool_calls or ():
+        reply.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+    if delta.finish:
+        reply.finish_reason = _FINISH[delta.finish]
+        reply.timing.CopyFrom(timing_to_wire(choice.timing))
+        reply.usage.prompt_tokens = len(choice.item.prompt.token_ids)
+        reply.usage.completion_tokens = choice.num_tokens
+        reply.usage.cached_tokens = choice.sources.cached
+        reply.usage.sources.CopyFrom(sources_to_wire(choice.sources))
+    return reply
+
+
+def scored_reply(choice: Choice, delta: Delta, token_bytes: Mapping[int, bytes]) -> Steps[bytes]:
+    """A GenerateResponse."""
+    return (yield from _join((yield from _reply_parts(choice, delta, token_bytes))))
+
+
+def whole_reply(
+    head: pb.CompleteResponse | pb.CompleteBatchResponse,
+    answer: list[tuple[Choice, Delta]],
+    token_bytes: Mapping[int, bytes],
+) -> Steps[bytes]:
+    """The head, with the answer as its choices."""
+    parts = [head.SerializeToString()]
+    for choice, delta in answer:
+        parts += as_field(head.CHOICES_FIELD_NUMBER, (yield from _reply_parts(choice, delta, token_bytes)))
+    return (yield from _join(parts))
+
+
+def embed_reply(vectors: NDArray[np.float32], num_tokens: int) -> Steps[bytes]:
+    """An EmbedResponse."""
+    parts = [pb.EmbedResponse(prompt_tokens=num_tokens).SerializeToString()]
+    for row in vectors:
+        yield len(row) // _VALUES_PER_SIZE
+        parts.append(pb.EmbedResponse(embeddings=[pb.Embedding(values=row.tolist())]).SerializeToString())
+    return (yield from _join(parts))
+
+
+def _reply_parts(choice: Choice, delta: Delta, token_bytes: Mapping[int, bytes]) -> Steps[list[bytes]]:
+    yield _CHOICE_SIZE + len(delta.token_ids)
+    parts = [plain_reply(choice, delta).SerializeToString()]
+    if delta.logprobs:
+        parts += yield from _score_parts("logprobs", delta.logprobs, token_bytes)
+    if delta.prompt_logprobs:
+        parts += yield from _score_parts("prompt_logprobs", delta.prompt_logprobs, token_bytes)
+    return parts
+
+
+def _score_parts(field_name: str, scores: Scores, token_bytes: Mapping[int, bytes]) -> Steps[list[bytes]]:
+    parts, unread = [], iter(scores)
+    for start in range(0, len(scores), _SCORES_PER_STEP):
+        yield min(_SCORES_PER_STEP, len(scores) - start) * SCORE_SIZE
+        part = pb.GenerateResponse()
+        field = getattr(part, field_name)
+        for score in itertools.islice(unread, _SCORES_PER_STEP):
+            top = field.add(token_id=score.token_id, logprob=score.logprob, token=token_bytes[score.token_id]).top
+            for token_id, logprob in score.top:
+                top.add(token_id=token_id, logprob=logprob, token=token_bytes[token_id])
+        parts.append(part.SerializeToString())
+    return parts
+
+
+def _join(parts: list[bytes]) -> Steps[bytes]:
+    yield sum(map(len, parts)) // _BYTES_PER_SIZE
+    return b"".join(parts)

@@ -1,0 +1,141 @@
+"""The jobs that protobuf requests stand for. Nothing is copied from a repeated field before it has been counted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.bounded_json import ValueBudget
+from kvrelay.services.tokenizer.job import (
+    Chat,
+    Constraint,
+    ConstraintKind,
+    Job,
+    Message,
+    Options,
+    Source,
+    Tool,
+    ToolCall,
+)
+from kvrelay.services.tokenizer.requests.prompts import in_batch
+from kvrelay.services.tokenizer.steps import Steps
+from kvrelay.shared.errors import invalid
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.admin_pb2 import CachedPrompt
+
+_JOB_SIZE = 64
+
+
+def optional(message: Any, name: str, default: Any = None) -> Any:
+    return getattr(message, name) if message.HasField(name) else default
+
+
+def batch_jobs(batch: pb.CompleteBatchRequest, size: int) -> Steps[list[Job]]:
+    """`size` is that of reading the whole batch."""
+    limits.check_batch(batch.requests, "requests")
+    yield size
+    reader, jobs = RequestReader(), []
+    for place, request in enumerate(batch.requests):
+        yield _JOB_SIZE + size // len(batch.requests)
+        with in_batch(place, len(batch.requests)):
+            if request.request_id:
+                raise invalid("request_id must be empty; the batch has one of its own", "request_id")
+            jobs.append(reader.job(request))
+    return jobs
+
+
+def embed_jobs(request: pb.EmbedRequest) -> list[Job]:
+    limits.check_batch(request.inputs, "inputs")
+    # Each read of a string field makes a copy of it.
+    options, model, cache_salt = Options(), request.model, request.cache_salt
+    jobs = []
+    for item in request.inputs:
+        if (text := item.text) and item.token_ids:
+            raise invalid("an input has both text and token_ids", "inputs")
+        jobs.append(Job(text or item.token_ids, options, model, cache_salt=cache_salt))
+    return jobs
+
+
+def tokenize_job(request: pb.TokenizeRequest) -> Job:
+    special = optional(request, "add_special_tokens", True)
+    return Job(RequestReader().source(request, ()), Options(), request.model, add_special_tokens=special)
+
+
+def prefix_job(prefix: CachedPrompt) -> Job:
+    return Job(RequestReader().source(prefix, prefix.token_ids), Options(), prefix.model, cache_salt=prefix.cache_salt)
+
+
+class RequestReader:
+    """Reads the jobs of one call. Those with equal sampling get the same Options, and equal schemas are parsed once."""
+
+    def __init__(self) -> None:
+        self._json = ValueBudget()
+        self._options_by_encoding: dict[bytes, Options] = {}
+
+    def job(self, request: pb.GenerateRequest) -> Job:
+        source = self.source(request, request.token_ids)
+        return Job(source, self._options(request.sampling), request.model, request.priority, request.cache_salt)
+
+    def source(
+        self, request: pb.GenerateRequest | pb.TokenizeRequest | CachedPrompt, token_ids: Sequence[int]
+    ) -> Source:
+        text = request.prompt
+        if bool(text) + bool(request.messages) + bool(token_ids) > 1:
+            raise invalid("give only one of prompt, messages and token_ids", "prompt")
+        if not request.messages:
+            if request.chat.ByteSize():
+                raise invalid("chat goes with messages, and there are none", "chat")
+            return token_ids or text
+        chat = request.chat
+        limits.check_count(request.messages, limits.MAX_MESSAGES, "messages")
+        limits.check_count(chat.tools, limits.MAX_TOOLS, "tools")
+        return Chat(
+            [_message(message) for message in request.messages],
+            tools=[self._tool(tool) for tool in chat.tools],
+            tool_choice=chat.tool_choice or "auto",
+            required_tool=optional(chat, "required_tool"),
+            parallel_tool_calls=optional(chat, "parallel_tool_calls", True),
+            template_kwargs=self._json.parse_object(chat.template_kwargs or "{}", "template_kwargs"),
+            add_generation_prompt=optional(chat, "add_generation_prompt"),
+            continue_final_message=chat.continue_final_message,
+        )
+
+    def _tool(self, tool: pb.Tool) -> Tool:
+        text = tool.parameters
+        parameters = self._json.parse_object(text, "tools.parameters") if text else None
+        return Tool(tool.name, tool.description or None, parameters, tool.strict)
+
+    def _options(self, sampling: pb.Sampling) -> Options:
+        limits.check_count(sampling.logit_bias, limits.MAX_LOGIT_BIASES, "logit_bias")
+        limits.check_count(sampling.stop_token_ids, limits.MAX_STOP_TOKEN_IDS, "stop_token_ids")
+        limits.check_count(sampling.stop, limits.MAX_STOP_STRINGS, "stop")
+        encoding = sampling.SerializeToString(deterministic=True)
+        if encoding not in self._options_by_encoding:
+            given: dict[str, Any] = {}
+            for field, value in sampling.ListFields():  # Options has the same names.
+                if field.name == "constraint":
+                    given[field.name] = self._constraint(value)
+                elif field.name == "logit_bias":
+                    given[field.name] = dict(value)
+                else:
+                    given[field.name] = value if isinstance(value, int | float) else list(value)
+            self._options_by_encoding[encoding] = Options(**given)
+        return self._options_by_encoding[encoding]
+
+    def _constraint(self, message: pb.Constraint) -> Constraint | None:
+        match message.WhichOneof("kind"):
+            case "json_schema":
+                schema = self._json.parse_object(message.json_schema, "json_schema")
+                return Constraint(ConstraintKind.JSON, schema, "json_schema")
+            case "json_object" if message.json_object:
+                return Constraint(ConstraintKind.JSON, {"type": "object"}, "json_object")
+            case "regex":
+                return Constraint(ConstraintKind.REGEX, message.regex, "regex")
+            case "choice":
+                return Constraint(ConstraintKind.CHOICE, message.choice.values[:], "choice")
+        return None
+
+
+def _message(message: pb.ChatMessage) -> Message:
+    limits.check_count(message.tool_calls, limits.MAX_TOOL_CALLS, "messages", "tool calls")
+    calls = [ToolCall(index, call.id, call.name, call.arguments) for index, call in enumerate(message.tool_calls)]
+    return Message(message.role, message.content, calls, message.tool_call_id, message.reasoning_content, message.name)

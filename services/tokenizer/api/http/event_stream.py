@@ -1,0 +1,79 @@
+"""A reply as server-sent events."""
+
+import asyncio
+import contextlib
+
+from aiohttp import web
+
+from kvrelay.services.tokenizer.api.http import bodies
+from kvrelay.services.tokenizer.api.http.json_io import error_body
+from kvrelay.services.tokenizer.api.http.long_json import LazyArray, encode, encode_in_chunks
+from kvrelay.services.tokenizer.api.http.replies import Json, Reply, timing_json, usage_json
+from kvrelay.services.tokenizer.job import Delta
+from kvrelay.services.tokenizer.requests.choice import Choice
+from kvrelay.services.tokenizer.requests.run import Run
+from kvrelay.services.tokenizer.steps import INLINE_SIZE
+from kvrelay.shared.errors import RequestError
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_DONE = b"data: [DONE]\n\n"
+_LAST_WORD_SECONDS = 1  # An error waits this long for a client that has stopped reading.
+
+
+class EventStream:
+    """Writes one request's deltas as server-sent events."""
+
+    def __init__(self, request: web.Request, wanted: bodies.StreamOptions, reply: Reply, head: Json) -> None:
+        self.response = web.StreamResponse(headers=_STREAM_HEADERS)
+        self._request = request
+        self._wanted = wanted
+        self._reply = reply
+        self._head = head
+        self._is_mid_event = False
+
+    async def send(self, run: Run) -> None:
+        choice, delta = await run.next()  # Until now a worker may refuse the request, and that needs a status.
+        await self.response.prepare(self._request)
+        while run.num_open:
+            await self.response.write(await self._finish_event(run, choice, delta, self._head))
+            choice, delta = await run.next()
+        last = self._head | {"timing": timing_json(run)}
+        ending = await self._finish_event(run, choice, delta, last)
+        if self._wanted.include_usage:
+            ending += _event(last | {"choices": [], "usage": usage_json(run)})
+        await self.response.write_eof(ending + _DONE)
+
+    async def _finish_event(self, run: Run, choice: Choice, delta: Delta, fields: Json) -> bytes:
+        """Returns what is left to write of the delta's event, which is all of it unless it is long."""
+        content = fields.copy()
+        if self._wanted.continuous_usage_stats:
+            content["usage"] = usage_json(run)
+        elif self._wanted.include_usage:
+            content["usage"] = None
+        if (size := self._reply.size(choice, delta)) <= INLINE_SIZE:
+            content["choices"] = [self._reply.choice(choice, delta)]
+            return _event(content)
+        content["choices"] = LazyArray(map(self._reply.choice, [choice], [delta]), batch=1)
+        self._is_mid_event = True
+        await self.response.write(b"data: ")
+        async for chunk in encode_in_chunks(content, size):
+            await self.response.write(chunk)
+        self._is_mid_event = False
+        return b"\n\n"
+
+    async def fail(self, error: RequestError) -> None:
+        """The status has gone out, so the error becomes an event, which OpenAI's clients raise.
+
+        The connection is broken instead if the client has stopped reading, or another event is half written.
+        """
+        if not self._is_mid_event:
+            with contextlib.suppress(TimeoutError, ConnectionError):
+                async with asyncio.timeout(_LAST_WORD_SECONDS):
+                    await self.response.write_eof(_event(error_body(error)) + _DONE)
+                    return
+        if self._request.transport:
+            self._request.transport.abort()
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + encode(content) + b"\n\n"

@@ -1,0 +1,252 @@
+"""One admitted request: its sequences, its usage and its log line."""
+
+import asyncio
+import collections
+import copy
+import dataclasses
+import itertools
+from collections.abc import AsyncIterator
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.fleet import Fleet
+from kvrelay.services.tokenizer.job import Caller, Delta, Job
+from kvrelay.services.tokenizer.metrics import ABORTED, FAILED, DoorMetrics
+from kvrelay.services.tokenizer.requests.answer import Answer
+from kvrelay.services.tokenizer.requests.choice import Choice
+from kvrelay.services.tokenizer.requests.model import ServedModel
+from kvrelay.services.tokenizer.requests.pacer import Pacer
+from kvrelay.services.tokenizer.requests.prompts import Prepared, in_batch, prepare
+from kvrelay.services.tokenizer.requests.sampling import resolve_sampling, resolve_stop_ids
+from kvrelay.services.tokenizer.requests.totals import Totals
+from kvrelay.services.tokenizer.requests.usage import TIERS, Usage
+from kvrelay.services.tokenizer.steps import Steps, run_step, run_steps
+from kvrelay.services.tokenizer.tenants import Tenant
+from kvrelay.shared.errors import Code, RequestError, invalid
+from kvrelay.shared.request import Request, Timing
+from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tracing import Span
+
+log = Logger(__name__)
+
+
+_SEQUENCE_SIZE = 64
+_VALUES_PER_SIZE = 32
+
+
+class Run:
+    """An admitted request: `start` it, then read it with `next` or `answers`; or `embed`.
+
+    It owns the request's choices, and its part of the tenant's limits, until `close`. Only the event loop may use it.
+    """
+
+    def __init__(
+        self,
+        caller: Caller,
+        tenant: Tenant,
+        model: ServedModel,
+        fleet: Fleet,
+        metrics: DoorMetrics,
+        pacer: Pacer,
+        max_len: int,
+    ) -> None:
+        self.caller = caller
+        self.by_job: list[list[Choice]] = []
+        self.choices: list[Choice] = []
+        self.num_open = 0  # This many choices have a last delta that has not been read.
+        self.usage = Usage()  # It counts the deltas that have been read.
+        self.interruption = asyncio.timeout(None)  # `abort` makes it expire, wherever the handler is waiting.
+        self.abort_error: RequestError | None = None
+        self._tenant = tenant
+        self._model = model
+        self._fleet = fleet
+        self._metrics = metrics
+        self._pacer = pacer
+        self._max_len = max_len
+        self._owner = tenant.new_owner()
+        self._num_reserved = 0  # This many sequences count against the tenant's limit.
+        self._began = monotonic()
+        self._span = Span("request", caller.traceparent)
+        self._embedded_tokens = 0
+        self._readers: list[asyncio.Task[None]] = []
+        self._ready: asyncio.Queue[tuple[Choice, Delta] | Exception] | None = None
+
+    async def start(self, jobs: list[Job], *, streamed: bool) -> None:
+        """Sends all the jobs to workers, or raises. A worker may still refuse one, in place of its first delta."""
+        # An `n` that is out of range is refused by name in `prepare`.
+        self._reserve(sum(job.options.n for job in jobs if 0 < job.options.n <= limits.MAX_CHOICES))
+        items = await prepare(self._model, jobs, self.caller.tenant, self._max_len)
+        requests = await run_steps(self._requests(items, streamed=streamed))
+        self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
+        generations = iter(self._fleet.submit(requests))
+        for place, item in enumerate(items):
+            own = itertools.islice(generations, item.job.options.n)
+            self.by_job.append([Choice(self._model, item, place, each, self._metrics, self._began) for each in own])
+            self.choices += self.by_job[-1]
+        self._tenant.spend_tokens(sum(len(item.prompt.token_ids) for item in items))
+        self.num_open = len(self.choices)
+        if self.num_open > 1:
+            # The queue is short so that a slow client's tokens pile up in the fleet, which merges them.
+            self._ready = asyncio.Queue(1)
+            self._readers = [asyncio.create_task(_read(choice, self._pacer, self._ready)) for choice in self.choices]
+
+    async def next(self) -> tuple[Choice, Delta]:
+        """The next delta of any choice. Call it while `num_open` is not 0."""
+        if self._ready is None:
+            choice = self.choices[0]
+            delta = await choice.next(self._pacer)
+        elif isinstance(ready := await self._ready.get(), Exception):
+            try:
+                raise ready
+            finally:
+                del ready  # Otherwise it and this frame would make a cycle that holds the prompts.
+        else:
+            choice, delta = ready
+        self.usage.completion_tokens += len(delta.token_ids)
+        self._tenant.spend_tokens(len(delta.token_ids))
+        if delta.is_first:
+            self.usage.count_prompt(choice.place, len(choice.item.prompt.token_ids), choice.sources)
+        if delta.finish:
+            self.num_open -= 1
+            self._release(1)
+        return choice, delta
+
+    async def answers(self) -> AsyncIterator[list[tuple[Choice, Delta]]]:
+        """Each job's choices with their whole output, as the jobs end."""
+        sums: dict[Choice, Answer] = collections.defaultdict(Answer)
+        totals = Totals()
+        left = [len(choices) for choices in self.by_job]
+        while self.num_open:
+            choice, delta = await self.next()
+            totals.add_unstreamed_output(choice.item.job.options, len(delta.token_ids))
+            sums[choice].add(delta)
+            if delta.finish:
+                left[choice.place] -= 1
+                if not left[choice.place]:
+                    yield [(sibling, sums.pop(sibling).total()) for sibling in self.by_job[choice.place]]
+
+    async def embed(self, jobs: list[Job], dimensions: int | None) -> tuple[NDArray[np.float32], int]:
+        """A row for each job, and the number of tokens in all."""
+        model = self._model
+        if needs := model.embedding.unsupported:
+            raise invalid(f"this model's embeddings need {needs}; only last-token and mean pooling are built", "model")
+        limits.check_range(dimensions, 1, model.config.hidden_size, "dimensions")
+        self._reserve(len(jobs))
+        jobs = [model.embedding.frame(job) for job in jobs]
+        prompts = [item.prompt for item in await prepare(model, jobs, self.caller.tenant, self._max_len)]
+        num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
+        self._tenant.spend_tokens(num_tokens)
+        try:
+            states = await self._fleet.embed(
+                self.caller.request_id, prompts, model.embedding.pooling, owner=self._owner
+            )
+        except RequestError:
+            self._tenant.spend_tokens(-num_tokens)
+            raise
+        size = len(states) * model.config.hidden_size // _VALUES_PER_SIZE
+        vectors = await run_step(size, lambda: model.embedding.finish(states, dimensions))
+        self._embedded_tokens = num_tokens
+        return vectors, self._embedded_tokens
+
+    def timing(self) -> Timing:
+        """That of the slowest choice."""
+        timings = (choice.timing for choice in self.choices)
+        return max(timings, key=lambda each: each.queue + each.prefill + each.pull + each.decode)
+
+    def abort(self, error: RequestError) -> None:
+        if not self.abort_error:
+            self.abort_error = error
+            self.interruption.reschedule(0)
+
+    def close(self, code: Code | None) -> None:
+        for reader in self._readers:
+            reader.cancel()
+        metrics, usage = self._metrics, self.usage
+        for choice in self.choices:
+            choice.generation.cancel()
+            metrics.sources.update(dataclasses.asdict(choice.sources))
+            metrics.finished[choice.finish or (ABORTED if code is Code.CANCELLED else FAILED)].inc()
+        self._release(self._num_reserved)
+        self._tenant.record_request(
+            prompt=usage.prompt_tokens,
+            cached=usage.sources.cached,
+            completion=usage.completion_tokens,
+            embedded=self._embedded_tokens,
+        )
+        status = code.name.lower() if code else "ok"
+        metrics.requests.labels(status).inc()
+        metrics.embedded_tokens.inc(self._embedded_tokens)
+        if usage.prompt_tokens:
+            metrics.prompt_tokens.inc(usage.prompt_tokens)
+            metrics.cached_tokens.inc(usage.sources.cached)
+            metrics.completion_tokens.inc(usage.completion_tokens)
+            metrics.hit_ratio.observe(usage.sources.cached, usage.prompt_tokens)
+        fields: dict[str, Any] = {"request_id": self.caller.request_id, "tenant": self.caller.tenant, "status": status}
+        fields |= self._summary() if self.choices else {"embedded_tokens": self._embedded_tokens or ""}
+        seconds = round(monotonic() - self._began, 4)
+        log.info("request", **{name: value for name, value in fields.items() if value != ""}, seconds=seconds)
+        self._span.end(fields, failed=code not in (None, Code.CANCELLED))
+
+    def _requests(self, items: list[Prepared], *, streamed: bool) -> Steps[list[Request]]:
+        """A request for each choice. They share their prompts, biases, stop ids and grammars, and copy none."""
+        model, totals = self._model, Totals()
+        stop_ids: dict[int, frozenset[int]] = {}  # The keys are the ids of Options.
+        requests = []
+        for place, item in enumerate(items):
+            options, length = item.job.options, len(item.prompt.token_ids)
+            yield options.n * _SEQUENCE_SIZE + len(options.stop_token_ids)
+            if id(options) not in stop_ids:
+                stop_ids[id(options)] = resolve_stop_ids(options, model.eos_ids)
+            with in_batch(place, len(items)):
+                sampling = resolve_sampling(
+                    options, model.defaults, stop_ids[id(options)], length, self._max_len, item.grammar
+                )
+            if not streamed:
+                # Most outputs end long before max_tokens, so only what is sure to come is refused ahead.
+                may_end_early = sampling.stop_token_ids or options.stop or item.grammar
+                fewest_tokens = sampling.min_tokens if may_end_early else sampling.max_tokens
+                totals.add_unstreamed_output(options, options.n * fewest_tokens)
+            for index in range(options.n):
+                params = dataclasses.replace(sampling, choice=index) if index else sampling
+                request = Request(self.caller.request_id, item.prompt, params, item.job.priority, owner=self._owner)
+                requests.append(self._span.adopt(request))
+        return requests
+
+    def _reserve(self, num_sequences: int) -> None:
+        """Checks the tenant's limits before any work is done for the request."""
+        self._tenant.check_token_rate()
+        self._tenant.reserve_sequences(num_sequences)
+        self._num_reserved = num_sequences
+
+    def _release(self, num_sequences: int) -> None:
+        self._tenant.release_sequences(num_sequences)
+        self._num_reserved -= num_sequences
+
+    def _summary(self) -> dict[str, Any]:
+        """Tokens by tier are summed over the choices, as workers count them."""
+        trails = [choice.generation.trail for choice in self.choices]
+        return {
+            "finish": ",".join(sorted({choice.finish for choice in self.choices if choice.finish})),
+            "choices": len(self.choices),
+            "prompt_tokens": self.usage.prompt_tokens,
+            "completion_tokens": self.usage.completion_tokens,
+            **{tier: sum(getattr(choice.sources, tier) for choice in self.choices) for tier in TIERS},
+            "prefill": ",".join(dict.fromkeys(address for trail in trails for address in trail.prefill)),
+            "decode": ",".join(dict.fromkeys(address for trail in trails for address in trail.decode)),
+            "retries": sum(trail.retries for trail in trails),
+        }
+
+
+async def _read(choice: Choice, pacer: Pacer, ready: asyncio.Queue[tuple[Choice, Delta] | Exception]) -> None:
+    try:
+        while not choice.finish:
+            await ready.put((choice, await choice.next(pacer)))
+    except RequestError as error:
+        await ready.put(copy.copy(error))  # An error that is never read must not keep this frame alive.
+    except Exception as error:
+        await ready.put(error)

@@ -1,0 +1,48 @@
+"""The limits on what a request's sequences add up to."""
+
+from dataclasses import dataclass
+
+from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.job import Options
+from kvrelay.shared.errors import invalid
+
+
+@dataclass
+class _Total:
+    limit: int
+    what: str
+    param: str
+    count: int = 0
+
+    def add(self, count: int) -> None:
+        self.count += count
+        if self.count > self.limit:
+            raise invalid(f"the request has {self.count} or more {self.what}; the limit is {self.limit}", self.param)
+
+
+class Totals:
+    """One request's running totals. Each method raises RequestError as soon as a total passes its limit."""
+
+    def __init__(self) -> None:
+        self._sequences = _Total(limits.MAX_SEQUENCES, "sequences (prompts times n)", "n")
+        self._tokens = _Total(limits.MAX_BATCH_TOKENS, "prompt tokens over all its choices", "prompt")
+        self._prompt_scores = _Total(limits.MAX_PROMPT_LOGPROBS, "prompt logprobs, the top ones included", "logprobs")
+        self._grammar_bytes = _Total(limits.MAX_BATCH_GRAMMAR_BYTES, "bytes of grammar over all its choices", "n")
+        self._unstreamed_scores = _Total(
+            limits.MAX_UNSTREAMED_LOGPROBS, "output logprobs, the top ones included, and is not streamed", "logprobs"
+        )
+
+    def add_choices(self, options: Options) -> None:
+        self._sequences.add(options.n)
+
+    def add_prompt(self, options: Options, num_tokens: int) -> None:
+        self._tokens.add(options.n * num_tokens)
+        if options.prompt_logprobs is not None:
+            self._prompt_scores.add(options.n * num_tokens * (1 + options.prompt_logprobs))
+
+    def add_grammar(self, options: Options, grammar: str) -> None:
+        self._grammar_bytes.add(options.n * len(grammar))
+
+    def add_unstreamed_output(self, options: Options, num_tokens: int) -> None:
+        if options.logprobs is not None:
+            self._unstreamed_scores.add(num_tokens * (1 + options.logprobs))

@@ -1,0 +1,84 @@
+"""What a conversation must be before a template sees it, and how much work it is."""
+
+import re
+
+from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.bounded_json import ValueBudget, check_schema
+from kvrelay.services.tokenizer.job import Chat
+from kvrelay.shared.errors import invalid
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+# These are arguments of transformers' renderer, which a request's template variables must not set.
+_RESERVED_VARIABLES = {
+    *("messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+
+# A turn is counted as far more than it usually costs, because some templates go through all turns for each one.
+_TURN_SIZE = 1024
+_VALUE_SIZE = 16
+_CHARS_PER_SIZE = 16
+
+
+def chat_size(chat: Chat, num_json_values: int = 0) -> int:
+    """The size of a step that checks or renders the conversation."""
+    num_turns = len(chat.messages) + len(chat.tools)
+    num_chars = sum(len(tool.description or "") for tool in chat.tools)
+    for message in chat.messages:
+        num_turns += len(message.tool_calls)
+        num_chars += len(message.content) + len(message.reasoning_content)
+        for call in message.tool_calls:
+            num_chars += len(call.arguments)
+    return num_turns * _TURN_SIZE + num_json_values * _VALUE_SIZE + num_chars // _CHARS_PER_SIZE
+
+
+def check_chat(chat: Chat) -> int:
+    """Returns how many JSON values its template variables, its tools and its calls hold."""
+    budget = ValueBudget(limits.MAX_CHAT_JSON_VALUES)
+    _check_messages(chat, budget)
+    if chat.continue_final_message and chat.add_generation_prompt:
+        raise invalid("continue_final_message and add_generation_prompt exclude each other", "add_generation_prompt")
+    if chat.template_kwargs:
+        _check_variables(chat, budget)
+    _check_tools(chat, budget)
+    return budget.spent
+
+
+def _check_messages(chat: Chat, budget: ValueBudget) -> None:
+    if not chat.messages:
+        raise invalid("messages is empty", "messages")
+    limits.check_count(chat.messages, limits.MAX_MESSAGES, "messages")
+    for place, message in enumerate(chat.messages):
+        if message.role not in _ROLES:
+            raise invalid(f"messages[{place}].role must be one of {', '.join(_ROLES)}", "messages")
+    calls = [call for message in chat.messages for call in message.tool_calls]
+    limits.check_count(calls, limits.MAX_TOOL_CALLS, "messages", "tool calls")
+    for call in calls:
+        budget.spend(call.arguments.encode(), "messages")
+
+
+def _check_variables(chat: Chat, budget: ValueBudget) -> None:
+    param = "chat_template_kwargs"
+    data = check_schema(chat.template_kwargs, param)
+    budget.spend(data, param)
+    if reserved := _RESERVED_VARIABLES & chat.template_kwargs.keys():
+        raise invalid(f"{param} may not set {min(reserved)}", param)
+    if len(data) * len(chat.messages) > (limit := limits.MAX_REPEATED_VARIABLE_BYTES):
+        raise invalid(f"the bytes of {param} times the number of messages may be {limit} at most", param)
+
+
+def _check_tools(chat: Chat, budget: ValueBudget) -> None:
+    limits.check_count(chat.tools, limits.MAX_TOOLS, "tools")
+    names = set()
+    for place, tool in enumerate(chat.tools):
+        if not _TOOL_NAME.fullmatch(tool.name) or tool.name in names:
+            raise invalid(f"tools[{place}] needs a name of its own: up to 128 letters, digits and `_.:/-`", "tools")
+        names.add(tool.name)
+        budget.spend(check_schema(tool.parameters, f"tools[{place}].parameters"), "tools")
+    if chat.tool_choice not in ("auto", "none", "required"):
+        raise invalid("tool_choice must be auto, none or required, or name a tool", "tool_choice")
+    if chat.tool_choice == "required" and not names:
+        raise invalid("tool_choice requires a call, but tools is empty", "tool_choice")
+    if chat.required_tool is not None and chat.required_tool not in names:
+        raise invalid(f"tool_choice names {chat.required_tool[:128]!r}, which is not among tools", "tool_choice")

@@ -1,0 +1,38 @@
+"""Finds stop strings in a text that grows, at a cost for each character that does not depend on the text's length."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+
+
+class StopStrings:
+    """A request's stop strings. It holds no state, so all the request's choices share one."""
+
+    __slots__ = ("_sorted",)
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._sorted = tuple(sorted(stops))
+
+    def __bool__(self) -> bool:
+        return bool(self._sorted)
+
+    def first_match(self, text: str, num_old: int) -> int | None:
+        """Where the earliest stop string starts, of those that end after the text's first `num_old` characters."""
+        stops = self._sorted
+        ends = [end for end in range(num_old + 1, len(text) + 1) if text.endswith(stops, 0, end)]
+        if not ends:
+            return None
+        return min(end - len(stop) for end in ends for stop in stops if text.endswith(stop, 0, end))
+
+    def partial_start(self, text: str) -> int:
+        """Where the longest end of the text starts that could still grow into a stop string, or else its length.
+
+        It takes one search for each character before that place. The caller drops those, so none is searched twice.
+        """
+        stops = self._sorted
+        for start in range(len(text)):
+            tail = text[start:]
+            # In sorted order, the strings that begin with the tail come right after it.
+            following = bisect_right(stops, tail)
+            if following < len(stops) and stops[following].startswith(tail):
+                return start
+        return len(text)
