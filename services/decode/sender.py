@@ -59,6 +59,6 @@ def _memory_bytes(outputs: list[tuple[int, Output]]) -> int:
     for _, output in outputs:
         if output.logprobs:
             total += _LOGPROB_BYTES * len(output.logprobs) * (1 + len(output.logprobs[0].top))
-        if output.prompt_logprobs is not None and isinstance(output.prompt_logprobs, PackedLogprobs):
+        if output.prompt_logprobs and isinstance(output.prompt_logprobs, PackedLogprobs):
             total += output.prompt_logprobs.nbytes
     return total

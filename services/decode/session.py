@@ -148,7 +148,7 @@ class Session:
         for handle, output in outputs:
             if handle not in self._live:
                 continue
-            if output.prompt_logprobs is not None and _has_nan(output):
+            if output.prompt_logprobs and _has_nan(output):
                 error = RequestError(Code.INTERNAL, "the model's logits are NaN or infinite for this prompt")
                 output = Output(error=error)
             wanted.append((handle, output))

@@ -106,7 +106,7 @@ class MatcherProcess:
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
         if self._child:
-            with contextlib.suppress(psutil.NoSuchProcess):
+            with contextlib.suppress(psutil.Error, OSError):  # At worst, its own limit of time ends it.
                 self._child.kill()
 
     def _expect_work_of(self, cpu_seconds: float) -> None:

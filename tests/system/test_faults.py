@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 
 from kvrelay import Client
@@ -187,6 +188,22 @@ def test_streams_outlive_their_decode_worker(fleet, client, fault):
         assert sum(len(part.prompt_logprobs) for part in received) == len(whole.prompt_logprobs)
         assert received[-1].usage.cached_tokens == 0
     assert total([fleet.door], "failovers_total", reason="lost") > lost
+
+
+def test_a_stream_outlives_its_matcher_process(fleet, client):
+    prompt, options = fresh_prompt(30), {"temperature": 0.9, "seed": 7, "max_tokens": 60, "regex": "([a-f][0-9]){20}"}
+    expected = client.generate(prompt, **options)
+    failovers = total([fleet.door], "failovers_total", reason="draining")
+    order(fleet.decodes, 0.2)
+    stream = client.stream(prompt, **options)
+    parts = [next(stream), next(stream)]
+    for worker in fleet.decodes:
+        [fork_server] = psutil.Process(worker.popen.pid).children()
+        for matcher_process in fork_server.children():
+            matcher_process.kill()
+    order(fleet.decodes, "")
+    assert [token for part in (*parts, *stream) for token in part.token_ids] == expected.token_ids
+    assert total([fleet.door], "failovers_total", reason="draining") > failovers
 
 
 @pytest.mark.parametrize("victim", ["prefill", "store"])
