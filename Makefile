@@ -32,7 +32,7 @@ bench: $(RUNTIME) ## Measure the CPU rows, beside transformers.
 bench-gpu: $(RUNTIME) ## Measure the GPU rows, each beside its floor.
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-chaos: $(DEV) ## Run seeded traffic while services are killed, frozen and restarted. Needs redis-server.
+chaos: $(DEV) ## Run seeded traffic while services and connections fail. Needs redis-server.
 	$(BIN)/python -m tests.system.chaos $(ARGS)
 
 lint: $(DEV) ## Check style, formatting and types.

@@ -1,38 +1,44 @@
-"""Seeded traffic while workers, the store and Redis are killed, frozen and restarted: `python -m tests.system.chaos`.
+"""Seeded traffic while processes and connections fail: `python -m tests.system.chaos`.
 
 The same requests run twice, first undisturbed. The second run has a fault in the middle of each round of requests.
 A fault heals in the background, so up to two are in force at once.
+
+With --minutes, more rounds come in between, whose faults end no process. So each service's memory can be followed from
+its start for that long.
 """
 
 import argparse
 import asyncio
 import contextlib
 import itertools
+import math
 import random
+import re
 import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
 
-import psutil
-
 from kvrelay import AsyncClient, RequestError
+from tests.support.faults import PROCESS_KINDS, ROUTE_KINDS, Kind, Route, deal_faults, inflict
+from tests.support.memory_history import MIB, MemoryHistory, Verdict, private_bytes
 from tests.support.models import VOCAB_SIZE, tiny_model
+from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer
 from tests.support.stack import Stack
 
-KINDS = ("kill", "freeze", "restart")
 CONCURRENCY = 16
 HANG_SECONDS = 180
-NEAR_TIE = 1e-3  # in logits
-FLAT_BYTES = 48 << 20  # what allocators keep after a peak
+NEAR_TIE = 1e-3  # This is a difference of logits.
+FLAT_BYTES = 48 * MIB  # Allocators keep about this much after a peak.
+SOAK_ROUND_REQUESTS = 200
 
 
 @dataclass
 class Case:
     prompt: list[int]
     options: dict
-    cancel_after: int | None  # tokens; 0 is before the first
+    cancel_after: int | None  # It counts tokens, so 0 cancels before the first.
 
 
 @dataclass
@@ -41,13 +47,14 @@ class Answer:
     text: str = ""
     finish_reason: str | None = None
     error: str | None = None
-    pause: float = 0.0  # the longest wait for a message, the first included
+    pause: float = 0.0  # The longest wait for a message, the first included.
 
 
 @dataclass
 class Report:
     figures: dict = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    memory: MemoryHistory = field(default_factory=MemoryHistory)
 
 
 def make_cases(rng, count):
@@ -69,15 +76,6 @@ def make_cases(rng, count):
         cancel_after = rng.randrange(options["max_tokens"]) // 2 if rng.random() < 0.1 else None
         cases.append(Case(prompt + tokens(rng.randrange(20)), options, cancel_after))
     return cases
-
-
-def make_faults(rng, targets, count):
-    """(target, kind) pairs. Every target meets every kind before any meets one twice."""
-    faults, order = [], rng.sample(targets, len(targets))
-    while len(faults) < count:
-        block = [(target, KINDS[(place + len(faults) // len(order)) % 3]) for place, target in enumerate(order)]
-        faults += rng.sample(block, len(block))
-    return faults[:count]
 
 
 async def ask(client, case, *, may_cancel=False, **options):
@@ -118,25 +116,10 @@ async def ask_all(client, cases, midway=None, **options):
     return await asyncio.gather(*tasks)
 
 
-async def inflict(target, kind, seconds):
-    assert target.running, f"{target.popen.args} ended by itself, with {target.popen.returncode}"
-    if kind == "freeze":
-        target.freeze()
-        await asyncio.sleep(seconds)
-        target.thaw()
-        return
-    if kind == "kill":
-        target.kill()
-    else:
-        target.popen.terminate()
-        status = await asyncio.to_thread(target.popen.wait, 90)
-        assert status == 0, f"{target.popen.args} ended with {status} on SIGTERM"
-    await asyncio.to_thread(target.start().wait_ready)
-
-
-async def disturbed_run(client, cases, faults, rng, longest_freeze):
-    answers, healing = [], {}
-    for number, (target, kind) in enumerate(faults):
+async def disturbed_run(client, rounds, rng, longest_freeze):
+    """Yields the answers of each round, which is given as (cases, cache salt, target, kind of fault)."""
+    healing = {}
+    for number, (cases, salt, target, kind) in enumerate(rounds, start=1):
         seconds = rng.uniform(0.1, 1) * longest_freeze
         while (pending := {task for task in healing.values() if not task.done()}) and (
             len(pending) > 1 or healing.get(target) in pending
@@ -148,14 +131,37 @@ async def disturbed_run(client, cases, faults, rng, longest_freeze):
         def strike(target=target, kind=kind, seconds=seconds):
             healing[target] = asyncio.create_task(inflict(target, kind, seconds))
 
-        batch = cases[number * len(cases) // len(faults) : (number + 1) * len(cases) // len(faults)]
-        answers += await ask_all(client, batch, strike, may_cancel=True, cache_salt="disturbed")
-        pause = max(answer.pause for answer in answers[-len(batch) :])
-        print(
-            f"{number + 1:3}/{len(faults)} {kind:<8}{getattr(target, 'name', 'redis'):<14} longest pause {pause:.1f} s"
-        )
+        answers = await ask_all(client, cases, strike, may_cancel=True, cache_salt=salt)
+        pause = max(answer.pause for answer in answers)
+        print(f"{number:3} {kind:<17}{getattr(target, 'name', 'redis'):<27} longest pause {pause:.1f} s")
+        yield answers
     await asyncio.gather(*healing.values())
-    return answers
+
+
+def chaos_rounds(rng, cases, processes, routes, num_faults):
+    """`num_faults` faults of processes, and after every second one a fault of connections."""
+    of_processes, of_routes = deal_faults(rng, processes, PROCESS_KINDS), deal_faults(rng, routes, ROUTE_KINDS)
+    faults = []
+    for number in range(num_faults):
+        faults.append(next(of_processes))
+        if number % 2:
+            faults.append(next(of_routes))
+    edges = [len(cases) * number // len(faults) for number in range(len(faults) + 1)]
+    return [
+        (cases[start:end], "disturbed", *fault)
+        for (start, end), fault in zip(itertools.pairwise(edges), faults, strict=True)
+    ]
+
+
+def soak_rounds(rng, cases, processes, routes, deadline):
+    """Goes through the cases again and again, with a new salt each time so that their pages are new too."""
+    freezes, of_routes = deal_faults(rng, processes, [Kind.FREEZE]), deal_faults(rng, routes, ROUTE_KINDS)
+    for repeat in itertools.count():
+        for start in range(0, len(cases), SOAK_ROUND_REQUESTS):
+            if time.monotonic() >= deadline:
+                return
+            fault = next(rng.choice([freezes, of_routes]))
+            yield cases[start : start + SOAK_ROUND_REQUESTS], f"soak {repeat}", *fault
 
 
 async def is_near_tie(client, case, expected, actual):
@@ -173,46 +179,59 @@ def is_same(case, expected, actual):
     return all(getattr(actual, name) == getattr(expected, name) for name in ("token_ids", "text", "finish_reason"))
 
 
-def private_bytes(stack):
-    memories = {process.name: psutil.Process(process.popen.pid).memory_info() for process in stack.processes}
-    return {name: memory.rss - getattr(memory, "shared", 0) for name, memory in memories.items()}
+async def compare(client, cases, references, answers, report):
+    """Reports the answers that failed or differ, and returns the number of near ties. `answers` may wrap around."""
+    near_ties = 0
+    for number, actual in enumerate(answers):
+        case, expected = cases[number % len(cases)], references[number % len(cases)]
+        if error := expected.error or actual.error:
+            report.problems.append(f"request {number} failed: {error}")
+        elif not is_same(case, expected, actual):
+            if await is_near_tie(client, case, expected, actual):
+                near_ties += 1
+            else:
+                report.problems.append(f"request {number} ({case.options}) differs: {expected} and {actual}")
+    return near_ties
 
 
-async def examine(stack, redis, seed, num_requests, num_faults, longest_freeze):
+async def examine(stack, redis, routes, *, seed, num_requests, num_faults, longest_freeze, minutes):
     rng, report = random.Random(seed), Report()
-    cases = make_cases(rng, num_requests)
-    faults = make_faults(rng, [*stack.workers, stack.store, redis], num_faults)
+    cases, processes = make_cases(rng, num_requests), [*stack.workers, stack.store, redis]
+    rounds = chaos_rounds(rng, cases, processes, routes, num_faults)
+    soak_rng = random.Random(seed)  # The length of a soak must not change the faults after it.
+    soak = soak_rounds(soak_rng, cases, processes, routes, time.monotonic() + 60 * minutes)
     async with AsyncClient(stack.door.address) as client:
-        # Only the front door lives through the faults, so the undisturbed run is what would show the others' leaks.
+        # Only the front door lives through all the faults, so the others' leaks would show before those.
+        recording = asyncio.create_task(report.memory.record(stack.processes))
         references = await ask_all(client, cases[: len(cases) // 4])
-        warm = private_bytes(stack)
+        warm = private_bytes(stack.processes)
         references += await ask_all(client, cases[len(references) :])
-        undisturbed = private_bytes(stack)
-        answers = await disturbed_run(client, cases, faults, rng, longest_freeze)
-        near_ties = 0
-        for number, (case, expected, actual) in enumerate(zip(cases, references, answers, strict=True)):
-            if error := expected.error or actual.error:
-                report.problems.append(f"request {number} failed: {error}")
-            elif not is_same(case, expected, actual):
-                if await is_near_tie(client, case, expected, actual):
-                    near_ties += 1
-                else:
-                    report.problems.append(f"request {number} ({case.options}) differs: {expected} and {actual}")
+        undisturbed = private_bytes(stack.processes)
+        soaked = [each async for some in disturbed_run(client, soak, soak_rng, longest_freeze) for each in some]
+        assert recording.cancel(), f"a service ended by itself: {recording.exception()}"
+        answers = [each async for some in disturbed_run(client, rounds, rng, longest_freeze) for each in some]
+        near_ties = await compare(client, cases, references, soaked, report)
+        near_ties += await compare(client, cases, references, answers, report)
     try:
         stack.wait_ready()
         stack.assert_clean()
     except AssertionError as error:
         report.problems.append(f"not clean at the end: {error}")
     report.problems += [f"{each.name} logged a traceback" for each in stack.processes if "Traceback" in each.log_text()]
-    growth = {name: max(size, undisturbed[name]) - warm[name] for name, size in private_bytes(stack).items()}
+    growth = {name: max(size, undisturbed[name]) - warm[name] for name, size in private_bytes(stack.processes).items()}
     report.problems += [f"{name} grew by {size >> 20} MiB" for name, size in growth.items() if size > FLAT_BYTES]
+    if minutes:
+        rising = [name for name in report.memory.sizes if report.memory.verdict(name) is Verdict.RISING]
+        report.problems += [f"the memory of {name} is still rising" for name in rising]
     pauses = sorted(answer.pause for answer in answers)
     plain_pauses = [answer.pause for case, answer in zip(cases, answers, strict=True) if "regex" not in case.options]
     report.figures = {
         "requests": len(answers),
         "cancelled": sum(not answer.finish_reason and not answer.error for answer in answers),
         "tokens": sum(len(answer.token_ids) for answer in answers),
-        "faults": len(faults),
+        "requests in the soak": len(soaked),
+        "faults of processes": num_faults,
+        "faults of connections": len(rounds) - num_faults,
         "streams moved off a lost worker": int(stack.door.metric("kvrelay_failovers_total", reason="lost")),
         "requests handed back by a draining one": int(stack.door.metric("kvrelay_failovers_total", reason="draining")),
         "hand-offs completed": int(stack.door.metric("kvrelay_handoffs_total", result="complete")),
@@ -223,41 +242,80 @@ async def examine(stack, redis, seed, num_requests, num_faults, longest_freeze):
         ],
         # A worker loads its tokenizer for its first grammar.
         "longest pause without a grammar": round(max(plain_pauses, default=0), 2),
-        "memory growth in MiB": {name: round(size / 2**20, 1) for name, size in growth.items()},
+        "memory growth in MiB": {name: round(size / MIB, 1) for name, size in growth.items()},
     }
     return report
 
 
-def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0):
+def reroute(exits, caller, server_address):
+    """Makes `caller`, which has not started yet, dial a new proxy in place of `server_address`."""
+    proxy = exits.enter_context(Proxy(server_address))
+    pattern = re.escape(server_address) + r"\b"
+    caller.args = [re.sub(pattern, proxy.address, arg) for arg in caller.args]
+    return proxy
+
+
+def add_routes(exits, stack, redis):
+    pairs = [(stack.door, worker) for worker in stack.workers] + [(worker, stack.store) for worker in stack.workers]
+    routes = [
+        Route(f"{caller.name} > {server.name}", reroute(exits, caller, server.address)) for caller, server in pairs
+    ]
+    to_redis = reroute(exits, stack.store, f"127.0.0.1:{redis.port}")
+    return [*routes, Route(f"{stack.store.name} > redis", to_redis, has_heartbeats=False)]
+
+
+def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0, minutes=0.0):
     # Pool, arena and Redis are all too small for the traffic, so that each tier evicts.
     # The drain is short, so that some streams are handed back. The slack is the default of the product.
     sizes = {
         "worker_args": ["--kv-cache-tokens", 6144, "--drain-seconds", 1, "--prefetch-slack", 0.5],
         "store_args": ["--memory-bytes", "32MiB"],
     }
-    with (
-        RedisServer(folder, "--maxmemory", "128mb", "--maxmemory-policy", "allkeys-lru") as redis,
-        Stack(tiny_model(), folder, prefill=2, decode=2, backend=redis.url, **sizes) as stack,
-    ):
-        return asyncio.run(examine(stack, redis, seed, num_requests, num_faults, longest_freeze))
+    with contextlib.ExitStack() as exits:
+        redis = exits.enter_context(RedisServer(folder, "--maxmemory", "128mb", "--maxmemory-policy", "allkeys-lru"))
+        stack = Stack(tiny_model(), folder, prefill=2, decode=2, backend=redis.url, **sizes)
+        routes = add_routes(exits, stack, redis)
+        exits.enter_context(stack)
+        return asyncio.run(
+            examine(
+                stack,
+                redis,
+                routes,
+                seed=seed,
+                num_requests=num_requests,
+                num_faults=num_faults,
+                longest_freeze=longest_freeze,
+                minutes=minutes,
+            )
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--faults", type=int, default=36)
+    parser.add_argument("--faults", type=int, default=36, help="Of processes. Connections get half as many.")
+    parser.add_argument("--minutes", type=float, default=0, help="Follow memory for this long before any process ends.")
     parser.add_argument("--logs", metavar="DIR", help="Keep the services' logs here.")
     flags = parser.parse_args()
-    if not 0 < flags.faults <= flags.requests:
-        parser.error("--faults must be from 1 to --requests")
+    if not 0 < flags.faults <= flags.requests // 2:
+        parser.error("--faults must be from 1 to half of --requests")
+    if not 0 <= flags.minutes < math.inf:
+        parser.error("--minutes must be 0 or more")
     sys.stdout.reconfigure(line_buffering=True)
-    print(f"Running {flags.requests} requests undisturbed, then again with {flags.faults} faults.")
+    print(f"Running {flags.requests} requests undisturbed, then again with faults.")
     with tempfile.TemporaryDirectory() as scratch:
-        report = run_chaos(flags.logs or scratch, seed=flags.seed, num_requests=flags.requests, num_faults=flags.faults)
+        report = run_chaos(
+            flags.logs or scratch,
+            seed=flags.seed,
+            num_requests=flags.requests,
+            num_faults=flags.faults,
+            minutes=flags.minutes,
+        )
     for name, value in report.figures.items():
         print(f"{name}: {value}")
-    print(*report.problems or ["No stream differed, failed or hung; no page leaked; memory is flat."], sep="\n")
+    print(report.memory.table())
+    print(*report.problems or ["No stream differed, failed or hung, and no page leaked."], sep="\n")
     return 1 if report.problems else 0
 
 
