@@ -75,17 +75,18 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
     async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
         async with as_status(context):
             self._worker.serving()
-            from kvrelay.shared.engine.sampling.hidden_states import (
-                PoolingReader,  # imports torch, which is loaded by now
-            )
+            # This imports torch, which has loaded now that the worker is serving.
+            from kvrelay.shared.engine.sampling.hidden_states import PoolingReader
 
             outbox, owner = Outbox(), owner_from_wire(request.owner)
+            pooling = Pooling.MEAN if request.mean else Pooling.LAST
             seqs, readers = [], []
             for prompt in map(prompt_from_wire, request.prompts):
                 pooled = Request(request.request_id, prompt, SamplingParams(max_tokens=0), owner=owner)
-                seqs.append(self._worker.sequence(pooled, outbox))
-                readers.append(PoolingReader(Pooling.MEAN if request.mean else Pooling.LAST, len(prompt.token_ids)))
-                seqs[-1].reader = readers[-1]
+                seq = self._worker.sequence(pooled, outbox)
+                seq.reader = reader = PoolingReader(pooling, len(prompt.token_ids))
+                seqs.append(seq)
+                readers.append(reader)
             for seq in seqs:
                 await self._worker.adapters.attach(seq)
             self._worker.submit(seqs)

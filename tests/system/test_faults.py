@@ -7,6 +7,7 @@ import json
 import os
 import socket
 import threading
+import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from tests.support.certificates import Authority, as_flags
 from tests.support.models import tiny_model
 from tests.support.programs import wait_until
 from tests.support.prompts import at_once, greedy, random_prompt
-from tests.support.stack import Stack
+from tests.support.stack import Stack, http_get
 
 POOL_TOKENS = 1024
 SABOTAGED_WORKER = Path(__file__).parents[1] / "support" / "sabotaged_worker.py"
@@ -245,6 +246,23 @@ def test_a_worker_that_disagrees_is_refused_by_name_and_a_killed_one_is_used_aga
     wait_for_handoffs(client)
 
 
+def test_a_worker_of_another_architecture_says_that_it_is_refused(fleet):
+    (prefill,) = fleet.prefills
+    prefill.kill()
+    prefill.start("--model", tiny_model("mistral"))
+    try:
+        wait_until(
+            lambda: "a front door refuses this worker" in prefill.log_text().rpartition("listening")[2], "it", 240
+        )
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            http_get(f"{prefill.http_url}/health")
+        with refusal.value as response:
+            assert b"refused by the front door: another architecture: windows is" in response.read()
+        assert "another architecture: windows is" in fleet.door.log_text()
+    finally:
+        prefill.kill()
+
+
 def test_a_killed_store_and_front_door_recover_with_no_other_restart(fleet, client):
     order(fleet.decodes, 0.2)
     with post(fleet, prompt=fresh_prompt(20), max_tokens=1000):
@@ -271,6 +289,19 @@ def test_overload_is_refused_at_once(fleet):
         for stream in (False, True):
             with post(fleet, prompt=[5], max_tokens=1, stream=stream) as connection:
                 assert connection.getresponse().status == 429
+
+
+def test_a_request_that_fills_every_worker_makes_way_for_a_small_one(fleet, client):
+    order(fleet.decodes, 0.2)
+    with post(fleet, prompt=fresh_prompt(2), max_tokens=500, n=2 * 4):
+        wait_until(lambda: total(fleet.decodes, "num_requests_running") == 2 * 4, "full batches")
+        with post(fleet, prompt=fresh_prompt(2), max_tokens=500, n=2 * 8):
+            wait_until(lambda: total(fleet.decodes, "num_requests_waiting") == 2 * 8, "full queues")
+            displaced = total([fleet.door], "failovers_total", reason="displaced")
+            with post(fleet, prompt=[5], max_tokens=1) as small:
+                wait_until(lambda: total([fleet.door], "failovers_total", reason="displaced") > displaced, "room")
+                order(fleet.decodes, "")
+                assert small.getresponse().status == 200
 
 
 def test_a_client_that_stops_reading_is_set_aside_and_then_gets_everything(fleet, client):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -17,18 +17,21 @@ def to_location(path: str) -> str:
     """A folder's real path, which means the same to every service, or else a Hugging Face id."""
     if not 0 < len(path) <= _MAX_CHARS or not path.isprintable():
         raise invalid(f"an adapter's path must be 1 to {_MAX_CHARS} printable characters", "lora_path")
-    return path if _HUB_ID.fullmatch(path) and not os.path.isdir(path) else _real(path)
+    return path if _HUB_ID.fullmatch(path) and not os.path.isdir(path) else _real_path(path)
 
 
 class Allowlist:
-    def __init__(self, allowed: Iterable[str]) -> None:
-        self._folders = [_real(place) for place in allowed]  # `adapters/team` may be a folder that is yet to be made
-        self._hub_patterns = [place for place in allowed if not os.path.isdir(place)]
+    """The folders and Hugging Face ids of --lora-allow. It never changes, so any thread may use it."""
+
+    def __init__(self, allowed: Sequence[str]) -> None:
+        # An entry such as `adapters/team` counts as both, since it may be a folder that is yet to be made.
+        self._folders = [_real_path(entry) for entry in allowed]
+        self._hub_patterns = [entry for entry in allowed if not os.path.isdir(entry)]
 
     def check(self, location: str) -> None:
         """The refusal does not depend on what is there, so it tells a caller nothing about other folders."""
         if os.path.isabs(location):
-            paths = [Path(_real(os.path.join(location, name))) for name in ("", CONFIG_FILE, WEIGHTS_FILE)]
+            paths = [Path(_real_path(os.path.join(location, name))) for name in ("", CONFIG_FILE, WEIGHTS_FILE)]
             is_allowed = all(any(map(path.is_relative_to, self._folders)) for path in paths)
         else:
             names = location, location.partition("@")[0]
@@ -38,5 +41,5 @@ class Allowlist:
             raise RequestError(Code.PERMISSION_DENIED, message, "lora_path")
 
 
-def _real(path: str) -> str:
+def _real_path(path: str) -> str:
     return os.path.realpath(os.path.expanduser(path))

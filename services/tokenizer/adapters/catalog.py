@@ -25,11 +25,14 @@ log = Logger(__name__)
 _MAX_NAME_CHARS = 256
 _POLL_SECONDS = 0.1
 _SYNC_SECONDS = 2.0
-_READ_SECONDS = 600.0  # a worker may have to download the adapter
-_SPREAD_SECONDS = 0.5  # a heartbeat, a poll and an exchange: by then the other front doors have a change
+_READ_SECONDS = 600.0  # A worker may have to download the adapter.
+# The other front doors have a change after this long, which covers a heartbeat, a poll and an exchange.
+_SPREAD_SECONDS = 0.5
 
 
 class Catalog:
+    """Makes every change to this front door's registry. It lives on the event loop, and reads files on threads."""
+
     def __init__(self, settings: TokenizerSettings, model: ServedModel, fleet: Fleet) -> None:
         self.registry = model.adapters
         self._model = model
@@ -37,7 +40,7 @@ class Catalog:
         self._allowlist = Allowlist(settings.lora_allow) if settings.lora_allow or settings.admin_key else None
         self._from_flags = self._read_flags(settings)
         self._has_synced = False
-        self._reading = asyncio.Semaphore(2)  # each holds a whole file in memory
+        self._reading = asyncio.Semaphore(2)  # Each read holds a whole file in memory.
 
     @property
     def ready(self) -> bool:
@@ -64,8 +67,9 @@ class Catalog:
         following = asyncio.create_task(self._follow())
         stopping = asyncio.create_task(until.wait())
         try:
-            done, _ = await asyncio.wait([following, stopping], return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            await asyncio.wait([following, stopping], return_when=asyncio.FIRST_COMPLETED)
+            if following.done():
+                following.result()  # It ends only by raising, and that must end the service.
         finally:
             following.cancel()
             stopping.cancel()
@@ -124,7 +128,8 @@ class Catalog:
     async def _publish(self, entry: Entry) -> None:
         """Workers read it first, so that what they cannot serve is refused now, and not at each request."""
         counts = await asyncio.gather(*(self._preload(worker, entry) for worker in self._workers()))
-        if not (num_slots := min(filter(None, counts), default=0)):
+        num_slots = min((count for count in counts if count), default=0)
+        if not num_slots:
             raise RequestError(Code.UNAVAILABLE, "no worker is ready to read the adapter")
         await self._sync(self._workers())
         others = [other for other in self.registry.loaded() if other.name != entry.name]
@@ -152,7 +157,8 @@ class Catalog:
             raise RequestError(error.code, f"the {worker.role} worker at {worker.address} refused: {error}") from None
 
     async def _spread(self) -> None:
-        await self._sync(workers := self._workers())
+        workers = self._workers()
+        await self._sync(workers)
         if any(worker.load.num_front_doors > 1 for worker in workers):
             await asyncio.sleep(_SPREAD_SECONDS)
 
@@ -160,7 +166,7 @@ class Catalog:
         request = worker_pb2.SyncAdaptersRequest(entries=self.registry.to_wire())
 
         async def exchange(worker: RemoteWorker) -> None:
-            with contextlib.suppress(TimeoutError, RequestError):  # its digest still differs, so it is tried again
+            with contextlib.suppress(TimeoutError, RequestError):  # Its digest still differs, so it is tried again.
                 async with asyncio.timeout(_SYNC_SECONDS), worker.calling():
                     stub = WorkerAdapterServiceStub(worker.channel)
                     self.registry.merge_wire((await stub.SyncAdapters(request, metadata=worker.metadata)).entries)

@@ -73,6 +73,8 @@ class Survey:
 
 
 class Stores:
+    """Knows where to look for stores. It keeps no connection, and looks afresh for each admin call."""
+
     def __init__(self, names: tuple[str, ...], dialer: Dialer, fleet: Fleet) -> None:
         """Each of `names` is HOST:PORT or `none`. A DNS name stands for all its addresses."""
         self._names = [name for name in dict.fromkeys(names) if name != "none"]
@@ -92,25 +94,31 @@ class Stores:
                     survey.found.setdefault(result.stats.store_id, result)
                 else:
                     survey.missing.append(result)
-        others = [worker for worker in self._users() if worker.load.store_id not in survey.found]
-        answering = [worker for worker in others if worker.state in _ANSWERING]
-        silent = [worker for worker in others if worker.state not in _ANSWERING]
+        await self._add_workers_stores(survey, seconds)
+        return survey
+
+    async def _add_workers_stores(self, survey: Survey, seconds: float) -> None:
+        workers = [worker for worker in self._users() if worker.load.store_id not in survey.found]
+        answering = [worker for worker in workers if worker.state in _ANSWERING]
         results = await asyncio.gather(*(_probe_through(worker, seconds) for worker in answering))
         for result in results:
             if isinstance(result, FoundStore):
                 survey.found.setdefault(result.stats.store_id, result)
-        reported = {store.address for store in survey.missing} | set(self._names if survey.missing else ())
-        for worker, result in zip(answering, results, strict=True):
+        # A named store that is down is not reported again for each worker that has the same name for it.
+        reported = {*self._names, *(store.address for store in survey.missing)} if survey.missing else set()
+        outcomes = dict(zip(answering, results, strict=True))
+        for worker in workers:
             if worker.load.store_id in survey.found:
                 continue
-            if isinstance(result, MissingStore):
-                if result.address not in reported:
-                    survey.missing.append(result)
+            outcome = outcomes.get(worker)
+            if outcome is None:
+                survey.skipped_workers.append(worker.address)
+            elif isinstance(outcome, MissingStore):
+                if outcome.address not in reported:
+                    survey.missing.append(outcome)
             elif worker.load.store_id:
                 error = "the name leads to another store than the one that the worker is attached to"
-                survey.missing.append(MissingStore(result.address, result.via, error))
-        survey.skipped_workers = [worker.address for worker in silent if worker.load.store_id not in survey.found]
-        return survey
+                survey.missing.append(MissingStore(outcome.address, outcome.via, error))
 
     def _users(self) -> list[RemoteWorker]:
         """The workers that have a store. One that was started for another model is not of this fleet."""

@@ -25,6 +25,7 @@ from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 from kvrelay.shared.parallel.steps import ParallelForward
 from kvrelay.shared.runtime.children import same_imports
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tasks import spawn_thread
 from kvrelay.shared.worker.ranks.rank import Rank
 from kvrelay.shared.worker.settings import WorkerSettings
 
@@ -89,7 +90,7 @@ class Followers:
         self._processes.append(process)
         self._pipes.append(RankPipes(*map(RankPipe, ours)))
         log.info("rank started", rank=rank, pid=process.pid)
-        threading.Thread(target=self._watch, args=(rank, process), name=f"rank-{rank}", daemon=True).start()
+        spawn_thread(lambda: self._watch(rank, process), f"rank-{rank}")
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         """Not through the step loop, which may be waiting for the dead rank inside a collective."""
