@@ -5,6 +5,7 @@ its output so far.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from kvrelay.services.tokenizer.fleet.admission import Ticket
@@ -15,7 +16,7 @@ from kvrelay.services.tokenizer.fleet.metrics import FailoverReason
 from kvrelay.services.tokenizer.fleet.placement import Placement
 from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
 from kvrelay.services.tokenizer.fleet.quarantine import Suspicion
-from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
+from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
 from kvrelay.services.tokenizer.fleet.settings import Role
 from kvrelay.services.tokenizer.fleet.waiting_room import Line
 from kvrelay.shared.errors import Code, RequestError
@@ -23,6 +24,9 @@ from kvrelay.shared.request import Output, Request
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
+
+# A worker may refuse a sequence for its own sake, such as its adapter or grammar, and then no room would be enough.
+_MAX_DISPLACEMENTS = 3
 
 
 class Stage(StrEnum):
@@ -32,6 +36,16 @@ class Stage(StrEnum):
     ON_WORKER = "decode"  # It is on a decode worker, which holds it while a prefill worker has its prompt.
     PAUSED = "paused"  # It is on no worker, because its client has stopped reading.
     ENDED = "ended"
+
+
+@dataclass(slots=True)
+class _Refusals:
+    """What has kept a sequence off the workers since its last output."""
+
+    workers: set[RemoteWorker] = field(default_factory=set)
+    needs_room: bool = False  # Every worker has refused it, or it has been displaced.
+    displacements_left: int = _MAX_DISPLACEMENTS
+    num_unexplained: int = 0  # These came from workers that had no queue to be full.
 
 
 class Supervisor:
@@ -59,8 +73,7 @@ class Supervisor:
         # The call is kept until the first output, so that a second worker hears of its progress too.
         self._prefill: PrefillCall | None = None
         self._suspicion = Suspicion(ticket, dispatcher.settings.max_retries)
-        self._refusers: set[RemoteWorker] = set()
-        self._needs_room = False  # Since its last output, every worker has refused it or one has displaced it.
+        self._refusals = _Refusals()
         self._wait()
 
     @property
@@ -124,7 +137,7 @@ class Supervisor:
         self.stage = Stage.WAITING
         if self._suspicion.is_suspect:
             line = Line.TRIAL
-        elif self._needs_room:
+        elif self._refusals.needs_room:
             line = Line.ROOM
         else:
             line = Line.TURN
@@ -139,14 +152,16 @@ class Supervisor:
 
     def _with_room(self, workers: list[RemoteWorker]) -> list[RemoteWorker]:
         """Those of `workers` that are worth asking. It displaces another sequence if that has the room due to it."""
-        if not self._needs_room:
-            workers = [worker for worker in workers if worker not in self._refusers] or workers
+        if not self._refusals.needs_room:
+            workers = [worker for worker in workers if worker not in self._refusals.workers] or workers
             return [worker for worker in workers if worker.occupancy.has_room] or workers
         if roomy := [worker for worker in workers if worker.occupancy.has_room]:
             return roomy
-        for worker in workers:
-            if self._dispatcher.make_room(worker, self.ticket, self.priority):
-                return [worker]
+        if self._refusals.displacements_left:
+            for worker in workers:
+                if self._dispatcher.make_room(worker, self.ticket, self.priority):
+                    self._refusals.displacements_left -= 1
+                    return [worker]
         return []
 
     def _place(self, workers: list[RemoteWorker], identity: Identity) -> None:
@@ -190,8 +205,7 @@ class Supervisor:
         placement.note_output()
         self.ticket.may_wait = True
         self.outage_seconds = 0.0
-        self._needs_room = False
-        self._refusers.clear()
+        self._refusals = _Refusals()
         if self._prefill and output.timing:
             output.timing.prefill += self._prefill.seconds
         self._leave_prefill()
@@ -202,10 +216,17 @@ class Supervisor:
             self.fail(error)
             return
         worker, is_full = self._placement.worker, error.code is Code.RESOURCE_EXHAUSTED
-        self._refusers.add(worker)
-        workers = self._candidates()
-        needs_room = self._needs_room or self._refusers.issuperset(workers)
-        if is_full and needs_room and not (self._needs_room or self._may_wait_for(workers)):
+        refusals, workers = self._refusals, self._candidates()
+        refusals.workers.add(worker)
+        if not is_full:
+            refusals.displacements_left = 0
+        if not (is_full and worker.load.num_waiting):
+            refusals.num_unexplained += 1
+        needs_room = refusals.needs_room or refusals.workers.issuperset(workers)
+        is_turned_away = is_full and needs_room and not (refusals.needs_room or self._may_wait_for(workers))
+        # A sequence that waits for room is offered to each worker about once a tick.
+        waited_seconds = refusals.num_unexplained * TICK_SECONDS / max(1, len(workers))
+        if is_turned_away or (needs_room and waited_seconds > self._dispatcher.roster.patience_seconds):
             self.fail(error)
         else:
             self._fail_over(FailoverReason.FULL if is_full else FailoverReason.DRAINING, needs_room=needs_room)
@@ -221,7 +242,7 @@ class Supervisor:
     def _fail_over(self, reason: FailoverReason, *, needs_room: bool = False) -> None:
         assert self._placement
         generation = self.generation
-        if not self._needs_room:  # The tries of one wait for room count once.
+        if not self._refusals.needs_room:  # The tries of one wait for room count once.
             self._dispatcher.metrics.failovers[reason].inc()
             log.info(
                 "failing over",
@@ -230,7 +251,7 @@ class Supervisor:
                 address=self._placement.worker.address,
                 output_tokens=len(generation.token_ids),
             )
-        self._needs_room = needs_room
+        self._refusals.needs_room = needs_room
         generation.trail.retries += 1
         self._leave_worker()
         self._wait()

@@ -22,6 +22,7 @@ class SmallWorker(FakeWorker):
     def __init__(self, capacity):
         super().__init__("decode")
         self.capacity, self.is_slow, self.pooled = capacity, True, []
+        self.load.num_waiting = 1
 
     def tenants(self):
         return Counter(held.owner.tenant for held in list(self.sequences.values())[: self.capacity])
@@ -100,6 +101,26 @@ async def test_the_wait_for_room_ends_only_if_nothing_of_ours_is_on_the_workers(
         for generation in large + other:
             with pytest.raises(RequestError):
                 await read(generation)
+
+
+@pytest.mark.parametrize(("code", "displaced"), [(Code.RESOURCE_EXHAUSTED, 3), (Code.UNAVAILABLE, 0)])
+async def test_a_request_that_is_refused_for_its_own_sake_displaces_few_and_gets_the_workers_error(code, displaced):
+    class Picky(SmallWorker):
+        def _step(self, sequences, handle, started):
+            if sequences[handle].owner.tenant == "other":
+                del sequences[handle]
+                return Output(error=RequestError(code, "not with that adapter"))
+            return super()._step(sequences, handle, started)
+
+    worker = Picky(100)
+    worker.load.num_waiting = 0
+    async with fleet_of(worker, failover_timeout=1.25) as fleet:
+        large = fleet.submit([request(tenant="hog")] * 32)
+        with pytest.raises(RequestError, match="not with that adapter"):
+            await fleet.run(request(tenant="other"))
+        assert fleet.metric("failovers_total", reason="displaced") == displaced
+        worker.is_slow = False
+        await finish(large)
 
 
 async def test_after_an_outage_a_small_request_does_not_wait_behind_a_large_one():
