@@ -14,7 +14,7 @@ import openai
 
 from kvrelay import AsyncClient
 from kvrelay.services.tokenizer import main
-from kvrelay.services.tokenizer.fleet import Generation
+from kvrelay.services.tokenizer.fleet import Generation, WarmResult
 from kvrelay.services.tokenizer.requests.model import load_model
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.request import FinishReason, Output, Timing, TokenLogprob, TokenSources
@@ -34,6 +34,7 @@ class ScriptedFleet:
         self._model = model
         self.script, self.group, self.error, self.hang = [], 1, None, False
         self.requests, self.embedded, self.running = [], [], set()
+        self.warmed, self.queues = [], {}
         self.first = lambda request: {}  # fields of a sequence's first output
 
     def say(self, text, **behaviour):
@@ -52,6 +53,10 @@ class ScriptedFleet:
         if self.error:
             raise copy.copy(self.error)
         return [struct.pack("<f", 1.0) * self._model.config.hidden_size] * len(prompts)
+
+    async def warm(self, request_id, prompt, owner):
+        self.warmed.append((prompt, owner))
+        return WarmResult(stored_tokens=len(prompt.token_ids), cached_tokens=0, keys=[])
 
     def _start(self, request):
         generation = Generation(request, lambda: task.cancel())
@@ -73,6 +78,8 @@ class ScriptedFleet:
             if token_id == EOS_TOKEN_ID or place + 1 == sampling.max_tokens:
                 output.finish_reason = FinishReason.STOP if token_id == EOS_TOKEN_ID else FinishReason.LENGTH
             generation.add(output)
+        if not sampling.max_tokens:
+            generation.add(Output(finish_reason=FinishReason.LENGTH))
         if self.error:
             generation.fail(self.error)
         elif self.hang:

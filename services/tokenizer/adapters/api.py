@@ -3,7 +3,6 @@
 from aiohttp import web
 from pydantic import Field
 
-from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.adapters.catalog import Catalog
 from kvrelay.services.tokenizer.api.grpc.calls import Call, rpc
 from kvrelay.services.tokenizer.api.http.bodies import Body
@@ -38,7 +37,7 @@ def adapter_routes(catalog: Catalog) -> list[Route]:
 
     async def load(request: web.Request) -> web.Response:
         body = await read_body(request, LoadAdapterBody)
-        return reply(await _load(catalog, body.lora_name, body.lora_path, body.pinned))
+        return reply(await catalog.load(body.lora_name, body.lora_path, body.pinned))
 
     async def unload(request: web.Request) -> web.Response:
         return reply(await catalog.unload((await read_body(request, UnloadAdapterBody)).lora_name))
@@ -55,7 +54,7 @@ class AdapterServicer:
 
     @rpc(Audience.ADMIN)
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, call: Call) -> pb.LoadAdapterResponse:
-        entry = await _load(self._catalog, request.name, request.path, request.pinned)
+        entry = await self._catalog.load(request.name, request.path, request.pinned)
         return pb.LoadAdapterResponse(adapter=_info(entry))
 
     @rpc(Audience.ADMIN)
@@ -65,11 +64,6 @@ class AdapterServicer:
     @rpc(Audience.ADMIN)
     async def ListAdapters(self, request: pb.ListAdaptersRequest, call: Call) -> pb.ListAdaptersResponse:
         return pb.ListAdaptersResponse(adapters=map(_info, self._catalog.registry.loaded()))
-
-
-async def _load(catalog: Catalog, name: str, path: str, pinned: bool) -> Entry:
-    limits.check_count(path, limits.MAX_PATH_CHARS, "lora_path", "characters")
-    return await catalog.load(name, path, pinned)
 
 
 def _info(entry: Entry) -> pb.AdapterInfo:

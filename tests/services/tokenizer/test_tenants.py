@@ -100,3 +100,10 @@ def test_a_malformed_weight_or_limit_is_refused(text):
 def test_a_tenant_has_one_weight():
     with pytest.raises(StartupError, match="two values for a"):
         Tenants(TenantSettings(tenant_weight=("a=1", "a=2")), CollectorRegistry())
+
+
+async def test_a_prompt_is_warmed_in_the_name_of_its_tenant():
+    async with scripted_door(**KEYS, admin_key="root", tenant_weight=("3",)) as door:
+        assert (await post(door, "root", "/admin/warm", prompt="a", tenant="bob")).ok
+        ((_, owner),) = door.fleet.warmed
+    assert (owner.tenant, owner.weight) == ("bob", 3) and owner.job

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import logging
+import platform
 import re
 import sys
 import threading
@@ -12,7 +13,7 @@ import openai
 import pytest
 import trustme
 
-from kvrelay import AsyncClient, Code, RequestError
+from kvrelay import AsyncClient, Code, RequestError, __version__
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from kvrelay.shared.request import TokenSources
@@ -356,3 +357,12 @@ async def test_models_tokens_and_the_openapi_page(door):
     assert {"/v1/completions", "/v1/embeddings", "/v1/models/{model}"} <= document["paths"].keys()
     assert "min_p" in document["components"]["schemas"]["ChatBody"]["properties"]
     assert "cache_salt" in await (await door.http.get("/docs")).text()
+
+
+async def test_the_version_is_served_and_exported(door):
+    assert await (await door.http.get("/version")).json() == {"version": __version__}
+    index = await (await door.http.get("/")).json()
+    assert (index["version"], index["model"]) == ((await door.grpc.model_info()).version, "tiny")
+    assert all([(await door.http.get(link)).ok for link in index["links"].values()])
+    labels = {"version": __version__, "python": platform.python_version(), "model": "tiny"}
+    assert door.registry.get_sample_value("kvrelay_build_info", labels) == 1
