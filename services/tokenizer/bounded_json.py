@@ -6,6 +6,7 @@ are parsed in pieces.
 """
 
 import contextlib
+import functools
 import re
 import secrets
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from kvrelay.services.tokenizer.steps import Steps
 from kvrelay.shared.errors import invalid
 
 _PIECE_BYTES = 1 << 18
+_NUM_USUAL_IDS = 1 << 18
 _BYTES_PER_SIZE = 4  # Parsing this many bytes is a step of size 1.
 _VALUE_MARKS = (b",", b":", b"[", b"{")  # One of these comes before every value and key but the outermost value.
 _LONG_ID_ARRAY = re.compile(rb"\[[0-9, \t\r\n]{256,}+\]")
@@ -58,6 +60,7 @@ def parse_body(data: bytes) -> Steps[Any]:
 def _parse_ids(data: bytes, start: int, end: int) -> Steps[list[int]]:
     """The numbers between an array's brackets."""
     ids: list[int] = []
+    usual_ids = _usual_ids()
     while True:
         comma = data.find(b",", start + _PIECE_BYTES, end)
         piece = data[start : end if comma < 0 else comma]
@@ -65,10 +68,18 @@ def _parse_ids(data: bytes, start: int, end: int) -> Steps[list[int]]:
         numbers = orjson.loads(b"[" + piece + b"]")
         if not numbers and (ids or comma >= 0):
             raise orjson.JSONDecodeError("an array has a comma too many", "", 0)
-        ids += numbers
+        # Arrays share one int object for each usual id, so that a token takes 8 bytes and not 40.
+        ids += [usual_ids[number] if number < _NUM_USUAL_IDS else number for number in numbers]
+        if len(ids) > limits.MAX_JSON_ARRAY_IDS:
+            raise invalid(f"an array in the body has more than the limit of {limits.MAX_JSON_ARRAY_IDS} numbers")
         if comma < 0:
             return ids
         start = comma + 1
+
+
+@functools.cache
+def _usual_ids() -> tuple[int, ...]:
+    return tuple(range(_NUM_USUAL_IDS))
 
 
 def _is_placeholder(node: Any, arrays: dict[str, list[int]]) -> bool:

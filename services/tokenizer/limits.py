@@ -12,12 +12,14 @@ from kvrelay.shared.errors import Code, RequestError, invalid
 # A request as it arrives. These are counted before it is parsed.
 MAX_BODY_BYTES = 32 << 20
 MAX_JSON_VALUES = 1 << 19  # Keys count too. Long arrays of token ids do not.
+MAX_JSON_ARRAY_IDS = 1 << 22  # This is for one such array.
 MAX_PROTOBUF_FIELDS = 1 << 20  # A packed array of token ids is one field.
 MAX_PROTOBUF_MESSAGES = 1 << 18
+MAX_PROTOBUF_IDS = 18 << 20  # This leaves room for the most prompt tokens and the most stop ids together.
 
 # Totals over all the sequences of a request.
-MAX_BATCH = 2048  # prompts, or inputs to embed
-MAX_SEQUENCES = 4096  # prompts times choices
+MAX_BATCH = 2048  # These are prompts, or inputs to embed.
+MAX_SEQUENCES = 4096  # Each choice of each prompt is one.
 MAX_BATCH_TOKENS = 1 << 24
 MAX_PROMPT_LOGPROBS = 1 << 22  # The top ones count too.
 MAX_UNSTREAMED_LOGPROBS = 1 << 22  # The top ones count too.
@@ -38,9 +40,10 @@ MAX_DETOKENIZED_BYTES = 32 << 20
 
 # One conversation.
 MAX_MESSAGES = 16384
+MAX_CHAT_CHARS = 1 << 24  # A template copies them several times, at up to four bytes each.
 MAX_TOOL_CALLS = 32768
 MAX_TOOLS = 256
-MAX_CHAT_JSON_VALUES = 1 << 18  # in its tools' schemas and its calls' arguments together
+MAX_CHAT_JSON_VALUES = 1 << 18  # Its variables, tools' schemas and calls' arguments count together.
 MAX_REPEATED_VARIABLE_BYTES = 32 << 20  # A template may write its variables once for every message.
 MAX_TEMPLATE_CPU_SECONDS = 10
 

@@ -21,11 +21,12 @@ from kvrelay.services.tokenizer.requests.model import ServedModel
 from kvrelay.services.tokenizer.requests.sampling import INT32_MAX, check_options, options_size
 from kvrelay.services.tokenizer.requests.totals import Totals
 from kvrelay.services.tokenizer.steps import INLINE_SIZE, Steps, run_steps
-from kvrelay.services.tokenizer.text.chat_checks import chat_size, check_chat
+from kvrelay.services.tokenizer.text.chat_checks import chat_size, check_chat, count_chars
 from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, Thinking, thinking_after
 from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES
-from kvrelay.services.tokenizer.text.long_text import MAX_WINDOW_CHARS, WINDOW_CHARS, NoSeam
+from kvrelay.services.tokenizer.text.long_text import MAX_WINDOW_CHARS, NoSeam
 from kvrelay.services.tokenizer.text.stop_strings import StopStrings
+from kvrelay.services.tokenizer.text.vocabulary import MAX_CHARS_AT_ONCE
 from kvrelay.shared.errors import RequestError, invalid
 from kvrelay.shared.request import Prompt
 
@@ -71,8 +72,7 @@ async def detokenize(model: ServedModel, name: str, token_ids: Sequence[int], pa
         spelled = model.vocabulary.token_bytes
         if sum(len(spelled[token_id]) for token_id in checked) > (limit := limits.MAX_DETOKENIZED_BYTES):
             raise invalid(f"the text of these tokens has more than the limit of {limit} bytes", param)
-        yield len(checked)
-        return model.vocabulary.decode(checked)
+        return (yield from model.vocabulary.decode_in_steps(checked))
 
     model.resolve(name)
     limits.check_count(token_ids, limits.MAX_TOKENIZE_TOKENS, param)
@@ -157,10 +157,10 @@ class _Preparation:
                 text = yield from _text(self._model, job)
             if isinstance(job.source, Chat) and _may_think(self._model):
                 self._thinking[place] = thinking_after(text)
-            if len(text) > WINDOW_CHARS:
+            if len(text) > MAX_CHARS_AT_ONCE:
                 yield from self._tokenize_long_text(place, text)
                 continue
-            if group_chars + len(text) > WINDOW_CHARS:
+            if group_chars + len(text) > MAX_CHARS_AT_ONCE:
                 yield from self._tokenize_group(group)
                 group, group_chars = {}, 0
             group[place] = text
@@ -209,9 +209,12 @@ def _text(model: ServedModel, job: Job) -> Steps[str]:
     if not (isinstance(job.source, Chat) and model.template):
         raise invalid("this model has no chat template; send a prompt, or serve it with --chat-template", "messages")
     yield INLINE_SIZE + 1  # Even measuring a conversation is work that grows with it.
-    yield chat_size(job.source)
+    if (num_chars := count_chars(job.source)) > limits.MAX_CHAT_CHARS:
+        but = f"the conversation has {num_chars} characters, and may have {limits.MAX_CHAT_CHARS}"
+        raise limits.ContextLengthError.of(model.max_len, but, _param(job))
+    yield chat_size(job.source, num_chars)
     num_json_values = check_chat(job.source)
-    yield chat_size(job.source, num_json_values)
+    yield chat_size(job.source, num_chars, num_json_values)
     return model.template.render(job.source)
 
 

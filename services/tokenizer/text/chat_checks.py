@@ -21,15 +21,19 @@ _VALUE_SIZE = 16
 _CHARS_PER_SIZE = 16
 
 
-def chat_size(chat: Chat, num_json_values: int = 0) -> int:
-    """The size of a step that checks or renders the conversation."""
-    num_turns = len(chat.messages) + len(chat.tools)
-    num_chars = sum(len(tool.description or "") for tool in chat.tools)
+def count_chars(chat: Chat) -> int:
+    """The characters of all that a template may write, its JSON objects aside."""
+    count = sum(len(tool.description or "") for tool in chat.tools)
     for message in chat.messages:
-        num_turns += len(message.tool_calls)
-        num_chars += len(message.content) + len(message.reasoning_content)
+        count += len(message.content) + len(message.reasoning_content) + len(message.name) + len(message.tool_call_id)
         for call in message.tool_calls:
-            num_chars += len(call.arguments)
+            count += len(call.id) + len(call.name) + len(call.arguments)
+    return count
+
+
+def chat_size(chat: Chat, num_chars: int, num_json_values: int = 0) -> int:
+    """The size of a step that checks or renders the conversation."""
+    num_turns = len(chat.messages) + len(chat.tools) + sum(len(message.tool_calls) for message in chat.messages)
     return num_turns * _TURN_SIZE + num_json_values * _VALUE_SIZE + num_chars // _CHARS_PER_SIZE
 
 

@@ -1,8 +1,9 @@
-"""Tokenizes a long text one window at a time, with the same result as in one call.
+"""Tokenizes a long text one window at a time.
 
 A tokenizer takes well over 100 bytes of memory for each character, and cannot be stopped. But a cut changes only the
 tokens near it. So windows overlap, and two are joined where they agree on every token of a stretch that is far from
-the ends of both.
+the ends of both. With BPE, the result is that of one call. A Unigram model may choose other tokens inside a run
+of thousands of like characters, where the choice depends on the length of the whole run.
 """
 
 from bisect import bisect_left
@@ -13,7 +14,7 @@ from tokenizers import Tokenizer
 
 from kvrelay.services.tokenizer.steps import Steps
 
-WINDOW_CHARS = 1 << 17
+WINDOW_CHARS = 1 << 16
 MAX_WINDOW_CHARS = 1 << 19
 _STRETCH_CHARS = 1024  # The overlap is a margin, the stretch that must agree, and another margin, each this long.
 _STARTS_TO_TRY = 4

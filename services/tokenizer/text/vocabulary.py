@@ -5,7 +5,11 @@ import re
 from tokenizers import Tokenizer
 
 from kvrelay.services.tokenizer.steps import Steps
-from kvrelay.services.tokenizer.text.long_text import WINDOW_CHARS, encode_long_text
+from kvrelay.services.tokenizer.text.long_text import encode_long_text
+
+MAX_CHARS_AT_ONCE = 1 << 17  # No more than this should be given to one call of `encode`.
+_DECODE_TOKENS = 1 << 17
+_CONTEXT_TOKENS = 64
 
 # A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -63,7 +67,7 @@ class Vocabulary:
 
     def encode_up_to(self, text: str, max_tokens: int, *, add_special_tokens: bool) -> Steps[list[int] | None]:
         """Tokenizes a text of any length. Returns None if it gave up, having passed `max_tokens`."""
-        if len(text) <= WINDOW_CHARS:
+        if len(text) <= MAX_CHARS_AT_ONCE:
             yield len(text)
             return self.encode([text], add_special_tokens=add_special_tokens)[0]
         token_ids = yield from encode_long_text(self._tokenizer, text, max_tokens)
@@ -73,6 +77,29 @@ class Vocabulary:
         sample = self._tokenizer.encode("a")
         own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
         return sample.ids[: own[0]] + token_ids + sample.ids[own[-1] + 1 :]
+
+    def decode_in_steps(self, token_ids: list[int]) -> Steps[str]:
+        """The same as `decode`, which takes about 100 bytes of memory for each token."""
+        data = bytearray()
+        start = 0
+        while start < len(token_ids):
+            end = self._character_start(token_ids, start + _DECODE_TOKENS)
+            yield end - start
+            # A decoder treats the start of a text differently, so each part is decoded after a little of what precedes.
+            before = token_ids[self._character_start(token_ids, start - _CONTEXT_TOKENS) : start]
+            data += self.decode(before + token_ids[start:end])[len(self.decode(before)) :].encode()
+            start = end
+        return data.decode()
+
+    def _character_start(self, token_ids: list[int], index: int) -> int:
+        """The index, within bounds, and moved back to a token that does not begin inside a character."""
+        if not 0 < index < len(token_ids):
+            return max(0, min(index, len(token_ids)))
+        for candidate in range(index, max(0, index - _CONTEXT_TOKENS), -1):
+            data = self.token_bytes[token_ids[candidate]]
+            if data and not 0x80 <= data[0] < 0xC0:
+                return candidate
+        return index
 
     def special_ids_but(self, markers: tuple[str, ...]) -> frozenset[int]:
         """The special tokens, less those that spell one of these markers."""

@@ -72,11 +72,13 @@ async def test_a_body_of_too_many_values_is_never_parsed(door, monkeypatch, rout
     assert "JSON values" in await refusal(door, route, before + item * limits.MAX_JSON_VALUES + after)
 
 
-async def test_token_ids_and_punctuation_in_text_do_not_count_as_values(door):
+async def test_token_ids_and_punctuation_in_text_do_not_count_as_values(door, monkeypatch):
     ids = [*range(512)] * 1200
     status, reply = await post(door, "/detokenize", {"tokens": ids})
     assert (status, reply["prompt"]) == (200, door.pipeline.model.vocabulary.decode(ids))
     assert (await post(door, "/v1/completions", {"prompt": "a", "user": '",[{\\' * 200_000}))[0] == 200
+    monkeypatch.setattr(limits, "MAX_JSON_ARRAY_IDS", len(ids) - 1)
+    assert "an array in the body" in await refusal(door, "/detokenize", {"tokens": ids})
 
 
 @pytest.mark.parametrize(
@@ -114,13 +116,15 @@ def test_every_list_in_a_body_stops_at_its_first_fault():
         ("Generate", b"".join(encoding.as_field(2, [b"\x1a\x00" * 20_000])), "1000 inner messages"),
         ("Generate", b"".join(encoding.as_field(4, [b"\x6a\x00" * 20_000])), "5000 fields"),
         ("Generate", b"\x0a\xff\xff\x7f" + b"a" * 20_000, "not a valid protobuf"),
+        ("Generate", b"".join(encoding.as_field(3, [b"\x01" * 20_000])), "19999 token ids"),
         ("Generate", b"\xff", "not a valid protobuf"),
     ],
-    ids=["prompts", "inputs", "calls", "stops", "cut short", "no field"],
+    ids=["prompts", "inputs", "calls", "stops", "cut short", "ids", "no field"],
 )
 async def test_a_message_of_too_many_fields_is_refused_before_it_is_parsed(door, monkeypatch, method, data, reason):
     monkeypatch.setattr(limits, "MAX_PROTOBUF_MESSAGES", 1000)
     monkeypatch.setattr(limits, "MAX_PROTOBUF_FIELDS", 5000)
+    monkeypatch.setattr(limits, "MAX_PROTOBUF_IDS", 19_999)
     async with grpc.aio.insecure_channel(door.address) as channel:
         call = channel.unary_stream(f"/kvrelay.v1.InferenceService/{method}")(data)
         assert await call.code() is grpc.StatusCode.INVALID_ARGUMENT and reason in await call.details()
@@ -131,6 +135,7 @@ def test_a_message_at_the_limits_passes(monkeypatch):
     request = pb.GenerateRequest(token_ids=[300] * 10_000, messages=[{"role": "user"}], sampling=sampling)
     monkeypatch.setattr(limits, "MAX_PROTOBUF_MESSAGES", 2)
     monkeypatch.setattr(limits, "MAX_PROTOBUF_FIELDS", 8)
+    monkeypatch.setattr(limits, "MAX_PROTOBUF_IDS", 10_000)
     finish(encoding.count_fields(request.SerializeToString(), request.DESCRIPTOR))
     request.priority = 1
     with pytest.raises(RequestError, match="8 fields"):
@@ -197,6 +202,14 @@ async def test_the_json_inside_a_conversation_has_a_total(door, monkeypatch):
     assert (await post(door, "/tokenize", chat(2, 1)))[0] == 200
     assert "messages takes the request past" in await refusal(door, "/tokenize", chat(4, 0))
     assert "tools takes the request past" in await refusal(door, "/tokenize", chat(2, 2))
+
+
+async def test_a_conversation_of_too_many_characters_is_not_rendered(door, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_CHAT_CHARS", 20)
+    render = spy(monkeypatch, ChatTemplate, "render")
+    assert "22 characters" in await refusal(door, "/v1/chat/completions", {"messages": HI * 11})
+    assert not render.called
+    assert (await post(door, "/v1/chat/completions", {"messages": HI * 10}))[0] == 200
 
 
 async def test_arguments_that_nest_deeply_are_text_to_the_template(door):

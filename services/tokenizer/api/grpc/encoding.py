@@ -15,6 +15,8 @@ from kvrelay.shared.errors import RequestError, invalid
 
 _FIELDS_PER_STEP = 8192
 _FIELD_SIZE = 4
+_ID_BYTES_PER_SIZE = 64
+_INNER_VARINT_BYTES = bytes(range(0x80, 0x100))  # Every number has exactly one byte that is not among these.
 
 
 class _WireType(IntEnum):
@@ -39,12 +41,12 @@ def malformed() -> RequestError:
 
 
 def count_fields(data: bytes, descriptor: Descriptor) -> Steps[None]:
-    """Raises RequestError if the encoded message has too many fields or inner messages, at any depth."""
-    num_fields = num_messages = 0
+    """Raises RequestError if the encoded message has too many fields, inner messages or token ids, at any depth."""
+    num_fields = num_messages = num_ids = 0
     unread = [(0, len(data), descriptor)]
     while unread:
         at, end, descriptor = unread.pop()
-        inner_types = _inner_types(descriptor)
+        inner_types, id_fields = _inner_types(descriptor), _id_fields(descriptor)
         while at < end:
             if num_fields % _FIELDS_PER_STEP == 0:
                 yield _FIELDS_PER_STEP * _FIELD_SIZE
@@ -56,6 +58,9 @@ def count_fields(data: bytes, descriptor: Descriptor) -> Steps[None]:
                 if inner_type := inner_types.get(tag >> 3):
                     num_messages += 1
                     unread.append((at, at + length, inner_type))
+                elif tag >> 3 in id_fields:
+                    yield length // _ID_BYTES_PER_SIZE
+                    num_ids += len(data[at : at + length].translate(None, _INNER_VARINT_BYTES))
                 at += length
             elif wire_type == _WireType.VARINT:
                 _, at = _read_varint(data, at)
@@ -63,12 +68,16 @@ def count_fields(data: bytes, descriptor: Descriptor) -> Steps[None]:
                 at += _FIXED_BYTES[wire_type]
             else:
                 raise malformed()
-            if num_fields > limits.MAX_PROTOBUF_FIELDS:
-                raise invalid(f"the request has more than the limit of {limits.MAX_PROTOBUF_FIELDS} fields")
-            if num_messages > limits.MAX_PROTOBUF_MESSAGES:
-                raise invalid(f"the request has more than the limit of {limits.MAX_PROTOBUF_MESSAGES} inner messages")
-        if at > end:
-            raise malformed()
+            if at > end:
+                raise malformed()
+            _check(num_fields, limits.MAX_PROTOBUF_FIELDS, "fields")
+            _check(num_messages, limits.MAX_PROTOBUF_MESSAGES, "inner messages")
+            _check(num_ids, limits.MAX_PROTOBUF_IDS, "token ids")
+
+
+def _check(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise invalid(f"the request has more than the limit of {limit} {what}")
 
 
 def as_field(number: int, parts: list[bytes]) -> list[bytes]:
@@ -82,6 +91,12 @@ def _inner_types(descriptor: Descriptor) -> dict[int, Descriptor]:
     """The type of each field that is a message, by its number. An entry of a map counts as a plain field."""
     types = {field.number: field.message_type for field in descriptor.fields}
     return {number: inner for number, inner in types.items() if inner and not inner.GetOptions().map_entry}
+
+
+@functools.cache
+def _id_fields(descriptor: Descriptor) -> frozenset[int]:
+    """The numbers of the fields that can be packed arrays of token ids."""
+    return frozenset(field.number for field in descriptor.fields if field.type == field.TYPE_INT32)
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from kvrelay.services.tokenizer.text import stop_strings
 from kvrelay.services.tokenizer.text.detokenizer import Detokenizer
 from kvrelay.services.tokenizer.text.stop_strings import StopStrings
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
+from tests.support.door_steps import finish
 from tests.support.models import VOCAB_SIZE, tiny_model
 
 TEXT = "Hello 🌍 world, 世界! Ça va? 👩‍👩‍👧 done"
@@ -117,3 +118,11 @@ def test_long_stop_strings_that_start_as_the_output_does_cost_a_search_or_two_a_
     token_ids = encode(byte_level, "#" * 2000 + "63 and more")
     assert "".join(run(byte_level, token_ids, stops)[0]) == "#" * 978
     assert searches.call_count <= 2 * len(token_ids)
+
+
+def test_a_long_sequence_decodes_in_steps_as_in_one_call(byte_level, sentencepiece, monkeypatch):
+    monkeypatch.setattr("kvrelay.services.tokenizer.text.vocabulary._DECODE_TOKENS", 71)
+    for vocabulary in (byte_level, sentencepiece):
+        token_ids, sizes = encode(vocabulary, f"{TEXT} " * 100), []
+        assert finish(vocabulary.decode_in_steps(token_ids), sizes) == vocabulary.decode(token_ids)
+        assert max(sizes) <= 71

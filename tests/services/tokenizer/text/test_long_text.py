@@ -51,7 +51,7 @@ def tokenizer_of(kind):
 
 def encode_in_windows(kind, text, max_tokens=10**9, sizes=None):
     small = {"WINDOW_CHARS": 1024, "MAX_WINDOW_CHARS": 8192, "_STRETCH_CHARS": 128}
-    with mock.patch.multiple(long_text, **small), mock.patch.object(vocabulary, "WINDOW_CHARS", 1024):
+    with mock.patch.multiple(long_text, **small), mock.patch.object(vocabulary, "MAX_CHARS_AT_ONCE", 1024):
         return finish(Vocabulary(tokenizer_of(kind)).encode_up_to(text, max_tokens, add_special_tokens=True), sizes)
 
 
