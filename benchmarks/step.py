@@ -13,10 +13,12 @@ from pathlib import Path
 
 import torch
 
-from kvrelay.shared.engine.execution.forward import Forward, activation_bytes
-from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER, StepPlan
+from kvrelay.shared.engine.execution.forward import Forward, working_bytes
+from kvrelay.shared.engine.execution.pool import Pool
+from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.models.config import load_config
-from kvrelay.shared.models.weights.loading import load_decoder
+from kvrelay.shared.models.decoder import load_decoder
+from kvrelay.shared.models.mesh import Mesh
 
 PAGE_SIZE, MAX_ROWS, MAX_BATCH_TOKENS, POOL_PAGES = 64, 512, 8192, 5000
 Step = list[tuple[int, int, int]]  # each span's start, count and number of outputs
@@ -43,33 +45,32 @@ SCENARIOS: dict[str, list[Step]] = {
 
 
 class Bench:
-    def __init__(self, shape: Path, kv_dtype: torch.dtype = torch.bfloat16) -> None:
+    """Owns a model with random weights and a pool of random KV."""
+
+    def __init__(self, shape: Path, kv_dtype: str = "bfloat16") -> None:
         self.config = config = load_config(shape)
-        self.decoder = load_decoder(shape, config, device=torch.device("cuda"), dtype=torch.bfloat16, dummy=True)
-        page = torch.randn(config.num_kv_heads, config.num_layers, 2, PAGE_SIZE, config.head_dim, device="cuda")
-        self.kv = page.to(kv_dtype).expand(POOL_PAGES, *page.shape).contiguous()
+        device = torch.device("cuda")
+        self.decoder = load_decoder(shape, config, device=device, dtype=torch.bfloat16, dummy=True)
+        layout = config.cache_layout(kv_dtype, PAGE_SIZE)
+        num_slabs = min(POOL_PAGES * layout.num_tables, torch.cuda.mem_get_info()[0] * 3 // 4 // layout.slab_bytes)
+        self.pool = Pool(layout, Mesh(), device, num_slabs=num_slabs, max_rows=MAX_ROWS, max_tokens=config.max_position)
+        self.pool.slabs[:] = torch.randn(self.pool.slabs.shape[1], device=device).to(self.pool.dtype)
 
     def start(self) -> None:
-        self.forward = Forward(
-            self.decoder,
-            self.kv,
-            page_size=PAGE_SIZE,
-            max_rows=MAX_ROWS,
-            max_model_len=self.config.max_position,
-            max_batch_tokens=MAX_BATCH_TOKENS,
-        )
+        self.forward = Forward(self.decoder, self.pool, MAX_BATCH_TOKENS)
         self.forward.warm_up()
 
     def plan(self, step: Step) -> StepPlan:
         """Also gives the step's sequences their pages, scattered over the pool."""
-        starts, counts, num_outputs = map(list, zip(*step, strict=True))
-        rng, rows = random.Random(0), list(range(len(step)))
-        cells = [(row, index) for row in rows for index in range(-(-(starts[row] + counts[row]) // PAGE_SIZE))]
-        page_rows, page_indices = map(list, zip(*cells, strict=True))
-        pages = rng.sample(range(POOL_PAGES), len(cells))
-        self.forward.run(StepPlan(page_rows=page_rows, page_indices=page_indices, pages=pages))
-        token_ids = rng.choices(range(self.config.vocab_size), k=sum(counts))
-        return StepPlan(rows, starts, counts, num_outputs, [NO_ADAPTER] * len(rows), token_ids, counts.count(1))
+        rng, layout, plan, mapping = random.Random(0), self.pool.layout, StepPlan(), StepPlan()
+        slabs = itertools.cycle(rng.sample(range(len(self.pool.slabs)), len(self.pool.slabs)))
+        for row, (start, count, num_outputs) in enumerate(step):
+            plan.add_span(row, start, rng.choices(range(self.config.vocab_size), k=count), num_outputs)
+            for table, page in itertools.product(range(layout.num_tables), range(layout.pages_for(start + count))):
+                mapping.map_page(table, row, page, next(slabs))
+        plan.num_decodes = plan.counts.count(1)
+        self.forward.run(mapping)
+        return plan
 
     def run(self, plans: list[StepPlan]) -> float:
         """Returns the host's seconds in `Forward.run`."""
@@ -111,7 +112,7 @@ def main() -> None:
     parser.add_argument("--fp8", action="store_true", help="keep the KV in fp8")
     options = parser.parse_args()
 
-    bench = Bench(options.shape, torch.float8_e4m3fn if options.fp8 else torch.bfloat16)
+    bench = Bench(options.shape, "fp8" if options.fp8 else "bfloat16")
     torch.cuda.empty_cache()
     began, free = time.perf_counter(), torch.cuda.mem_get_info()[0]
     bench.start()
@@ -119,7 +120,7 @@ def main() -> None:
     for name in options.only:
         device, host = bench.time([bench.plan(step) for step in SCENARIOS[name]])
         print(f"{name:24} {device:8.3f} ms, host {host:6.3f} ms", flush=True)
-    estimate = activation_bytes(bench.config, torch.bfloat16, MAX_BATCH_TOKENS, MAX_ROWS, graph_sets=1)
+    estimate = working_bytes(bench.decoder, MAX_BATCH_TOKENS, MAX_ROWS, graph_sets=1)
     print(f"memory besides weights and pool: {(free - torch.cuda.mem_get_info()[0]) >> 20} of {estimate >> 20} MiB")
     if options.profile:  # last, since the profiler slows every later launch
         for name in options.only:

@@ -13,8 +13,9 @@ import torch
 from prometheus_client import CollectorRegistry
 
 from benchmarks.store import RUNS, new_chains, running_store
-from kvrelay.shared.cache.page_format import PageFormat
+from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.offload.copier import PageCopier
 from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.rpc.channel import Dialer
@@ -23,8 +24,9 @@ from kvrelay.shared.store_client.client import StoreClient
 PAGE_SIZE = 64
 
 
-def round_trip(transfer: PageTransfer, kv: torch.Tensor, count: int) -> tuple[float, float]:
+def round_trip(transfer: PageTransfer, pool: Pool, count: int) -> tuple[float, float]:
     """Seconds to write the first `count` pages, and to pull them into the next `count`, one batch at a time."""
+    kind, kv = pool.layout.groups[0], pool.slabs
     [chain] = new_chains(1, count)
     batches = [
         range(start, min(start + transfer.batch_pages, count)) for start in range(0, count, transfer.batch_pages)
@@ -33,10 +35,10 @@ def round_trip(transfer: PageTransfer, kv: torch.Tensor, count: int) -> tuple[fl
     kv[:count].normal_().sum().item()
     began = time.perf_counter()
     for batch in batches:
-        transfer.write([chain[page] for page in batch], list(batch), durable=False)
+        transfer.write(kind, [chain[page] for page in batch], [(page,) for page in batch], durable=False)
     written = time.perf_counter()
     for batch in batches:
-        transfer.pull([chain[page].key for page in batch], [count + page for page in batch])
+        transfer.pull(kind, [chain[page].key for page in batch], [(count + page,) for page in batch])
     pulled = time.perf_counter()
     if not torch.equal(kv[:count], kv[count : 2 * count]):
         raise SystemExit("the pages that came back differ from those written")
@@ -49,18 +51,20 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192, help="of the prompt that is moved")
     options = parser.parse_args()
     config, count = load_config(options.shape), options.tokens // PAGE_SIZE
-    page_format = PageFormat("bfloat16", config.num_kv_heads, config.num_layers, PAGE_SIZE, config.head_dim)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    kv = torch.empty(2 * count, config.num_kv_heads, page_format.head_bytes // 2, dtype=torch.bfloat16, device=device)
-    copier = PageCopier(kv, page_format)
+    layout = config.cache_layout("bfloat16", PAGE_SIZE)
+    if len(layout.groups) > 1:
+        raise SystemExit("give a shape whose layers all keep the same kind of page")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    pool = Pool(layout, Mesh(), device, num_slabs=2 * count, max_rows=1, max_tokens=1)
+    page_format, kv, copier = layout.groups[0].format, pool.slabs, PageCopier(pool)
     print(f"{options.shape.name}, {options.tokens} tokens, {torch.cuda.get_device_name() if kv.is_cuda else 'CPU'}")
     with running_store(None, arena=str(4 * count * page_format.page_bytes)) as store:
         for path, attach, pages in (("arena", True, count), ("gRPC frames", False, max(1, count // 8))):
             client = StoreClient(store.address, Dialer(), attach_arena=attach, on_map=copier.pin)
             with contextlib.closing(client):
                 client.start(60)
-                transfer = PageTransfer(client, copier, page_format, CollectorRegistry(), on_cuda=kv.is_cuda)
-                runs = [round_trip(transfer, kv, pages) for _ in range(1 + RUNS)][1:]
+                transfer = PageTransfer(client, copier, layout, CollectorRegistry(), on_cuda=kv.is_cuda)
+                runs = [round_trip(transfer, pool, pages) for _ in range(1 + RUNS)][1:]
             out, back = (
                 pages * page_format.page_bytes / statistics.median(each) / 1e9 for each in zip(*runs, strict=True)
             )

@@ -47,6 +47,8 @@ class Prompt:
     token_ids: list[int]
     salt: bytes = b""  # the tenant's and the request's cache salt together
     adapter: Adapter | None = None
+    # What cache.keys.prompt_keys has worked out, by key space.
+    page_keys: dict[bytes, list[bytes]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import graphlib
 import importlib.metadata
 import sys
 import tomllib
@@ -33,9 +34,9 @@ def run_time_nodes(node):
 
 
 @functools.cache
-def imports(module):
+def imports(module, walk=run_time_nodes):
     names = set()
-    for node in run_time_nodes(ast.parse(MODULES[module].read_text())):
+    for node in walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
@@ -83,6 +84,32 @@ def test_no_layer_imports_one_above_it(package, above):
     assert [chain for name in above if (chain := chain_to(f"kvrelay.{name}", package))] == []
 
 
+def circle_among(edges):
+    """A circle among the modules and packages that one package holds, given which modules import which."""
+    graph = {}
+    for importer, imported in edges:
+        ours, theirs = importer.split("."), imported.split(".")
+        for depth in range(1, min(len(ours), len(theirs)) + 1):
+            if ours[:depth] != theirs[:depth]:
+                graph.setdefault(".".join(ours[:depth]), set()).add(".".join(theirs[:depth]))
+                break
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+    return None
+
+
+def test_imports_run_one_way():
+    """Imports for type checking count too: a reader follows those as well."""
+    edges = [(module, name) for module in MODULES for name in imports(module, ast.walk) & MODULES.keys()]
+    assert circle_among(edges) is None
+
+
+def test_the_check_sees_a_circle_between_packages_whose_modules_form_none():
+    assert set(circle_among([("k.a.one", "k.b.one"), ("k.b.two", "k.a.two")])) == {"k.a", "k.b"}
+
+
 def test_every_import_is_of_a_declared_dependency():
     project = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]
     declared = {
@@ -100,9 +127,11 @@ def test_every_import_is_of_a_declared_dependency():
     [
         "kvrelay.client",
         "kvrelay.services.cache_store",
-        "kvrelay.shared.engine.scheduling.scheduler",
-        "kvrelay.shared.cache.allocator",
-        "kvrelay.shared.cache.radix",
+        "kvrelay.shared.cache",
+        "kvrelay.shared.engine.loop",
+        "kvrelay.shared.engine.scheduling",
+        "kvrelay.shared.models.config",
+        "kvrelay.shared.models.families",
     ],
 )
 def test_imports_no_torch(package):

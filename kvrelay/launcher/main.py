@@ -16,7 +16,8 @@ from kvrelay.launcher.plan import plan_services, worker_roles
 from kvrelay.launcher.ports import Ports
 from kvrelay.launcher.settings import UpSettings
 from kvrelay.launcher.shares import divide
-from kvrelay.shared.models.config import ModelConfig, load_config
+from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.hub import discard_own_partial_files
 from kvrelay.shared.models.source import resolve_model, weight_files
 from kvrelay.shared.rpc.server import bind

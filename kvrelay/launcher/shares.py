@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.config import ModelConfig
+from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.worker.machine import Gpu
 from kvrelay.shared.worker.settings import WorkerSettings
@@ -82,6 +82,4 @@ def _capped(fraction: float, num_sharers: int) -> float:
 
 def _weight_bytes(config: ModelConfig, is_half: bool, tp_size: int) -> int:
     """Of rank 0, which has the most."""
-    layer = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim + 3 * config.intermediate_size
-    embeddings = config.vocab_size * (1 if config.tied_embeddings else 2)
-    return config.hidden_size * (config.num_layers * layer // tp_size + embeddings) * (2 if is_half else 4)
+    return config.num_parameters(tp_size) * (2 if is_half else 4)

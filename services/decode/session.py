@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from kvrelay.services.decode.grammar_compiler import GrammarCompiler
 from kvrelay.services.decode.sender import MAX_UNSENT_BYTES, Sender, Write
-from kvrelay.shared.engine.scheduling.sequence import Sequence
+from kvrelay.shared.engine.scheduling.sequence import Sequence, Wait
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.packed_logprobs import PackedLogprobs
 from kvrelay.shared.request import Output
@@ -102,7 +102,8 @@ class Session:
             self._sender.put([(handle, Output(error=error))])
             return
         live = self._live[handle] = _LiveSequence(seq, span)
-        seq.held = submission.hold
+        if submission.hold:
+            seq.waits_for.add(Wait.PREFILL_WORKER)
         if request.sampling.prompt_logprobs is not None:
             # The import is late because it needs torch, which has loaded by now.
             from kvrelay.shared.engine.sampling.hidden_states import LogprobReader
@@ -136,7 +137,9 @@ class Session:
         if (live := self._live.get(hint.handle)) and self._worker.loaded:
             engine, page_size = self._worker.loaded.engine, self._worker.settings.page_size
             stored_pages, cached_pages = hint.stored_tokens // page_size, hint.cached_tokens // page_size
-            engine.inbox.post(partial(engine.tiers.prefetcher.hint, live.seq, stored_pages, cached_pages, hint.ended))
+            engine.inbox.post(
+                partial(self._worker.loaded.prefetcher.hint, live.seq, stored_pages, cached_pages, hint.ended)
+            )
 
     def _sink(self, outputs: list[tuple[int, Output]]) -> None:
         """The step loop calls this."""

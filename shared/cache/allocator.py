@@ -1,17 +1,18 @@
-"""The paged allocator. It counts in pages and never touches their memory."""
+"""The pool's allocator. It counts in slabs and never touches their memory."""
 
-from kvrelay.shared.cache.radix import RadixTree
+from collections.abc import Iterable
+
+from kvrelay.shared.cache.radix import RadixTree, Slabs
 
 
-class PageAllocator:
-    """Each page is free, cached (in the tree and evictable) or used (locked in the tree, or one holder's own)."""
+class SlabAllocator:
+    """Each slab is free, cached (in the tree and evictable) or used (locked in the tree, or one holder's own)."""
 
-    def __init__(self, num_pages: int, page_size: int) -> None:
-        self.num_pages = num_pages
-        self.page_size = page_size
+    def __init__(self, num_slabs: int) -> None:
+        self.num_slabs = num_slabs
         self.tree = RadixTree()
-        self.num_evicted = 0
-        self._free = list(reversed(range(num_pages)))  # a stack, so that a lightly used pool touches little memory
+        self.num_evicted = 0  # In slabs.
+        self._free = list(reversed(range(num_slabs)))  # A stack, so that a lightly used pool touches little memory.
 
     @property
     def num_free(self) -> int:
@@ -19,29 +20,32 @@ class PageAllocator:
 
     @property
     def num_available(self) -> int:
-        return len(self._free) + self.tree.num_evictable
+        return len(self._free) + self.tree.evictable_slabs
 
-    def pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.page_size)
+    def allocate(self, count: int) -> Slabs:
+        """Evicts cached pages if need be. The caller has checked that `count` are available."""
+        while len(self._free) < count:
+            self._evict()
+        return tuple(self._free.pop() for _ in range(count))
 
-    def allocate(self, count: int) -> list[int] | None:
-        """`count` pages, evicting cached ones if need be; or None, with nothing evicted, if there are too few."""
-        if count > self.num_available:
-            return None
-        self.evict(count - len(self._free))
-        return [self._free.pop() for _ in range(count)]
+    def free(self, slabs: Iterable[int]) -> None:
+        """Takes back slabs that are not in the tree."""
+        self._free += reversed(list(slabs))
 
-    def extend(self, pages: list[int], num_tokens: int) -> bool:
-        """Grows a sequence's `pages` to hold `num_tokens`: by a whole prompt, or by one decoded token."""
-        extra = self.allocate(max(0, self.pages_for(num_tokens) - len(pages)))
-        pages += extra or ()
-        return extra is not None
+    def flush(self) -> int:
+        """Evicts all that can be, and returns how many slabs that was."""
+        count = self.tree.evictable_slabs
+        while self.tree.has_evictable:
+            self._evict()
+        return count
 
-    def free(self, pages: list[int]) -> None:
-        """Takes back pages that are not in the tree."""
-        self._free += reversed(pages)
+    def states(self) -> dict[str, int]:
+        """Any thread may call it, so slabs may change state between the two readings."""
+        free = self.num_free
+        cached = min(self.tree.evictable_slabs, self.num_slabs - free)
+        return {"free": free, "cached": cached, "used": self.num_slabs - free - cached}
 
-    def evict(self, count: int) -> None:
-        for _ in range(count):
-            self._free.append(self.tree.evict())
-            self.num_evicted += 1
+    def _evict(self) -> None:
+        slabs = self.tree.evict()
+        self._free += slabs
+        self.num_evicted += len(slabs)

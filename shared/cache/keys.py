@@ -42,6 +42,18 @@ def chain_keys(previous: bytes, token_ids: Sequence[int], page_size: int) -> lis
     return keys
 
 
+def prompt_keys(space: bytes, prompt: Prompt, page_size: int) -> list[bytes]:
+    """The keys of a prompt's full pages. The choices of one prompt share the list, so it must not be changed."""
+    if space not in prompt.page_keys:
+        prompt.page_keys[space] = chain_keys(root_key(space, prompt), prompt.token_ids, page_size)
+    return prompt.page_keys[space]
+
+
+def stored_key(key: bytes, tag: bytes) -> bytes:
+    """The name in the store of one cache group's page at `key`. A model's only group has no tag."""
+    return sha256(key + tag).digest() if tag else key
+
+
 def reusable_pages(num_tokens: int, page_size: int) -> int:
     """How many pages may come from a cache: the last token is always computed, since its logits are needed."""
     return (num_tokens - 1) // page_size

@@ -1,25 +1,40 @@
-"""The prefix cache: a radix tree whose edges are page keys, with locks and constant-time eviction."""
+"""The prefix cache: a radix tree of pages, with locks and constant-time eviction.
+
+A path from the root is a prompt's key chain, and its nodes hold the pages of the group that keeps every page. A page
+of any other group is a leaf on the node at its position. So it is evicted before the KV that it is useless without.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
+from kvrelay.shared.cache.groups import CacheGroup
+
+Slabs = tuple[int, ...]
+"""The pool's memory for one page."""
+
+Label = bytes | CacheGroup
+"""What leads from a node to a child: the next key of the chain, or the group of a leaf."""
+
 
 class Node:
-    """One full, immutable page."""
+    """One full, immutable page. It has no slabs once it is evicted, or if no group keeps every page."""
 
-    __slots__ = ("children", "depth", "key", "locks", "page", "parent", "stored_in")
+    __slots__ = ("children", "depth", "is_spare", "key", "label", "locks", "parent", "slabs", "stored_in")
 
-    def __init__(self, key: bytes, page: int, parent: "Node | None") -> None:
-        self.key = key
-        self.page = page
-        self.parent = parent or self
-        self.depth: int = parent.depth + 1 if parent else 0  # the number of pages up to and including this one
-        self.children: dict[bytes, Node] = {}
-        self.locks = 0  # holders of this node, plus its locked children
-        self.stored_in: str | None = None  # the id of the store that has this page, or is being sent it
+    def __init__(self, label: Label, slabs: Slabs, parent: "Node | None") -> None:
+        self.label = label
+        self.slabs = slabs
+        self.parent: Node = parent or self
+        self.children: dict[Label, Node] = {}
+        # Its place in the chain, and the number of pages up to and including it. A leaf has those of its parent.
+        self.key: bytes = label if isinstance(label, bytes) else self.parent.key
+        self.depth: int = 0 if parent is None else parent.depth + (1 if isinstance(label, bytes) else 0)
+        self.locks = 0  # Its holders, plus its locked children.
+        self.is_spare = False  # No request is expected to need it, so it is evicted first and never stored.
+        self.stored_in: str | None = None  # The id of the store that was last known to have it, or is being sent it.
 
     def path(self, start: int = 0) -> list["Node"]:
-        """The nodes of pages `start` onward of the prefix that ends here, head first."""
+        """The nodes of pages `start` onward of the chain that ends here, head first."""
         nodes = []
         node = self
         while node.depth > start:
@@ -35,13 +50,14 @@ class RadixTree:
     """
 
     def __init__(self) -> None:
-        self.root = Node(b"", -1, None)
+        self.root = Node(b"", (), None)
         self.root.locks = 1
+        self.evictable_slabs = 0
         self._evictable: OrderedDict[Node, None] = OrderedDict()
 
     @property
-    def num_evictable(self) -> int:
-        return len(self._evictable)
+    def has_evictable(self) -> bool:
+        return bool(self._evictable)
 
     def match(self, keys: Iterable[bytes]) -> Node:
         """The end of the longest cached prefix of `keys`; the root if there is none."""
@@ -52,18 +68,25 @@ class RadixTree:
             node = child
         return node
 
-    def extend(self, node: Node, key: bytes, page: int) -> Node:
-        """Moves the caller's lock from `node` to its child for `key`, which is made from `page` if there is none."""
-        if (child := node.children.get(key)) is None:
-            child = node.children[key] = Node(key, page, node)
+    def lock_child(self, node: Node, label: Label, slabs: Slabs) -> Node:
+        """Locks the child of `node` under `label`, which is made from `slabs` if there is none."""
+        if (child := node.children.get(label)) is None:
+            child = node.children[label] = Node(label, slabs, node)
+            self._enqueue(child)
         self.lock(child)
+        return child
+
+    def extend(self, node: Node, key: bytes, slabs: Slabs) -> Node:
+        """Like `lock_child`, and gives up the caller's lock on `node`."""
+        child = self.lock_child(node, key, slabs)
         self.unlock(node)
         return child
 
     def lock(self, node: Node) -> None:
         node.locks += 1
         while node.locks == 1:
-            self._evictable.pop(node, None)
+            del self._evictable[node]
+            self.evictable_slabs -= len(node.slabs)
             node = node.parent
             node.locks += 1
 
@@ -73,30 +96,41 @@ class RadixTree:
         node.locks -= 1
         while node.locks == 0:
             released.append(node)
-            self._evictable[node] = None
+            self._enqueue(node)
             node = node.parent
             node.locks -= 1
         if cold:
-            previous = None
-            for count, node in enumerate(released):
-                if any(child is not previous for child in node.children.values()):
-                    del released[count:]  # a fork stays behind its other branches
-                    break
-                previous = node
-            for node in reversed(released):
-                self._evictable.move_to_end(node, last=False)
+            self._move_to_front(released)
 
     def coldest(self) -> Iterator[Node]:
         """The evictable nodes, in the order in which they would go."""
         return iter(self._evictable)
 
-    def evict(self) -> int:
-        """Removes the coldest node and returns its page."""
+    def evict(self) -> Slabs:
+        """Removes the coldest node and returns its slabs."""
         node, _ = self._evictable.popitem(last=False)
         self.detach(node)
-        return node.page
+        slabs, node.slabs = node.slabs, ()
+        self.evictable_slabs -= len(slabs)
+        return slabs
 
     def detach(self, node: Node) -> None:
         """Hides a node and all below it from later matches. They stay valid for their holders until evicted."""
-        if node.parent.children.get(node.key) is node:
-            del node.parent.children[node.key]
+        if node.parent.children.get(node.label) is node:
+            del node.parent.children[node.label]
+
+    def _enqueue(self, node: Node) -> None:
+        self._evictable[node] = None
+        self.evictable_slabs += len(node.slabs)
+        if node.is_spare:
+            self._evictable.move_to_end(node, last=False)
+
+    def _move_to_front(self, released: list[Node]) -> None:
+        """Takes a path, tail first. A fork stays where it is, behind its other branches."""
+        unforked: list[Node] = []
+        for node in released:
+            if any(child not in unforked[-1:] for child in node.children.values()):
+                break
+            unforked.append(node)
+        for node in reversed(unforked):
+            self._evictable.move_to_end(node, last=False)

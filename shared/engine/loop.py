@@ -7,20 +7,17 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
-from kvrelay.shared.cache.allocator import PageAllocator
-from kvrelay.shared.cache.radix import Node
-from kvrelay.shared.engine.metrics import ComputeRate, EngineMetrics, export_gauges
-from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER, StepPlan
+from kvrelay.shared.cache.manager import CacheManager
+from kvrelay.shared.engine.metrics import ComputeRate, EngineMetrics
+from kvrelay.shared.engine.scheduling.hooks import Hook
+from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.engine.scheduling.scheduler import Limits, Scheduler, Step
 from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink
-from kvrelay.shared.engine.speculation.ngram import Drafter, NgramDrafter
+from kvrelay.shared.engine.settings import SchedulerSettings
+from kvrelay.shared.engine.speculation.proposer import Proposer
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.lora.slots import Slots
-from kvrelay.shared.offload.tiers import Tiers
-from kvrelay.shared.offload.transfer import PageTransfer
-from kvrelay.shared.request import FinishReason, Output
+from kvrelay.shared.request import FinishReason, Output, TokenSources
 from kvrelay.shared.runtime.inbox import Inbox
-from kvrelay.shared.worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     from kvrelay.shared.engine.execution.runner import PendingStep, Runner
@@ -31,187 +28,199 @@ _LONG_STEP_TOKENS, _STEP_POLL_SECONDS = 256, 0.0003
 
 
 @dataclass(slots=True)
-class _Flight:
+class _StepInFlight:
     step: Step
     pending: "PendingStep"
     launched_at: float
     has_drafts: bool
 
 
-class Engine:
+class Engine(Hook):
+    """Owns the scheduler, the step in flight and the outputs that have yet to be sent.
+
+    Only the step loop's thread may call it, but for `inbox`. Features are added as hooks, and it knows none by name. It
+    is itself the first of its hooks.
+    """
+
     def __init__(
         self,
-        settings: WorkerSettings,
+        settings: SchedulerSettings,
         limits: Limits,
-        allocator: PageAllocator,
+        cache: CacheManager,
         runner: "Runner",
-        transfer: PageTransfer,
         registry: CollectorRegistry,
-        slots: Slots | None = None,
+        proposer: Proposer | None = None,
     ) -> None:
         self.inbox = Inbox()
-        self.allocator = allocator
-        self.slots = slots  # for adapters; None if those are off
-        self.scheduler = Scheduler(allocator, limits, settings.schedule_policy, self)
-        self.rate = ComputeRate(allocator.page_size)
-        self.tiers = Tiers(settings, transfer, allocator, self.inbox, self.rate.seconds_per_page, self._report_handoff)
-        self.last_turn = time.monotonic()  # of the loop: readiness follows it
-        self._settings = settings
+        self.cache = cache
+        self.hooks: list[Hook] = [self, proposer] if proposer else [self]
+        self.scheduler = Scheduler(cache, limits, settings.schedule_policy, self.hooks)
+        self.rate = ComputeRate(cache.layout.page_size)
+        self.last_turn = time.monotonic()  # The worker is ready only while this keeps moving.
+        self._max_waiting = settings.max_waiting_requests
         self._runner = runner
-        self._drafter: Drafter | None = NgramDrafter() if settings.speculative == "ngram" else None
+        self._proposer = proposer
         self._metrics = EngineMetrics(registry)
         self._outputs: defaultdict[Sink, list[tuple[int, Output]]] = defaultdict(list)
-        self._flight: _Flight | None = None
-        self._landed_at = 0.0
-        self._is_busy = False
-        export_gauges(registry, self, vllm_names=settings.vllm_metrics)
+        self._newly_started: list[Sequence] = []
+        self._in_flight: _StepInFlight | None = None
+        self._collected_at = 0.0
 
     def turn(self) -> None:
-        """Plans and launches step n+1 while step n runs, then collects step n."""
-        self.inbox.drain(0 if self._is_busy else _DEADLINE_POLL_SECONDS if self.scheduler.waiting else _IDLE_SECONDS)
-        if self._flight and (self._flight.has_drafts or self.scheduler.starved):
-            self._land()  # the next plan depends on how many drafts passed, and a retraction on an idle device
-        if drafter := self._useful_drafter():
-            self._land()  # drafts follow the last step's tokens
-        self.last_turn = now = time.monotonic()
-        step = self._plan_with_drafts(drafter, now) if drafter else self.scheduler.plan(now)
-        self.tiers.poll(len(self.scheduler.running))
-        self._is_busy = bool(step or self._flight)
-        if not self._runner.is_asynchronous:
-            self._send()
-        hidden = self._runner.forward(step.plan) if step else None
-        self._land()  # before sampling, so that grammars and penalties know the last token
-        if step and hidden is not None:
-            has_drafts = bool(drafter) and any(seq.draft_ids for seq in step.seqs)
-            self._flight = _Flight(step, self._runner.sample(step, hidden), now, has_drafts)
-            if not self._runner.is_asynchronous:
-                self._land()
-        if not self._flight:
-            self._send()
-
-    def measure_rate(self, num_tokens: int) -> None:
-        """Times a step in the empty pool. A worker that only ever hit would not know what a pull is worth."""
-        pages = list(range(self.allocator.pages_for(num_tokens)))
-        plan = StepPlan([0], [0], [num_tokens], [0], [NO_ADAPTER], [0] * num_tokens)
-        plan.page_rows, plan.page_indices, plan.pages = [0] * len(pages), pages, pages
-        began = time.monotonic()
-        self._runner.sample(Step(), self._runner.forward(plan)).result()
-        self.rate.observe(num_tokens, time.monotonic() - began)
+        """Receives, schedules, launches and collects. On a GPU, step n+1 is launched before step n is collected."""
+        self._receive()
+        wants_drafts = self._proposer is not None and self._proposer.may_propose(self.scheduler.running)
+        if wants_drafts or not self._may_overlap():
+            self._collect()
+        if step := self._schedule(wants_drafts):
+            self._launch(step, wants_drafts)
+        else:
+            self._collect()
+            self._wake_other_threads()
 
     def add(self, seq: Sequence) -> None:
-        if len(self.scheduler.waiting) >= (limit := self._settings.max_waiting_requests):
-            seq.ended = True
-            self._emit(
-                seq, Output(error=RequestError(Code.RESOURCE_EXHAUSTED, f"{limit} requests are waiting already"))
-            )
-        elif not seq.ended:
-            self.scheduler.waiting.add(seq)
-            self.tiers.prefetcher.add(seq)
+        if seq.ended:  # An abort may overtake its request.
+            return
+        if self.scheduler.waiting.has_room_for(seq, self._max_waiting):
+            self.scheduler.add(seq)
+        else:
+            error = RequestError(Code.RESOURCE_EXHAUSTED, f"{self._max_waiting} requests are waiting already")
+            self.finish(seq, Output(error=error))
 
-    def abort(self, seq: Sequence) -> None:
+    def emit(self, seq: Sequence, output: Output) -> None:
+        self._outputs[seq.sink].append((seq.handle, output))
+
+    def finish(self, seq: Sequence, output: Output) -> None:
+        """Ends a sequence with its last output."""
+        self.remove(seq)
+        self.emit(seq, output)
+
+    def remove(self, seq: Sequence) -> None:
+        """Ends a sequence without a word, unless it has ended already."""
         if not seq.ended:
-            seq.ended, seq.adapter_weights = True, None
-            self.tiers.prefetcher.remove(seq)
             self.scheduler.remove(seq)
 
     def fail_all(self, error: RequestError) -> None:
-        for seq in (*self.scheduler.running, *self.scheduler.waiting):
-            self._end(seq, Output(error=error))
+        for seq in (*self.scheduler.running, *self.scheduler.waiting.snapshot()):
+            self.finish(seq, Output(error=error))
 
-    def flush_cache(self) -> int:
-        count = self.allocator.tree.num_evictable
-        self.allocator.evict(count)
-        return count
+    def measure_rate(self, num_tokens: int) -> None:
+        """Times a step in the empty pool. A worker that only ever hit would not know what a pull is worth."""
+        allocation = self.cache.admit(self.cache.match([]), num_tokens, num_tokens)
+        num_tokens = min(num_tokens, self.cache.grow(allocation, num_tokens))
+        plan = StepPlan()
+        plan.add_span(row=0, start=0, token_ids=[0] * num_tokens, num_outputs=0)
+        for (table, page), slab in allocation.changes.items():
+            plan.map_page(table, 0, page, slab)
+        began = time.monotonic()
+        self._runner.sample(Step(), self._runner.forward(plan)).result()
+        self.rate.observe(num_tokens, time.monotonic() - began)
+        self.cache.release(allocation)
 
-    def page_states(self) -> dict[str, int]:
-        """Any thread may call it, so pages may move between the two readings."""
-        free = self.allocator.num_free
-        cached = min(self.allocator.tree.num_evictable, self.allocator.num_pages - free)
-        return {"free": free, "cached": cached, "used": self.allocator.num_pages - free - cached}
-
-    # What the scheduler tells us.
-
-    def may_start(self, seq: Sequence, num_cached_pages: int) -> bool:
-        return (not self.slots or self.slots.may_start(seq)) and self.tiers.may_start(seq, num_cached_pages)
+    # Its own part as a hook.
 
     def started(self, seq: Sequence) -> None:
-        if self.slots:
-            self.slots.take(seq)
-        self.tiers.started(seq)
-        if seq.samples:
+        if seq.generates:
             self._runner.bind(seq)
-        if seq.sources is None:  # otherwise it is back from a retraction
-            seq.started_at = time.monotonic()
-            seq.timing.queue = max(0.0, seq.started_at - seq.queued_at - seq.timing.pull)
-            seq.sources = seq.count_sources()
-            self._metrics.queue_time.observe(seq.timing.queue)
-            self._metrics.count_sources(seq.sources)
-        if seq.handoff and seq.num_computed == seq.num_to_compute:
-            self._computed_all(seq)
-
-    def published(self, seq: Sequence, nodes: list[Node]) -> None:
-        self.tiers.published(seq, nodes)
-
-    def retracted(self, seq: Sequence) -> None:
-        self._metrics.retractions.inc()
-        self.tiers.retracted(seq)
+        if seq.sources is None:  # Otherwise it is back from preemption.
+            cached = min(seq.num_computed, seq.num_prompt_tokens)
+            seq.sources = TokenSources(device=cached, computed=seq.num_prompt_tokens - cached)
+        self._newly_started.append(seq)
 
     def released(self, seq: Sequence) -> None:
-        if self.slots:
-            self.slots.give_back(seq)
-        self.tiers.released(seq)
+        if not seq.ended:
+            self._metrics.preemptions.inc()
 
-    def _useful_drafter(self) -> Drafter | None:
-        """None if the next step can have no drafts, and so may overlap the one in flight."""
-        drafter, running = self._drafter, self.scheduler.running
-        if drafter and drafter.worthwhile(len(running)):
-            return drafter if any(seq.has_output and drafter.may_propose(seq) for seq in running) else None
-        return None
+    # The four phases.
 
-    def _plan_with_drafts(self, drafter: Drafter, now: float) -> Step | None:
-        streams = [
-            seq for seq in self.scheduler.running if seq.has_output and seq.num_computed == len(seq.token_ids) - 1
-        ]
-        for seq in streams:
-            seq.draft_ids = drafter.propose(seq, seq.max_length - len(seq.token_ids) - 1)
-        step = self.scheduler.plan(now)
-        for seq in streams:
+    def _receive(self) -> None:
+        if self._in_flight or self._collected_at > self.last_turn:
+            self.inbox.drain(0)
+        else:  # The last turn found nothing to do, and only a message or a deadline can change that.
+            is_idle = not self.scheduler.waiting and not self.scheduler.running
+            self.inbox.drain(_IDLE_SECONDS if is_idle else _DEADLINE_POLL_SECONDS)
+
+    def _may_overlap(self) -> bool:
+        """Whether the next step can be planned without the results of the one in flight."""
+        if not self._runner.is_asynchronous or self.scheduler.may_preempt:
+            return False
+        return not (self._in_flight and self._in_flight.has_drafts)
+
+    def _schedule(self, with_drafts: bool) -> Step | None:
+        self.last_turn = time.monotonic()
+        drafting = self._propose() if with_drafts else []
+        step = self.scheduler.plan()
+        for seq in drafting:
             if not step or seq not in step.seqs:
                 seq.draft_ids = []
+        for seq in self._newly_started:  # Only now have all hooks had their say on where its pages came from.
+            self._count_start(seq)
+            if seq.num_computed == seq.num_to_compute:
+                self._end_prompt_only(seq)
+        self._newly_started.clear()
+        for hook in self.hooks:
+            hook.planned()
         return step
 
-    def _land(self) -> None:
-        """Waits for the step in flight, and gives its tokens to their sequences."""
-        if (flight := self._flight) is None:
+    def _launch(self, step: Step, with_drafts: bool) -> None:
+        if not self._runner.is_asynchronous:
+            self._wake_other_threads()
+        hidden = self._runner.forward(step.plan)
+        self._collect()  # Grammars and penalties must know the last token before the next is sampled.
+        has_drafts = with_drafts and any(seq.draft_ids for seq in step.seqs)
+        self._in_flight = _StepInFlight(step, self._runner.sample(step, hidden), self.last_turn, has_drafts)
+
+    def _collect(self) -> None:
+        """Waits for the step in flight, if there is one, and gives its tokens to their sequences."""
+        if (in_flight := self._in_flight) is None:
             return
-        self._send()
-        plan, num_generated = flight.step.plan, 0
+        step, plan = in_flight.step, in_flight.step.plan
+        if self._runner.is_asynchronous:
+            self._wake_other_threads()
         # Pulls and hand-offs advance through the inbox, and should not stand still for the whole of a long step.
-        while len(plan.token_ids) - plan.num_decodes >= _LONG_STEP_TOKENS and not flight.pending.is_done():
+        while plan.num_prompt_tokens >= _LONG_STEP_TOKENS and not in_flight.pending.is_done():
             self.inbox.drain(_STEP_POLL_SECONDS)
-            self._send()
-        self._flight, samples = None, flight.pending.result()
-        for seq, start, count in zip(flight.step.seqs, plan.starts, plan.counts, strict=True):
+            self._wake_other_threads()
+        self._in_flight, samples = None, in_flight.pending.result()
+        num_generated = 0
+        for seq, start, count in zip(step.seqs, plan.starts, plan.counts, strict=True):
             if seq.ended:
                 continue
             if sample := samples.get(seq):
-                num_generated += self._take(seq, sample)
+                num_generated += self._accept(seq, sample)
             else:
                 self.scheduler.advance(seq, start + count)
                 if start + count == seq.num_to_compute:
-                    self._computed_all(seq)
-        self.scheduler.retire(flight.step)
+                    self._end_prompt_only(seq)
+        self.scheduler.retire(step)
         self._metrics.generated.inc(num_generated)
-        began, self._landed_at = max(flight.launched_at, self._landed_at), time.monotonic()
-        if len(plan.token_ids) - plan.num_decodes >= self.allocator.page_size:
-            self.rate.observe(len(plan.token_ids), self._landed_at - began)
+        began, self._collected_at = max(in_flight.launched_at, self._collected_at), time.monotonic()
+        if plan.num_prompt_tokens >= self.cache.layout.page_size:
+            self.rate.observe(len(plan.token_ids), self._collected_at - began)
 
-    def _take(self, seq: Sequence, sample: "Sample") -> int:
+    # Their parts.
+
+    def _propose(self) -> list[Sequence]:
+        assert self._proposer
+        streams = [seq for seq in self.scheduler.running if seq.has_output and seq.is_decoding]
+        for seq, draft_ids in zip(streams, self._proposer.propose(streams), strict=True):
+            seq.draft_ids = draft_ids[: seq.num_to_compute - len(seq.token_ids)]
+        return streams
+
+    def _count_start(self, seq: Sequence) -> None:
+        if seq.sources and not seq.started_at:
+            seq.started_at = time.monotonic()
+            seq.timing.queue = max(0.0, seq.started_at - seq.queued_at - seq.timing.pull)
+            self._metrics.queue_time.observe(seq.timing.queue)
+            self._metrics.count_sources(seq.sources)
+            self._metrics.state_misses.inc((seq.allocation.branch_edge - seq.allocation.hit_edge) * seq.page_size)
+
+    def _accept(self, seq: Sequence, sample: "Sample") -> int:
         """Appends a sample's tokens up to the first that ends the sequence, and returns how many those are."""
         if sample.error:
-            if sample.error.code == Code.INTERNAL and seq.node.depth:
-                self.allocator.tree.detach(seq.node.path()[0])  # any of its pages may hold NaN, whoever computed it
-            self._end(seq, Output(error=sample.error))
+            if sample.error.code == Code.INTERNAL:
+                self.cache.forget(seq.allocation)  # Any of its pages may hold NaN, whoever computed it.
+            self.finish(seq, Output(error=sample.error))
             return 0
         output = Output(sample.token_ids, sample.logprobs, finish_reason=FinishReason.STOP if sample.ended else None)
         for count, token_id in enumerate(sample.token_ids, 1):
@@ -223,23 +232,23 @@ class Engine:
                     sample.token_ids[:count], sample.logprobs and sample.logprobs[:count], finish_reason=reason
                 )
                 break
-        if seq.draft_ids and self._drafter:
-            self._drafter.observe(seq, len(seq.draft_ids), len(sample.token_ids) - 1)
+        if seq.draft_ids and self._proposer:
+            self._proposer.observe(seq, len(seq.draft_ids), len(sample.token_ids) - 1)
             self._metrics.count_drafts(len(seq.draft_ids), len(output.token_ids) - 1)
         self.scheduler.advance(seq, len(seq.token_ids) - 1)
         if not seq.has_output:
             self._describe_prompt(seq, output)
         if output.finish_reason:
-            self._end(seq, output)
-        else:
-            self._outputs[seq.sink].append((seq.handle, output))
+            self.remove(seq)
+        self.emit(seq, output)
         return len(output.token_ids)
 
-    def _computed_all(self, seq: Sequence) -> None:
-        """Ends a sequence that draws no token. A hand-off's last word comes when its pages are written."""
-        self.abort(seq)
-        if not seq.handoff:
-            self._emit(seq, self._describe_prompt(seq, Output(finish_reason=FinishReason.LENGTH)))
+    def _end_prompt_only(self, seq: Sequence) -> None:
+        """Ends a sequence that samples no token. A hand-off's last output comes later, when its pages are written."""
+        if seq.handoff:
+            self.remove(seq)
+        else:
+            self.finish(seq, self._describe_prompt(seq, Output(finish_reason=FinishReason.LENGTH)))
 
     def _describe_prompt(self, seq: Sequence, output: Output) -> Output:
         seq.timing.prefill = time.monotonic() - seq.started_at
@@ -248,21 +257,11 @@ class Engine:
         seq.has_output, seq.reader = True, None
         return output
 
-    def _report_handoff(self, seq: Sequence, is_last: bool) -> None:
-        if is_last:
-            self.abort(seq)
-        self._emit(seq, Output(finish_reason=FinishReason.LENGTH if is_last else None))
-
-    def _end(self, seq: Sequence, output: Output) -> None:
-        self.abort(seq)
-        self._emit(seq, output)
-
-    def _emit(self, seq: Sequence, output: Output) -> None:
-        self._outputs[seq.sink].append((seq.handle, output))
-
-    def _send(self) -> None:
-        """Wakes other threads. The loop does so only when it is about to wait, or they would fight it for the GIL."""
-        self.tiers.writer.dispatch(may_gather=self._flight is not None and not self.scheduler.starved)
+    def _wake_other_threads(self) -> None:
+        """The loop does so only when it is about to wait, or they would fight it for the GIL."""
+        is_busy = self._in_flight is not None and not self.scheduler.may_preempt
+        for hook in self.hooks:
+            hook.waiting(is_busy=is_busy)
         while self._outputs:
             sink, outputs = self._outputs.popitem()
             sink(outputs)

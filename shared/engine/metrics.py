@@ -1,18 +1,11 @@
-"""What a worker's engine counts, and the gauges that are read from it at scrape time."""
+"""What a worker's engine counts."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 
 from kvrelay.shared.request import TokenSources
-from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS, gauge, queue_depths
-
-if TYPE_CHECKING:
-    from kvrelay.shared.engine.loop import Engine
+from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS
 
 
 class EngineMetrics:
@@ -23,8 +16,9 @@ class EngineMetrics:
         sources = counter("prompt_tokens", "Prompt tokens, by where their KV came from.", "source")
         self._sources = {field.name: sources.labels(field.name) for field in dataclasses.fields(TokenSources)}
         self.generated = counter("generation_tokens", "Tokens generated.")
-        self.retractions = counter("retractions", "Sequences set aside for lack of pages.")
-        drafts = counter("draft_tokens", "Drafted tokens, by whether the model drew them too.", "result")
+        self.preemptions = counter("retractions", "Sequences preempted, for lack of pages or for a fair share.")
+        self.state_misses = counter("state_miss_tokens", "Prompt tokens whose full attention hit, but no window did.")
+        drafts = counter("draft_tokens", "Drafted tokens, by whether the model sampled them too.", "result")
         self._accepted, self._rejected = drafts.labels("accepted"), drafts.labels("rejected")
         self._accepted_length = Histogram(
             "kvrelay_draft_accepted_length",
@@ -62,46 +56,3 @@ class ComputeRate:
 
     def seconds_per_page(self) -> float:
         return self._page_size * self._seconds / self._tokens if self._tokens else 0.0
-
-
-class _PoolCollector(Collector):
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
-
-    def collect(self) -> Iterator[Metric]:
-        pages = GaugeMetricFamily("kvrelay_kv_pages", "The pool's pages, by state.", labels=["state"])
-        for state, count in self._engine.page_states().items():
-            pages.add_metric([state], count)
-        yield pages
-        evicted = self._engine.allocator.num_evicted
-        yield CounterMetricFamily("kvrelay_device_evictions", "Cached pages evicted from the pool.", value=evicted)
-
-
-def export_gauges(registry: CollectorRegistry, engine: "Engine", *, vllm_names: bool) -> None:
-    waiting, running = engine.scheduler.waiting, engine.scheduler.running
-
-    def num_held() -> int:
-        return sum(seq.held for seq in list(waiting))
-
-    def num_ready() -> int:
-        return sum(not seq.ready_at for seq in list(waiting))
-
-    registry.register(_PoolCollector(engine))
-    for prefix in ("kvrelay_", "vllm:") if vllm_names else ("kvrelay_",):
-        gauge(registry, prefix + "num_requests_waiting", "Sequences accepted and not running.", waiting.__len__)
-        gauge(registry, prefix + "num_requests_running", "Sequences in the batch.", running.__len__)
-    if vllm_names:
-        help = "The share of the pool in use, from 0 to 1."
-        gauge(
-            registry,
-            "vllm:kv_cache_usage_perc",
-            help,
-            lambda: engine.page_states()["used"] / engine.allocator.num_pages,
-        )
-    queues = {
-        "waiting_for_prefill": num_held,
-        "pulling": lambda: engine.tiers.prefetcher.num_pulling,
-        "waiting_for_memory": num_ready,
-        "writing": lambda: engine.tiers.writer.num_queued,
-    }
-    queue_depths(registry, queues)

@@ -1,9 +1,16 @@
 """Settings of the engine, which prefill and decode workers share."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.settings import setting, within
+
+
+class SchedulePolicy(StrEnum):
+    FCFS = "fcfs"
+    LONGEST_PREFIX = "longest_prefix"
+    PRIORITY = "priority"
 
 
 def _page_size(text: str) -> int:
@@ -35,10 +42,10 @@ class SchedulerSettings:
         None, "The most sequences in a step. By default 64 on the CPU and 512 on CUDA.", parse=within(1, 4096)
     )
     max_waiting_requests: int = setting(4096, "The most sequences that wait; more are refused.", parse=within(1))
-    schedule_policy: str = setting(
-        "priority",
-        "The order of admission: by arrival, by longest cached prefix with ageing, or by priority and then arrival.",
-        choices=("fcfs", "longest_prefix", "priority"),
+    schedule_policy: SchedulePolicy = setting(
+        SchedulePolicy.PRIORITY,
+        "A tenant's order: by arrival, by longest cached prefix with ageing, or by priority and then arrival.",
+        choices=tuple(SchedulePolicy),
     )
     prefix_cache: bool = setting(True, "Reuse pages between requests. Without it, nothing is stored or handed over.")
 

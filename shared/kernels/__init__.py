@@ -1,1 +1,1 @@
-"""Triton kernels, each beside its plain torch twin."""
+"""The operations that models are made of: one protocol, a reference in plain torch, and Triton kernels."""

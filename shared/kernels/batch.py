@@ -1,78 +1,86 @@
-"""The records that the decoder hands to kernels, Triton's and their torch twins alike."""
+"""The records that blocks hand to kernels, Triton's and the reference alike. Blocks import these, so no torch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-import numpy as np
-import torch
+import dataclasses
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PADDING_ROW = -1
 """The row of a token that only fills a CUDA graph's batch. It writes no KV, and its hidden state is garbage."""
 
 
-AddAdapters = Callable[[torch.Tensor, torch.Tensor, int, str], torch.Tensor]
-"""Takes a projection's result, its input, its layer and its name, and adds what the tokens' LoRA adapters make."""
+class Activation(StrEnum):
+    SILU = "silu"
+    GELU_TANH = "gelu_tanh"
 
 
-class Spans(NamedTuple):
-    """Runs of consecutive tokens, each within one sequence, on the host."""
+class LayerKv:
+    """One layer's view of the pool. It may use only the slabs that its page table names."""
 
-    rows: np.ndarray  # of the page table
-    starts: np.ndarray  # position of the first token in its sequence
-    counts: np.ndarray
-    offsets: np.ndarray  # index of the first token in the batch
-
-    def tails(self, counts: np.ndarray) -> "Spans":
-        """The last `counts[i]` tokens of each span, without the spans that this leaves empty."""
-        skipped = self.counts - counts
-        return Spans(self.rows, self.starts + skipped, counts, self.offsets + skipped).where(counts > 0)
-
-    def where(self, kept: np.ndarray) -> "Spans":
-        return Spans(*(column[kept] for column in self))
+    def __init__(self, slabs: Tensor, page_table: Tensor, layer: int) -> None:
+        self.slabs = slabs  # [slabs, KV heads, layers, K and V, page size, head size]
+        self.page_table = page_table  # int32 [rows, pages of the longest sequence]
+        self.layer = layer  # Its place among the layers of a slab.
+        _, self.num_heads, self.num_layers, _, self.page_size, self.head_dim = slabs.shape
+        self.is_fp8 = slabs.element_size() == 1
 
 
-def integers(values: list[int]) -> np.ndarray:
-    return np.fromiter(values, np.int64, len(values))
+class Bound(NamedTuple):
+    """One step input, on the device."""
+
+    all_tokens: Any
+    outputs: Any  # The same for the tokens whose hidden states are wanted.
 
 
-def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """`arange(firsts[i], firsts[i] + counts[i])` for every i, end to end."""
-    repeated = (firsts - counts.cumsum() + counts).repeat(counts)
-    return repeated + np.arange(len(repeated))
-
-
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Batch:
     """One step's inputs, on the device. Indices are int32."""
 
-    token_ids: torch.Tensor  # [tokens]; a negative one stands for `last_tokens[row]`
-    positions: torch.Tensor  # [tokens]
-    rows: torch.Tensor  # [tokens]
-    outputs: torch.Tensor | None  # which tokens' hidden states are wanted; None for all
-    # How attention covers all tokens, and how it covers the wanted ones: `reference.Groups`, or a list of `Tiles`.
-    queries: Any
-    output_queries: Any
-    last_tokens: torch.Tensor  # [rows]
-    page_table: torch.Tensor  # [rows, pages of the longest sequence]
-    kv: torch.Tensor  # [pages, KV heads, layers, 2, page size, head size]
-    # For all tokens, and for the wanted ones. None if no token has an adapter.
-    adapters: AddAdapters | None = None
-    output_adapters: AddAdapters | None = None
+    token_ids: Tensor  # [tokens]; a negative one stands for `last_tokens[row]`
+    positions: Tensor  # [tokens]
+    rows: Tensor  # [tokens]
+    outputs: Tensor | None  # Which tokens' hidden states are wanted; None for all.
+    last_tokens: Tensor  # [rows]
+    kv: list[LayerKv]  # By layer.
+    inputs: dict[Hashable, Bound]  # What each step input has bound, unless the step has no use for it.
+    shared: dict[Hashable, Tensor] = field(default_factory=dict)  # What one layer has worked out for later ones.
+    has_outputs_only: bool = False  # The activations have been narrowed to `outputs`.
+
+    def outputs_only(self) -> Batch:
+        return dataclasses.replace(self, has_outputs_only=True)
+
+    def input(self, key: Hashable) -> Any:
+        """A step input for the tokens that the activations now have, or None."""
+        if (bound := self.inputs.get(key)) is None:
+            return None
+        return bound.outputs if self.has_outputs_only else bound.all_tokens
 
 
-@dataclass(frozen=True, slots=True)
-class Attention:
+class Update(NamedTuple):
+    """What a block adds to the residual: the sum of `parts`, normed if `norm` is given, times `scale`."""
+
+    parts: Tensor
+    norm: Tensor | None = None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AttentionArgs:
     """The constants of one layer's attention."""
 
-    layer: int
     scale: float
-    window: int  # how many tokens a query sees, itself included; 0 for all
-    q_norm: torch.Tensor | None
-    k_norm: torch.Tensor | None
-    norm_eps: float
-    fp8_scales: tuple[float, float]
+    window: int = 0  # How many tokens a query sees, itself included; 0 for all.
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    norm_eps: float = 0.0
+    fp8_scales: tuple[float, float] = (1.0, 1.0)
 
-    def kv_scales(self, kv: torch.Tensor) -> tuple[float, float]:
+    def kv_scales(self, kv: LayerKv) -> tuple[float, float]:
         """The pool holds K and V divided by these."""
-        return self.fp8_scales if kv.dtype == torch.float8_e4m3fn else (1.0, 1.0)
+        return self.fp8_scales if kv.is_fp8 else (1.0, 1.0)

@@ -65,6 +65,6 @@ def _copy(target: Tensor, source: Tensor, is_cuda: bool) -> None:
     if not is_cuda:
         target[: len(source)] = source
     elif len(source):
-        from kvrelay.shared.kernels.triton.pinned_copy import copy_words  # only CUDA installations have Triton
+        from kvrelay.shared.kernels.pinned_copy_kernel import copy_words  # only CUDA installations have Triton
 
         copy_words(target, source)

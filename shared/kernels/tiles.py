@@ -5,17 +5,22 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Spans, ranges
+from kvrelay.shared.kernels.batch import Bound
+from kvrelay.shared.kernels.spans import Spans, ranges
+from kvrelay.shared.kernels.step_input import HostStep, Section, Staged, StepInput, StepShape
 
 TILE_FIELDS = 6
 """Row, start, count and offset as in `Spans`, then which split of the keys this is, of how many. All 0 if unused."""
 
+_NO_TILES = np.empty((0, TILE_FIELDS), np.int32)
+_GRAPH_SPANS = 16  # A mixed graph always has room for so many spans of several tokens. Unused tiles are not free.
+
 
 class TileShape(NamedTuple):
-    tokens: int  # per tile
-    rows: int  # of the matrix products: at least tokens × the heads that share a KV head
-    keys: int  # per turn of the loop
-    enough: int  # tiles that fill the GPU. With fewer, their keys are split among several.
+    tokens: int  # In one tile.
+    rows: int  # Of the matmuls: at least tokens × the heads that share a KV head.
+    keys: int  # In one turn of the kernel's loop.
+    enough: int  # So many tiles fill the GPU. With fewer, their keys are split among several (flash-decoding).
     max_splits: int
     min_split_keys: int
     warps: int
@@ -26,13 +31,57 @@ class TileShape(NamedTuple):
 class Tiles(NamedTuple):
     shape: TileShape
     table: Tensor  # int32 [tiles, TILE_FIELDS]
-    num_split: int  # no tile after the first `num_split` is split
+    num_split: int  # No tile after the first `num_split` is split.
+
+
+class TilesInput(StepInput):
+    """Stages four tables: tiles of single tokens and of longer spans, for all tokens and then for the outputs.
+
+    A graph has only the first two, and so its last layer attends for all tokens.
+    """
+
+    def __init__(self, single: TileShape, span: TileShape, max_rows: int) -> None:
+        self._single, self._span, self._max_rows = single, span, max_rows
+
+    def reserve(self, max_tokens: int) -> int:
+        return 4 * (max_tokens + _GRAPH_SPANS + self._single.enough + self._span.enough) * TILE_FIELDS
+
+    def stage(self, step: HostStep, graph: StepShape | None) -> Staged:
+        tables = [cut(step.spans, self._single), _NO_TILES] if step.shape.decodes_only else self._cut(step.spans)
+        if graph:
+            return self._padded(tables, graph)
+        if not step.shape.decodes_only:
+            tables += self._cut(step.wanted)
+        return Staged([Section(table, table.size) for table in tables], details=list(map(count_split, tables)))
+
+    def idle(self, shape: StepShape) -> list[Staged]:
+        return [self._padded([_NO_TILES, _NO_TILES], shape)]
+
+    def bind(self, staged: Staged, views: list[Tensor]) -> Bound:
+        tiles = [
+            Tiles(shape, view.view(-1, TILE_FIELDS), num_split)
+            for shape, view, num_split in zip((self._single, self._span) * 2, views, staged.details, strict=False)
+        ]
+        for_all, for_outputs = ([each for each in pair if len(each.table)] for pair in (tiles[:2], tiles[2:]))
+        return Bound(for_all, for_outputs or for_all)
+
+    def _cut(self, spans: Spans) -> list[np.ndarray]:
+        is_single = spans.counts == 1
+        return [cut(spans.where(is_single), self._single), cut(spans.where(~is_single), self._span)]
+
+    def _padded(self, tables: list[np.ndarray], graph: StepShape) -> Staged:
+        """Its key says whether the tiles fit the graph."""
+        single, span = self._single, self._span
+        num_single = min(graph.num_tokens, self._max_rows) + single.enough
+        num_span = 0 if graph.decodes_only else graph.num_tokens // span.tokens + _GRAPH_SPANS + span.enough
+        sections = [Section(tables[0], num_single * TILE_FIELDS), Section(tables[1], num_span * TILE_FIELDS)]
+        return Staged(sections, key=len(tables[1]) <= num_span, details=[single.enough, span.enough])
 
 
 def cut(spans: Spans, shape: TileShape) -> np.ndarray:
     """The tiles, longest first, so that short ones fill the end of the launch. At most `shape.enough` are split."""
     if not len(spans.rows):
-        return np.empty((0, TILE_FIELDS), np.int32)
+        return _NO_TILES
     tiles = np.empty((len(spans.rows), TILE_FIELDS), np.int32)
     tiles[:, 0], tiles[:, 1], tiles[:, 2], tiles[:, 3] = spans
     tiles[:, 4] = 0

@@ -16,7 +16,8 @@ from kvrelay.shared.errors import RequestError, invalid
 from kvrelay.shared.lora.peft_config import PeftConfig, read_config
 from kvrelay.shared.lora.settings import MAX_RANK
 from kvrelay.shared.lora.source import CONFIG_FILE, WEIGHTS_FILE
-from kvrelay.shared.models.config import ModelConfig
+from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.models.projection import Split
 
 _MAX_BYTES = 4 << 30
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
@@ -29,25 +30,22 @@ _VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # text never 
 
 
 class Target(NamedTuple):
-    """A projection that an adapter may change."""
+    """A segment of a projection, which an adapter may change."""
 
-    fused: str  # the decoder's projection that it is a segment of
+    projection: str  # Its block's name for the whole.
+    split: Split
     inputs: int
     outputs: int
 
 
 def targets(config: ModelConfig) -> dict[str, Target]:
-    """One layer's, in the order of the decoder's segments."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    """Those that all layers have alike, by their names within a layer, in the order of the projections' segments."""
+    first, *others = (layer.projections(config.hidden_size) for layer in config.layers)
     return {
-        "self_attn.q_proj": Target("qkv", hidden, q),
-        "self_attn.k_proj": Target("qkv", hidden, kv),
-        "self_attn.v_proj": Target("qkv", hidden, kv),
-        "self_attn.o_proj": Target("out", q, hidden),
-        "mlp.gate_proj": Target("gate_up", hidden, inner),
-        "mlp.up_proj": Target("gate_up", hidden, inner),
-        "mlp.down_proj": Target("down", inner, hidden),
+        segment: Target(name, projection.split, projection.inputs, outputs)
+        for name, projection in first.items()
+        if all(layer.get(name) == projection for layer in others)
+        for segment, outputs in projection.segments.items()
     }
 
 

@@ -8,13 +8,15 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from prometheus_client import CollectorRegistry
 
+from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.scheduling.sequence import Sequence
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.lora.registry import Registry
+from kvrelay.shared.lora.slots import Slots
 from kvrelay.shared.request import Adapter
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.metrics import gauge
@@ -23,15 +25,27 @@ from kvrelay.v1.worker_pb2 import AdapterEntry
 if TYPE_CHECKING:
     from kvrelay.shared.lora.device import DeviceSlots
     from kvrelay.shared.lora.weights import Packed
-    from kvrelay.shared.worker.startup import LoadedEngine
 
 log = Logger(__name__)
 
 _READS_AT_ONCE = 2  # each holds a whole file in memory
 
 
+class Serving(Protocol):
+    """What the library needs of a worker that has loaded its model. The last two are None if adapters are off."""
+
+    @property
+    def engine(self) -> Engine: ...
+    @property
+    def adapters(self) -> "DeviceSlots | None": ...
+    @property
+    def adapter_slots(self) -> Slots | None: ...
+
+
 class Library:
-    def __init__(self, serving: Callable[[], "LoadedEngine"], cache_bytes: int, metrics: CollectorRegistry) -> None:
+    """Owns the cache of adapters' weights and the reads under way."""
+
+    def __init__(self, serving: Callable[[], Serving], cache_bytes: int, metrics: CollectorRegistry) -> None:
         self.registry = Registry()
         self._serving = serving
         self._cache_bytes = cache_bytes
@@ -66,7 +80,7 @@ class Library:
         self._remember(adapter.id, await self._read(adapter))
 
     def merge(self, entries: Iterable[AdapterEntry]) -> None:
-        engine, before = self._serving().engine, self.registry.digest
+        serving, before = self._serving(), self.registry.digest
         self.registry.merge_wire(entries)
         if self.registry.digest == before:
             return
@@ -74,11 +88,13 @@ class Library:
         self._named = {entry.id for entry in loaded}
         for adapter_id in self._cache.keys() - self._named:
             del self._cache[adapter_id]
-        if engine.slots:
-            engine.inbox.post(partial(engine.slots.keep, self._named, [entry.id for entry in loaded if entry.pinned]))
+        if serving.adapter_slots:
+            pinned = [entry.id for entry in loaded if entry.pinned]
+            serving.engine.inbox.post(partial(serving.adapter_slots.keep, self._named, pinned))
 
     def _give(self, seq: Sequence, adapter: Adapter, packed: "Packed") -> None:
-        seq.adapter_weights = packed
+        if slots := self._serving().adapter_slots:
+            slots.hold(seq, packed)
         if adapter.id in self._named:
             self._remember(adapter.id, packed)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kvrelay.shared.settings import setting, size, within
 
 MAX_RANK = 512
+NO_SLOT = -1
 DEFAULT_SLOTS = 8
 DEFAULT_CUDA_RANK = 64
 

@@ -2,12 +2,15 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter
 
-from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER
-from kvrelay.shared.engine.scheduling.sequence import NO_ROW, Sequence
+from kvrelay.shared.engine.scheduling.hooks import Hook
+from kvrelay.shared.engine.scheduling.sequence import Sequence, State, Wait
+from kvrelay.shared.engine.scheduling.waiting import WaitingQueue
+from kvrelay.shared.lora.settings import NO_SLOT
 from kvrelay.shared.runtime.metrics import labelled_gauge
 
 
@@ -20,26 +23,42 @@ class SlotWeights(Protocol):
 
     def clear(self, slot: int) -> None: ...
 
+    def assign(self, row: int, slot: int) -> None: ...
+
 
 @dataclass(slots=True, eq=False)
 class _Slot:
     index: int
     adapter_id: str = ""
-    users: int = 0  # running sequences, and those that have stopped but are in a step in flight
-    last_used: int = 0  # 0 while it is empty
+    users: int = 0  # The running sequences, and those that have stopped but are in a step in flight.
+    last_used: int = 0  # 0 while it is empty.
 
 
-class Slots:
-    def __init__(self, weights: SlotWeights, registry: CollectorRegistry) -> None:
+class _Claim(NamedTuple):
+    """A sequence that found every slot busy, and the slot that drains for it.
+
+    A stream of later requests for the adapters in place would otherwise keep it waiting for ever.
+    """
+
+    seq: Sequence
+    slot: _Slot
+
+
+class Slots(Hook):
+    """Owns the assignment of slots, and the sequences that wait for one. Those are woken only when they may start."""
+
+    def __init__(self, weights: SlotWeights, waiting: WaitingQueue, registry: CollectorRegistry) -> None:
         self._weights = weights
+        self._waiting = waiting
         self._slots = [_Slot(index) for index in range(weights.num_slots)]
         self._by_id: dict[str, _Slot] = {}
         self._named: set[str] = set()
         self._pinned: set[str] = set()
         self._clock = itertools.count(1)
-        # A sequence that found every slot busy, and the slot that drains for it: a stream of later requests for the
-        # adapters in place would otherwise keep it waiting for ever.
-        self._claim: tuple[Sequence, _Slot] | None = None
+        self._in_use: dict[Sequence, _Slot] = {}
+        self._blocked: dict[str, dict[Sequence, None]] = {}  # By adapter, in the order in which they were refused.
+        self._claim: _Claim | None = None
+        self._host_weights: WeakKeyDictionary[Sequence, object] = WeakKeyDictionary()
         self._loads = Counter("kvrelay_adapter_loads", "Adapters put into a device slot.", registry=registry)
         states = {
             "free": lambda: len(self._slots) - len(self._by_id),
@@ -48,28 +67,29 @@ class Slots:
         }
         labelled_gauge(registry, "kvrelay_adapter_slots", "Device slots for adapters, by state.", "state", states)
 
+    def hold(self, seq: Sequence, weights: object) -> None:
+        """Keeps its adapter's weights in host memory until it ends. Any thread may call it, before it is submitted."""
+        self._host_weights[seq] = weights
+
     def keep(self, named: set[str], pinned: list[str]) -> None:
         """Only the `named` ids stay once they are idle. The first of `pinned` are never evicted."""
         self._named, self._pinned = named, set(list(dict.fromkeys(pinned))[: len(self._slots) - 1])
         self._claim = None
         for slot in self._slots:
             self._clear_if_unwanted(slot)
+        self._wake()
 
     def may_start(self, seq: Sequence) -> bool:
-        if (adapter := seq.request.prompt.adapter) is None:
+        if (adapter := seq.request.prompt.adapter) is None or self._has_slot_for(adapter.id, seq):
             return True
-        if self._claim and (self._claim[0].ended or self._claim[0].row != NO_ROW):
-            self._claim = None
-        if slot := self._by_id.get(adapter.id):
-            if self._claim and self._claim[1] is slot and slot.users:
-                return _seniority(seq) <= _seniority(self._claim[0])
-            return True
-        if (slot := self._least_needed()).users and not self._claim:
-            self._claim = seq, slot
-        return not slot.users
+        if not self._claim:
+            self._claim = _Claim(seq, self._least_needed())
+        self._blocked.setdefault(adapter.id, {})[seq] = None
+        self._waiting.block(seq, Wait.HOOK)
+        return False
 
-    def take(self, seq: Sequence) -> None:
-        """Call it when `may_start` has just agreed. The sequence holds the weights, so no file is read."""
+    def started(self, seq: Sequence) -> None:
+        """The sequence holds the weights, so no file is read."""
         if (adapter := seq.request.prompt.adapter) is None:
             return
         if (slot := self._by_id.get(adapter.id)) is None:
@@ -79,16 +99,49 @@ class Slots:
             self._by_id.pop(slot.adapter_id, None)
             self._by_id[adapter.id], slot.adapter_id = slot, adapter.id
         slot.users += 1
-        seq.adapter_slot = slot.index
+        self._in_use[seq] = slot
+        self._weights.assign(seq.row, slot.index)
+        self._wake()
 
-    def give_back(self, seq: Sequence) -> None:
-        """Call it when the sequence has stopped, and no step in flight has it."""
-        if seq.adapter_slot == NO_ADAPTER:
+    def released(self, seq: Sequence) -> None:
+        if slot := self._in_use.pop(seq, None):
+            self._weights.assign(seq.row, NO_SLOT)
+            slot.users -= 1
+            slot.last_used = next(self._clock)
+            self._clear_if_unwanted(slot)
+            self._wake()
+
+    def ended(self, seq: Sequence) -> None:
+        if adapter := seq.request.prompt.adapter:
+            self._host_weights.pop(seq, None)
+            blocked = self._blocked.get(adapter.id, {})
+            blocked.pop(seq, None)
+            if not blocked:
+                self._blocked.pop(adapter.id, None)
+            self._wake()
+
+    def _has_slot_for(self, adapter_id: str, seq: Sequence) -> bool:
+        if (slot := self._by_id.get(adapter_id)) is None:
+            return not self._least_needed().users
+        if self._claim and self._claim.slot is slot and slot.users:
+            return _seniority(seq) <= _seniority(self._claim.seq)
+        return True
+
+    def _wake(self) -> None:
+        """Unblocks the sequences of each adapter that may have a slot now, and has a slot drain for the next one."""
+        if self._claim and self._claim.seq.state is not State.WAITING:
+            self._claim = None
+        if not self._blocked:
             return
-        slot, seq.adapter_slot = self._slots[seq.adapter_slot], NO_ADAPTER
-        slot.users -= 1
-        slot.last_used = next(self._clock)
-        self._clear_if_unwanted(slot)
+        firsts = {adapter_id: next(iter(seqs)) for adapter_id, seqs in self._blocked.items()}
+        absent = sorted(firsts.keys() - self._by_id.keys(), key=lambda adapter_id: _seniority(firsts[adapter_id]))
+        num_idle = sum(not slot.users and slot.adapter_id not in self._pinned for slot in self._slots)
+        if absent and not num_idle and not self._claim:
+            self._claim = _Claim(firsts[absent[0]], self._least_needed())
+        present = [each for each in firsts if each in self._by_id and self._has_slot_for(each, firsts[each])]
+        for adapter_id in absent[:num_idle] + present:
+            for seq in self._blocked.pop(adapter_id):
+                self._waiting.unblock(seq, Wait.HOOK)
 
     def _least_needed(self) -> _Slot:
         unpinned = (slot for slot in self._slots if slot.adapter_id not in self._pinned)

@@ -9,14 +9,15 @@ from torch import Tensor
 from kvrelay.shared.errors import invalid
 from kvrelay.shared.kernels.reference.lora import RANK_STEP
 from kvrelay.shared.lora.files import AdapterFiles, Stored, Target, targets
-from kvrelay.shared.models.decoder import Decoder, Shard
+from kvrelay.shared.models.decoder import Decoder
+from kvrelay.shared.models.mesh import Mesh
+from kvrelay.shared.models.projection import Split
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_SHARDED_BY_INPUTS = ("out", "down")
 
 
 class Share(NamedTuple):
-    """What one tensor-parallel rank needs of an adapter. See kernels.lora for the layout."""
+    """What one tensor-parallel rank needs of an adapter. See kernels.reference.lora for the layout."""
 
     values: Tensor
     places: Tensor  # int64 [layers × targets, 2]: the padded rank, or 0, and the offset in `values`
@@ -35,18 +36,17 @@ class Layout:
     """One rank's share of every target. It is cut as the weights are, so ranks need no extra exchange: where each has
     some outputs, all compute A x; where each has some inputs, the ranks' sum adds up the parts of B A x too."""
 
-    def __init__(self, decoder: Decoder, shard: Shard) -> None:
+    def __init__(self, decoder: Decoder, mesh: Mesh) -> None:
         self._decoder = decoder
         # Pinned, a copy to the GPU does not hold up the step loop.
-        self._pins = decoder.device.type == "cuda" and shard == decoder.shard
+        self._pins = decoder.device.type == "cuda" and mesh == decoder.mesh
         self._cuts: dict[str, tuple[slice, slice]] = {}
         self.targets: dict[str, Target] = {}
-        for name, (fused, inputs, outputs) in targets(decoder.config).items():
-            by_inputs = fused in _SHARDED_BY_INPUTS
-            ins = shard.part(inputs) if by_inputs else slice(0, inputs)
-            outs = slice(0, outputs) if by_inputs else shard.part(outputs)
+        for name, whole in targets(decoder.config).items():
+            ins = (mesh if whole.split is Split.INPUTS else Mesh()).part(whole.inputs)
+            outs = (mesh if whole.split is Split.OUTPUTS else Mesh()).part(whole.outputs)
             self._cuts[name] = ins, outs
-            self.targets[name] = Target(fused, ins.stop - ins.start, outs.stop - outs.start)
+            self.targets[name] = whole._replace(inputs=ins.stop - ins.start, outputs=outs.stop - outs.start)
         self.num_places = len(decoder.layers) * len(self.targets)
 
     def capacity(self, rank: int) -> int:
@@ -62,7 +62,7 @@ class Layout:
         values, places = self.allocate(size)
         offset, names, dtype = 0, list(self.targets), self._decoder.dtype
         for (layer, name), (a, b, scale) in files.updates.items():
-            rank, (ins, outs), (_, inputs, outputs) = a.shape[0], self._cuts[name], self.targets[name]
+            rank, (ins, outs), (*_, inputs, outputs) = a.shape[0], self._cuts[name], self.targets[name]
             whole_a, whole_b = _tensor(a).to(dtype), (_tensor(b).float() * scale).to(dtype)
             if not (whole_a.isfinite().all() and whole_b.isfinite().all()):
                 raise invalid(f"the adapter's {name} in layer {layer} has values that are not finite in {dtype}")

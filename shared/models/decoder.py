@@ -1,138 +1,163 @@
-"""The one decoder that serves every family."""
+"""The layer loop, which runs the blocks of every family."""
 
 import hashlib
 import struct
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import ModuleType
-from typing import NamedTuple
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.kernels.batch import AddAdapters, Attention, Batch
-from kvrelay.shared.kernels.reference import decoder as reference
-from kvrelay.shared.models.config import ModelConfig
-
-
-@dataclass(frozen=True)
-class Shard:
-    """One rank's place in a tensor-parallel worker."""
-
-    rank: int = 0
-    size: int = 1
-
-    def part(self, width: int) -> slice:
-        return slice(width * self.rank // self.size, width * (self.rank + 1) // self.size)
-
-
-class Projection(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None
+from kvrelay.shared.errors import Code, RequestError, StartupError
+from kvrelay.shared.kernels.batch import Batch, Update
+from kvrelay.shared.kernels.choice import kernels_for
+from kvrelay.shared.kernels.protocol import Kernels
+from kvrelay.shared.kernels.reference.decoder import linear
+from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
+from kvrelay.shared.models.layers.block import Block, FeedForward, Mixer
+from kvrelay.shared.models.mesh import Mesh
+from kvrelay.shared.models.weights.checkpoint import Checkpoint, DummyCheckpoint
+from kvrelay.shared.models.weights.loader import WeightLoader
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    index: int
-    attention_norm: Tensor
-    qkv: Projection
-    q_norm: Tensor | None
-    k_norm: Tensor | None
-    out: Projection
-    attention_output_norm: Tensor | None
-    mlp_norm: Tensor
-    gate_up: Projection
-    down: Projection
-    mlp_output_norm: Tensor | None
-    kv_scales: tuple[float, float]  # for an fp8 pool
+    mixer: Mixer
+    feed_forward: FeedForward
+    input_norms: list[Tensor]  # One for each of the two blocks.
+    output_norms: list[Tensor | None]
 
 
 class Decoder:
-    def __init__(
-        self,
-        config: ModelConfig,
-        shard: Shard,
-        *,
-        embedding: Tensor,
-        layers: list[Layer],
-        final_norm: Tensor,
-        head: Tensor | None,
-    ) -> None:
-        self.config, self.shard = config, shard
-        self.embedding, self.layers, self.final_norm, self.head = embedding, layers, final_norm, head
-        self.device, self.dtype = embedding.device, embedding.dtype
-        self.ops = _operations(self.device)
-        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=self.dtype).item()  # rounded, as in training
-        self._frequencies = {rope: rope.frequencies(config.head_dim).to(self.device) for rope in set(config.ropes)}
-        self._attentions = [
-            Attention(at.index, config.attention_scale, window, at.q_norm, at.k_norm, config.norm_eps, at.kv_scales)
-            for at, window in zip(layers, config.windows, strict=True)
-        ]
+    """Owns one rank's weights. Only the thread that runs the steps may use it."""
+
+    def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
+        """Its tensors are empty until `load`."""
+        self.config, self.mesh, self.kernels = config, weights.mesh, weights.kernels
+        self.device, self.dtype = weights.device, weights.dtype
+        self.embedding = weights.whole("embed_tokens.weight", config.vocab_size, config.hidden_size)
+        self.layers = [_build_layer(layer, weights, index) for index, layer in enumerate(config.layers)]
+        self._final_norm = weights.norm("norm", config.hidden_size)
+        self._head = self._build_head(weights) if self.mesh.rank == 0 else None
+        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=self.dtype).item()  # Rounded as in training.
+        self._loads: list[Callable[[Checkpoint], None]] = weights.loads
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Fills all weights in place."""
+        for load in self._loads:
+            load(checkpoint)
+        checkpoint.check_all_read()
 
     def forward(self, batch: Batch) -> Tensor:
         """Writes the batch's KV, and returns the final hidden states of `batch.outputs`."""
-        ops, config, eps = self.ops, self.config, self.config.norm_eps
-        residual = ops.embed(self.embedding, self._embedding_scale, batch)
-        rotations = {rope: ops.rotations(batch.positions, of, rope.amplitude) for rope, of in self._frequencies.items()}
-        update = update_norm = None  # a block's output joins the residual in the kernel that norms it for the next
-        adapters = batch.adapters
-        for layer, attention, rope in zip(self.layers, self._attentions, config.ropes, strict=True):
-            x = ops.add_norm(residual, update, update_norm, layer.attention_norm, eps)
-            x = self._project(layer, "qkv", x, adapters)
-            q = ops.rotate_and_store(x, rotations[rope], attention, batch, self.dtype)
-            if layer is not self.layers[-1] or batch.outputs is None:
-                x = ops.attend(q, batch.queries, attention, batch)
-            elif len(batch.outputs):  # all KV is written now, so only the wanted tokens go on
-                x = ops.attend(q, batch.output_queries, attention, batch).index_select(0, batch.outputs)
-                residual, adapters = residual.index_select(0, batch.outputs), batch.output_adapters
-            else:
-                return residual[:0]
-            update = self._sum_ranks(self._project(layer, "out", x, adapters))
-            x = ops.add_norm(residual, update, layer.attention_output_norm, layer.mlp_norm, eps)
-            x = self._project(layer, "gate_up", x, adapters)
-            update, update_norm = self._sum_ranks(self._project(layer, "down", x, adapters)), layer.mlp_output_norm
-        return ops.add_norm(residual, update, update_norm, self.final_norm, eps)
+        add_norm, eps = self.kernels.add_norm, self.config.norm_eps
+        batch.shared.clear()
+        residual = self.kernels.embed(self.embedding, self._embedding_scale, batch)
+        update = None  # A block's result joins the residual in the kernel that norms it for the next block.
+        for layer in self.layers:
+            wanted = batch.outputs if layer is self.layers[-1] else None
+            x = layer.mixer.mix(add_norm(residual, update, layer.input_norms[0], eps), batch, wanted)
+            if wanted is not None:  # All KV is written now, so only the wanted tokens go on.
+                residual, batch = residual.index_select(0, wanted), batch.outputs_only()
+                if not len(wanted):
+                    return residual
+            update = self._update(layer.mixer.project(x, batch), layer.output_norms[0])
+            x = add_norm(residual, update, layer.input_norms[1], eps)
+            update = self._update(layer.feed_forward.forward(x, batch), layer.output_norms[1])
+        return add_norm(residual, update, self._final_norm, eps)
 
     @property
     def can_generate(self) -> bool:
         """False for a base model that ships without its output layer, and on ranks other than 0."""
-        return self.head is not None
+        return self._head is not None
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], in the model's dtype. Rank 0 holds the whole output layer, and needs no other rank."""
-        if self.head is None:
+        if self._head is None:
             raise RequestError(
                 Code.FAILED_PRECONDITION, "this model has no output layer: it can embed but not generate"
             )
-        logits = reference.linear(hidden, self.head, None)[0]
+        logits = linear(hidden, self._head, None)[0]
+        if self.config.logit_scale != 1:
+            logits.mul_(self.config.logit_scale)
         cap = self.config.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
+    def blocks(self) -> Iterator[tuple[int, Block]]:
+        """Each with the index of its layer."""
+        for index, layer in enumerate(self.layers):
+            yield index, layer.mixer
+            yield index, layer.feed_forward
+
+    def scratch_bytes(self, num_tokens: int) -> int:
+        """An upper estimate of the activations of one step."""
+        mixer = max(layer.mixer.scratch_bytes(num_tokens) for layer in self.layers)
+        feed_forward = max(layer.feed_forward.scratch_bytes(num_tokens) for layer in self.layers)
+        return mixer + feed_forward + 4 * num_tokens * self.config.hidden_size * self.dtype.itemsize
+
     def kv_scales_digest(self) -> bytes:
         """Names the checkpoint's scales for an fp8 pool. Empty if it has none."""
-        scales = [scale for layer in self.layers for scale in layer.kv_scales]
+        scales = [scale for layer in self.layers for scale in layer.mixer.kv_scales]
         return b"" if set(scales) == {1.0} else hashlib.sha256(struct.pack(f"<{len(scales)}f", *scales)).digest()
 
-    def _project(self, layer: Layer, name: str, x: Tensor, adapters: AddAdapters | None) -> Tensor:
-        """All four projections pass through here. The result is in parts (see `twins`), except that of the gate."""
-        weight, bias = getattr(layer, name)
-        if adapters:
-            parts = adapters(self.ops.linear(x, weight, bias), x, layer.index, name)
-            return self.ops.gate(parts, self.config.activation, x.dtype) if name == "gate_up" else parts
-        if name == "gate_up":  # `ops.gate(ops.linear(...))`, in one kernel where that pays
-            return self.ops.gated_linear(x, weight, bias, self.config.activation)
-        return self.ops.linear(x, weight, bias)
+    def _update(self, parts: Tensor, norm: Tensor | None) -> Update:
+        if self.mesh.size > 1:
+            parts = parts.sum(0, keepdim=True).to(self.dtype)  # Ranks may have made different numbers of parts.
+            self.mesh.all_reduce(parts)
+        return Update(parts, norm, self.config.residual_scale)
 
-    def _sum_ranks(self, parts: Tensor) -> Tensor:
-        if self.shard.size > 1:
-            parts = parts.sum(0, keepdim=True).to(self.dtype)  # ranks may have split the product differently
-            torch.distributed.all_reduce(parts)
-        return parts
+    def _build_head(self, weights: WeightLoader) -> Tensor | None:
+        is_tied = self.config.tied_embeddings
+        if not weights.has("lm_head.weight"):
+            return self.embedding if is_tied else None
+        if is_tied and weights.checkpoint.are_equal("lm_head.weight", "embed_tokens.weight", self.embedding.shape):
+            return self.embedding
+        return weights.whole("lm_head.weight", *self.embedding.shape)
 
 
-def _operations(device: torch.device) -> ModuleType:
-    if device.type != "cuda":
-        return reference
-    from kvrelay.shared.kernels.triton import decoder as cuda  # imports Triton, which only CUDA installations have
+def _build_layer(config: LayerConfig, model_weights: WeightLoader, index: int) -> Layer:
+    weights, size = model_weights.within(f"layers.{index}"), model_weights.hidden_size
+    return Layer(
+        mixer=config.mixer.build(weights, index),
+        feed_forward=config.feed_forward.build(weights),
+        input_norms=[weights.norm(name, size) for name in config.input_norms],
+        output_norms=[weights.norm(name, size) if name else None for name in config.output_norms or ("", "")],
+    )
 
-    return cuda
+
+def load_decoder(
+    folder: Path,
+    config: ModelConfig,
+    *,
+    device: torch.device,
+    dtype: torch.dtype,
+    dummy: bool = False,
+    mesh: Mesh = Mesh(),
+    kernels: Kernels | None = None,
+) -> Decoder:
+    """Builds this rank's share of a model, and loads it. `kernels` are by default those for the device."""
+    if config.num_kv_heads % mesh.size:
+        raise StartupError(f"the model's {config.num_kv_heads} KV heads cannot be divided among {mesh.size} ranks")
+    if dummy:
+        checkpoint: Checkpoint = DummyCheckpoint(device, dtype, config.norm_offset, has_head=not config.tied_embeddings)
+    else:
+        checkpoint = Checkpoint(Path(folder))
+    weights = WeightLoader(
+        checkpoint=checkpoint,
+        kernels=kernels or kernels_for(device),
+        mesh=mesh,
+        device=device,
+        dtype=dtype,
+        hidden_size=config.hidden_size,
+        norm_eps=config.norm_eps,
+        norm_offset=config.norm_offset,
+    )
+    try:
+        decoder = Decoder(config, weights)
+        decoder.load(checkpoint)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"the model's weights do not fit in the free memory of {device}") from error
+    finally:
+        checkpoint.close()
+    return decoder

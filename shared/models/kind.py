@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.kv_fields import kv_fields
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.models.source import read_json, resolve_model
 
@@ -42,7 +43,7 @@ class ModelKind:
 def read_kind(folder: Path, settings: ModelSettings) -> ModelKind:
     """The kind of the model in `folder`, with the tokenizer that `settings` choose."""
     tokenizer_folder = resolve_model(settings.tokenizer, None, weights=False) if settings.tokenizer else folder
-    return ModelKind(load_config(folder).kv_fields(), _tokenizer_digest(tokenizer_folder))
+    return ModelKind(kv_fields(load_config(folder)), _tokenizer_digest(tokenizer_folder))
 
 
 def _tokenizer_digest(folder: Path) -> bytes:

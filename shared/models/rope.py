@@ -1,14 +1,10 @@
-"""Rotary position embeddings: their settings in one canonical form, and the frequencies that follow."""
+"""Rotary position embeddings as config.json sets them, in one form whatever the spelling."""
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config_values import Settings, count, number, switch
-
-if TYPE_CHECKING:
-    import torch
 
 
 @dataclass(frozen=True)
@@ -23,32 +19,6 @@ class Rope:
     fast_turns: float = 0.0
     whole_dimensions: bool = False  # YaRN rounds the ends of the blend outwards
     amplitude: float = 1.0  # multiplies cos and sin
-
-    def canonical(self) -> str:
-        """Part of stored page keys: the same settings must always give the same text."""
-        numbers = (self.theta, self.factor, self.original_context, self.slow_turns, self.fast_turns, self.amplitude)
-        return " ".join([self.kind, *(f"{number:.12g}" for number in numbers), str(int(self.whole_dimensions))])
-
-    def frequencies(self, head_dim: int) -> "torch.Tensor":
-        """Radians per position, [head_dim / 2]. In float32 throughout, as the models were trained."""
-        import torch  # the front door reads configs, and need not pay for this import
-
-        base = 1.0 / self.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-        if self.kind == "llama3":
-            turns = self.original_context * base / (2 * math.pi)
-            kept = ((turns - self.slow_turns) / (self.fast_turns - self.slow_turns)).clamp(0, 1)
-        elif self.kind == "yarn":
-            first, last = (
-                head_dim * math.log(self.original_context / (turns * 2 * math.pi)) / (2 * math.log(self.theta))
-                for turns in (self.fast_turns, self.slow_turns)
-            )
-            if self.whole_dimensions:
-                first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, head_dim - 1)
-            kept = 1 - ((torch.arange(head_dim // 2) - first) / (last - first or 0.001)).clamp(0, 1)
-        else:
-            return base / self.factor
-        return base / self.factor * (1 - kept) + base * kept
 
 
 def parse_rope(settings: Settings, default_theta: float, context: int) -> Rope:

@@ -1,13 +1,23 @@
-"""Copies whole pages between a worker's pool and host buffers, and sums them on the device."""
+"""Copies whole pages between a worker's pool and host buffers, and makes their checksums on the device.
+
+A page that is exactly one slab has the same bytes in both places, and is copied directly. Any other is put together,
+or taken apart, in a bounce buffer on the device.
+"""
 
 import contextlib
 import ctypes
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from kvrelay.shared.cache.page_format import PageFormat
+from kvrelay.shared.cache.arrivals import NO_SLAB
+from kvrelay.shared.cache.groups import CacheLayout, PageKind
+from kvrelay.shared.cache.radix import Slabs
+from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.kernels.reference import checksum
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.settings import format_size
@@ -16,47 +26,81 @@ log = Logger(__name__)
 
 _REGISTER_PORTABLE = 1
 _FIRST_PAGES = 8
+_BOUNCE_BYTES = 128 << 20
+
+
+class _Run(NamedTuple):
+    """Layers that follow each other both in a stored page and in one of its slabs."""
+
+    slab: int
+    in_slab: slice
+    in_page: slice
+
+
+class _Shape:
+    """How this rank's heads of one kind of page lie in the pool and in a stored page."""
+
+    def __init__(self, kind: PageKind, pool: Pool) -> None:
+        page, heads = kind.format, pool.mesh.part(kind.format.num_heads)
+        self.offset, self.num_bytes = page.head_offset(heads.start), (heads.stop - heads.start) * page.head_bytes
+        self.slabs = pool.view(kind).flatten(3).view(torch.int32)  # [slabs, heads, layers, words]
+        self.page_shape = self.slabs.shape[1], page.num_layers, self.slabs.shape[3]
+        self.is_one_slab = _is_one_slab(kind)
+        self.weights = checksum.position_weights(page.head_bytes // 4).to(pool.device)
+        self.runs: list[_Run] = []
+        for index, (slab, layer, _) in enumerate(kind.places):
+            first_layer, first_index = layer, index
+            if self.runs and self.runs[-1].slab == slab:
+                previous = self.runs.pop()
+                first_layer, first_index = previous.in_slab.start, previous.in_page.start
+            self.runs.append(_Run(slab, slice(first_layer, layer + 1), slice(first_index, index + 1)))
+
+
+class _Direction:
+    """The stream and the bounce buffer of the copies out of the pool, or of those into it."""
+
+    def __init__(self, pool: Pool) -> None:
+        # High priority, or the small checksum kernel would wait for a whole prefill step.
+        self._stream = torch.cuda.Stream(pool.device, priority=-1) if pool.device.type == "cuda" else None
+        self.bounce = torch.empty(bounce_bytes(pool.layout) // 4, dtype=torch.int32, device=pool.device)
+        self.bounce_lock = threading.Lock()
+
+    def on_stream(self) -> contextlib.AbstractContextManager:
+        if self._stream is None:
+            return contextlib.nullcontext()
+        torch.cuda.set_device(self._stream.device)  # Or leaving the block would make a context on GPU 0.
+        return torch.cuda.stream(self._stream)
 
 
 class PageCopier:
     """Its methods block the calling thread, never the step loop: on CUDA each direction has a stream of its own."""
 
-    def __init__(self, kv: torch.Tensor, page_format: PageFormat, first_head: int = 0) -> None:
-        """`kv` is the pool, [pages, heads, ...]. Its heads are those from `first_head` on of a stored page."""
-        num_pages, num_heads = kv.shape[:2]
-        self._device = kv.device
-        self._bytes = kv.view(num_pages, -1).view(torch.uint8)
-        self._words = self._bytes.view(torch.int32).view(num_pages, num_heads, -1)
-        self._offset = page_format.head_offset(first_head)
-        self._weights = checksum.position_weights(self._words.shape[2]).to(kv.device)
-        self._masks = checksum.NON_FINITE_MASKS[kv.dtype]
-        self._page_sums = checksum.page_sums
-        self._out_stream = self._in_stream = None
-        if kv.is_cuda:
+    def __init__(self, pool: Pool) -> None:
+        self._device = pool.device
+        self._shapes = {kind: _Shape(kind, pool) for kind in pool.layout.kinds}
+        self._masks = checksum.NON_FINITE_MASKS[pool.dtype]
+        self._out, self._in = _Direction(pool), _Direction(pool)
+        self._page_checksums = checksum.page_checksums
+        if pool.device.type == "cuda":
             from kvrelay.shared.kernels.triton import checksum as triton_checksum
 
-            self._page_sums = triton_checksum.page_sums
-            # High priority, or the small checksum kernel would wait for a whole prefill step.
-            self._out_stream, self._in_stream = (torch.cuda.Stream(kv.device, priority=-1) for _ in range(2))
-            self._page_sums(self._words, torch.tensor([0], device=kv.device), self._weights, self._masks).cpu()
+            self._page_checksums = triton_checksum.page_checksums
+            for shape in self._shapes.values():  # Compiles the kernel.
+                pages = shape.slabs if shape.is_one_slab else self._bounce_pages(shape, self._in)
+                self._checksums(shape, pages, self._indices([0])).cpu()
 
-    def save(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: object = None) -> list[list[int] | None]:
-        """Fills each buffer but for its header. Returns each page's sums, or None where a value is not finite."""
-        with _on(self._out_stream):
-            indices = self._indices(pages)
-            for on_device, on_host in self._groups(pages, buffers):
-                _copy(on_host, on_device)
-            sums = self._page_sums(self._words, indices, self._weights, self._masks)
-            return [None if row[-1] else row[:-1] for row in self._when_done(sums)]
+    def save(
+        self, kind: PageKind, pages: Sequence[Slabs], buffers: Sequence[memoryview], arena: object = None
+    ) -> list[list[int] | None]:
+        """Fills each buffer but for its header. Returns each page's checksums, or None if a value is not finite."""
+        rows = self._copy(self._shapes[kind], pages, buffers, self._out)
+        return [None if row[-1] else row[:-1] for row in rows]
 
-    def load(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: object = None) -> list[list[int]]:
-        """Returns the sums of what arrived in the pool, so that a buffer that changed meanwhile cannot pass."""
-        with _on(self._in_stream):
-            indices = self._indices(pages)
-            for on_device, on_host in self._groups(pages, buffers):
-                _copy(on_device, on_host)
-            sums = self._page_sums(self._words, indices, self._weights, self._masks)
-            return [row[:-1] for row in self._when_done(sums)]
+    def load(
+        self, kind: PageKind, pages: Sequence[Slabs], buffers: Sequence[memoryview], arena: object = None
+    ) -> list[list[int]]:
+        """Returns the checksums of what arrived on the device, so that a buffer that changed meanwhile cannot pass."""
+        return [row[:-1] for row in self._copy(self._shapes[kind], pages, buffers, self._in)]
 
     def pin(self, arena: memoryview) -> Callable[[], None]:
         """Lets the GPU's copy engines reach the arena directly, and returns the undo."""
@@ -67,7 +111,7 @@ class PageCopier:
         runtime = torch.cuda.cudart()
         with torch.cuda.device(self._device):
             if error := int(runtime.cudaHostRegister(pointer, arena.nbytes, _REGISTER_PORTABLE)):
-                with contextlib.suppress(RuntimeError):  # the runtime would blame this thread's next launch
+                with contextlib.suppress(RuntimeError):  # The runtime would blame this thread's next launch.
                     torch.zeros(1, device=self._device)
                 log.warning("cannot pin the arena, so copies will be slow", cuda_error=error)
                 return lambda: None
@@ -79,37 +123,82 @@ class PageCopier:
 
         return unpin
 
-    def _groups(
-        self, pages: Sequence[int], buffers: Sequence[memoryview]
-    ) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
-        """A few pages first, so that they travel while the rest are being wrapped."""
-        for part in (slice(_FIRST_PAGES), slice(_FIRST_PAGES, None)):
-            yield [self._bytes[page] for page in pages[part]], [self._payload(buffer) for buffer in buffers[part]]
+    def _copy(
+        self, shape: _Shape, pages: Sequence[Slabs], buffers: Sequence[memoryview], direction: _Direction
+    ) -> list[list[int]]:
+        with direction.on_stream():
+            if shape.is_one_slab:
+                slabs = [slab for (slab,) in pages]
+                indices = self._indices(slabs)
+                self._copy_whole(shape, shape.slabs, slabs, buffers, direction)
+                return self._when_done(self._checksums(shape, shape.slabs, indices))
+            with direction.bounce_lock:
+                return self._when_done(torch.cat(list(self._copy_in_pieces(shape, pages, buffers, direction))))
 
-    def _indices(self, pages: Sequence[int]) -> torch.Tensor:
+    def _copy_whole(
+        self, shape: _Shape, pages: Tensor, indices: Sequence[int], buffers: Sequence[memoryview], direction: _Direction
+    ) -> None:
+        """A few pages go first, so that they travel while the rest are being wrapped."""
+        flat = pages.flatten(1)
+        for part in (slice(_FIRST_PAGES), slice(_FIRST_PAGES, None)):
+            on_device = [flat[index] for index in indices[part]]
+            on_host = [
+                torch.frombuffer(buffer, dtype=torch.int32, count=shape.num_bytes // 4, offset=shape.offset)
+                for buffer in buffers[part]
+            ]
+            if direction is self._out:
+                _copy_all(on_host, on_device)
+            else:
+                _copy_all(on_device, on_host)
+
+    def _copy_in_pieces(
+        self, shape: _Shape, pages: Sequence[Slabs], buffers: Sequence[memoryview], direction: _Direction
+    ) -> Iterator[Tensor]:
+        """Yields the checksums of as many pages at a time as the bounce buffer holds."""
+        bounce = self._bounce_pages(shape, direction)
+        for first in range(0, len(pages), len(bounce)):
+            some = pages[first : first + len(bounce)]
+            pieces = [(i, slabs[run.slab], run) for i, slabs in enumerate(some) for run in shape.runs]
+            in_pool = [shape.slabs[slab, :, run.in_slab] for _, slab, run in pieces if slab != NO_SLAB]
+            in_bounce = [bounce[i, :, run.in_page] for i, slab, run in pieces if slab != NO_SLAB]
+            if direction is self._out:
+                _copy_all(in_bounce, in_pool)
+            self._copy_whole(shape, bounce, range(len(some)), buffers[first : first + len(some)], direction)
+            if direction is self._in:
+                _copy_all(in_pool, in_bounce)
+            yield self._checksums(shape, bounce, self._indices(range(len(some))))
+
+    def _bounce_pages(self, shape: _Shape, direction: _Direction) -> Tensor:
+        words = shape.num_bytes // 4
+        return direction.bounce[: len(direction.bounce) // words * words].view(-1, *shape.page_shape)
+
+    def _checksums(self, shape: _Shape, pages: Tensor, indices: Tensor) -> Tensor:
+        return self._page_checksums(pages.flatten(2), indices, shape.weights, self._masks)
+
+    def _indices(self, pages: Sequence[int]) -> Tensor:
         return torch.tensor(pages, pin_memory=self._device.type == "cuda").to(self._device, non_blocking=True)
 
-    def _payload(self, buffer: memoryview) -> torch.Tensor:
-        return torch.frombuffer(buffer, dtype=torch.uint8, count=self._bytes.shape[1], offset=self._offset)
-
-    def _when_done(self, sums: torch.Tensor) -> list[list[int]]:
-        if sums.is_cuda:
+    def _when_done(self, checksums: Tensor) -> list[list[int]]:
+        if checksums.is_cuda:
             # A blocking copy to pageable memory would hold the driver's lock while it waits, and stall the step loop.
-            sums = sums.to("cpu", non_blocking=True)
+            checksums = checksums.to("cpu", non_blocking=True)
             torch.cuda.current_stream(self._device).record_event().synchronize()
-        return sums.tolist()
+        return checksums.tolist()
 
 
-def _on(stream: torch.cuda.Stream | None) -> contextlib.AbstractContextManager:
-    if stream is None:
-        return contextlib.nullcontext()
-    torch.cuda.set_device(stream.device)  # or leaving the block would go back to GPU 0, and make a context there
-    return torch.cuda.stream(stream)
+def bounce_bytes(layout: CacheLayout) -> int:
+    """The size of each of the two bounce buffers."""
+    sizes = [kind.format.page_bytes for kind in layout.kinds if not _is_one_slab(kind)]
+    return max(*sizes, min(_BOUNCE_BYTES, _FIRST_PAGES * max(sizes))) if sizes else 0
 
 
-def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+def _is_one_slab(kind: PageKind) -> bool:
+    return kind.num_slabs == 1 and kind.places[0].layers_per_slab == kind.format.num_layers
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets and (targets[0].is_cuda or sources[0].is_cuda):
-        torch._foreach_copy_(targets, sources, non_blocking=True)  # one call, so one wait for the GIL
+        torch._foreach_copy_(targets, sources, non_blocking=True)  # One call, so one wait for the GIL.
         return
     for target, source in zip(targets, sources, strict=True):
-        target.numpy()[:] = source.numpy()  # torch would start a team of compute threads for this thread
+        target.numpy()[:] = source.numpy()  # torch would start a team of compute threads for this thread.

@@ -1,265 +1,337 @@
-"""Pulls a waiting sequence's pages from the store into the tree, and decides how long it waits for them.
-
-Pulled pages are ordinary evictable cache. So a pull that fails, is late or is evicted only makes the match shorter.
-"""
+"""Decides which stored pages are pulled for a waiting sequence, when, and how long it waits for them."""
 
 import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
+from weakref import WeakKeyDictionary
 
-from kvrelay.shared.cache.allocator import PageAllocator
-from kvrelay.shared.cache.radix import Node
-from kvrelay.shared.engine.scheduling.sequence import Sequence
-from kvrelay.shared.offload.settings import TierSettings
+from kvrelay.shared.cache.arrivals import MissingPage, from_pages_of_all_layers, missing_pages
+from kvrelay.shared.cache.manager import Match
+from kvrelay.shared.engine.loop import Engine
+from kvrelay.shared.engine.scheduling.hooks import Hook
+from kvrelay.shared.engine.scheduling.sequence import Sequence, Wait
+from kvrelay.shared.offload.lookup import Found, find_in_store
+from kvrelay.shared.offload.puller import Pull, Puller
+from kvrelay.shared.offload.settings import PrefetchPolicy, TierSettings
 from kvrelay.shared.offload.transfer import PageTransfer
-from kvrelay.shared.runtime.inbox import Inbox
-from kvrelay.shared.runtime.tracing import on_behalf_of
 
-_MAX_HOLD_SECONDS = 600.0  # the front door ends a hold; this is for one that forgets to
-_MAX_LATE_PULLS = 2  # at admission, for pages that the cap kept out or that were evicted meanwhile
+_MAX_HOLD_SECONDS = 600.0  # The front door ends a hold. This is for one that forgets to.
+_MAX_LATE_PULLS = 2  # At admission, for pages that the cap kept out or that were evicted meanwhile.
+_MAX_LOOKUPS = 2  # With windows, a pull that fails leaves no way to resume, so an earlier edge is looked for.
+
+
+class FetchState(Enum):
+    IDLE = auto()
+    LOOKING_UP = auto()
+    DEFERRED = auto()  # Its pull has to wait for room under the cap. The sequence does not wait for that.
+    PULLING = auto()
+    PULLING_LATE = auto()  # The sequence fits, and waits for nothing but this pull.
 
 
 @dataclass(slots=True, eq=False)
 class _Fetch:
+    """What is known and under way for one waiting sequence."""
+
     seq: Sequence
     keys: list[bytes]
-    reachable: int  # leading pages believed to be on the device or in the store
-    looked_up: bool
-    since: float  # when it began to wait for the store alone
-    counted_until: float = 0.0  # its wait up to here is in its timing, or was not for the store
-    busy: bool = False  # a look-up or a pull is under way for it
-    num_held: int = 0  # pages pulled for it, which count against the cap
+    target: Found  # Where it hopes to resume.
+    reachable: int  # How many leading pages are believed to be on the device or in the store.
+    needs_lookup: bool
+    since: float  # When it began to wait for the store alone.
+    state: FetchState = FetchState.IDLE
+    deadline: float = 0.0  # The sequence is blocked until then.
+    counted_until: float = 0.0  # Waiting before this time is already charged to timing.pull.
+    tiers: dict[int, str] = field(default_factory=dict)  # Of the pages that were pulled for it, by position.
+    held_slabs: int = 0  # Those that were pulled for it count against the cap.
     num_late_pulls: int = 0
+    num_lookups: int = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return self.state not in (FetchState.IDLE, FetchState.DEFERRED)
+
+    @property
+    def is_held(self) -> bool:
+        return Wait.PREFILL_WORKER in self.seq.waits_for
 
 
-@dataclass(slots=True, eq=False)
-class _Pull:
-    fetches: list[_Fetch]  # its owner, then twins that want the same pages
-    node: Node  # locked; the last page that has landed
-    keys: list[bytes]
-    pages: list[int]
-    num_landed: int = 0
-    cancelled: bool = False
+@dataclass(slots=True)
+class _Interest:
+    fetches: list[_Fetch]  # The one that started a pull, then those that want the same pages.
+    seconds_per_page: float  # The computing that each of the pull's pages saves.
 
 
-class Prefetcher:
-    """Called on the step loop. Its threads only call the store, and post what they find."""
+class Prefetcher(Hook):
+    """Owns a fetch for each waiting sequence, and blocks the sequence for as long as its policy waits for the store."""
 
     def __init__(
-        self,
-        settings: TierSettings,
-        transfer: PageTransfer,
-        allocator: PageAllocator,
-        inbox: Inbox,
-        seconds_per_page: Callable[[], float],
-        may_allocate: Callable[[int], bool],
+        self, settings: TierSettings, transfer: PageTransfer, engine: Engine, may_evict: Callable[[int], bool]
     ) -> None:
-        """`seconds_per_page` is the measured cost of computing one. `may_allocate` can put off a pull of so many."""
+        """`may_evict` can put off a pull of so many slabs."""
         self._settings = settings
         self._transfer = transfer
-        self._allocator = allocator
-        self._tree = allocator.tree
-        self._inbox = inbox
-        self._seconds_per_page = seconds_per_page
-        self._may_allocate = may_allocate
+        self._cache, self._inbox, self._rate = engine.cache, engine.inbox, engine.rate
+        self._waiting = engine.scheduler.waiting
+        self._may_evict = may_evict
+        self._puller = Puller(transfer, engine.cache, engine.inbox, self._landed, self._pull_ended)
+        self._lookup_threads = ThreadPoolExecutor(2, "page-lookup")
         self._fetches: dict[Sequence, _Fetch] = {}
-        self._deferred: dict[_Fetch, int] = {}  # in line for this many pages under the cap
-        self._pulls: dict[bytes, _Pull] = {}  # by each key that is on its way
-        self._late: set[_Fetch] = set()  # those that fit, and wait only for a pull
-        self._cap = int(allocator.num_pages * settings.prefetch_fraction)
-        self._num_held = 0
-        self._lookers = ThreadPoolExecutor(2, "page-lookup")
-        self._pullers = ThreadPoolExecutor(2, "page-puller")  # one copies while the other calls the store
+        self._interests: dict[Pull, _Interest] = {}
+        self._deferred: dict[_Fetch, int] = {}  # In line for so many slabs under the cap.
+        self._awaiting_turn: list[_Fetch] = []  # They fit, but their late pulls must wait for another to end.
+        # The pages that a prefill worker computed for a sequence. Hints may come before the engine has it.
+        self._handed_over: WeakKeyDictionary[Sequence, range] = WeakKeyDictionary()
+        self._next_deadline = math.inf
+        self._cap = int(engine.cache.allocator.num_slabs * settings.prefetch_fraction)
+        self._held_slabs = 0
 
     @property
     def num_pulling(self) -> int:
-        return sum(fetch.busy for fetch in list(self._fetches.values()))
-
-    def add(self, seq: Sequence) -> None:
-        keys = seq.reusable_keys
-        reachable = max(self._tree.match(keys).depth, seq.handoff.found_pages if seq.handoff else 0)
-        fetch = self._fetches[seq] = _Fetch(seq, keys, reachable, seq.handoff is not None, time.monotonic())
-        seq.ready_at = fetch.since + _MAX_HOLD_SECONDS
-        self._proceed(fetch)
+        return sum(fetch.is_busy for fetch in list(self._fetches.values()))
 
     def hint(self, seq: Sequence, stored_pages: int, cached_pages: int, ended: bool) -> None:
         """Takes a prefill worker's progress."""
-        if not seq.held:
+        if Wait.PREFILL_WORKER not in seq.waits_for:
             return
         # A prefill worker that was lost may have stored more than it lived to report.
-        seq.handed_over = range(cached_pages, len(seq.reusable_keys) if ended else stored_pages)
+        self._handed_over[seq] = range(cached_pages, len(seq.reusable_keys) if ended else stored_pages)
         if ended:
-            seq.held, seq.queued_at = False, time.monotonic()
-        if (fetch := self._fetches.get(seq)) is None:  # it is still being prepared, and will look for itself
+            self._waiting.unblock(seq, Wait.PREFILL_WORKER)
+            seq.queued_at = time.monotonic()
+        if (fetch := self._fetches.get(seq)) is None:  # It is still being prepared, and will look for itself.
             return
         fetch.reachable = max(fetch.reachable, min(stored_pages, len(fetch.keys)))
         if ended:
             fetch.since = seq.queued_at
-            fetch.looked_up = fetch.reachable == len(fetch.keys)
-            self._wait(fetch, self._transfer.batch_pages)
+            fetch.needs_lookup = stored_pages < len(fetch.keys)
+            self._wait(fetch, self._transfer.batch_pages * self._rate.seconds_per_page())
         self._proceed(fetch)
 
-    def may_start(self, seq: Sequence, num_cached_pages: int) -> bool:
+    # What the engine tells it.
+
+    def queued(self, seq: Sequence) -> None:
+        keys = seq.reusable_keys
+        # A hand-off has just been looked up, but with windows that says too little about what lies beyond its hit.
+        found = seq.handoff.found_pages if seq.handoff and not self._cache.layout.windows else None
+        reachable = max(self._cache.match(keys).edge, found or 0)
+        target = Found(len(keys), chain_depth=0)
+        fetch = self._fetches[seq] = _Fetch(seq, keys, target, reachable, found is None, time.monotonic())
+        if fetch.is_held:
+            self._set_deadline(fetch, fetch.since + _MAX_HOLD_SECONDS)
+        self._proceed(fetch)
+
+    def may_allocate(self, seq: Sequence, match: Match) -> bool:
         """False if a sequence that now fits should first pull pages that it could not pull, or keep, earlier."""
         fetch = self._fetches[seq]
-        if fetch.busy or fetch.num_late_pulls == _MAX_LATE_PULLS or self._policy(seq) == "best_effort":
+        if fetch.is_busy or fetch.num_late_pulls == _MAX_LATE_PULLS or self._policy(seq) == PrefetchPolicy.BEST_EFFORT:
             return True
-        if not self._worth_it(seq, fetch.reachable - num_cached_pages):
+        if not self._worth_it(seq, len(missing := self._missing(fetch))):
             return True
-        if self._num_held - fetch.num_held <= self._cap or not self._pulls:
+        if self._held_slabs - fetch.held_slabs > self._cap and self._interests:
+            self._awaiting_turn.append(fetch)
+            self._set_deadline(fetch, math.inf)
+        else:
             fetch.num_late_pulls += 1
             fetch.since = time.monotonic()
-            self._pull(fetch, self._tree.match(fetch.keys))
-            if fetch.busy:
-                self._late.add(fetch)
+            self._pull(fetch, missing, FetchState.PULLING_LATE)
         return False
 
-    def remove(self, seq: Sequence) -> None:
-        """The sequence has started or ended."""
-        if (fetch := self._fetches.pop(seq, None)) is None:
+    def started(self, seq: Sequence) -> None:
+        fetch = self._drop(seq)
+        assert fetch and seq.sources
+        self._cache.note_branch(seq.allocation, fetch.target.chain_depth)
+        if seq.started_at:  # It is back from preemption, and its prompt has been accounted for.
             return
-        if fetch.busy:
-            self._count_wait(fetch)
-            self._give_up(fetch)
-        self._deferred.pop(fetch, None)
-        self._num_held -= fetch.num_held
+        handed_over, num_cached = self._handed_over.get(seq, ()), seq.sources.device
+        for position, start in enumerate(range(0, num_cached, seq.page_size)):
+            if source := "handoff" if position in handed_over else fetch.tiers.get(position):
+                num_tokens = min(seq.page_size, num_cached - start)
+                seq.sources.device -= num_tokens
+                setattr(seq.sources, source, getattr(seq.sources, source) + num_tokens)
 
-    def poll(self) -> None:
-        """Ends overdue pulls whose pages their own sequences need, and starts deferred ones that now have room."""
-        for fetch in [fetch for fetch in self._late if fetch.seq.ready_at < time.monotonic()]:
-            self._give_up(fetch)
+    def ended(self, seq: Sequence) -> None:
+        self._drop(seq)
+
+    def short_of_memory(self) -> None:
+        self._puller.give_way()
+
+    def planned(self) -> None:
+        if self._next_deadline <= (now := time.monotonic()):
+            self._next_deadline = math.inf
+            for fetch in self._fetches.values():
+                if fetch.deadline:
+                    self._expire_if_due(fetch, now)
         while self._deferred and self._has_room(self._deferred[fetch := next(iter(self._deferred))]):
-            del self._deferred[fetch]
             self._proceed(fetch)
 
-    def _give_up(self, fetch: _Fetch) -> None:
-        """Its pull stops after the batch under way, unless a twin still wants it."""
-        fetch.reachable, fetch.looked_up = 0, True
-        self._late.discard(fetch)
-        for pull in {self._pulls[key] for key in fetch.keys if key in self._pulls}:
-            pull.cancelled = not any(each.reachable for each in pull.fetches)
+    def queue_depths(self) -> dict[str, Callable[[], int]]:
+        return {"pulling": lambda: self.num_pulling}
+
+    # Choosing what to do next.
 
     def _proceed(self, fetch: _Fetch) -> None:
-        if fetch.busy:
+        if fetch.is_busy:
             return
-        seq, node = fetch.seq, self._tree.match(fetch.keys)
-        if not seq.held:
-            seq.ready_at = 0.0
-        if self._worth_it(seq, missing := fetch.reachable - node.depth):
-            if self._has_room(missing):
-                self._pull(fetch, node)
+        if not fetch.is_held:
+            self._set_deadline(fetch, 0.0)
+        missing = self._missing(fetch)
+        if self._worth_it(fetch.seq, len(missing)):
+            if self._has_room(num_slabs := sum(page.num_slabs for page in missing)):
+                self._pull(fetch, missing, FetchState.PULLING)
             else:
-                self._deferred[fetch] = missing
-        elif not seq.held and not fetch.looked_up and self._worth_it(seq, len(fetch.keys) - node.depth):
-            fetch.busy = fetch.looked_up = True
-            self._wait(fetch, 0)
-            self._lookers.submit(self._inbox.guarded(partial(self._look_up, fetch, node.depth)))
+                fetch.state, self._deferred[fetch] = FetchState.DEFERRED, num_slabs
+            return
+        self._enter(fetch, FetchState.IDLE)
+        if fetch.needs_lookup and not fetch.is_held:
+            match = self._cache.match(fetch.keys)
+            if self._worth_it(fetch.seq, len(fetch.keys) - match.edge):
+                fetch.state, fetch.needs_lookup = FetchState.LOOKING_UP, False
+                fetch.num_lookups += 1
+                self._wait(fetch, 0.0)
+                self._lookup_threads.submit(self._inbox.guarded(partial(self._look_up, fetch, match)))
+
+    def _enter(self, fetch: _Fetch, state: FetchState) -> None:
+        fetch.state = state
+        self._deferred.pop(fetch, None)
+
+    def _missing(self, fetch: _Fetch) -> list[MissingPage]:
+        if fetch.reachable <= self._cache.match(fetch.keys).edge:
+            return []
+        missing = missing_pages(self._cache, fetch.keys, fetch.target.edge, fetch.reachable)
+        return from_pages_of_all_layers(self._cache.layout, missing) if fetch.target.in_pages_of_all_layers else missing
 
     def _worth_it(self, seq: Sequence, num_pages: int) -> bool:
-        threshold = 1 if seq.handed_over else self._settings.prefetch_threshold
+        threshold = 1 if self._handed_over.get(seq) else self._settings.prefetch_threshold
         return num_pages >= threshold and self._transfer.store_id is not None
 
-    def _has_room(self, num_pages: int) -> bool:
+    def _has_room(self, num_slabs: int) -> bool:
         """Whether a pull now would stay under the cap, and evict nothing that was pulled for others."""
-        fits = self._num_held + num_pages <= min(self._cap, self._allocator.num_available)
-        return fits and self._may_allocate(num_pages)
+        fits = self._held_slabs + num_slabs <= min(self._cap, self._cache.allocator.num_available)
+        return fits and self._may_evict(num_slabs)
 
-    def _policy(self, seq: Sequence) -> str:
-        policy = self._settings.prefetch_policy
-        return "adaptive" if policy == "best_effort" and seq.handed_over else policy  # those pages were made for it
+    def _drop(self, seq: Sequence) -> _Fetch | None:
+        if fetch := self._fetches.pop(seq, None):
+            if fetch.is_busy:
+                self._count_wait(fetch)
+                self._give_up(fetch)
+            self._enter(fetch, FetchState.IDLE)
+            self._held_slabs -= fetch.held_slabs
+        return fetch
 
-    def _wait(self, fetch: _Fetch, num_pages: int) -> None:
-        """Sets how long the sequence waits for a call that has just begun, and will first bring `num_pages`."""
-        if fetch.seq.held:
+    def _give_up(self, fetch: _Fetch) -> None:
+        """Its pull stops after the batch under way, unless another sequence still wants it."""
+        fetch.reachable, fetch.needs_lookup = 0, False
+        for pull, interest in self._interests.items():
+            if fetch in interest.fetches:
+                pull.is_wanted = any(other.reachable for other in interest.fetches)
+
+    # How long a sequence waits.
+
+    def _policy(self, seq: Sequence) -> PrefetchPolicy:
+        if self._settings.prefetch_policy == PrefetchPolicy.BEST_EFFORT and self._handed_over.get(seq):
+            return PrefetchPolicy.ADAPTIVE  # Those pages were made for it.
+        return self._settings.prefetch_policy
+
+    def _wait(self, fetch: _Fetch, saved_seconds: float) -> None:
+        """Sets the deadline for a call that has just begun, and whose first batch will save so much computing."""
+        if fetch.is_held:
             return
         match self._policy(fetch.seq):
-            case "best_effort":
+            case PrefetchPolicy.BEST_EFFORT:
                 deadline = 0.0
-            case "timeout":
+            case PrefetchPolicy.TIMEOUT:
                 deadline = fetch.since + self._settings.prefetch_timeout
-            case "adaptive":
+            case PrefetchPolicy.ADAPTIVE:
                 # `_landed` extends this by what each page saves, so it stays ahead only while loading is the faster.
-                saved = num_pages * self._seconds_per_page()
-                deadline = time.monotonic() + (self._settings.prefetch_slack or 0) + saved
+                deadline = time.monotonic() + (self._settings.prefetch_slack or 0) + saved_seconds
             case _:
-                deadline = math.inf  # each call to the store is bounded
-        fetch.seq.ready_at = deadline
+                deadline = math.inf  # Each call to the store is bounded.
+        self._set_deadline(fetch, deadline)
+
+    def _set_deadline(self, fetch: _Fetch, deadline: float) -> None:
+        fetch.deadline = deadline
+        if deadline:
+            self._waiting.block(fetch.seq, Wait.STORE)
+            self._next_deadline = min(self._next_deadline, deadline)
+        else:
+            self._waiting.unblock(fetch.seq, Wait.STORE)
+
+    def _expire_if_due(self, fetch: _Fetch, now: float) -> None:
+        if fetch.deadline > now:
+            self._next_deadline = min(self._next_deadline, fetch.deadline)
+            return
+        self._set_deadline(fetch, 0.0)
+        self._waiting.unblock(fetch.seq, Wait.PREFILL_WORKER)
+        if fetch.state is FetchState.PULLING_LATE:  # The sequence needs the room that its pull holds.
+            self._give_up(fetch)
 
     def _count_wait(self, fetch: _Fetch) -> None:
-        if not fetch.seq.held:
+        if not fetch.is_held:
             now = time.monotonic()
             fetch.seq.timing.pull += now - max(fetch.since, fetch.counted_until)
             fetch.counted_until = now
 
-    def _look_up(self, fetch: _Fetch, start: int) -> None:
-        count = self._transfer.store.exists(fetch.keys[start:]).count if fetch.seq in self._fetches else 0
-        self._inbox.post(partial(self._looked_up, fetch, start + count))
+    # Look-ups and pulls.
 
-    def _looked_up(self, fetch: _Fetch, reachable: int) -> None:
-        fetch.reachable = reachable
+    def _look_up(self, fetch: _Fetch, match: Match) -> None:
+        """Runs on a look-up thread."""
+        if fetch.seq in self._fetches:
+            store, layout = self._transfer.store, self._cache.layout
+            found = find_in_store(store, layout, fetch.keys, device_edge=match.edge, device_depth=match.chain_depth)
+            self._inbox.post(partial(self._looked_up, fetch, found))
+
+    def _looked_up(self, fetch: _Fetch, found: Found) -> None:
+        fetch.target, fetch.reachable = found, found.edge
         self._resume(fetch)
 
     def _resume(self, fetch: _Fetch) -> None:
-        fetch.busy = False
-        self._late.discard(fetch)
         if self._fetches.get(fetch.seq) is fetch:
             self._count_wait(fetch)
+            fetch.state = FetchState.IDLE
             self._proceed(fetch)
 
-    def _pull(self, fetch: _Fetch, node: Node) -> None:
-        keys = fetch.keys[node.depth : fetch.reachable]
-        if twin := self._pulls.get(keys[0]):
-            twin.fetches.append(fetch)
+    def _pull(self, fetch: _Fetch, missing: list[MissingPage], state: FetchState) -> None:
+        first = missing[0]
+        if pull := self._puller.by_key.get(first.kind.stored_key(fetch.keys[first.position])):
+            self._interests[pull].fetches.append(fetch)
+        elif pull := self._puller.start(fetch.seq.request, fetch.keys, fetch.target.edge, missing):
+            gained_pages = fetch.reachable - self._cache.match(fetch.keys).edge
+            self._interests[pull] = _Interest([fetch], self._rate.seconds_per_page() * gained_pages / len(missing))
+            fetch.held_slabs += pull.arrival.num_slabs
+            self._held_slabs += pull.arrival.num_slabs
         else:
-            self._tree.lock(node)
-            if (pages := self._allocator.allocate(len(keys))) is None:
-                self._tree.unlock(node)
-                return
-            pull = _Pull([fetch], node, keys, pages)
-            self._pulls.update(dict.fromkeys(keys, pull))
-            fetch.num_held += len(pages)
-            self._num_held += len(pages)
-            self._pullers.submit(self._inbox.guarded(partial(self._load, pull)))
-        fetch.busy, fetch.counted_until = True, time.monotonic()
-        self._deferred.pop(fetch, None)
-        self._wait(fetch, min(len(keys), self._transfer.batch_pages))
+            self._enter(fetch, FetchState.IDLE)
+            return
+        self._enter(fetch, state)
+        fetch.counted_until = time.monotonic()
+        self._wait(fetch, min(len(missing), self._transfer.batch_pages) * self._interests[pull].seconds_per_page)
 
-    def _load(self, pull: _Pull) -> None:
-        """Goes on after a short batch, since a small arena or a slow backend serves only so much at a time."""
-        start, failed = 0, False
-        while start < len(pull.keys) and not (failed or pull.cancelled):
-            pages = pull.pages[start : start + self._transfer.batch_pages]
-            with on_behalf_of(pull.fetches[0].seq.request):
-                tiers = self._transfer.pull(pull.keys[start:], pages)
-            self._inbox.post(partial(self._landed, pull, tiers))
-            start, failed = start + len(tiers), not tiers
-        self._inbox.post(partial(self._pulled, pull, failed))
+    def _landed(self, pull: Pull, tiers: dict[int, str], num_pages: int) -> None:
+        interest = self._interests[pull]
+        owner = interest.fetches[0]
+        if tiers and self._cache.layout.windows and pull.arrival.num_landed == len(pull.arrival.pages):
+            # All tokens up to the edge hit because a window was pulled, whether or not they have pages of their own.
+            first = self._cache.match(owner.keys[: pull.arrival.pages[0].position]).edge
+            owner.tiers = dict.fromkeys(range(first, owner.target.edge), tiers[max(tiers)]) | owner.tiers
+        owner.tiers |= tiers
+        for fetch in self._fetches.values():  # They share the store and the device, so all gain by it.
+            if fetch.is_busy and fetch.deadline and self._policy(fetch.seq) == PrefetchPolicy.ADAPTIVE:
+                fetch.deadline += num_pages * interest.seconds_per_page
 
-    def _landed(self, pull: _Pull, tiers: list[str]) -> None:
-        owner = pull.fetches[0].seq
-        for index, tier in enumerate(tiers, pull.num_landed):
-            owner.pulled[pull.node.depth] = tier
-            pull.node = self._tree.extend(pull.node, pull.keys[index], pull.pages[index])
-            pull.node.stored_in = self._transfer.store_id
-            if pull.node.page != pull.pages[index]:  # it was computed meanwhile
-                self._allocator.free([pull.pages[index]])
-        pull.num_landed += len(tiers)
-        saved = len(tiers) * self._seconds_per_page()
-        for fetch in self._fetches.values():  # they share the store and the device, so all gain by it
-            if fetch.busy and self._policy(fetch.seq) == "adaptive" and not fetch.seq.held:
-                fetch.seq.ready_at += saved
-
-    def _pulled(self, pull: _Pull, failed: bool) -> None:
-        for key in pull.keys:
-            if self._pulls.get(key) is pull:
-                del self._pulls[key]
-        self._allocator.free(pull.pages[pull.num_landed :])
-        self._tree.unlock(pull.node)
-        depth = pull.node.depth
-        for fetch in pull.fetches:
-            if failed and fetch.keys[depth : depth + 1] == [pull.keys[pull.num_landed]]:  # a twin would fare no better
-                fetch.reachable, fetch.looked_up = min(fetch.reachable, depth), True
+    def _pull_ended(self, pull: Pull, failed: MissingPage | None) -> None:
+        fetches = self._interests.pop(pull).fetches
+        failed_key = fetches[0].keys[failed.position] if failed else None
+        for fetch in fetches:
+            if failed and failed_key in fetch.keys[failed.position : failed.position + 1]:  # It would fare no better.
+                may_look_again = bool(self._cache.layout.windows) and fetch.num_lookups < _MAX_LOOKUPS
+                fetch.needs_lookup = may_look_again and fetch.reachable > 0
+                fetch.reachable = min(fetch.reachable, failed.position)
             self._resume(fetch)
+        for fetch in self._awaiting_turn:
+            if not fetch.is_busy and self._fetches.get(fetch.seq) is fetch:
+                self._set_deadline(fetch, 0.0)
+        self._awaiting_turn.clear()

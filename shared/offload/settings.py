@@ -1,9 +1,23 @@
 """When pages go to the store, and how long a request waits for stored ones."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from kvrelay.shared.rpc.settings import default_address
 from kvrelay.shared.settings import address_or_none, seconds, setting, within
+
+
+class WritePolicy(StrEnum):
+    WRITE_THROUGH = "write_through"
+    WRITE_THROUGH_SELECTIVE = "write_through_selective"
+    WRITE_BACK = "write_back"
+
+
+class PrefetchPolicy(StrEnum):
+    ADAPTIVE = "adaptive"
+    BEST_EFFORT = "best_effort"
+    WAIT_COMPLETE = "wait_complete"
+    TIMEOUT = "timeout"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,16 +25,16 @@ class TierSettings:
     store: str = setting(
         default_address("cache-store"), "The cache store, or `none`.", parse=address_or_none, metavar="HOST:PORT"
     )
-    write_policy: str = setting(
-        "write_through",
+    write_policy: WritePolicy = setting(
+        WritePolicy.WRITE_THROUGH,
         "When a page goes to the store: once made, once reused, or when the device evicts it.",
-        choices=("write_through", "write_through_selective", "write_back"),
+        choices=tuple(WritePolicy),
     )
-    prefetch_policy: str = setting(
-        "adaptive",
+    prefetch_policy: PrefetchPolicy = setting(
+        PrefetchPolicy.ADAPTIVE,
         "How long a request waits for stored pages: while that beats computing them, not at all, "
         "until they are in, or for --prefetch-timeout.",
-        choices=("adaptive", "best_effort", "wait_complete", "timeout"),
+        choices=tuple(PrefetchPolicy),
     )
     prefetch_timeout: float = setting(2.0, "Seconds that the `timeout` policy waits.", parse=seconds)
     prefetch_slack: float | None = setting(

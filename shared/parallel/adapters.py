@@ -30,8 +30,16 @@ class ParallelSlots:
         for pipe in self._followers:
             pipe.send(slot=slot, size=0)
 
+    def assign(self, row: int, slot: int) -> None:
+        self._own.assign(row, slot)
+        for pipe in self._followers:
+            pipe.send(slot=slot, row=row)
+
 
 def follow_slot(message: dict[str, Any], pipe: RankPipe, slots: DeviceSlots) -> None:
+    if "row" in message:
+        slots.assign(message["row"], message["slot"])
+        return
     if not message["size"]:
         slots.clear(message["slot"])
         return

@@ -1,11 +1,11 @@
-"""A copy of pages on all ranks. Each copies and sums its own heads; rank 0 alone holds the lease and judges the sums.
+"""A copy of pages on all ranks. Each copies and checksums its own heads; rank 0 alone holds the lease and judges.
 
 rank 0                              follower
-pages, and their arena slots   ->
+pages, and their arena offsets ->
                                <-   whether it has mapped that arena
 its heads, if loading and not  ->
 (copies)                            (copies)
-                               <-   its sums
+                               <-   its checksums
                                <-   its heads, if saving and not
 """
 
@@ -17,56 +17,61 @@ from typing import NoReturn
 
 import numpy as np
 
+from kvrelay.shared.cache.groups import CacheLayout, PageKind
 from kvrelay.shared.cache.page_format import PageFormat
-from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.cache.radix import Slabs
+from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.offload.copier import PageCopier
-from kvrelay.shared.offload.transfer import ArenaSlots
+from kvrelay.shared.offload.transfer import ArenaOffsets
 from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 from kvrelay.shared.store_client.client import StoreClient
 
 
 class ParallelCopier:
-    """Rank 0's side. It returns all heads' sums, so a page is sound only if every rank's part of it is."""
+    """Rank 0's side. It returns all heads' checksums, so a page is sound only if every rank's part of it is."""
 
-    def __init__(self, own: PageCopier, page_format: PageFormat, followers: Sequence[RankPipes]) -> None:
-        self._own = own
-        size = len(followers) + 1
-        parts = [_part(page_format, Shard(rank, size)) for rank in range(1, size)]
-        self._saves = {pipes.saves: part for pipes, part in zip(followers, parts, strict=True)}
-        self._loads = {pipes.loads: part for pipes, part in zip(followers, parts, strict=True)}
+    def __init__(self, own: PageCopier, layout: CacheLayout, followers: Sequence[RankPipes]) -> None:
+        self._own, self._layout = own, layout
+        meshes = [Mesh(rank, len(followers) + 1) for rank in range(1, len(followers) + 1)]
+        self._saves = {pipes.saves: mesh for pipes, mesh in zip(followers, meshes, strict=True)}
+        self._loads = {pipes.loads: mesh for pipes, mesh in zip(followers, meshes, strict=True)}
         self._saving, self._loading = threading.Lock(), threading.Lock()
 
-    def save(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: ArenaSlots) -> list[list[int] | None]:
+    def save(
+        self, kind: PageKind, pages: Sequence[Slabs], buffers: Sequence[memoryview], arena: ArenaOffsets
+    ) -> list[list[int] | None]:
         with self._saving:
-            unmapped = _announce(list(self._saves), pages, slots)
-            by_rank = [self._own.save(pages, buffers), *(pipe.receive()["sums"] for pipe in self._saves)]
+            unmapped = self._announce(list(self._saves), kind, pages, arena)
+            by_rank = [self._own.save(kind, pages, buffers), *(pipe.receive()["checksums"] for pipe in self._saves)]
             for pipe in unmapped:
                 for buffer in buffers:
-                    pipe.receive_into(buffer[self._saves[pipe]])
-        return [None if None in sums else list(chain(*sums)) for sums in zip(*by_rank, strict=True)]
+                    pipe.receive_into(buffer[_part(kind.format, self._saves[pipe])])
+        return [None if None in parts else list(chain(*parts)) for parts in zip(*by_rank, strict=True)]
 
-    def load(self, pages: Sequence[int], buffers: Sequence[memoryview], slots: ArenaSlots) -> list[list[int]]:
+    def load(
+        self, kind: PageKind, pages: Sequence[Slabs], buffers: Sequence[memoryview], arena: ArenaOffsets
+    ) -> list[list[int]]:
         with self._loading:
-            for pipe in _announce(list(self._loads), pages, slots):
+            for pipe in self._announce(list(self._loads), kind, pages, arena):
                 for buffer in buffers:
-                    pipe.send_bytes(buffer[self._loads[pipe]])
-            by_rank = [self._own.load(pages, buffers), *(pipe.receive()["sums"] for pipe in self._loads)]
-        return [list(chain(*sums)) for sums in zip(*by_rank, strict=True)]
+                    pipe.send_bytes(buffer[_part(kind.format, self._loads[pipe])])
+            by_rank = [self._own.load(kind, pages, buffers), *(pipe.receive()["checksums"] for pipe in self._loads)]
+        return [list(chain(*parts)) for parts in zip(*by_rank, strict=True)]
 
-
-def _announce(pipes: list[RankPipe], pages: Sequence[int], slots: ArenaSlots) -> list[RankPipe]:
-    """Starts a copy, and returns the followers whose heads must pass through their pipe."""
-    for pipe in pipes:
-        pipe.send(pages=pages, slots=slots)
-    return [pipe for pipe in pipes if not pipe.receive()["mapped"]]
+    def _announce(
+        self, pipes: list[RankPipe], kind: PageKind, pages: Sequence[Slabs], arena: ArenaOffsets
+    ) -> list[RankPipe]:
+        """Starts a copy, and returns the followers whose heads must pass through their pipe."""
+        for pipe in pipes:
+            pipe.send(kind=self._layout.kinds.index(kind), pages=pages, arena=arena)
+        return [pipe for pipe in pipes if not pipe.receive()["mapped"]]
 
 
 class CopyFollower:
     """A follower's side."""
 
-    def __init__(self, copier: PageCopier, page_format: PageFormat, shard: Shard, store: StoreClient) -> None:
-        self._copier, self._store = copier, store
-        self._page_bytes, self._part = page_format.page_bytes, _part(page_format, shard)
+    def __init__(self, copier: PageCopier, layout: CacheLayout, mesh: Mesh, store: StoreClient) -> None:
+        self._copier, self._layout, self._mesh, self._store = copier, layout, mesh, store
 
     def follow_saves(self, pipe: RankPipe) -> NoReturn:
         while True:
@@ -78,27 +83,28 @@ class CopyFollower:
 
     def _copy(self, pipe: RankPipe, *, saving: bool) -> None:
         request = pipe.receive()
-        pages, slots, size = request["pages"], ArenaSlots(*request["slots"]), self._page_bytes
-        with contextlib.nullcontext() if slots.epoch is None else self._store.arena(slots.epoch) as arena:
+        kind, pages, (epoch, offsets) = self._layout.kinds[request["kind"]], request["pages"], request["arena"]
+        size = kind.format.page_bytes
+        with contextlib.nullcontext() if epoch is None else self._store.arena(epoch) as arena:
             pipe.send(mapped=arena is not None)
             if arena is not None:
-                buffers = [arena[offset : offset + size] for offset in slots.offsets if offset is not None]
+                buffers = [arena[offset : offset + size] for offset in offsets if offset is not None]
                 passed = []
             else:
-                buffers = [np.empty(size, np.uint8).data for _ in pages]  # other ranks' parts are never touched
-                passed = [buffer[self._part] for buffer in buffers]
+                buffers = [np.empty(size, np.uint8).data for _ in pages]  # Other ranks' parts are never touched.
+                passed = [buffer[_part(kind.format, self._mesh)] for buffer in buffers]
             if saving:
-                pipe.send(sums=self._copier.save(pages, buffers))
+                pipe.send(checksums=self._copier.save(kind, pages, buffers))
                 for part in passed:
                     pipe.send_bytes(part)
             else:
                 for part in passed:
                     pipe.receive_into(part)
-                pipe.send(sums=self._copier.load(pages, buffers))
-            buffers.clear()  # an arena that still has views cannot be unmapped
+                pipe.send(checksums=self._copier.load(kind, pages, buffers))
+            buffers.clear()  # An arena that still has views cannot be unmapped.
 
 
-def _part(page_format: PageFormat, shard: Shard) -> slice:
+def _part(page_format: PageFormat, mesh: Mesh) -> slice:
     """Where a rank's heads lie in a stored page."""
-    heads = shard.part(page_format.num_heads)
+    heads = mesh.part(page_format.num_heads)
     return slice(page_format.head_offset(heads.start), page_format.head_offset(heads.stop))

@@ -6,7 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.models.mesh import Mesh
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _ENVIRONMENT = {
@@ -19,15 +19,15 @@ _ENVIRONMENT = {
 }
 
 
-def join_group(rendezvous: str, shard: Shard, device: torch.device) -> None:
+def join_group(rendezvous: str, mesh: Mesh, device: torch.device) -> None:
     """Returns once every rank has joined. From then on the file at `rendezvous` is not needed."""
     os.environ.update(_ENVIRONMENT)
     cuda = device.type == "cuda"
     dist.init_process_group(
         "nccl" if cuda else "gloo",
-        store=dist.FileStore(rendezvous, shard.size),  # torch's TCP store listens on every interface
-        rank=shard.rank,
-        world_size=shard.size,
+        store=dist.FileStore(rendezvous, mesh.size),  # torch's TCP store listens on every interface
+        rank=mesh.rank,
+        world_size=mesh.size,
         device_id=device if cuda else None,
     )
     # NCCL connects on first use, which must be neither inside a graph's capture nor in a request's first step.

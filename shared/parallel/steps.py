@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from kvrelay.shared.engine.execution.forward import Forward
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, StepPlan
+from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.parallel.pipe import RankPipe, pack_integers
 
 _LISTS = [name for name in StepPlan.__slots__ if name != "num_decodes"]
@@ -20,9 +20,9 @@ class ParallelForward:
     is copied or reused only after its steps have ended, holds for the followers' pools too.
     """
 
-    def __init__(self, forward: Forward, followers: Sequence[RankPipe] = ()) -> None:
+    def __init__(self, forward: Forward, mesh: Mesh, followers: Sequence[RankPipe] = ()) -> None:
         self.last_tokens = forward.last_tokens
-        self._forward, self._followers = forward, followers
+        self._forward, self._mesh, self._followers = forward, mesh, followers
         self._fence = torch.zeros_like(self.last_tokens[:1])
 
     def run(self, plan: StepPlan) -> Tensor:
@@ -31,10 +31,10 @@ class ParallelForward:
             for pipe in self._followers:
                 pipe.send_bytes(message)
         if LAST_SAMPLED in plan.token_ids:
-            dist.broadcast(self.last_tokens, 0)
+            self._mesh.broadcast(self.last_tokens)
         hidden = self._forward.run(plan)
         if not any(plan.num_outputs):  # only then may the decoder stop at its last KV write, with no all-reduce after
-            dist.all_reduce(self._fence)
+            self._mesh.all_reduce(self._fence)
         return hidden
 
 

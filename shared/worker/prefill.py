@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 
 from kvrelay.shared.cache.keys import reusable_pages
 from kvrelay.shared.engine.scheduling.sequence import Handoff
+from kvrelay.shared.offload.lookup import find_in_store
 from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tracing import Span
@@ -31,7 +32,8 @@ async def prefill(
     owner: Owner,
 ) -> AsyncGenerator[Handoff]:
     """Yields whenever more pages are stored. It ends early, without an error, if the store fails."""
-    store, page_size = worker.serving().store, worker.settings.page_size
+    loaded, page_size = worker.serving(), worker.settings.page_size
+    store, layout = loaded.store, loaded.engine.cache.layout
     num_tokens = len(prompt.token_ids)
     num_pages = num_tokens // page_size if whole else reusable_pages(num_tokens, page_size)
     if num_pages <= 0 or not store.available or not worker.settings.prefix_cache:
@@ -44,7 +46,9 @@ async def prefill(
     seq = worker.sequence(span.adopt(request), outbox)
     found = 0
     with contextlib.suppress(TimeoutError):  # behind a slow backend, a burst of look-ups queues for the threads
-        found = (await asyncio.wait_for(asyncio.to_thread(store.exists, seq.keys), _LOOKUP_SECONDS)).count
+        lookup = asyncio.to_thread(find_in_store, store, layout, seq.keys)
+        result = await asyncio.wait_for(lookup, _LOOKUP_SECONDS)
+        found = 0 if result.in_pages_of_all_layers else result.edge  # Those are pulled, and stored again by group.
     # What the store has may be in its arena alone, which a reader on another store cannot see.
     seq.handoff = handoff = Handoff(durable, found, cached_pages=found, stored_pages=0 if durable else found)
     is_over = handoff.stored_pages == num_pages or not store.available

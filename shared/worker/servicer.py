@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 from grpc.aio import ServicerContext as Context
 
+from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import as_status
@@ -103,7 +104,9 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
 
     async def FlushDevice(self, request: pb.FlushDeviceRequest, context: Context) -> pb.FlushDeviceResponse:
         async with as_status(context):
-            return pb.FlushDeviceResponse(num_pages=await self._worker.ask(self._worker.serving().engine.flush_cache))
+            return pb.FlushDeviceResponse(
+                num_pages=await self._worker.ask(self._worker.serving().engine.cache.allocator.flush)
+            )
 
     async def RecordProfile(self, request: pb.RecordProfileRequest, context: Context) -> pb.RecordProfileResponse:
         async with as_status(context), self._profiling:
@@ -123,8 +126,12 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             architecture=loaded.kind.architecture,
             tokenizer_digest=loaded.kind.tokenizer_digest,
             max_sequence_tokens=loaded.max_sequence_tokens,
-            num_pages=loaded.engine.allocator.num_pages,
-            page_bytes=loaded.page_format.page_bytes,
+            num_pages=loaded.engine.cache.allocator.num_slabs,
+            page_bytes=loaded.engine.cache.layout.slab_bytes,
+            cache_groups=[
+                pb.StoredGroup(tag=group.tag, page_bytes=group.format.page_bytes, reach=group.reach)
+                for group in loaded.engine.cache.layout.groups
+            ],
             device=settings.device,
             prefix_cache=settings.prefix_cache,
         )
@@ -140,15 +147,17 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         if (loaded := self._worker.loaded) is None:
             return load
         engine = loaded.engine
-        waiting, running = list(engine.scheduler.waiting), list(engine.scheduler.running)
+        waiting, running = engine.scheduler.waiting.snapshot(), list(engine.scheduler.running)
         load.num_waiting, load.num_running = len(waiting), len(running)
-        backlog = (seq.num_prompt_tokens - seq.num_computed for seq in waiting + running if not seq.held)
+        ours = [seq for seq in waiting + running if Wait.PREFILL_WORKER not in seq.waits_for]
+        backlog = (seq.num_prompt_tokens - seq.num_computed for seq in ours)
         load.backlog_tokens = sum(count for count in backlog if count > 0)
-        pages = engine.page_states()
+        pages = engine.cache.allocator.states()
         load.free_pages, load.cached_pages, load.used_pages = pages["free"], pages["cached"], pages["used"]
         load.compute_tokens_per_second = engine.rate.tokens_per_second()
         if store := loaded.store.info:
-            tokens_per_byte = loaded.page_format.page_size / loaded.page_format.page_bytes
+            layout = engine.cache.layout
+            tokens_per_byte = layout.page_size / (layout.chain or layout.groups[0]).format.page_bytes
             load.store_id, load.backend_id = store.store_id, store.backend_id
             load.backend_read_tokens_per_second = store.backend_read_bytes_per_second * tokens_per_byte
             load.backend_write_tokens_per_second = store.backend_write_bytes_per_second * tokens_per_byte

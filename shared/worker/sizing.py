@@ -5,9 +5,10 @@ import dataclasses
 import psutil
 import torch
 
+from kvrelay.shared.cache.groups import CacheLayout
 from kvrelay.shared.engine.scheduling.scheduler import Limits
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.config import ModelConfig
+from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.runtime.cores import usable_cores
 from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.settings import format_size
@@ -73,9 +74,10 @@ def step_limits(settings: WorkerSettings, device: torch.device, role: str) -> Li
     return Limits(tokens, settings.max_mixed_tokens or mixed, rows, settings.backlog_requests)
 
 
-def pool_pages(settings: WorkerSettings, device: torch.device, page_bytes: int, working_bytes: int) -> int:
-    """How many pages one rank has room for, once the weights are loaded. `working_bytes` is what steps need besides."""
+def pool_slabs(settings: WorkerSettings, device: torch.device, layout: CacheLayout, working_bytes: int) -> int:
+    """How many slabs one rank has room for, once the weights are loaded. `working_bytes` is what steps need besides."""
     ranks = settings.tp_size
+    page_bytes = layout.num_tables * layout.slab_bytes // ranks  # One page of every group.
     if device.type == "cuda":
         working_bytes += _NCCL_BYTES if ranks > 1 else 0
         torch.cuda.empty_cache()
@@ -89,16 +91,16 @@ def pool_pages(settings: WorkerSettings, device: torch.device, page_bytes: int, 
         share = min(total // 4, free // 2)
         if settings.memory_fraction:
             share = int(total * settings.memory_fraction) - psutil.Process().memory_info().rss - working_bytes
-        share = min(share, -(-max(_CPU_POOL_TOKENS, settings.max_model_len or 0) // settings.page_size) * page_bytes)
+        share = min(share, layout.pages_for(max(_CPU_POOL_TOKENS, settings.max_model_len or 0)) * page_bytes)
     if settings.kv_cache_tokens:
-        pages = -(-settings.kv_cache_tokens // settings.page_size)
+        pages = layout.pages_for(settings.kv_cache_tokens)
         if pages * page_bytes > free:
             raise StartupError(
                 f"--kv-cache-tokens {settings.kv_cache_tokens} needs {format_size(pages * page_bytes)}, "
                 f"and {device} has {format_size(max(0, free))} to spare"
             )
-        return pages
+        return pages * layout.num_tables
     if (pages := min(share, free) // page_bytes) < 2:
         remedy = "raise --memory-fraction" if share < free else "free some, or use a smaller model or --dtype"
         raise StartupError(f"after the weights and activations, no memory is left on {device} for KV pages: {remedy}")
-    return pages
+    return pages * layout.num_tables

@@ -47,6 +47,8 @@ class _LargestId:
 
 
 class Worker:
+    """Owns the step loop's thread. Its methods are for the event loop, and reach the engine through its inbox."""
+
     def __init__(self, role: str, settings: WorkerSettings, registry: CollectorRegistry) -> None:
         self.role = role
         self.settings = settings
@@ -116,7 +118,7 @@ class Worker:
 
     def abort(self, seqs: list[Sequence]) -> None:
         if self.loaded and seqs:
-            self.loaded.engine.inbox.post(partial(_each, self.loaded.engine.abort, seqs))
+            self.loaded.engine.inbox.post(partial(_each, self.loaded.engine.remove, seqs))
 
     async def ask(self, action: Callable[[], T]) -> T:
         """Calls `action` on the step loop."""
@@ -128,7 +130,8 @@ class Worker:
         self.draining = True
         if self.loaded is None:
             return
-        engine, began, seconds = self.loaded.engine, time.monotonic(), self.settings.drain_seconds
+        engine, offloader = self.loaded.engine, self.loaded.offloader
+        began, seconds = time.monotonic(), self.settings.drain_seconds
         log.info("draining", running=len(engine.scheduler.running), waiting=len(engine.scheduler.waiting))
 
         async def wait_for(condition: Callable[[], bool], share: float) -> None:
@@ -137,9 +140,9 @@ class Worker:
 
         await wait_for(lambda: not engine.scheduler.running and not engine.scheduler.waiting, 0.5)
         await self.ask(partial(engine.fail_all, RequestError(Code.UNAVAILABLE, "the worker is draining")))
-        await wait_for(lambda: not engine.page_states()["used"], 0.75)
-        await self.ask(engine.tiers.flush)
-        await wait_for(lambda: not engine.tiers.writer.num_queued, 1.0)
+        await wait_for(lambda: not engine.cache.allocator.states()["used"], 0.75)
+        await self.ask(offloader.flush)
+        await wait_for(lambda: offloader.writer.is_idle, 1.0)
 
     def _run(self) -> None:
         # torch takes seconds to import; the ports answer meanwhile.
@@ -155,7 +158,7 @@ class Worker:
         except Exception:
             if self.settings.tp_size > 1:
                 time.sleep(_RANK_WATCH_SECONDS)
-            log.exception("the step loop failed", **loaded.engine.page_states())
+            log.exception("the step loop failed", **loaded.engine.cache.allocator.states())
             for seq in loaded.engine.scheduler.running:
                 log.error(
                     "in the failed batch",
@@ -165,7 +168,7 @@ class Worker:
                     tokens=len(seq.token_ids),
                     computed=seq.num_computed,
                     scheduled=seq.num_scheduled,
-                    pages=len(seq.pages),
+                    capacity=seq.allocation.capacity,
                 )
             raise
 

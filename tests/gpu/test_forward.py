@@ -6,9 +6,12 @@ import torch
 from tests.support.models import FAMILIES, reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+from tests.support.kernels import forbid_compiling_and_waiting
+
 pytestmark = pytest.mark.gpu
-# Wide enough for the tuned matrix products and attention tiles.
+# Wide enough for the tuned matmuls and attention tiles.
 WIDE = {
     "hidden_size": 1024,
     "intermediate_size": 2048,
@@ -22,18 +25,8 @@ def errors(folder, dtype, monkeypatch, **options):
     """Each output's mean logprob error, over steps of all kinds, none of which may compile or wait for the device."""
     stepper = Stepper(load(folder, "cuda", dtype), num_pages=512, max_rows=160, max_batch_tokens=8192, **options)
     stepper.forward.warm_up()
-    assert stepper.kv.float().isnan().all()
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: pytest.fail(f"compiled {call['repr']}"))
-    run = stepper.forward.run
-
-    def run_without_waiting(plan):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return run(plan)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(stepper.forward, "run", run_without_waiting)
+    assert stepper.pool.slabs.float().isnan().all()
+    forbid_compiling_and_waiting(stepper, monkeypatch)
     found = []
     for lengths, chunks in [([1, 63, 64, 65, 2000, 700], (1, 1, 5, 64, 600)), ([*range(1, 40)] + [3] * 110, (1,))]:
         stepper.reset()
@@ -54,7 +47,7 @@ def test_float32_matches_transformers(family, monkeypatch):
     [
         ("qwen3", torch.float16, None, 0.02),
         ("gemma3", torch.bfloat16, None, 0.15),
-        ("qwen3", torch.bfloat16, torch.float8_e4m3fn, 0.6),
+        ("qwen3", torch.bfloat16, "fp8", 0.6),
     ],
     ids=str,
 )
@@ -64,4 +57,5 @@ def test_half_precision_is_close(family, dtype, kv_dtype, tolerance, monkeypatch
 
 def test_dummy_weights_are_the_same_on_every_device():
     on_gpu, on_cpu = (load(tiny_model(), device, torch.bfloat16, dummy=True) for device in ("cuda", "cpu"))
-    assert torch.equal(on_gpu.layers[1].down.weight.cpu(), on_cpu.layers[1].down.weight)
+    weights = [decoder.layers[1].feed_forward.linears["down"].weight.cpu() for decoder in (on_gpu, on_cpu)]
+    assert torch.equal(*weights)

@@ -1,4 +1,4 @@
-"""Each compiled kernel against its twin."""
+"""Each compiled kernel against the reference."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from tests.support import kernels
+from tests.support.copies import check_pages_of_several_slabs
 
 pytestmark = pytest.mark.gpu
 all_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -44,7 +45,7 @@ def test_pages_beyond_32_bit_offsets():
     kernels.check_rotate_and_store("cuda", torch.bfloat16, torch.bfloat16, 128, False, spare_pages=2**31 // 24576 + 1)
 
 
-def test_the_couriers_ring_keeps_what_the_device_has_yet_to_read():
+def test_the_pinned_ring_keeps_what_the_device_has_yet_to_read():
     from kvrelay.shared.kernels import pinned_copy
 
     ring, targets = pinned_copy.Ring(half_words=64), []
@@ -53,3 +54,7 @@ def test_the_couriers_ring_keeps_what_the_device_has_yet_to_read():
         targets.append(torch.empty(size, dtype=torch.int32, device="cuda"))
         pinned_copy.send(ring.take(size).fill_(number), targets[-1])
     assert [set(target.tolist()) for target in targets] == [{number} for number in range(21)]
+
+
+def test_pages_of_several_slabs():
+    check_pages_of_several_slabs("cuda")

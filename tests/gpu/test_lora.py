@@ -1,4 +1,4 @@
-"""The adapters' kernels, and whole steps through graphs and eagerly, against the torch twins that match peft."""
+"""The adapters' kernels, and whole steps through graphs and eagerly, against the reference that matches peft."""
 
 import pytest
 import torch
@@ -8,7 +8,10 @@ from tests.support.adapters import adapted_stepper, check_kernels
 from tests.support.models import tiny_model
 from tests.support.steps import load, random_tokens
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
+
+from tests.support.kernels import forbid_compiling_and_waiting
+
 pytestmark = pytest.mark.gpu
 WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "num_key_value_heads": 2}
 
@@ -23,7 +26,7 @@ WIDE = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8
     ],
     ids=str,
 )
-def test_kernels_match_their_twin(num_tokens, dtype, inputs, widths, parts_dtype):
+def test_kernels_match_the_reference(num_tokens, dtype, inputs, widths, parts_dtype):
     check_kernels("cuda", dtype, num_tokens, inputs, widths, parts_dtype)
 
 
@@ -36,17 +39,7 @@ def test_steps_mix_adapters_without_compiling_or_waiting(shape, dtype, tolerance
     sizes = {"num_pages": 512, "max_rows": 160, "max_batch_tokens": 8192}
     on_cpu, on_gpu = (adapted_stepper(each, folders, **sizes) for each in (load(model), load(model, "cuda", dtype)))
     on_gpu.forward.warm_up()
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: pytest.fail(f"compiled {call['repr']}"))
-    run = on_gpu.forward.run
-
-    def run_without_waiting(plan):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return run(plan)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    monkeypatch.setattr(on_gpu.forward, "run", run_without_waiting)
+    forbid_compiling_and_waiting(on_gpu, monkeypatch)
     # The longest sequence has no adapter, so the last steps take the base model's graphs.
     for lengths, chunks in [([700, 63, 900, 2000, 1, 65], (1, 1, 5, 64, 600)), ([*range(1, 21)] + [3] * 130, (1,))]:
         results = []

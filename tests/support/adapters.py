@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from kvrelay.shared.kernels.reference import lora
-from kvrelay.shared.lora.device import make_slots
+from kvrelay.shared.lora.device import add_slots
 from kvrelay.shared.lora.files import read_adapter
-from kvrelay.shared.lora.settings import LoraSettings
+from kvrelay.shared.lora.settings import NO_SLOT, LoraSettings
 from tests.support.steps import Stepper
 
 RECIPES = {
@@ -23,20 +23,20 @@ RECIPES = {
 
 
 class Peft:
-    """The model with one adapter for each of RECIPES, saved under `folder`. The name None is the base model."""
+    """The model with one adapter for each of `recipes`, saved under `folder`. The name None is the base model."""
 
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, recipes=RECIPES):
         from peft import LoraConfig, PeftModel
         from transformers import AutoModelForCausalLM
 
         torch.manual_seed(0)
-        configs = {name: LoraConfig(init_lora_weights=False, **recipe) for name, recipe in RECIPES.items()}
+        configs = {name: LoraConfig(init_lora_weights=False, **recipe) for name, recipe in recipes.items()}
         first, *others = configs
         self._model = PeftModel(AutoModelForCausalLM.from_pretrained(model), configs[first], first)
         for name in others:
             self._model.add_adapter(name, configs[name])
         self._model.eval().save_pretrained(folder, save_embedding_layers=False)
-        self.folders = {name: folder / name for name in RECIPES}
+        self.folders = {name: folder / name for name in recipes}
 
     def run(self, name, token_ids):
         with torch.no_grad():
@@ -52,19 +52,19 @@ class Peft:
         assert (logprobs.max(-1).values - logprobs[range(len(output)), output]).max() < 1e-3  # rounding may break a tie
 
 
-def adapted_stepper(decoder, folders, max_rank=48, **options):
+def adapted_stepper(decoder, folders, max_rank=48, max_rows=16, **options):
     """Row i uses the adapter in `folders[i % len(folders)]`, or none if that is None. Slot i holds it."""
-    slots = make_slots(decoder, LoraSettings(max_loras=len(folders), max_lora_rank=max_rank), 8192)
+    slots = add_slots(decoder, LoraSettings(max_loras=len(folders), max_lora_rank=max_rank), max_rows)
     for slot, folder in enumerate(folders):
         if folder:
             slots.load(slot, read_adapter(folder, decoder.config).id, str(folder))
-    stepper = Stepper(decoder, slots=slots, **options)
-    stepper.adapter_slot = lambda row: row % len(folders) if folders[row % len(folders)] else -1
-    return stepper
+    for row in range(max_rows):
+        slots.assign(row, row % len(folders) if folders[row % len(folders)] else NO_SLOT)
+    return Stepper(decoder, slots=slots, max_rows=max_rows, **options)
 
 
 def check_kernels(device, dtype, num_tokens, inputs, widths, parts_dtype):
-    """Against the twin: four slots of unlike ranks, in memory that is NaN wherever no adapter lies."""
+    """Against the reference: four slots of unlike ranks, in memory that is NaN wherever no adapter lies."""
     from kvrelay.shared.kernels.triton import lora as triton_lora
     from tests.support.kernels import TOLERANCE, assert_close, randn
 

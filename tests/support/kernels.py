@@ -1,14 +1,19 @@
-"""Checks of each Triton kernel against its twin. They run in Triton's interpreter, and again on a GPU."""
+"""Checks of each Triton kernel against the reference. They run in Triton's interpreter, and again on a GPU."""
 
 import dataclasses
 
 import numpy as np
+import pytest
 import torch
+import triton
 
-from kvrelay.shared.kernels.batch import PADDING_ROW, Attention, Batch, Spans, ranges
-from kvrelay.shared.kernels.reference import decoder as reference
+from kvrelay.shared.kernels.batch import PADDING_ROW, AttentionArgs, Batch, LayerKv, Update
+from kvrelay.shared.kernels.reference import kernels as reference
+from kvrelay.shared.kernels.reference.attention import Queries
+from kvrelay.shared.kernels.spans import Spans, ranges
 from kvrelay.shared.kernels.tiles import Tiles, count_split, cut
-from kvrelay.shared.kernels.triton import decoder as cuda
+from kvrelay.shared.kernels.triton import kernels as cuda
+from kvrelay.shared.kernels.triton.attention import tile_shapes
 
 FP8 = torch.float8_e4m3fn
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -24,8 +29,8 @@ def randn(device, dtype, *shape):
     return torch.randn(shape, device=device).to(dtype)
 
 
-def make_batch(device, spans, kv_heads, page_size, head_dim, kv_dtype, spare_pages=3):
-    """A batch of (start, count) spans. Their sequences' KV is random, at the pool's end, and all else is NaN."""
+def make_batch(device, spans, kv_heads, page_size, head_dim, kv_dtype, spare_pages=3, window=0):
+    """A batch of (start, count) spans. The KV that they can see is random, at the pool's end, and all else is NaN."""
     torch.manual_seed(0)
     starts, counts = np.array(spans).T
     spans = Spans(np.arange(len(counts))[::-1].copy(), starts, counts, counts.cumsum() - counts)
@@ -34,14 +39,15 @@ def make_batch(device, spans, kv_heads, page_size, head_dim, kv_dtype, spare_pag
     kv = torch.full(shape, torch.nan, dtype=kv_dtype, device=device)
     table = torch.zeros(len(counts), needed.max() + 1, dtype=torch.int32, device=device)
     pages = (torch.randperm(needed.sum()) + spare_pages).to(device).split(needed.tolist())
-    for row, length, own in zip(spans.rows, starts + counts, pages, strict=True):
+    for row, start, length, own in zip(spans.rows, starts, starts + counts, pages, strict=True):
         table[row, : len(own)] = own
-        at = torch.arange(length, device=device)
-        kv[own[at // page_size], :, 1, :, at % page_size] = randn(device, kv_dtype, length, kv_heads, 2, head_dim)
+        at = torch.arange(max(0, start - window + 1) if window else 0, length, device=device)
+        kv[own[at // page_size], :, 1, :, at % page_size] = randn(device, kv_dtype, len(at), kv_heads, 2, head_dim)
     columns = (np.arange(counts.sum()) % 7 - 1, ranges(starts, counts), spans.rows.repeat(counts))
     tensors = [torch.tensor(column, dtype=torch.int32, device=device) for column in columns]
     last_tokens = torch.arange(len(counts), dtype=torch.int32, device=device) + 7
-    return spans, Batch(*tensors, None, None, None, last_tokens, table, kv)
+    named = dict(zip(("token_ids", "positions", "rows"), tensors, strict=True))
+    return spans, Batch(**named, outputs=None, last_tokens=last_tokens, kv=[LayerKv(kv, table, 1)], inputs={})
 
 
 def check_embed_and_rotations(device, dtype):
@@ -58,7 +64,7 @@ def check_add_norm(device, dtype, num_parts, normed):
     weight, parts_norm = randn(device, torch.float32, 2, 576)
     residual = randn(device, dtype, 5, 576)
     expected_residual = residual.float().clone()
-    arguments = (parts, parts_norm if normed else None, weight, 0.01)
+    arguments = (Update(parts, parts_norm if normed else None, 0.7) if num_parts else None, weight, 0.01)
     assert_close(
         cuda.add_norm(residual, *arguments), reference.add_norm(expected_residual, *arguments), TOLERANCE[dtype]
     )
@@ -81,15 +87,18 @@ def check_rotate_and_store(device, dtype, kv_dtype, head_dim, normed, spare_page
     _, batch = make_batch(device, [(14, 5), (0, 1), (40, 2)], 3, 16, head_dim, kv_dtype, spare_pages)
     parts = randn(device, torch.float32, 2, 8, (15 + 2 * 3) * head_dim)
     rotation = randn(device, torch.float32, 8, 2, head_dim // 2)
-    norms = randn(device, torch.float32, 2, head_dim) if normed else (None, None)
-    attention = Attention(1, 1.0, 0, *norms, 0.01, (0.5, 0.005))  # V saturates in fp8
-    real = dataclasses.replace(batch, rows=batch.rows[:-1].clone(), positions=batch.positions[:-1], kv=batch.kv.clone())
+    q_norm, k_norm = randn(device, torch.float32, 2, head_dim) if normed else (None, None)
+    scales = 0.5, 0.005  # V saturates in fp8
+    args = AttentionArgs(scale=1.0, q_norm=q_norm, k_norm=k_norm, norm_eps=0.01, fp8_scales=scales)
+    [kv] = batch.kv
+    real_kv = LayerKv(kv.slabs.clone(), kv.page_table, kv.layer)
+    real = dataclasses.replace(batch, rows=batch.rows[:-1].clone(), positions=batch.positions[:-1])
     batch.rows[-1] = PADDING_ROW
-    found = cuda.rotate_and_store(parts, rotation, attention, batch, dtype)
-    expected = reference.rotate_and_store(parts[:, :-1], rotation[:-1], attention, real, dtype)
+    found = cuda.rotate_and_store(parts, rotation, args, kv, batch, dtype)
+    expected = reference.rotate_and_store(parts[:, :-1], rotation[:-1], args, real_kv, real, dtype)
     assert_close(found[:-1], expected, TOLERANCE[dtype])
-    assert batch.kv[:3].float().isnan().all()
-    found, expected = (kv[spare_pages:].float() for kv in (batch.kv, real.kv))
+    assert kv.slabs[:3].float().isnan().all()
+    found, expected = (each.slabs[spare_pages:].float() for each in (kv, real_kv))
     assert torch.equal(found.isnan(), expected.isnan())
     assert_close(found.nan_to_num(), expected.nan_to_num(), 0.05 if kv_dtype == FP8 else TOLERANCE[dtype])
 
@@ -98,17 +107,16 @@ def check_attention(
     device, dtype, spans, *, kv_dtype=None, group=4, head_dim=32, page_size=64, window=0, spare_pages=3
 ):
     """Returns how many tiles were split."""
-    spans, batch = make_batch(device, spans, 2, page_size, head_dim, kv_dtype or dtype, spare_pages)
+    spans, batch = make_batch(device, spans, 2, page_size, head_dim, kv_dtype or dtype, spare_pages, window)
+    [kv] = batch.kv
     q = randn(device, dtype, len(batch.rows), 2 * group, head_dim)
-    attention = Attention(1, 2 * head_dim**-0.5, window, None, None, 0.0, (0.5, 3.0))
+    args = AttentionArgs(scale=2 * head_dim**-0.5, window=window, fp8_scales=(0.5, 3.0))
     queries = []
-    for shape, kept in zip(
-        cuda.tile_shapes(group, dtype, batch.kv), (spans.counts == 1, spans.counts > 1), strict=True
-    ):
+    for shape, kept in zip(tile_shapes(group, dtype, kv), (spans.counts == 1, spans.counts > 1), strict=True):
         tiles = np.pad(cut(spans.where(kept), shape), ((0, 1), (0, 0)))  # with an unused tile, as in a graph
         queries.append(Tiles(shape, torch.from_numpy(tiles).to(device), count_split(tiles)))
-    expected = reference.attend(q.float(), reference.Groups(spans), attention, batch)
-    assert_close(cuda.attend(q, queries, attention, batch), expected, TOLERANCE[dtype])
+    expected = reference.attend(q.float(), Queries(spans), args, kv)
+    assert_close(cuda.attend(q, queries, args, kv), expected, TOLERANCE[dtype])
     return [tiles.num_split for tiles in queries]
 
 
@@ -123,3 +131,18 @@ ATTENTION_CASES = {
     "no groups": {"group": 1, "head_dim": 256},
     "fp8": {"kv_dtype": FP8},
 }
+
+
+def forbid_compiling_and_waiting(stepper, monkeypatch):
+    """From now on, a step fails the test if it compiles a kernel or waits for the GPU."""
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: pytest.fail(f"compiled {call['repr']}"))
+    run = stepper.forward.run
+
+    def run_without_waiting(plan):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return run(plan)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(stepper.forward, "run", run_without_waiting)

@@ -38,6 +38,33 @@ FAMILIES = {
         "gemma3_text",
         {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 8},
     ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+            "num_experts": 6,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 40,
+        },
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64}),
+    "granite_moe": (
+        "granitemoe",
+        {
+            "num_local_experts": 5,
+            "intermediate_size": 48,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
+        },
+    ),
+}
+# For Gemma 3. A window's page then takes three slabs, and fills only half of the last.
+UNEQUAL_GROUPS = {
+    "num_hidden_layers": 7,
+    "layer_types": [*["sliding_attention"] * 2, "full_attention"] * 2 + ["sliding_attention"],
 }
 _CORPUS = """Once upon a time there was a small server that kept its pages in a store. The quick brown fox jumps over
 the lazy dog. Hello world, what is the capital of France? You are a helpful assistant, and the user asks questions about
@@ -101,8 +128,8 @@ def _save_model(folder, family, seed, overrides):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if weight.ndim == 2:  # large enough that attention is peaked and the logits are spread out
-                weight.copy_(noise * 1.5 / weight.shape[1] ** 0.5)
+            if weight.ndim >= 2:  # large enough that attention is peaked and the logits are spread out
+                weight.copy_(noise * 1.5 / weight.shape[-1] ** 0.5)
             elif name == "model.norm.weight":  # mixed signs, or tied embeddings would repeat the last token
                 weight.copy_(2 * (noise - noise.mean()) - int(family == "gemma3"))  # Gemma adds 1 to norms
             else:

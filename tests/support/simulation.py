@@ -1,7 +1,7 @@
 """The real step loop, scheduler and tiers over a simulated device and store, so that tests need no torch.
 
-A token's simulated KV is a hash of all tokens up to it, and the next token depends on the KV that the page table leads
-to. So a wrong page, a stale cell or an early free changes the output.
+A token's simulated KV is a hash of its layer and of all tokens up to it. Each step checks all the KV that its page
+tables lead it to, so a wrong page, a stale cell or an early free fails the test.
 """
 
 import contextlib
@@ -9,31 +9,45 @@ import itertools
 import struct
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 from zlib import crc32
 
 from prometheus_client import CollectorRegistry
 
-from kvrelay.shared.cache.allocator import PageAllocator
-from kvrelay.shared.cache.page_format import PageFormat
+from kvrelay.shared.cache.arrivals import NO_SLAB
+from kvrelay.shared.cache.groups import CacheLayout, EveryPage, LayerCache, Window
+from kvrelay.shared.cache.manager import CacheManager
+from kvrelay.shared.engine.gauges import export_gauges
 from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
 from kvrelay.shared.engine.scheduling.scheduler import Limits
-from kvrelay.shared.engine.scheduling.sequence import Handoff, Sequence
+from kvrelay.shared.engine.scheduling.sequence import Handoff, Sequence, Wait
+from kvrelay.shared.engine.speculation.ngram import NgramProposer
+from kvrelay.shared.offload.lookup import find_in_store
+from kvrelay.shared.offload.offloader import Offloader
+from kvrelay.shared.offload.prefetcher import Prefetcher
 from kvrelay.shared.offload.transfer import PageTransfer
-from kvrelay.shared.request import Prompt, Request, SamplingParams
+from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams
 from kvrelay.shared.worker.settings import WorkerSettings
 
 PAGE = 4
 VOCAB = 3  # so small that drafts are often right
+HEADER_BYTES = 256
+
+
+def layout_of(windows, page_size=PAGE):
+    """A layer for each of `windows`, where 0 stands for full attention."""
+    return CacheLayout(
+        [LayerCache(Window(each) if each else EveryPage(), 1, 1) for each in windows], "float32", page_size
+    )
 
 
 def _kv(previous, token):
     return crc32(struct.pack("<II", previous, token))
 
 
-def _draw(history):
+def _sample(history):
     return crc32(struct.pack(f"<{len(history)}I", *history)) % VOCAB
 
 
@@ -41,7 +55,7 @@ def expected_output(prompt, max_tokens, stop=()):
     history = list(itertools.accumulate(prompt, _kv, initial=0))[1:]
     output = []
     while len(output) < max_tokens and not (output and output[-1] in stop):
-        output.append(_draw(history))
+        output.append(_sample(history))
         history.append(_kv(history[-1], output[-1]))
     return output
 
@@ -49,11 +63,13 @@ def expected_output(prompt, max_tokens, stop=()):
 class Device:
     """The runner and the copier. Work is done as late as a GPU might do it: when its result is asked for."""
 
-    def __init__(self, num_pages, asynchronous):
+    def __init__(self, layout, windows, asynchronous):
         self.is_asynchronous = asynchronous
-        self.pool = [[0] * PAGE for _ in range(num_pages)]
+        self.layout, self.windows = layout, windows
+        self.pool = defaultdict(lambda: [0] * layout.page_size)  # by slab, and layer in it
         self.plans = []
-        self.poisoned = set()  # pages whose values are not finite
+        self.checks_kv = True  # if not, it computes nothing and every token is 0, which suits very long sequences
+        self.poisoned = set()  # slabs whose values are not finite
         self.errors = {}  # what these sequences get in place of a token
         self._table, self._last = {}, {}
 
@@ -67,41 +83,61 @@ class Device:
     def sample(self, step, plan):
         drafts = {seq: list(seq.draft_ids) for seq in step.seqs}
         ends = [start + count for start, count in zip(plan.starts, plan.counts, strict=True)]
-        drawing = {seq for seq, end in zip(step.seqs, ends, strict=True) if seq.samples and end >= len(seq.token_ids)}
+        sampling = {
+            seq for seq, end in zip(step.seqs, ends, strict=True) if seq.generates and end >= len(seq.token_ids)
+        }
         return SimpleNamespace(
             is_done=itertools.chain([False], itertools.repeat(True)).__next__,
-            result=lambda: self._run(step, drafts, drawing),
+            result=lambda: self._run(step, drafts, sampling),
         )
 
-    def _run(self, step, drafts, drawing):
+    def _run(self, step, drafts, sampling):
         plan, samples = step.plan, {}
-        cells = list(zip(plan.page_rows, plan.page_indices, strict=True))
-        assert len(set(cells)) == len(cells)
-        self._table.update(zip(cells, plan.pages, strict=True))
+        if not self.checks_kv:
+            return dict.fromkeys(sampling, SimpleNamespace(token_ids=[0], logprobs=None, error=None, ended=False))
+        changes = list(zip(*[iter(plan.table_changes)] * 4, strict=True))
+        assert len({change[:3] for change in changes}) == len(changes)
+        self._table.update({change[:3]: change[3] for change in changes})
         tokens = iter(plan.token_ids)
         for seq, row, start, count in zip(step.seqs, plan.rows, plan.starts, plan.counts, strict=True):
-            history = [self.pool[self._table[row, at // PAGE]][at % PAGE] for at in range(start)]
-            for at, token in enumerate(itertools.islice(tokens, count), start):
-                history.append(_kv(history[-1] if at else 0, self._last[row] if token == LAST_SAMPLED else token))
-                self.pool[self._table[row, at // PAGE]][at % PAGE] = history[-1]
-            if seq in drawing:
+            new = [self._last[row] if token == LAST_SAMPLED else token for token in itertools.islice(tokens, count)]
+            history = list(itertools.accumulate(seq.token_ids[:start] + new, _kv, initial=0))[1:]
+            for layer, window in enumerate(self.windows):
+                group, place = self.layout.locate(layer)
+                for at in range(max(0, start - window + 1) if window else 0, start + count):
+                    page, offset = divmod(at, self.layout.page_size)
+                    values = self.pool[self._table[group.tables[place.slab], row, page], place.layer]
+                    if at >= start:
+                        values[offset] = history[at] ^ layer
+                    assert values[offset] == history[at] ^ layer, f"layer {layer} reads another KV at {at}"
+            if seq in sampling:
                 first = len(history) - len(drafts[seq])
-                drawn = [_draw(history[:first])]
-                while len(drawn) <= len(drafts[seq]) and drawn[-1] == drafts[seq][len(drawn) - 1]:
-                    drawn.append(_draw(history[: first + len(drawn)]))
-                self._last[row] = drawn[-1]
-                samples[seq] = SimpleNamespace(token_ids=drawn, logprobs=None, error=self.errors.get(seq), ended=False)
+                sampled = [_sample(history[:first])]
+                while len(sampled) <= len(drafts[seq]) and sampled[-1] == drafts[seq][len(sampled) - 1]:
+                    sampled.append(_sample(history[: first + len(sampled)]))
+                self._last[row] = sampled[-1]
+                samples[seq] = SimpleNamespace(
+                    token_ids=sampled, logprobs=None, error=self.errors.get(seq), ended=False
+                )
         return samples
 
-    def save(self, pages, buffers, slots):
-        for page, buffer in zip(pages, buffers, strict=True):
-            struct.pack_into(f"<{PAGE}I", buffer, 256, *self.pool[page])
-        return [None if page in self.poisoned else [sum(self.pool[page])] for page in pages]
+    def save(self, kind, pages, buffers, arena):
+        checksums = []
+        for slabs, buffer in zip(pages, buffers, strict=True):
+            values = [value for place in kind.places for value in self.pool[slabs[place.slab], place.layer]]
+            struct.pack_into(f"<{len(values)}I", buffer, HEADER_BYTES, *values)
+            checksums.append(None if self.poisoned & set(slabs) else [sum(values)])
+        return checksums
 
-    def load(self, pages, buffers, slots):
-        for page, buffer in zip(pages, buffers, strict=True):
-            self.pool[page] = list(struct.unpack_from(f"<{PAGE}I", buffer, 256))
-        return [[sum(self.pool[page])] for page in pages]
+    def load(self, kind, pages, buffers, arena):
+        checksums, size = [], self.layout.page_size
+        for slabs, buffer in zip(pages, buffers, strict=True):
+            values = struct.unpack_from(f"<{size * len(kind.places)}I", buffer, HEADER_BYTES)
+            for index, place in enumerate(kind.places):
+                if slabs[place.slab] != NO_SLAB:
+                    self.pool[slabs[place.slab], place.layer] = list(values[index * size : (index + 1) * size])
+            checksums.append([sum(values)])
+        return checksums
 
 
 class Store:
@@ -149,34 +185,50 @@ class Store:
 
 
 class Simulation:
-    def __init__(self, num_pages=64, store=None, asynchronous=True, batch=32, mixed=32, rows=8, **settings):
+    def __init__(
+        self, num_slabs=64, store=None, asynchronous=True, batch=32, mixed=32, rows=8, windows=(0,), **settings
+    ):
+        settings = WorkerSettings(**{"page_size": PAGE, "prefetch_policy": "wait_complete", **settings})
         self.store = store or Store()
-        self.device = Device(num_pages, asynchronous)
+        self.layout = layout_of(windows, settings.page_size)
+        self.device = Device(self.layout, windows, asynchronous)
         self.registry = CollectorRegistry()
-        self.allocator = PageAllocator(num_pages, PAGE)
-        transfer = PageTransfer(self.store, self.device, PageFormat("float32", 1, 1, PAGE, 1), self.registry)
-        transfer.batch_pages = 3
-        settings = WorkerSettings(page_size=PAGE, **{"prefetch_policy": "wait_complete", **settings})
+        cache = CacheManager(self.layout, num_slabs)
+        self.allocator = cache.allocator
         limits = Limits(batch, mixed, min(rows, batch), settings.backlog_requests)
-        self.engine = Engine(settings, limits, self.allocator, self.device, transfer, self.registry)
+        proposer = NgramProposer() if settings.speculative == "ngram" else None
+        self.engine = Engine(settings, limits, cache, self.device, self.registry, proposer)
+        transfer = PageTransfer(self.store, self.device, self.layout, self.registry)
+        transfer.batch_pages = 3
+        self.offloader = Offloader(settings, transfer, self.engine)
+        self.prefetcher = Prefetcher(settings, transfer, self.engine, self.offloader.may_evict)
+        self.engine.hooks += self.offloader, self.prefetcher
+        export_gauges(self.registry, self.engine, vllm_names=False)
         self.outputs = {}
         self.finished = []  # in order
         self._seqs = []
 
     def add(
-        self, prompt, max_tokens=1, *, priority=0, stop=(), held=False, cacheable=True, handoff=False, adapter=None
+        self,
+        prompt,
+        max_tokens=1,
+        *,
+        priority=0,
+        stop=(),
+        held=False,
+        cacheable=True,
+        handoff=False,
+        adapter=None,
+        **owner,
     ):
         sampling = SamplingParams(max_tokens=0 if handoff else max_tokens, stop_token_ids=frozenset(stop))
-        seq = Sequence(
-            Request("r", Prompt(list(prompt), adapter=adapter), sampling, priority),
-            b"",
-            PAGE,
-            self._sink,
-            len(self._seqs),
-        )
-        seq.held, seq.cacheable = held, cacheable
-        if handoff:
-            found = self.store.exists(seq.keys[:-1]).count  # a call that finds all never reaches the engine
+        request = Request("r", Prompt(list(prompt), adapter=adapter), sampling, priority, owner=Owner(**owner))
+        seq = Sequence(request, b"", self.layout.page_size, self._sink, len(self._seqs))
+        seq.cacheable = cacheable
+        if held:
+            seq.waits_for.add(Wait.PREFILL_WORKER)
+        if handoff:  # a call that finds all never reaches the engine
+            found = find_in_store(self.store, self.layout, seq.keys[:-1]).edge
             seq.handoff = Handoff(False, found, found, found)
         self._seqs.append(seq)
         self.outputs[seq] = []
@@ -197,7 +249,15 @@ class Simulation:
 
     def settle(self):
         """Runs until every request has ended and every page is back."""
-        self.run_until(lambda: all(seq.ended for seq in self._seqs) and not self.engine.page_states()["used"])
+        self.run_until(
+            lambda: (
+                all(seq.ended for seq in self._seqs)
+                and not self.allocator.states()["used"]
+                and self.offloader.writer.is_idle
+                and not self.prefetcher._interests
+            )
+        )
+        self.turn()  # which sends the last outputs
 
     def generate(self, prompt, max_tokens=1, **options):
         seq = self.add(prompt, max_tokens, **options)
@@ -209,9 +269,11 @@ class Simulation:
         return self.registry.get_sample_value(name, labels)
 
     def assert_conserved(self):
-        """Each page is free or in the tree, once."""
-        pages = Counter(self.allocator._free) + Counter(node.page for node in self.allocator.tree.coldest())
-        assert pages == Counter(range(self.allocator.num_pages))
+        """Each slab is free or in the tree, once."""
+        pages = Counter(self.allocator._free) + Counter(
+            slab for node in self.allocator.tree.coldest() for slab in node.slabs
+        )
+        assert pages == Counter(range(self.allocator.num_slabs))
 
     def _sink(self, outputs):
         for handle, output in outputs:

@@ -162,3 +162,10 @@ class Stack:
             wait_until(lambda: not leftovers(), "the stack to be clean", seconds)
             return
         assert not leftovers()
+
+
+def flush_devices(stack):
+    request = urllib.request.Request(
+        f"{stack.door.http_url}/admin/flush", b'{"tier": "device"}', {"Content-Type": "application/json"}
+    )
+    _http.open(request, timeout=30).close()

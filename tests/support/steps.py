@@ -4,10 +4,14 @@ import random
 
 import torch
 
+from kvrelay.shared.cache.groups import CacheLayout, EveryPage, LayerCache
 from kvrelay.shared.engine.execution.forward import Forward
-from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, NO_ADAPTER, StepPlan
+from kvrelay.shared.engine.execution.pool import Pool
+from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, StepPlan
+from kvrelay.shared.lora.linear import INPUT_KEY
 from kvrelay.shared.models.config import load_config
-from kvrelay.shared.models.weights.loading import load_decoder
+from kvrelay.shared.models.decoder import load_decoder
+from kvrelay.shared.models.mesh import Mesh
 
 
 def load(folder, device="cpu", dtype=torch.float32, **options):
@@ -20,41 +24,40 @@ def random_tokens(lengths, vocab_size=512, seed=0):
 
 
 class Stepper:
+    """A window's old pages are filled with NaN as it moves on, since the real pool gives them to others."""
+
     def __init__(
         self, decoder, *, page_size=16, num_pages=128, kv_dtype=None, max_rows=16, max_batch_tokens=1024, slots=None
     ):
-        config = decoder.config
-        heads = config.num_kv_heads // decoder.shard.size
-        shape = (num_pages, heads, config.num_layers, 2, page_size, config.head_dim)
-        self.decoder, self.page_size = decoder, page_size
-        self.kv = torch.full(shape, torch.nan, dtype=kv_dtype or decoder.dtype, device=decoder.device)
-        limits = {"max_rows": max_rows, "max_model_len": config.max_position, "max_batch_tokens": max_batch_tokens}
-        self.forward = Forward(decoder, self.kv, page_size=page_size, slots=slots, **limits)
-        self.adapter_slot = lambda row: NO_ADAPTER
+        self.decoder = decoder
+        self.layout = decoder.config.cache_layout(kv_dtype or str(decoder.dtype).removeprefix("torch."), page_size)
+        sizes = {"max_rows": max_rows, "max_tokens": decoder.config.max_position}
+        num_slabs = num_pages * self.layout.num_tables
+        self.pool = Pool(self.layout, decoder.mesh, decoder.device, num_slabs=num_slabs, **sizes)
+        self.forward = Forward(decoder, self.pool, max_batch_tokens, {INPUT_KEY: slots} if slots else None)
         self.reset()
 
     def reset(self):
-        self.kv.fill_(torch.nan)
-        self._free = random.Random(0).sample(range(len(self.kv)), len(self.kv))
-        self._lengths = {}
+        self.pool.slabs.fill_(torch.nan)
+        self._free = random.Random(0).sample(range(len(self.pool.slabs)), len(self.pool.slabs))
+        self._lengths, self._held = {}, {}
 
     def step(self, spans):
         """Runs spans of (row, tokens, number of outputs), each after what its row has. Returns float32 logprobs."""
-        plan = StepPlan()
+        plan, layout = StepPlan(), self.layout
         for row, tokens, num_outputs in spans:
             start = self._lengths.get(row, 0)
             self._lengths[row] = end = start + len(tokens)
             plan.num_decodes += plan.num_decodes == len(plan.rows) and len(tokens) == num_outputs == 1
-            plan.rows.append(row)
-            plan.starts.append(start)
-            plan.counts.append(len(tokens))
-            plan.num_outputs.append(num_outputs)
-            plan.adapter_slots.append(self.adapter_slot(row))
-            plan.token_ids += tokens
-            for index in range(-(-start // self.page_size), -(-end // self.page_size)):
-                plan.page_rows.append(row)
-                plan.page_indices.append(index)
-                plan.pages.append(self._free.pop())
+            plan.add_span(row, start, tokens, num_outputs)
+            for group in layout.groups:
+                for table in group.tables:
+                    held = self._held.setdefault((table, row), {})
+                    for page in [page for page in held if page < group.first_needed(start // layout.page_size)]:
+                        self.pool.slabs[held.pop(page)].fill_(torch.nan)
+                    for page in range(layout.pages_for(start), layout.pages_for(end)):
+                        held[page] = self._free.pop()
+                        plan.map_page(table, row, page, held[page])
         hidden = self.forward.run(plan)
         assert hidden.shape == (sum(plan.num_outputs), self.decoder.config.hidden_size)
         return self.decoder.logits(hidden).float().log_softmax(-1).cpu() if self.decoder.can_generate else hidden
@@ -80,3 +83,13 @@ class Stepper:
 def worst_error(results, references):
     """The largest difference between `Stepper.ragged`'s logprobs and each sequence's reference. NaN if any is."""
     return torch.stack([found - references[row][position] for (row, position), found in results.items()]).abs().max()
+
+
+def pool_of(content, mesh=Mesh()):
+    """A pool with this rank's heads of `content`: [pages, heads, layers, 2, page size, head size]."""
+    num_pages, num_heads, num_layers, _, page_size, head_dim = content.shape
+    name = "fp8" if content.element_size() == 1 else str(content.dtype).removeprefix("torch.")
+    layout = CacheLayout([LayerCache(EveryPage(), num_heads, head_dim)] * num_layers, name, page_size)
+    pool = Pool(layout, mesh, content.device, num_slabs=num_pages, max_rows=1, max_tokens=1)
+    pool.view(layout.chain).copy_(content[:, mesh.part(num_heads)])
+    return pool

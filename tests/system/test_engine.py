@@ -8,22 +8,9 @@ import pytest
 from kvrelay import Client
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import TokenSources
-from tests.support.models import FAMILIES, reference_greedy, reference_logprobs, tiny_model
+from tests.support.models import reference_greedy, reference_logprobs, tiny_model
 from tests.support.prompts import at_once, greedy, random_prompt
 from tests.support.stack import PAGE_SIZE, Stack
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_equals_transformers_cold_and_from_the_store(tmp_path, family):
-    model, long = tiny_model(family), random_prompt(0, 497)
-    # The pool holds one long prompt, so the second pushes the first out of it.
-    with (
-        Stack(model, tmp_path, prefill=0, worker_args=["--kv-cache-tokens", 560]) as stack,
-        Client(stack.door.address) as client,
-    ):
-        cold, other, warm = (greedy(client, prompt, 20) for prompt in (long, random_prompt(1, 540), long))
-    assert cold.token_ids == warm.token_ids == reference_greedy(model, long, 20)
-    assert (cold.usage.cached_tokens, other.usage.cached_tokens, warm.usage.sources.memory) == (0, 0, 496)
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +62,7 @@ def test_drafts_change_no_token(cramped, stack, options):
     cramped.assert_clean()
 
 
-def test_twins_compute_their_prompt_once_and_one_may_finish_early(stack):
+def test_equal_requests_compute_their_prompt_once_and_one_may_finish_early(stack):
     prompt, workers = random_prompt(77, 1500), [*stack.prefills, *stack.decodes]
 
     def computed():

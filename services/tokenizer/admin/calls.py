@@ -10,6 +10,7 @@ from kvrelay.services.tokenizer.fleet import RemoteWorker, Role, State, WarmResu
 from kvrelay.services.tokenizer.job import Job
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import prepare
+from kvrelay.shared.cache.keys import stored_key
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.request import MAX_PIN_SECONDS, Prompt
 from kvrelay.shared.runtime.logs import Logger
@@ -75,10 +76,17 @@ class Admin:
             raise RequestError(Code.FAILED_PRECONDITION, "pinning needs a store, and no service has a --store")
         prompt = await self._prompt(job, tenant)
         warmed = await self._warm(request_id, prompt, tenant)
-        request = store_pb.PinPagesRequest(keys=warmed.keys, seconds=seconds, page_bytes=self._geometry().page_bytes)
         survey = await self._stores.survey(_SURVEY_SECONDS)
-        replies = await survey.command(AdminMethod.PIN, request, _PIN_SECONDS)
-        pages = min((store_pb.PinPagesResponse.FromString(reply).count for reply in replies), default=0)
+        pages = len(warmed.keys)
+        # Full attention goes first. If only some of its pages fit, the windows at that edge are the ones to pin.
+        for group in sorted(self._geometry().cache_groups, key=lambda group: group.HasField("reach")):
+            first = max(0, pages - group.reach) if group.HasField("reach") else 0
+            keys = [stored_key(key, group.tag) for key in warmed.keys[first:pages]]
+            request = store_pb.PinPagesRequest(keys=keys, seconds=seconds, page_bytes=group.page_bytes)
+            replies = await survey.command(AdminMethod.PIN, request, _PIN_SECONDS)
+            count = min((store_pb.PinPagesResponse.FromString(reply).count for reply in replies), default=0)
+            if seconds and count < len(keys):
+                pages = count if first == 0 else 0
         pinned_tokens = pages * self._geometry().page_size if seconds else 0
         log.info("pinned", request_id=request_id, tenant=tenant, pinned=pinned_tokens, seconds=seconds)
         return pb.PinPromptResponse(prompt_tokens=len(prompt.token_ids), pinned_tokens=pinned_tokens)

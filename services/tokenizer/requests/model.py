@@ -13,7 +13,8 @@ from kvrelay.services.tokenizer.text.templates import ChatTemplate, read_templat
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from kvrelay.shared.errors import Code, RequestError, StartupError
 from kvrelay.shared.lora.registry import Registry
-from kvrelay.shared.models.config import ModelConfig, load_config
+from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.kind import ModelKind, read_kind
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.models.tokenizer import load_tokenizer

@@ -1,86 +1,181 @@
-"""Runs a step plan through the decoder, without ever waiting for the device."""
+"""Runs a step's plan through the decoder, without ever waiting for the device."""
 
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
+from itertools import islice, product
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.shared.engine.execution.cuda_steps import CudaSteps
-from kvrelay.shared.engine.execution.graphs import graph_bytes
+from kvrelay.shared.engine.execution.graphs import (
+    Graph,
+    GraphKey,
+    GraphShapes,
+    capture,
+    graph_bytes,
+    most_padded_tokens,
+)
+from kvrelay.shared.engine.execution.pool import Pool
+from kvrelay.shared.engine.execution.staging import Staging
 from kvrelay.shared.engine.execution.threads import ThreadShare
 from kvrelay.shared.engine.scheduling.plan import StepPlan
-from kvrelay.shared.kernels.batch import Batch, Spans, integers, ranges
-from kvrelay.shared.kernels.reference import decoder as reference
-from kvrelay.shared.lora.device import DeviceSlots, TritonSlots
-from kvrelay.shared.models.config import ModelConfig
+from kvrelay.shared.kernels.batch import PADDING_ROW, Batch
+from kvrelay.shared.kernels.spans import Spans, integers, ranges
+from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, Staged, StepInput, StepShape
 from kvrelay.shared.models.decoder import Decoder
+
+_NUM_TOKEN_SECTIONS = 4
 
 
 class Forward:
-    """Owns the page table, and `last_tokens`: what was last sampled for each of its rows."""
+    """Owns the step inputs, the CUDA graphs, and `last_tokens`: what was last sampled for each row.
+
+    Only the thread that runs the steps may use it. A step's buffer holds its tokens' own sections, then those of each
+    input, then the changes to the page tables, which come last so that their number moves nothing else.
+    """
 
     def __init__(
-        self,
-        decoder: Decoder,
-        kv: Tensor,
-        *,
-        page_size: int,
-        max_rows: int,
-        max_model_len: int,
-        max_batch_tokens: int,
-        graphs: bool = True,
-        slots: DeviceSlots | None = None,
+        self, decoder: Decoder, pool: Pool, max_batch_tokens: int, inputs: Mapping[Hashable, StepInput] | None = None
     ) -> None:
-        self._decoder, self._kv, self._slots = decoder, kv, slots
-        self.last_tokens = torch.zeros(max_rows, dtype=torch.int32, device=kv.device)
-        self._page_table = torch.zeros(max_rows, -(-max_model_len // page_size), dtype=torch.int32, device=kv.device)
-        self._cuda, self._threads = None, ThreadShare()
-        if decoder.ops is not reference:
-            assert slots is None or isinstance(slots, TritonSlots)
-            max_tokens = max(max_batch_tokens, max_rows)
-            self._cuda = CudaSteps(
-                decoder, kv, self._page_table, self.last_tokens, max_tokens, graphs and kv.is_cuda, slots
-            )
+        """`inputs` are those of features, beside what the decoder's own blocks need."""
+        self._decoder, self._page_tables = decoder, pool.page_tables
+        self._max_rows = pool.page_tables.shape[1]
+        self._max_tokens = max(max_batch_tokens, self._max_rows)
+        self.last_tokens = torch.zeros(self._max_rows, dtype=torch.int32, device=pool.device)
+        self._kv = [pool.layer(index) for index in range(len(decoder.layers))]
+        self._inputs: dict[Hashable, StepInput] = {}
+        for layer, kv in zip(decoder.layers, self._kv, strict=True):
+            self._inputs |= layer.mixer.step_inputs(kv, self._max_rows)
+        self._inputs |= inputs or {}
+        padded = most_padded_tokens(self._max_tokens)
+        input_words = sum(each.reserve(padded) for each in self._inputs.values())
+        self._staging = Staging(_NUM_TOKEN_SECTIONS * padded + input_words + 2 * pool.page_tables.numel(), pool.device)
+        self._shapes = GraphShapes(self._max_rows, self._max_tokens)
+        self._graphs: dict[GraphKey, Graph] = {}
+        self._threads = ThreadShare() if pool.device.type == "cpu" else None
 
-    def warm_up(self) -> None:
+    def warm_up(self, *, graphs: bool = True) -> None:
         """Compiles and captures all that any step can need. Writes no page."""
-        if self._cuda:
-            self._cuda.warm_up()
+        if not self._decoder.kernels.IS_COMPILED:
+            return
+        # Kernels differ by the next power of two of the token count, and by nothing else that a step can change.
+        counts = [*(1 << bits for bits in range(self._max_tokens.bit_length())), self._max_tokens]
+        samples = self.idle_steps([StepShape(count, count, decodes_only=False) for count in counts]).values()
+        with self._decoder.kernels.compile_only():
+            for stage in samples:
+                stage()()
+        for stage in samples:
+            hidden = stage()()
+        if self._decoder.can_generate:
+            for rows in range(self._max_rows, 0, -1):
+                self._decoder.logits(hidden[:rows])  # cuBLAS takes milliseconds to choose a kernel for a new shape.
+        self._change_tables(self._page_tables.new_zeros(1), self._page_tables[0, 0, :1].clone())
+        if graphs:
+            self._graphs = capture(self.idle_steps(self._shapes.all))
+
+    def idle_steps(self, shapes: list[StepShape]) -> dict[GraphKey, Callable[[], Callable[[], Tensor]]]:
+        """Steps of nothing but padding, one for each shape and each combination of the inputs' keys; see `capture`."""
+
+        def stage(shape: StepShape, staged: list[Staged]) -> Callable[[], Tensor]:
+            sections = _token_sections(shape, NOTHING, NOTHING, NOTHING, NOTHING) + _sections_of(staged)
+            return partial(self._decoder.forward, self._bind(shape, staged, self._staging.send(sections)))
+
+        return {
+            _graph_key(shape, list(staged)): partial(stage, shape, list(staged))
+            for shape in shapes
+            for staged in product(*(each.idle(shape) for each in self._inputs.values()))
+        }
 
     @torch.inference_mode()
     def run(self, plan: StepPlan) -> Tensor:
         """The final hidden states that the plan asks for, in span order. They last until the next run."""
-        counts = integers(plan.counts)
-        spans = Spans(integers(plan.rows), integers(plan.starts), counts, counts.cumsum() - counts)
-        if self._cuda:
-            return self._cuda.run(plan, spans)
-
-        self._threads.adjust()
-        device = self._kv.device
-        if plan.pages:
-            self._page_table[plan.page_rows, plan.page_indices] = self._page_table.new_tensor(plan.pages)
+        if self._threads:
+            self._threads.adjust()
+        step = _host_step(plan)
+        shape, staged, graph = self._stage(step)
+        spans = step.spans
+        positions = spans.starts if shape.decodes_only else ranges(spans.starts, spans.counts)
+        sections = _token_sections(shape, step.rows, integers(plan.token_ids), positions, step.outputs)
+        changes = self._change_sections(plan)
+        places = self._staging.send(sections + _sections_of(staged) + changes)
+        if changes:
+            self._change_tables(*self._staging.views(places[-len(changes) :]))
         if not plan.rows:
             return self._decoder.embedding[:0]
-        wanted = spans.tails(integers(plan.num_outputs))
-        arrays = (
-            plan.token_ids,
-            ranges(spans.starts, counts),
-            spans.rows.repeat(counts),
-            ranges(wanted.offsets, wanted.counts),
+        if graph:
+            graph.replay()
+            return graph.hidden[: step.shape.num_tokens if shape.decodes_only else step.shape.num_outputs]
+        return self._decoder.forward(self._bind(shape, staged, places))
+
+    def _stage(self, step: HostStep) -> tuple[StepShape, list[Staged], Graph | None]:
+        if self._graphs and (shape := self._shapes.fit(step.shape)):
+            staged = [each.stage(step, shape) for each in self._inputs.values()]
+            if graph := self._graphs.get(_graph_key(shape, staged)):
+                return shape, staged, graph
+        return step.shape, [each.stage(step, None) for each in self._inputs.values()], None
+
+    def _bind(self, shape: StepShape, staged: list[Staged], places: list[slice]) -> Batch:
+        views: Iterator[Tensor] = iter(self._staging.views(places))
+        rows, token_ids, positions, outputs = islice(views, _NUM_TOKEN_SECTIONS)
+        inputs = {}
+        for (key, each), own in zip(self._inputs.items(), staged, strict=True):
+            if bound := each.bind(own, list(islice(views, len(own.sections)))):
+                inputs[key] = bound
+        return Batch(
+            token_ids=token_ids,
+            positions=positions,
+            rows=rows,
+            outputs=None if shape.decodes_only else outputs,
+            last_tokens=self.last_tokens,
+            kv=self._kv,
+            inputs=inputs,
         )
-        token_ids, positions, rows, outputs = (torch.as_tensor(array, device=device) for array in arrays)
-        queries = reference.Groups(spans), reference.Groups(wanted)
-        batch = Batch(token_ids, positions, rows, outputs, *queries, self.last_tokens, self._page_table, self._kv)
-        if self._slots and plan.has_adapters:
-            batch.adapters, batch.output_adapters = self._slots.bind(plan, ranges(wanted.offsets, wanted.counts))
-        return self._decoder.forward(batch)
+
+    def _change_sections(self, plan: StepPlan) -> list[Section]:
+        if not plan.table_changes:
+            return []
+        tables, rows, pages, slabs = integers(plan.table_changes).reshape(-1, 4).T
+        cells = (tables * self._max_rows + rows) * self._page_tables.shape[2] + pages
+        return [Section(cells, len(slabs)), Section(slabs, len(slabs))]
+
+    def _change_tables(self, cells: Tensor, slabs: Tensor) -> None:
+        self._page_tables.view(-1).index_put_((cells,), slabs)
 
 
-def activation_bytes(
-    config: ModelConfig, dtype: torch.dtype, max_batch_tokens: int, max_rows: int, graph_sets: int
-) -> int:
+def _host_step(plan: StepPlan) -> HostStep:
+    counts, num_tokens = integers(plan.counts), len(plan.token_ids)
+    spans = Spans(integers(plan.rows), integers(plan.starts), counts, counts.cumsum() - counts)
+    if plan.num_decodes == num_tokens:  # Most steps only decode, so it pays to skip the general arithmetic.
+        return HostStep(StepShape(num_tokens, 0, decodes_only=True), spans, spans, spans.rows, NOTHING)
+    wanted = spans.tails(integers(plan.num_outputs))
+    outputs = ranges(wanted.offsets, wanted.counts)
+    shape = StepShape(num_tokens, len(outputs), decodes_only=False)
+    return HostStep(shape, spans, wanted, spans.rows.repeat(counts), outputs)
+
+
+def _token_sections(
+    shape: StepShape, rows: np.ndarray, token_ids: np.ndarray, positions: np.ndarray, outputs: np.ndarray
+) -> list[Section]:
+    return [
+        Section(rows, shape.num_tokens, PADDING_ROW),
+        Section(token_ids, shape.num_tokens),
+        Section(positions, shape.num_tokens),
+        Section(outputs, shape.num_outputs),
+    ]
+
+
+def _sections_of(staged: list[Staged]) -> list[Section]:
+    return [section for each in staged for section in each.sections]
+
+
+def _graph_key(shape: StepShape, staged: list[Staged]) -> GraphKey:
+    return shape, tuple(each.key for each in staged)
+
+
+def working_bytes(decoder: Decoder, max_batch_tokens: int, max_rows: int, graph_sets: int) -> int:
     """An upper estimate of the memory that steps, graphs and `max_rows` logits take, besides weights and pool."""
-    attention = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
-    per_token = dtype.itemsize * (3 * config.intermediate_size + 4 * config.hidden_size + 3 * attention)
-    tokens = max(max_batch_tokens, max_rows)
-    graphs = graph_sets * graph_bytes(per_token, dtype.itemsize * config.hidden_size, config.num_layers, tokens)
+    config, itemsize, tokens = decoder.config, decoder.dtype.itemsize, max(max_batch_tokens, max_rows)
+    graphs = graph_sets * graph_bytes(decoder.scratch_bytes, itemsize * config.hidden_size, config.num_layers, tokens)
     # Half again a step's peak, as the allocator keeps blocks of sizes that later steps cannot use.
-    return per_token * tokens * 3 // 2 + graphs + 2 * dtype.itemsize * max_rows * config.vocab_size
+    return decoder.scratch_bytes(tokens) * 3 // 2 + graphs + 2 * itemsize * max_rows * config.vocab_size

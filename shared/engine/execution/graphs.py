@@ -1,76 +1,84 @@
 """CUDA graphs of the decoder, for steps so small that launching their kernels would take longer than running them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvrelay.shared.engine.execution.staging import Sections
-from kvrelay.shared.kernels.tiles import TILE_FIELDS, TileShape
+from kvrelay.shared.kernels.step_input import StepShape
 
 # A step is padded to the next of these token counts. All powers of two are among them: kernels change tiling there.
-DECODE_TOKENS = (1, 2, 4, 8, *range(16, 256, 8), *range(256, 513, 16))
-MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128), 8192)
+_DECODE_TOKENS = (1, 2, 4, 8, *range(16, 256, 8), *range(256, 513, 16))
+_MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128), 8192)
 _MAX_PADDING = 128
-_SMALL = 512  # a larger graph has room for one output a row, not one a token
+_SMALL = 512  # A larger graph has room for one output a row, not one a token.
 _LONG_PROMPT = 2048
-_SPANS = 16  # of several tokens, that a mixed graph always has room for. Unused tiles are not free.
+_NODE_BYTES_PER_LAYER = 128 << 10  # What the driver keeps of a graph.
+
+GraphKey = tuple[StepShape, tuple[Hashable, ...]]
+"""A graph's shape, and the key of each step input."""
 
 
-class Layouts:
-    """The sizes that captured steps are padded to."""
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    hidden: Tensor  # All graphs share their memory, so this lasts until the next replay of any.
 
-    def __init__(self, single: TileShape, span: TileShape, max_rows: int, max_tokens: int) -> None:
-        def layout(tokens: int, outputs: int, span_tiles: int) -> Sections[int]:
-            single_tiles = min(tokens, max_rows) + single.enough
-            return Sections(
-                tokens, tokens, tokens, outputs, single_tiles * TILE_FIELDS, span_tiles * TILE_FIELDS, 0, 0, 0, 0
-            )
 
-        self.decode = [layout(tokens, 0, 0) for tokens in _covering(DECODE_TOKENS, max_rows)]
-        self.mixed = [
-            layout(tokens, min(tokens, max(_SMALL, max_rows)), tokens // span.tokens + _SPANS + span.enough)
-            for tokens in _covering(MIXED_TOKENS, max_tokens)
+class GraphShapes:
+    """The shapes that captured steps are padded to."""
+
+    def __init__(self, max_rows: int, max_tokens: int) -> None:
+        self._decode = [StepShape(tokens, 0, decodes_only=True) for tokens in _covering(_DECODE_TOKENS, max_rows)]
+        self._mixed = [
+            StepShape(tokens, min(tokens, max(_SMALL, max_rows)), decodes_only=False)
+            for tokens in _covering(_MIXED_TOKENS, max_tokens)
         ]
+        self.all = self._decode + self._mixed
 
-    def fit(self, tokens: int, outputs: int, span_tiles: int, decodes_only: bool) -> Sections[int] | None:
-        if tokens > max(_SMALL, outputs * _LONG_PROMPT):  # without a graph, long prompts skip most of the last layer
+    def fit(self, step: StepShape) -> StepShape | None:
+        # Without a graph, long prompts skip most of the last layer.
+        if step.num_tokens > max(_SMALL, step.num_outputs * _LONG_PROMPT):
             return None
-        layouts = self.decode if decodes_only else self.mixed
-        index = bisect_left(DECODE_TOKENS if decodes_only else MIXED_TOKENS, tokens)
-        if index >= len(layouts) or layouts[index].rows - tokens > _MAX_PADDING:
+        shapes, counts = (self._decode, _DECODE_TOKENS) if step.decodes_only else (self._mixed, _MIXED_TOKENS)
+        if (index := bisect_left(counts, step.num_tokens)) >= len(shapes):
             return None
-        layout = layouts[index]
-        return layout if outputs <= layout.outputs and span_tiles * TILE_FIELDS <= layout.span_tiles else None
+        shape = shapes[index]
+        fits = shape.num_tokens - step.num_tokens <= _MAX_PADDING and step.num_outputs <= shape.num_outputs
+        return shape if fits else None
 
 
-def _covering(counts: tuple[int, ...], limit: int) -> tuple[int, ...]:
-    return tuple(count for count in counts[: bisect_left(counts, limit) + 1] if count <= limit + _MAX_PADDING)
+def most_padded_tokens(max_tokens: int) -> int:
+    return max_tokens + _MAX_PADDING
 
 
-def graph_bytes(token_bytes: int, hidden_bytes: int, num_layers: int, max_tokens: int) -> int:
+def graph_bytes(scratch_bytes: Callable[[int], int], hidden_bytes: int, num_layers: int, max_tokens: int) -> int:
     """What one set of graphs keeps: the largest step's activations, all results, and the driver's nodes."""
-    counts = DECODE_TOKENS + _covering(MIXED_TOKENS, max_tokens)
+    counts = _DECODE_TOKENS + _covering(_MIXED_TOKENS, max_tokens)
     results = hidden_bytes * sum(min(count, _SMALL) for count in counts)
-    return token_bytes * max(counts) + results + len(counts) * num_layers * (128 << 10)
+    return scratch_bytes(max(counts)) + results + len(counts) * num_layers * _NODE_BYTES_PER_LAYER
 
 
-def capture(
-    layouts: Iterable[Sections[int]], prepare: Callable[[Sections[int]], Callable[[], Tensor]]
-) -> dict[Sections[int], tuple[torch.cuda.CUDAGraph, Tensor]]:
-    """Each layout's graph and its result. They share their memory, so a result lasts until the next replay of any."""
+def capture(steps: dict[GraphKey, Callable[[], Callable[[], Tensor]]]) -> dict[GraphKey, Graph]:
+    """Each of `steps` stages its inputs when it is called, and returns what launches its kernels."""
     graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for layout in sorted(layouts, reverse=True):  # the largest first, so that the others fit in its memory
-            step = prepare(layout)
-            step()  # libraries set themselves up for a new shape or stream, which they cannot do during a capture
+        # The largest goes first, so that the others fit in its memory.
+        for key in sorted(steps, key=lambda key: key[0], reverse=True):
+            launch = steps[key]()
+            launch()  # Libraries set themselves up for a new shape or stream, which they cannot do during a capture.
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            result = step()
+            hidden = launch()
             graph.capture_end()
-            graph.replay()  # the first replay uploads the graph
-            graphs[layout] = (graph, result)
+            graph.replay()  # The first replay uploads the graph.
+            graphs[key] = Graph(graph.replay, hidden)
     stream.synchronize()
+    torch.cuda.empty_cache()
     return graphs
+
+
+def _covering(counts: tuple[int, ...], limit: int) -> tuple[int, ...]:
+    return tuple(count for count in counts[: bisect_left(counts, limit) + 1] if count <= most_padded_tokens(limit))

@@ -38,6 +38,8 @@ class PendingStep:
 
 
 class Runner:
+    """Joins the forward pass to the sampler. Only the step loop uses it."""
+
     def __init__(self, decoder: Decoder, forward: ForwardPass, sampler: Sampler) -> None:
         self.device = forward.last_tokens.device
         self.is_asynchronous = self.device.type == "cuda"
@@ -62,7 +64,7 @@ class Runner:
         return PendingStep([], None, done)
 
     def _split(self, step: Step, hidden: Tensor) -> tuple[list[Sequence], Tensor]:
-        """Gives readers their states. Returns the sequences that draw a token, and the states that they draw from."""
+        """Gives readers their states. Returns the sequences that sample a token, and the states for that."""
         plan = step.plan
         seqs = []
         runs: list[list[int]] = []  # of rows of `hidden`, as [first, end]
@@ -73,7 +75,7 @@ class Runner:
                 continue
             if seq.reader:
                 seq.reader.read(hidden[end - wanted : end], start + count - wanted, self._decoder.logits)
-            if seq.samples and start + count >= len(seq.token_ids):
+            if seq.generates and start + count >= len(seq.token_ids):
                 seqs.append(seq)
                 first = end - 1 - len(seq.draft_ids)
                 if runs and runs[-1][1] == first:

@@ -5,29 +5,36 @@ from dataclasses import dataclass, field
 LAST_SAMPLED = -1
 """Stands for the token last sampled for the span's row, which the device has before the host does."""
 
-NO_ADAPTER = -1
 
-
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class StepPlan:
     """A ragged batch. Span i computes positions `starts[i]` to `starts[i] + counts[i]` of the sequence in `rows[i]`.
 
     The first `num_decodes` spans have one token and one output each. Other spans may have any length, one included.
     """
 
-    rows: list[int] = field(default_factory=list)  # of the page table; a running sequence keeps its row
+    rows: list[int] = field(default_factory=list)  # Of the page tables. A running sequence keeps its row.
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    num_outputs: list[int] = field(default_factory=list)  # how many of the span's last hidden states are wanted
-    adapter_slots: list[int] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)  # the spans' tokens, end to end
+    num_outputs: list[int] = field(default_factory=list)  # How many of the span's last hidden states are wanted.
+    token_ids: list[int] = field(default_factory=list)  # The spans' tokens, end to end.
     num_decodes: int = 0
-    # Changes to the page table, made before the step: `table[page_rows[j], page_indices[j]] = pages[j]`.
-    # No cell appears twice. Cells past a sequence's length are stale, and so are the slots past it in its last page.
-    page_rows: list[int] = field(default_factory=list)
-    page_indices: list[int] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)
+    # Changes to the page tables, made before the step: four integers each, for `tables[table, row, page] = slab`.
+    # No cell appears twice. The cells of pages that a sequence does not hold are stale, and so are the positions past
+    # its end in its last page.
+    table_changes: list[int] = field(default_factory=list)
 
     @property
-    def has_adapters(self) -> bool:
-        return self.adapter_slots.count(NO_ADAPTER) < len(self.adapter_slots)
+    def num_prompt_tokens(self) -> int:
+        """Drafts count too."""
+        return len(self.token_ids) - self.num_decodes
+
+    def add_span(self, row: int, start: int, token_ids: list[int], num_outputs: int) -> None:
+        self.rows.append(row)
+        self.starts.append(start)
+        self.counts.append(len(token_ids))
+        self.num_outputs.append(num_outputs)
+        self.token_ids += token_ids
+
+    def map_page(self, table: int, row: int, page: int, slab: int) -> None:
+        self.table_changes += table, row, page, slab

@@ -1,10 +1,10 @@
-"""Chooses what each step computes, and keeps every sequence's pages. Plain integers: no torch, no I/O.
+"""Chooses what each step computes. Plain integers: no torch, no I/O.
 
 A sequence is in one of two queues:
 
-- waiting: it holds no pages. It may be held for a prefill worker, be waiting for pages from the store or from a twin,
-  or just lack room. Admission gives it a row, its cached prefix, and pages for all its known tokens.
-- running: each step advances it. When pages run out the youngest is retracted, and waits again in its old place.
+- waiting: it holds no pages. Admission gives it a row, its cached prefix, and pages for its known tokens.
+- running: each step advances it. When pages run out, or its owner holds more than a fair share, it may be preempted,
+  and then waits again in its old place.
 
 A step is planned while the one before it runs, so pages are given back only after the steps in flight have ended.
 """
@@ -14,111 +14,124 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
 
-from kvrelay.shared.cache.allocator import PageAllocator
-from kvrelay.shared.cache.radix import Node
+from kvrelay.shared.cache.manager import CacheManager, Match
+from kvrelay.shared.engine.scheduling.hooks import Hook
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, StepPlan
-from kvrelay.shared.engine.scheduling.sequence import NO_ROW, Sequence
+from kvrelay.shared.engine.scheduling.sequence import Sequence, State
+from kvrelay.shared.engine.scheduling.shared_prefixes import SharedPrefixes
+from kvrelay.shared.engine.scheduling.shares import Shares
 from kvrelay.shared.engine.scheduling.waiting import WaitingQueue
+from kvrelay.shared.engine.settings import SchedulePolicy
 
-# Admission leaves room for this share of the output that running sequences may still make. It rises with each
-# retraction, and sinks while there is none.
+# Admission leaves room for this share of the output that running sequences may still make. It rises each time that
+# pages run out, and sinks while they do not.
 _RESERVE_START, _RESERVE_MIN, _RESERVE_RISE, _RESERVE_DECAY = 0.3, 0.1, 0.1, 0.0005
-_MAX_RESERVED_TOKENS = 2048  # a large max_tokens mostly means "no limit", and says little about the output
+_MAX_RESERVED_TOKENS = 2048  # A large max_tokens mostly means "no limit", and says little about the output.
 # A chunk's pages travel while the next is computed, but the last one's are waited for. So the chunks of a hand-off that
 # is alone taper off: each leaves a sixth of what remains, which takes about as long to compute as it takes to travel.
 _TAPER, _TAIL_TOKENS = 6, 512
+_MAX_LEAD_STEPS = 4  # A tenant's lead over the others is counted up to the tokens of so many full steps.
+_MAX_CANDIDATES = 1024  # A step looks at no more, so that a burst of sequences that must wait delays no stream.
 
 
 @dataclass(frozen=True)
 class Limits:
     max_batch_tokens: int
     max_mixed_tokens: int
-    max_rows: int  # at most max_batch_tokens
-    backlog_requests: int = 0  # with this many waiting, max_mixed_tokens is lifted; 0 for never
-
-
-class Listener(Protocol):
-    """Where the rest of the engine meets the scheduler."""
-
-    def may_start(self, seq: Sequence, num_cached_pages: int) -> bool:
-        """The last word on a sequence that fits. One that is refused stays in the queue, and others may pass it."""
-
-    def started(self, seq: Sequence) -> None:
-        """It has been admitted. The listener may end it at once."""
-
-    def published(self, seq: Sequence, nodes: list[Node]) -> None:
-        """Pages that it computed are now in the tree."""
-
-    def retracted(self, seq: Sequence) -> None:
-        """It is waiting again; `seq.node` is still its prefix."""
-
-    def released(self, seq: Sequence) -> None:
-        """It has stopped running, and no step in flight has it."""
+    max_rows: int  # At most max_batch_tokens.
+    backlog_requests: int = 0  # With this many waiting, max_mixed_tokens is lifted; 0 for never.
 
 
 @dataclass(slots=True, eq=False)
 class Step:
     plan: StepPlan = field(default_factory=StepPlan)
-    seqs: list[Sequence] = field(default_factory=list)  # one for each of the plan's spans
+    seqs: list[Sequence] = field(default_factory=list)  # One for each of the plan's spans.
     cleanups: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Scheduler:
-    def __init__(self, allocator: PageAllocator, limits: Limits, policy: str, listener: Listener) -> None:
-        self.waiting = WaitingQueue(policy, allocator.tree)
-        self.running: list[Sequence] = []  # by rank
-        self.starved = False  # a running sequence lacked a page; nobody can be retracted until no step is in flight
-        self._allocator = allocator
-        self._tree = allocator.tree
-        self._page_size = allocator.page_size
+    """Owns the two queues, the rows and the steps in flight, and alone changes a sequence's state.
+
+    It belongs to the step loop, which calls `plan` for each step and, once that has run, `advance` and `retire`.
+    """
+
+    def __init__(self, cache: CacheManager, limits: Limits, policy: SchedulePolicy, hooks: list[Hook]) -> None:
+        max_lead = _MAX_LEAD_STEPS * limits.max_batch_tokens
+        self._shares = Shares(uses_priority=policy == SchedulePolicy.PRIORITY, max_lead=max_lead)
+        self.waiting = WaitingQueue(policy, cache, self._shares)
+        self.running: list[Sequence] = []  # By rank.
+        self._cache = cache
+        self._page_size = cache.layout.page_size
         self._limits = limits
-        self._listener = listener
+        self._hooks = hooks
+        self._prefixes = SharedPrefixes(cache, self.waiting)
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._in_flight: deque[Step] = deque()
-        self._promised: dict[bytes, Sequence] = {}  # who is computing each prompt page, so that twins can wait for it
         self._reserve = _RESERVE_START
+        self._is_starved = False  # A running sequence lacked a page in the last plan.
+        self._victim: Sequence | None = None  # It is to give way to the first in line.
 
-    def plan(self, now: float) -> Step | None:
+    @property
+    def may_preempt(self) -> bool:
+        """Whether the next plan may want to preempt a sequence, which it can only while no step is in flight."""
+        return self._is_starved or self._victim is not None
+
+    def add(self, seq: Sequence) -> None:
+        self._shares.join(seq)
+        self._enqueue(seq)
+
+    def remove(self, seq: Sequence) -> None:
+        """Ends a sequence, in whatever state it is."""
+        previous, seq.state = seq.state, State.ENDED
+        if previous is State.WAITING:
+            self.waiting.remove(seq)
+        elif previous is State.RUNNING:
+            self._stop(seq)
+        if previous is not State.NEW:
+            self._shares.leave(seq)
+        for hook in self._hooks:
+            hook.ended(seq)
+
+    def plan(self) -> Step | None:
         """The next step: a token (and its drafts) for each stream, then as much of the prompts as the budget allows."""
-        step = Step()
+        victim, self._victim = self._victim, None
+        if victim and victim.state is State.RUNNING and not self._in_flight:
+            self._preempt(victim)
         streams, prompts = self._grow_running()
-        limit = self._limits.max_batch_tokens
-        drafting = [seq for seq in streams if seq.draft_ids]
-        self._add_decodes(step, [seq for seq in streams if not seq.draft_ids] if drafting else streams)
-        spare = limit - len(streams)
-        for seq in drafting:
-            del seq.draft_ids[spare:]
-            if not self._allocator.extend(seq.pages, len(seq.token_ids) + len(seq.draft_ids)):
-                seq.draft_ids.clear()
-            spare -= len(seq.draft_ids)
-            self._add_span(step, seq, seq.token_ids[-1:] + seq.draft_ids, 1 + len(seq.draft_ids))
+        step = Step()
+        budget = self._add_streams(step, streams)
         if streams and not 0 < self._limits.backlog_requests <= len(self.waiting):
             mixed = self._limits.max_mixed_tokens
-            spare = min(spare, max(mixed - len(streams), (mixed + 1) // 2))
-        for seq in prompts:
-            spare = self._add_chunk(step, seq, spare)
-        if self.waiting and spare and self._free_rows and not self.starved:
-            self._admit(step, spare, now)
+            budget = min(budget, max(mixed - len(streams), (mixed + 1) // 2))
+
+        self.waiting.begin_step()
+        for seq in sorted(prompts, key=self._shares.served):
+            if len(self._shares.tenants) > 1:
+                budget = self._admit(step, budget, served_below=self._shares.served(seq))
+            budget = self._add_chunk(step, seq, budget)
+        self._admit(step, budget)
         if not step.seqs:
             return None
+        self._shares.charge(step.seqs, step.plan.counts)
         self._reserve = max(_RESERVE_MIN, self._reserve - _RESERVE_DECAY)
         self._in_flight.append(step)
         return step
 
     def advance(self, seq: Sequence, num_computed: int) -> None:
         """Records that a step has ended which leaves `seq` with the KV of this many confirmed tokens."""
+        filled = range(seq.num_computed // self._page_size, num_computed // self._page_size)
         seq.num_computed = num_computed
         if seq.draft_ids:
             seq.draft_ids = []
             seq.num_scheduled = num_computed
-            keep = self._allocator.pages_for(num_computed)
-            self._after_steps(partial(self._allocator.free, seq.pages[keep:]))
-            del seq.pages[keep:]
-            seq.num_mapped = min(seq.num_mapped, keep)
-        if num_computed // self._page_size > seq.node.depth and seq.cacheable:
-            self._publish(seq)
+            self._free_after_steps(self._cache.shrink(seq.allocation, num_computed))
+        if filled:
+            self._free_after_steps(self._cache.commit(seq.allocation, filled.stop, seq.keys if seq.cacheable else None))
+            if seq.cacheable:
+                self._prefixes.fulfil(seq.keys[filled.start : filled.stop])
+                for hook in self._hooks:
+                    hook.committed(seq)
 
     def retire(self, step: Step) -> None:
         """Ends the oldest step in flight, after `advance` has been called for its sequences."""
@@ -126,85 +139,105 @@ class Scheduler:
         for cleanup in step.cleanups:
             cleanup()
 
-    def remove(self, seq: Sequence) -> None:
-        if seq.row == NO_ROW:
-            self.waiting.remove(seq)
-        else:
-            self._release(seq)
+    # Making room for the running sequences.
 
     def _grow_running(self) -> tuple[list[Sequence], list[Sequence]]:
-        """Sorts the running sequences into streams, each with a slot for its next token, and unfinished prompts."""
-        streams, prompts = [], []
-        self.starved = False
-        for seq in self.running:  # retraction shortens the list from its end, which a for loop allows
-            position = seq.num_scheduled
-            if position >= seq.num_to_compute:
-                continue
-            if position < len(seq.token_ids) - 1 or not seq.samples or (seq.reader and position < len(seq.token_ids)):
-                prompts.append(seq)
-            elif position < len(seq.pages) * self._page_size or self._make_room(seq):
-                streams.append(seq)
-        return streams, prompts
+        """The streams and the unfinished prompts that have a page for their next token."""
+        while True:
+            streams: list[Sequence] = []
+            prompts: list[Sequence] = []
+            self._is_starved = False
+            for seq in self.running:
+                position = seq.num_scheduled
+                if position >= seq.num_to_compute:
+                    continue
+                if position < seq.allocation.capacity or position < self._cache.grow(seq.allocation, position + 1):
+                    (streams if seq.is_decoding else prompts).append(seq)
+                else:
+                    self._is_starved = True
+            if not self._is_starved or not self._preempt_for_memory():
+                return streams, prompts
 
-    def _make_room(self, seq: Sequence) -> bool:
-        while not self._allocator.extend(seq.pages, seq.num_scheduled + 1):
-            # Pages that no running sequence holds are held by a step or a copy, and will soon be back.
-            if (
-                self._in_flight
-                or len({page for other in self.running for page in other.pages}) < self._allocator.num_pages
-            ):
-                self.starved = True
-                return False
-            youngest = self.running[-1]
-            self._release(youngest)
-            self.waiting.add(youngest)
-            self._reserve = min(1.0, self._reserve + _RESERVE_RISE)
-            self._listener.retracted(youngest)
-            if youngest is seq:
-                return False
+    def _preempt_for_memory(self) -> bool:
+        """Preempts one sequence, unless a step or a copy holds pages that will soon be back."""
+        if self._in_flight:
+            return False
+        if not self._cache.is_held_only_by(seq.allocation for seq in self.running):
+            self._ask_for_memory()
+            return False
+        self._reserve = min(1.0, self._reserve + _RESERVE_RISE)
+        self._preempt(self._shares.most_expendable(self.running))
         return True
 
-    def _admit(self, step: Step, spare: int, now: float) -> None:
+    def _ask_for_memory(self) -> None:
+        for hook in self._hooks:
+            hook.short_of_memory()
+
+    # Admission.
+
+    def _admit(self, step: Step, budget: int, served_below: float = float("inf")) -> int:
+        """Starts those first in line, of tenants served less than `served_below`. Returns the rest of the budget."""
         reserved = None
-        for seq in self.waiting.candidates(now):
-            if seq.awaited_key in self._promised:
-                continue
-            keys = seq.reusable_keys
-            node = self._tree.match(keys)
-            if node.depth < len(keys) and keys[node.depth] in self._promised:
-                seq.awaited_key = keys[node.depth]
-                continue
-            if reserved is None:
-                reserved = sum(map(self._expected_growth, self.running))
-            growth = self._expected_growth(seq)
-            path = node.path()
-            needed = self._allocator.pages_for(len(seq.token_ids)) - sum(cached.locks > 0 for cached in path)
-            if needed + (reserved + growth if self.running else 0) > self._allocator.num_available:
-                return  # those behind it wait too, or a large request would starve
-            self._tree.lock(node)
-            if not self._listener.may_start(seq, node.depth):
-                self._tree.unlock(node)
-                continue
-            reserved += growth
-            self._start(seq, node, [cached.page for cached in path])
-            if not seq.ended:
-                spare = self._add_chunk(step, seq, spare)
-            if not spare or not self._free_rows:
-                return
+        for _ in range(_MAX_CANDIDATES):
+            if not budget or self.may_preempt or (seq := self.waiting.first()) is None:
+                break
+            if self._shares.served(seq) >= served_below:
+                break
+            if (match := self._match_if_ready(seq)) is not None:
+                if reserved is None:
+                    reserved = sum(map(self._expected_growth, self.running)) if self._free_rows else 0.0
+                if not self._fits(seq, match, reserved):
+                    self._make_way_for(seq)
+                    break  # Those behind it wait too, or a large request would starve.
+                if all(hook.may_allocate(seq, match) for hook in self._hooks):
+                    reserved += self._expected_growth(seq)
+                    self._start(seq, match)
+                    if seq.state is State.RUNNING:  # A hand-off ends at once if all of it was cached.
+                        budget = self._add_chunk(step, seq, budget)
+                    continue
+            if not seq.waits_for:
+                break
+        return budget
+
+    def _match_if_ready(self, seq: Sequence) -> Match | None:
+        if not all(hook.may_start(seq) for hook in self._hooks):
+            return None
+        keys = seq.reusable_keys
+        match = self._cache.match(keys)
+        return None if self._prefixes.wait_if_promised(seq, keys, match.edge) else match
+
+    def _fits(self, seq: Sequence, match: Match, reserved: float) -> bool:
+        if not self._free_rows:
+            return False
+        growth = reserved + self._expected_growth(seq) if self.running else 0
+        return self._cache.slabs_to_admit(match, len(seq.token_ids)) + growth <= self._cache.allocator.num_available
 
     def _expected_growth(self, seq: Sequence) -> float:
-        return self._reserve * min(seq.max_length - len(seq.token_ids), _MAX_RESERVED_TOKENS) / self._page_size
+        """In slabs."""
+        layout, length = self._cache.layout, len(seq.token_ids)
+        expected = length + self._reserve * min(seq.max_length - length, _MAX_RESERVED_TOKENS)
+        return layout.slabs_for(expected / self._page_size) - layout.slabs_for(length / self._page_size)
 
-    def _start(self, seq: Sequence, node: Node, pages: list[int]) -> None:
-        self.waiting.remove(seq)
-        bisect.insort(self.running, seq, key=self.waiting.rank)
-        seq.row, seq.node, seq.pages, seq.num_mapped = self._free_rows.pop(), node, pages, 0
-        seq.num_computed = seq.num_scheduled = node.depth * self._page_size
-        self._allocator.extend(seq.pages, len(seq.token_ids))
-        if seq.cacheable:
-            for key in seq.keys[node.depth :]:
-                self._promised.setdefault(key, seq)
-        self._listener.started(seq)
+    def _make_way_for(self, seq: Sequence) -> None:
+        if not self.running:
+            self._ask_for_memory()
+        elif len(self.running) + len(self._free_rows) == self._limits.max_rows:  # Otherwise one is on its way out.
+            self._victim = self._shares.victim_for(seq, self.running)
+
+    # Filling the step.
+
+    def _add_streams(self, step: Step, streams: list[Sequence]) -> int:
+        """Returns what is left of the step's tokens."""
+        drafting = [seq for seq in streams if seq.draft_ids]
+        self._add_decodes(step, [seq for seq in streams if not seq.draft_ids] if drafting else streams)
+        budget = self._limits.max_batch_tokens - len(streams)
+        for seq in drafting:
+            del seq.draft_ids[budget:]
+            capacity = self._cache.grow(seq.allocation, len(seq.token_ids) + len(seq.draft_ids))
+            del seq.draft_ids[capacity - len(seq.token_ids) :]
+            budget -= len(seq.draft_ids)
+            self._add_span(step, seq, seq.token_ids[-1:] + seq.draft_ids, 1 + len(seq.draft_ids))
+        return budget
 
     def _add_decodes(self, step: Step, seqs: list[Sequence]) -> None:
         """`_add_span` for one token each, a list at a time: this is most of a step's planning."""
@@ -215,69 +248,78 @@ class Scheduler:
         plan.starts += [seq.num_scheduled for seq in seqs]
         plan.counts += [1] * len(seqs)
         plan.num_outputs += [1] * len(seqs)
-        plan.adapter_slots += [seq.adapter_slot for seq in seqs]
         plan.token_ids += [
             LAST_SAMPLED if seq.num_scheduled == len(seq.token_ids) else seq.token_ids[-1] for seq in seqs
         ]
         for seq in seqs:
             seq.num_scheduled += 1
-            if seq.num_mapped < len(seq.pages):
+            if seq.allocation.changes:
                 _map_pages(plan, seq)
 
-    def _add_chunk(self, step: Step, seq: Sequence, spare: int) -> int:
-        """Adds up to `spare` of its known tokens, and returns what is left of the budget."""
-        start, end = seq.num_scheduled, len(seq.token_ids)
-        if seq.handoff and end - start > 2 * _TAIL_TOKENS and len(self.running) == 1 and not self.waiting:
-            spare = min(spare, end - start - max(_TAIL_TOKENS, (end - start) // _TAPER))
-        is_last = end - start <= spare
-        if not is_last:
-            end = start + spare
-            if end - end % self._page_size > start:
-                end -= end % self._page_size  # whole pages can be shared and stored as soon as the step ends
+    def _add_chunk(self, step: Step, seq: Sequence, budget: int) -> int:
+        """Adds up to `budget` of its known tokens, and returns what is left of the budget."""
+        start, known = seq.num_scheduled, len(seq.token_ids)
+        if seq.handoff and known - start > 2 * _TAIL_TOKENS and len(self.running) == 1 and not self.waiting:
+            budget = min(budget, known - start - max(_TAIL_TOKENS, (known - start) // _TAPER))
+        end = min(known, start + budget)
+        if end < known and end - end % self._page_size > start:
+            end -= end % self._page_size  # Whole pages can be shared and stored as soon as the step ends.
+        end = min(end, self._cache.grow(seq.allocation, end))
         if end > start:
-            wanted = end - start if seq.reader and seq.reader.every_token else int(is_last and not seq.handoff)
-            self._add_span(step, seq, seq.token_ids[start:end], wanted)
-        return spare - (end - start) if is_last else 0
+            if seq.reader and seq.reader.every_token:
+                num_outputs = end - start
+            else:
+                num_outputs = 1 if end == known and not seq.handoff else 0
+            self._add_span(step, seq, seq.token_ids[start:end], num_outputs)
+        return budget - (end - start) if end == known else 0
 
     def _add_span(self, step: Step, seq: Sequence, token_ids: list[int], num_outputs: int) -> None:
-        plan = step.plan
         step.seqs.append(seq)
-        plan.rows.append(seq.row)
-        plan.starts.append(seq.num_scheduled)
-        plan.counts.append(len(token_ids))
-        plan.num_outputs.append(num_outputs)
-        plan.adapter_slots.append(seq.adapter_slot)
-        plan.token_ids += token_ids
+        step.plan.add_span(seq.row, seq.num_scheduled, token_ids, num_outputs)
         seq.num_scheduled += len(token_ids)
-        _map_pages(plan, seq)
+        _map_pages(step.plan, seq)
 
-    def _publish(self, seq: Sequence) -> None:
-        nodes = []
-        for index in range(seq.node.depth, seq.num_computed // self._page_size):
-            seq.node = self._tree.extend(seq.node, seq.keys[index], seq.pages[index])
-            self._promised.pop(seq.keys[index], None)
-            nodes.append(seq.node)
-            if seq.node.page != seq.pages[index]:  # the tree had this page already: use that one, and free ours
-                self._after_steps(partial(self._allocator.free, [seq.pages[index]]))
-                seq.pages[index] = seq.node.page
-                seq.num_mapped = min(seq.num_mapped, index)
-        self._listener.published(seq, nodes)
+    # Changes of state.
+
+    def _enqueue(self, seq: Sequence) -> None:
+        seq.state = State.WAITING
+        self.waiting.add(seq)
+        for hook in self._hooks:
+            hook.queued(seq)
+
+    def _start(self, seq: Sequence, match: Match) -> None:
+        self.waiting.remove(seq)
+        self.waiting.count_running(seq, 1)
+        bisect.insort(self.running, seq, key=self._shares.rank)
+        seq.state, seq.row = State.RUNNING, self._free_rows.pop()
+        seq.allocation = self._cache.admit(match, len(seq.token_ids), seq.num_prompt_tokens)
+        seq.num_computed = seq.num_scheduled = match.edge * self._page_size
+        if seq.cacheable:
+            self._prefixes.promise(seq, seq.keys[match.edge :])
+        for hook in self._hooks:
+            hook.started(seq)
+
+    def _preempt(self, seq: Sequence) -> None:
+        seq.state = State.WAITING
+        self._stop(seq)
+        self._enqueue(seq)
+
+    def _stop(self, seq: Sequence) -> None:
+        self.running.remove(seq)
+        self.waiting.count_running(seq, -1)
+        self._prefixes.withdraw(seq, seq.keys[seq.allocation.node.depth :])
+        seq.draft_ids = []
+        self._after_steps(partial(self._release, seq))
 
     def _release(self, seq: Sequence) -> None:
-        row, node, own = seq.row, seq.node, seq.pages[seq.node.depth :]
-        self.running.remove(seq)
-        seq.row, seq.pages, seq.draft_ids = NO_ROW, [], []
-        for key in seq.keys[node.depth :]:
-            if self._promised.get(key) is seq:
-                del self._promised[key]
+        self._free_rows.append(seq.row)
+        self._cache.release(seq.allocation)
+        for hook in self._hooks:
+            hook.released(seq)
 
-        def give_back() -> None:
-            self._free_rows.append(row)
-            self._tree.unlock(node)
-            self._allocator.free(own)
-            self._listener.released(seq)
-
-        self._after_steps(give_back)
+    def _free_after_steps(self, slabs: list[int]) -> None:
+        if slabs:
+            self._after_steps(partial(self._cache.allocator.free, slabs))
 
     def _after_steps(self, cleanup: Callable[[], None]) -> None:
         if self._in_flight:
@@ -287,8 +329,6 @@ class Scheduler:
 
 
 def _map_pages(plan: StepPlan, seq: Sequence) -> None:
-    new = range(seq.num_mapped, len(seq.pages))
-    plan.page_rows += [seq.row] * len(new)
-    plan.page_indices += new
-    plan.pages += seq.pages[seq.num_mapped :]
-    seq.num_mapped = len(seq.pages)
+    for (table, page), slab in seq.allocation.changes.items():
+        plan.map_page(table, seq.row, page, slab)
+    seq.allocation.changes.clear()

@@ -1,13 +1,13 @@
-"""One request's state inside a worker."""
+"""One request's state inside a worker. A feature keeps what else it must know of a sequence in its own hook."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from kvrelay.shared.cache.keys import chain_keys, reusable_pages, root_key
-from kvrelay.shared.cache.radix import Node
-from kvrelay.shared.engine.scheduling.plan import NO_ADAPTER
+from kvrelay.shared.cache.keys import chain_keys, prompt_keys, reusable_pages, root_key
+from kvrelay.shared.cache.manager import Allocation
 from kvrelay.shared.request import Output, Request, Timing, TokenSources
 
 if TYPE_CHECKING:
@@ -17,7 +17,21 @@ if TYPE_CHECKING:
 Sink = Callable[[list[tuple[int, Output]]], None]
 """Takes one step's (handle, output) pairs, on the step loop. It must not block."""
 
-NO_ROW = -1
+
+class State(Enum):
+    NEW = auto()  # The engine has not seen it yet.
+    WAITING = auto()  # It holds no pages. Preemption leads back here.
+    RUNNING = auto()
+    ENDED = auto()
+
+
+class Wait(Enum):
+    """What a waiting sequence may need besides room. The scheduler does not look at it until it needs none of these."""
+
+    PREFILL_WORKER = auto()  # One has its prompt.
+    STORE = auto()  # Its pages are being looked up or pulled.
+    SHARED_PREFIX = auto()  # A running sequence is computing pages that it needs too.
+    HOOK = auto()  # Some other hook hands out something that it needs.
 
 
 @dataclass(slots=True)
@@ -25,13 +39,16 @@ class Handoff:
     """Marks a sequence whose purpose is to put its pages in the store, and holds its progress."""
 
     durable: bool
-    found_pages: int  # what the store had when it arrived
-    cached_pages: int = 0  # these were not computed for it
+    found_pages: int  # The store had these when it arrived.
+    cached_pages: int = 0  # These were not computed for it.
     stored_pages: int = 0
 
 
 class Sequence:
-    """Each step advances `num_computed` toward the known tokens; when it gets there, the next token is drawn."""
+    """One choice of one prompt. Once it has been submitted, only the step loop changes it.
+
+    Each step advances `num_computed` toward the known tokens. When it gets there, the next token is sampled.
+    """
 
     def __init__(self, request: Request, space: bytes, page_size: int, sink: Sink, handle: int = 0) -> None:
         self.request = request
@@ -40,47 +57,44 @@ class Sequence:
         self.handle = handle
         self.page_size = page_size
         self.arrival = time.monotonic()
-        self.ended = False
+        self.state = State.NEW
+        self.waits_for: set[Wait] = set()
 
-        self.token_ids = request.prompt.token_ids + request.output_token_ids
+        # The choices of a prompt share these two lists, until each appends its first token to a copy.
+        self.token_ids = request.prompt.token_ids
+        self.keys = prompt_keys(space, request.prompt, page_size)  # Of the full pages of `token_ids`.
+        self._space = space
+        for token_id in request.output_token_ids:
+            self.append(token_id)
         self.num_prompt_tokens = len(request.prompt.token_ids)
         self.max_length = self.num_prompt_tokens + request.sampling.max_tokens
-        self.samples = request.sampling.max_tokens > 0
-        self.num_to_compute = self.max_length - self.samples  # the last token drawn needs no KV
-        self._root_key = root_key(space, request.prompt)
-        self.keys = chain_keys(self._root_key, self.token_ids, page_size)  # of the full pages of token_ids
+        self.generates = request.sampling.max_tokens > 0
+        # The last token that is sampled needs no KV.
+        self.num_to_compute = self.max_length - 1 if self.generates else self.max_length
 
         # What a request may ask for beyond tokens. Each is set before the engine sees the sequence.
         self.grammar: Grammar | None = None
-        self.reader: StateReader | None = None  # of the prompt's hidden states, until the first output
+        self.reader: StateReader | None = None  # It reads the prompt's hidden states, until the first output.
         self.handoff: Handoff | None = None
-        self.adapter_weights: object = None  # held only to keep them in host memory
         self.cacheable = True
 
-        # While it waits.
-        self.held = False  # a prefill worker has the prompt
-        self.ready_at = 0.0  # until then it waits for pages from the store
-        self.awaited_key = b""  # of a page that another sequence is computing
-        self.pulled: dict[int, str] = {}  # the tier of each page that was pulled for it
-        self.handed_over = range(0)  # the pages that a prefill worker computed for it
-
-        # While it runs.
-        self.row = NO_ROW
-        self.adapter_slot = NO_ADAPTER
-        self.pages: list[int] = []
-        self.node: Node  # locked; its path is the first `node.depth` of `pages`, and the rest are our own
-        self.num_mapped = 0  # leading pages that the device's page table has
-        self.num_offered = 0  # leading pages that write_through has offered to the store
-        self.num_computed = 0  # tokens whose KV is written
-        self.num_scheduled = 0  # those, and the tokens of steps in flight
+        # These hold from its admission until the hooks have heard of its release.
+        self.row: int
+        self.allocation: Allocation
+        self.num_computed = 0  # The tokens whose KV is written.
+        self.num_scheduled = 0  # Those, and the tokens of steps in flight.
         self.draft_ids: list[int] = []
 
-        # For its first output.
+        # Its first output reports these.
         self.sources: TokenSources | None = None
         self.timing = Timing()
-        self.queued_at = self.arrival  # or the end of its hold
+        self.queued_at = self.arrival  # Or when the prefill worker was done with it.
         self.started_at = 0.0
         self.has_output = False
+
+    @property
+    def ended(self) -> bool:
+        return self.state is State.ENDED
 
     @property
     def reusable_keys(self) -> list[bytes]:
@@ -89,18 +103,17 @@ class Sequence:
             return []
         return self.keys if self.handoff else self.keys[: reusable_pages(len(self.token_ids), self.page_size)]
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether all that is left to schedule is one token, from which the next is sampled."""
+        if self.num_scheduled == len(self.token_ids) - 1:
+            return self.generates and not self.reader
+        return self.num_scheduled == len(self.token_ids)
+
     def append(self, token_id: int) -> None:
+        if self.token_ids is self.request.prompt.token_ids:
+            self.token_ids, self.keys = self.token_ids.copy(), self.keys.copy()
         self.token_ids.append(token_id)
         if len(self.token_ids) % self.page_size == 0:
-            previous = self.keys[-1] if self.keys else self._root_key
+            previous = self.keys[-1] if self.keys else root_key(self._space, self.request.prompt)
             self.keys += chain_keys(previous, self.token_ids[-self.page_size :], self.page_size)
-
-    def count_sources(self) -> TokenSources:
-        """Where its prompt's KV comes from, given the prefix that it was just admitted with."""
-        sources = TokenSources()
-        num_cached = min(self.num_computed, self.num_prompt_tokens)
-        for index, start in enumerate(range(0, num_cached, self.page_size)):
-            source = "handoff" if index in self.handed_over else self.pulled.get(index, "device")
-            setattr(sources, source, getattr(sources, source) + min(self.page_size, num_cached - start))
-        sources.computed = self.num_prompt_tokens - num_cached
-        return sources

@@ -1,69 +1,40 @@
-"""Guessing a sequence's next tokens, for one step to check together."""
+"""Drafts by prompt look-up: a sequence's last tokens are likely to go on as they did the time before."""
 
 from dataclasses import dataclass
-from typing import Protocol
-from weakref import WeakKeyDictionary
 
-MAX_RUNNING = 8  # in larger batches, drafts cost the others more than they save
-MIN_MATCH, MAX_MATCH = 3, 8  # tokens at the sequence's end that must have appeared before
+from kvrelay.shared.engine.scheduling.sequence import Sequence
+from kvrelay.shared.engine.speculation.proposer import Proposer
+
+MAX_RUNNING = 8  # In larger batches, drafts cost the others more than they save.
+MIN_MATCH, MAX_MATCH = 3, 8  # So many tokens at the sequence's end must have appeared before.
 MIN_DRAFT, FIRST_DRAFT, MAX_DRAFT = 2, 4, 15
-MAX_PAUSE = 64  # tokens
-
-
-class Draftable(Protocol):
-    """A sequence. It is hashed by identity and weakly referenced, and its tokens only ever grow."""
-
-    @property
-    def token_ids(self) -> list[int]: ...
-
-
-class Drafter(Protocol):
-    def worthwhile(self, num_running: int) -> bool:
-        """Whether to draft at all in a batch of this size."""
-
-    def may_propose(self, seq: Draftable) -> bool:
-        """False if it would propose nothing, now or after any one more token."""
-
-    def propose(self, seq: Draftable, limit: int) -> list[int]:
-        """At most `limit` tokens that may come next; often none."""
-
-    def observe(self, seq: Draftable, drafted: int, accepted: int) -> None:
-        """Learns how a proposal fared."""
+MAX_PAUSE = 64  # In tokens.
 
 
 @dataclass(slots=True)
 class _History:
-    text: str = ""  # a character for each token, so that str.rfind does the searching
+    text: str = ""  # A character for each token, so that str.rfind does the searching.
     draft_length: int = FIRST_DRAFT
-    pause: int = 0  # how many tokens to sit out after the next miss
-    resume_at: int = 0  # a length of the sequence
+    pause: int = 0  # How many tokens to sit out after the next miss.
+    resume_at: int = 0  # The length of the sequence at which its pause ends.
 
 
-class NgramDrafter:
+class NgramProposer(Proposer):
     """Proposes what followed the last time that the sequence's final tokens appeared in it."""
 
     def __init__(self) -> None:
-        self._histories: WeakKeyDictionary[Draftable, _History] = WeakKeyDictionary()
+        self._histories: dict[Sequence, _History] = {}
 
-    def worthwhile(self, num_running: int) -> bool:
-        return num_running <= MAX_RUNNING
+    def may_propose(self, running: list[Sequence]) -> bool:
+        return len(running) <= MAX_RUNNING and any(seq.has_output and self._may_match(seq) for seq in running)
 
-    def may_propose(self, seq: Draftable) -> bool:
-        history = self._history(seq)
-        text = history.text
-        return len(text) + 1 >= history.resume_at and text.rfind(text[1 - MIN_MATCH :], 0, len(text) - 1) >= 0
+    def propose(self, streams: list[Sequence]) -> list[list[int]]:
+        return [self._draft(seq) for seq in streams]
 
-    def propose(self, seq: Draftable, limit: int) -> list[int]:
-        history, tokens = self._history(seq), seq.token_ids
-        if limit <= 0 or len(tokens) < history.resume_at:
-            return []
-        start = _after_longest_match(history.text)
-        if start is None:
-            return []
-        period = len(tokens) - start  # a copy that reaches the end goes on into itself
-        return [tokens[start + i % period] for i in range(min(limit, history.draft_length))]
+    def ended(self, seq: Sequence) -> None:
+        self._histories.pop(seq, None)
 
-    def observe(self, seq: Draftable, drafted: int, accepted: int) -> None:
+    def observe(self, seq: Sequence, drafted: int, accepted: int) -> None:
         if not drafted:
             return
         history = self._history(seq)
@@ -77,7 +48,19 @@ class NgramDrafter:
             history.resume_at = len(seq.token_ids) + history.pause
             history.pause = min(2 * history.pause + 1, MAX_PAUSE)
 
-    def _history(self, seq: Draftable) -> _History:
+    def _may_match(self, seq: Sequence) -> bool:
+        history = self._history(seq)
+        text = history.text
+        return len(text) + 1 >= history.resume_at and text.rfind(text[1 - MIN_MATCH :], 0, len(text) - 1) >= 0
+
+    def _draft(self, seq: Sequence) -> list[int]:
+        history, tokens = self._history(seq), seq.token_ids
+        if len(tokens) < history.resume_at or (start := _after_longest_match(history.text)) is None:
+            return []
+        period = len(tokens) - start  # A copy that reaches the end goes on into itself.
+        return [tokens[start + i % period] for i in range(history.draft_length)]
+
+    def _history(self, seq: Sequence) -> _History:
         history = self._histories.setdefault(seq, _History())
         history.text += "".join(map(chr, seq.token_ids[len(history.text) :]))
         return history

@@ -7,6 +7,7 @@ numbered by its place in the flattened `expert_ids`: token × top_k + rank.
 import torch
 from torch import Tensor
 
+from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.reference.decoder import gated_linear, linear
 
 NO_EXPERT = -1  # This is the expert id of a padding token.
@@ -35,7 +36,7 @@ def route(router_logits: Tensor, rows: Tensor | None, top_k: int, renormalize: b
 
 
 def run_experts(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+    x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
 ) -> Tensor:
     """The weighted sum of each token's experts, as parts: [parts, tokens, hidden]. Padding tokens may get garbage.
 

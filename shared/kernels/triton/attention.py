@@ -2,7 +2,7 @@
 """Causal attention over pages, for decoding and prefill alike.
 
 A tile's queries are its tokens × the heads that share one KV head, so K and V are read once for all of them. Tiles
-whose keys are split write partial results, which a second kernel merges.
+whose keys are split (flash-decoding) write partial results, which a second kernel merges.
 """
 
 import torch
@@ -11,29 +11,52 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kvrelay.shared.kernels.batch import Attention, Batch
-from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles, TileShape
+from kvrelay.shared.kernels.batch import AttentionArgs, LayerKv
+from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles, TileShape, TilesInput
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _LOG2_E = 1.4426950408889634  # scores are kept in base 2, the base of the hardware's exponential
 
 
-def tile_shapes(group: int, dtype: torch.dtype, kv: Tensor) -> tuple[TileShape, TileShape]:
+def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv) -> tuple[TileShape, TileShape]:
     """For single tokens, and for longer spans. `group` heads share each KV head."""
-    _, kv_heads, _, _, page_size, head_dim = kv.shape
-    num_sms, hopper, _ = gpu_traits(kv.device)
-    roomy = hopper and dtype.itemsize * head_dim <= 256 and dtype != torch.float32
+    gpu, vector_bytes = gpu_traits(kv.slabs.device), dtype.itemsize * kv.head_dim
+    is_half = dtype != torch.float32
+    is_roomy = gpu.hopper and is_half and vector_bytes <= 256  # Shared memory holds larger tiles.
+    is_cramped = gpu.shared_bytes < 200 * vector_bytes  # It would not hold the usual ones.
     least_rows = max(16, triton.next_power_of_2(group))
-    keys = 64 if roomy else 32
-    rows = max(least_rows, 32 if dtype == torch.float32 else 64)
-    tma = roomy and page_size >= keys and head_dim % 16 == 0
-    stages = 3 if hopper and dtype != torch.float32 else 2
-    single = TileShape(1, least_rows, keys, -(-4 * num_sms // kv_heads), 32, 64, 4, stages, False)
-    if roomy and kv.dtype.itemsize == 1:  # the same bytes a turn
+    keys = 64 if is_roomy else 16 if is_cramped else 32
+    stages = 3 if gpu.hopper and is_half else 1 if is_cramped else 2
+    single = TileShape(
+        tokens=1,
+        rows=least_rows,
+        keys=keys,
+        enough=triton.cdiv(4 * gpu.num_sms, kv.num_heads),
+        max_splits=32,
+        min_split_keys=64,
+        warps=4,
+        stages=stages,
+        tma=False,
+    )
+    rows = max(least_rows, (64 if is_half else 32) // (2 if is_cramped else 1))
+    # The tensor memory accelerator counts the pool's vectors in 32 bits.
+    suits_tma = kv.page_size >= keys and kv.head_dim % 16 == 0 and kv.slabs.numel() // kv.head_dim < 2**31
+    span = single._replace(
+        tokens=rows // group,
+        rows=rows,
+        enough=triton.cdiv((2 if is_roomy else 1) * gpu.num_sms, kv.num_heads),
+        max_splits=16,
+        min_split_keys=256,
+        tma=is_roomy and suits_tma,
+    )
+    if is_roomy and kv.is_fp8:  # Twice the keys are the same bytes a turn.
         single = single._replace(keys=128, min_split_keys=128, stages=2)
-    span = TileShape(rows // group, rows, keys, -(-(1 + roomy) * num_sms // kv_heads), 16, 256, 4, stages, tma)
     return single, span
+
+
+def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> TilesInput:
+    return TilesInput(*tile_shapes(group, dtype, kv), max_rows)
 
 
 @triton.jit
@@ -53,7 +76,7 @@ def _find_pages(pages, first_key, last_key, PAGE: tl.constexpr, KEYS: tl.constex
 
 @triton.jit
 def _scan(
-    total, top, mass, q, positions, begin, end, kv, kv_tiles, pages, slab, last_key, scale,
+    total, top, mass, q, positions, begin, end, kv, kv_tiles, pages, base, oldest_key, last_key, scale,
     WINDOW: tl.constexpr, PAGE_VECTORS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
     MASKED: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -64,14 +87,16 @@ def _scan(
     for block in tl.range(begin, end, num_stages=STAGES):
         first_key = block * KEYS
         if kv_tiles is not None and not MASKED:
-            vector = page * PAGE_VECTORS + slab + first_key % PAGE
+            vector = page * PAGE_VECTORS + base + first_key % PAGE
             k, v = kv_tiles.load([vector, 0]), kv_tiles.load([vector + PAGE, 0])
         else:
-            at = kv + (page.to(tl.int64) * PAGE_VECTORS + slab + first_key % PAGE) * DIM
+            at = kv + (page.to(tl.int64) * PAGE_VECTORS + base + first_key % PAGE) * DIM
             at += steps[:, None] % PAGE * DIM + columns
             written = columns < DIM
-            if MASKED:  # slots past the sequence's end may hold NaN, and 0 × NaN is NaN
+            if MASKED:  # What lies past the sequence's end or before its window may be NaN, and 0 × NaN is NaN.
                 written &= first_key + steps[:, None] <= last_key
+                if WINDOW:
+                    written &= first_key + steps[:, None] >= oldest_key
             k, v = tl.load(at, written, other=0.0), tl.load(at + PAGE * DIM, written, other=0.0)
         page = _find_pages(pages, first_key + KEYS, last_key, PAGE, KEYS)
 
@@ -108,30 +133,31 @@ def _attend(
 
     last_key = start + count - 1
     positions = tl.minimum(start + rows // GROUP, last_key)
-    first_block = tl.maximum(start - WINDOW + 1, 0) // KEYS if WINDOW else 0
+    oldest_key = tl.maximum(start - WINDOW + 1, 0) if WINDOW else 0
+    first_block = oldest_key // KEYS
     blocks = last_key // KEYS + 1 - first_block
     begin, end = first_block + blocks * split // splits, first_block + blocks * (split + 1) // splits
 
     total, mass = tl.zeros((ROWS, BLOCK_DIM), tl.float32), tl.zeros((ROWS,), tl.float32)
     top = tl.full((ROWS,), -1e30, tl.float32)  # finite, or a block that a row cannot see would give inf - inf
-    pages, slab = page_table + row * TABLE_WIDTH, (head * LAYERS + layer) * 2 * PAGE
+    pages, base = page_table + row * TABLE_WIDTH, (head * LAYERS + layer) * 2 * PAGE
     PAGE_VECTORS: tl.constexpr = KV_HEADS * LAYERS * 2 * PAGE
     if TOKENS > 1:  # bound by arithmetic, so the blocks that every row sees whole skip the masks
         if WINDOW:
             edge = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(last_key - WINDOW + 1, 0), KEYS), begin), end)
             total, top, mass = _scan(
-                total, top, mass, q, positions, begin, edge, kv, kv_tiles, pages, slab, last_key, scale,
+                total, top, mass, q, positions, begin, edge, kv, kv_tiles, pages, base, oldest_key, last_key, scale,
                 WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, True, 1,
             )  # fmt: skip
             begin = edge
         edge = tl.minimum(tl.maximum((start + 1) // KEYS, begin), end)
         total, top, mass = _scan(
-            total, top, mass, q, positions, begin, edge, kv, kv_tiles, pages, slab, last_key, scale,
+            total, top, mass, q, positions, begin, edge, kv, kv_tiles, pages, base, oldest_key, last_key, scale,
             WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, False, STAGES,
         )  # fmt: skip
         begin = edge
     total, top, mass = _scan(
-        total, top, mass, q, positions, begin, end, kv, kv_tiles, pages, slab, last_key, scale,
+        total, top, mass, q, positions, begin, end, kv, kv_tiles, pages, base, oldest_key, last_key, scale,
         WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, True, 1 if TOKENS > 1 else STAGES,
     )  # fmt: skip
 
@@ -140,9 +166,9 @@ def _attend(
     if splits == 1:
         tl.store(out + place, total, mask)
     else:
-        slots = tl.program_id(0) * (TOKENS * GROUP) + rows
-        tl.store(partials + slots[:, None] * DIM + columns, total, mask)
-        tl.store(log_masses + slots, top + tl.log2(mass), used)
+        partial_rows = tl.program_id(0) * (TOKENS * GROUP) + rows
+        tl.store(partials + partial_rows[:, None] * DIM + columns, total, mask)
+        tl.store(log_masses + partial_rows, top + tl.log2(mass), used)
 
 
 @triton.jit
@@ -161,30 +187,33 @@ def _merge(
     for first in range((tl.program_id(1) * splits + split) * ROWS, count * GROUP, tl.num_programs(1) * splits * ROWS):
         rows = first + tl.arange(0, ROWS)[:, None, None]
         used = rows < count * GROUP
-        slots = ((tile - split + others) * KV_HEADS + head) * (TOKENS * GROUP) + rows
-        logs = tl.load(log_masses + slots, used & (others < splits), other=-1e30)
-        values = tl.load(partials + slots * DIM + columns, used & (others < splits) & (columns < DIM), other=0.0)
+        partial_rows = ((tile - split + others) * KV_HEADS + head) * (TOKENS * GROUP) + rows
+        logs = tl.load(log_masses + partial_rows, used & (others < splits), other=-1e30)
+        values = tl.load(partials + partial_rows * DIM + columns, used & (others < splits) & (columns < DIM), other=0.0)
         weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
         merged = tl.sum(values * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
         place = (((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP) * DIM + columns
         tl.store(out + place, merged, used & (columns < DIM))
 
 
-def attend(q: Tensor, queries: list[Tiles], attention: Attention, batch: Batch) -> Tensor:
-    kv = batch.kv
-    _, kv_heads, layers, _, page_size, head_dim = kv.shape
+def attend(q: Tensor, queries: list[Tiles], args: AttentionArgs, kv: LayerKv) -> Tensor:
+    kv_heads, head_dim = kv.num_heads, kv.head_dim
     group, block_dim = q.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
-    k_scale, v_scale = attention.kv_scales(kv)
+    k_scale, v_scale = args.kv_scales(kv)
     out = torch.empty_like(q)
     for shape, table, num_split in queries:
-        slots = max(num_split, 1) * kv_heads * shape.tokens * group
-        partials, log_masses = (q.new_empty(size, dtype=torch.float32) for size in (slots * head_dim, slots))
-        kv_tiles = TensorDescriptor.from_tensor(kv.view(-1, head_dim), [shape.keys, block_dim]) if shape.tma else None
+        partial_rows = max(num_split, 1) * kv_heads * shape.tokens * group
+        partials, log_masses = (
+            q.new_empty(size, dtype=torch.float32) for size in (partial_rows * head_dim, partial_rows)
+        )
+        kv_tiles = None
+        if shape.tma:
+            kv_tiles = TensorDescriptor.from_tensor(kv.slabs.view(-1, head_dim), [shape.keys, block_dim])
         launch(
             _attend, (len(table) * kv_heads,),
-            out, q, kv, kv_tiles, batch.page_table, table, partials, log_masses,
-            attention.scale * k_scale * _LOG2_E, v_scale, attention.layer,
-            attention.window, batch.page_table.shape[1], kv_heads, group, layers, page_size, head_dim, block_dim,
+            out, q, kv.slabs, kv_tiles, kv.page_table, table, partials, log_masses,
+            args.scale * k_scale * _LOG2_E, v_scale, kv.layer,
+            args.window, kv.page_table.shape[1], kv_heads, group, kv.num_layers, kv.page_size, head_dim, block_dim,
             shape.tokens, shape.rows, shape.keys, shape.stages, num_warps=shape.warps,
         )  # fmt: skip
         if num_split:

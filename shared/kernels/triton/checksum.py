@@ -1,4 +1,4 @@
-"""The Triton twin of checksum.page_sums."""
+"""`reference.checksum.page_checksums` in Triton."""
 
 import torch
 import triton
@@ -8,11 +8,11 @@ _BLOCK = 2048
 
 
 @triton.jit
-def _page_sums_kernel(  # type: ignore[no-untyped-def]
+def _page_checksums(  # type: ignore[no-untyped-def]
     words,
     pages,
     weights,
-    sums,
+    checksums,
     WORDS: tl.constexpr,
     HEADS: tl.constexpr,
     MASK: tl.constexpr,
@@ -20,7 +20,7 @@ def _page_sums_kernel(  # type: ignore[no-untyped-def]
     BLOCK: tl.constexpr,
 ):
     page = words + tl.load(pages + tl.program_id(1)).to(tl.int64) * (HEADS * WORDS)
-    row = sums + tl.program_id(1) * (HEADS + 1)
+    row = checksums + tl.program_id(1) * (HEADS + 1)
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     weight = tl.load(weights + offsets, mask=offsets < WORDS, other=0)
     bad = tl.zeros([BLOCK], tl.int32)
@@ -33,9 +33,11 @@ def _page_sums_kernel(  # type: ignore[no-untyped-def]
         tl.store(row + HEADS, 1)
 
 
-def page_sums(words: torch.Tensor, pages: torch.Tensor, weights: torch.Tensor, masks: tuple[int, ...]) -> torch.Tensor:
+def page_checksums(
+    words: torch.Tensor, pages: torch.Tensor, weights: torch.Tensor, masks: tuple[int, ...]
+) -> torch.Tensor:
     _, num_heads, num_words = words.shape
-    sums = torch.zeros(len(pages), num_heads + 1, dtype=torch.int64, device=words.device)
+    checksums = torch.zeros(len(pages), num_heads + 1, dtype=torch.int64, device=words.device)
     grid = (triton.cdiv(num_words, _BLOCK), len(pages))
-    _page_sums_kernel[grid](words, pages, weights, sums, num_words, num_heads, masks[0], len(masks), _BLOCK)
-    return sums
+    _page_checksums[grid](words, pages, weights, checksums, num_words, num_heads, masks[0], len(masks), _BLOCK)
+    return checksums

@@ -1,16 +1,16 @@
 # mypy: allow-untyped-defs
-"""Triton kernels for the work between the matrix products. `twins` says what each computes."""
+"""Triton kernels for the work between the matmuls. The reference says what each computes."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Attention, Batch
-from kvrelay.shared.kernels.reference import decoder as reference
+from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, LayerKv, Update
+from kvrelay.shared.kernels.reference.attention import FP8_MAX
 from kvrelay.shared.kernels.triton.launch import await_inputs, launch
 
-_FP8_MAX = tl.constexpr(reference.FP8_MAX)
+_FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 @triton.jit
@@ -84,16 +84,16 @@ def _gate(
     tl.store(out + token * WIDTH + columns, activate(gates, ACTIVATION) * values, columns < WIDTH)
 
 
-def gate(parts: Tensor, activation: str, dtype: torch.dtype) -> Tensor:
+def gate(parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
     tokens, width, block = parts.shape[1], parts.shape[2] // 2, 2048
     out = parts.new_empty(tokens, width, dtype=dtype)
-    launch(_gate, (tokens * triton.cdiv(width, block),), out, parts, tokens, width, len(parts), activation, block)
+    launch(_gate, (tokens * triton.cdiv(width, block),), out, parts, tokens, width, len(parts), str(activation), block)
     return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_norm(
-    out, residual, parts, parts_norm, weight, eps, tokens,
+    out, residual, parts, parts_norm, parts_scale, weight, eps, tokens,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -105,15 +105,17 @@ def _add_norm(
         update = _load_total(parts, token, tokens, columns, mask, WIDTH, PARTS)
         if parts_norm is not None:
             update *= tl.rsqrt(tl.sum(update * update) / WIDTH + eps) * tl.load(parts_norm + columns, mask, other=0.0)
-        x += update
+        x += update * parts_scale
         tl.store(residual + token * WIDTH + columns, x, mask)
     tl.store(out + token * WIDTH + columns, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, mask)
 
 
-def add_norm(residual: Tensor, parts: Tensor | None, parts_norm: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float) -> Tensor:
+    parts, parts_norm, scale = update or (None, None, 1.0)
     tokens, width = residual.shape
     out, block = torch.empty_like(residual), triton.next_power_of_2(width)
-    arguments = (residual, parts, parts_norm, weight, eps, tokens, width, 0 if parts is None else len(parts), block)
+    num_parts = 0 if parts is None else len(parts)
+    arguments = (residual, parts, parts_norm, scale, weight, eps, tokens, width, num_parts, block)
     launch(_add_norm, (tokens,), out, *arguments, num_warps=min(16, max(1, block // 256)))
     return out
 
@@ -161,22 +163,23 @@ def _rotate_and_store(
         first = tl.clamp(first / scale, -_FP8_MAX, _FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
         second = tl.clamp(second / scale, -_FP8_MAX, _FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
     kv_heads = heads - tl.where(is_v, HEADS + KV_HEADS, HEADS)
-    slab = ((page * KV_HEADS + kv_heads) * LAYERS + layer) * 2 + is_v.to(tl.int32)
-    target = kv + (slab * PAGE + position % PAGE) * DIM + columns
+    plane = ((page * KV_HEADS + kv_heads) * LAYERS + layer) * 2 + is_v.to(tl.int32)
+    target = kv + (plane * PAGE + position % PAGE) * DIM + columns
     mask &= (heads >= HEADS) & (row >= 0)
     tl.store(target, first, mask)
     tl.store(target + HALF, second, mask)
 
 
-def rotate_and_store(parts: Tensor, rotation: Tensor, attention: Attention, batch: Batch, dtype: torch.dtype) -> Tensor:
-    _, kv_heads, layers, _, page_size, head_dim = batch.kv.shape
-    tokens, all_heads, block_heads = parts.shape[1], parts.shape[2] // head_dim, 16
-    q = parts.new_empty(tokens, all_heads - 2 * kv_heads, head_dim, dtype=dtype)
+def rotate_and_store(
+    parts: Tensor, rotation: Tensor, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
+) -> Tensor:
+    tokens, all_heads, block_heads = parts.shape[1], parts.shape[2] // kv.head_dim, 16
+    q = parts.new_empty(tokens, all_heads - 2 * kv.num_heads, kv.head_dim, dtype=dtype)
     launch(
         _rotate_and_store, (tokens * triton.cdiv(all_heads, block_heads),),
-        q, parts, rotation, attention.q_norm, attention.k_norm, batch.kv, batch.page_table, batch.rows, batch.positions,
-        attention.norm_eps, *attention.fp8_scales, tokens, attention.layer,
-        batch.page_table.shape[1], q.shape[1], kv_heads, layers, page_size, head_dim, len(parts),
-        block_heads, triton.next_power_of_2(head_dim // 2),
+        q, parts, rotation, args.q_norm, args.k_norm, kv.slabs, kv.page_table, batch.rows, batch.positions,
+        args.norm_eps, *args.fp8_scales, tokens, kv.layer,
+        kv.page_table.shape[1], q.shape[1], kv.num_heads, kv.num_layers, kv.page_size, kv.head_dim, len(parts),
+        block_heads, triton.next_power_of_2(kv.head_dim // 2),
     )  # fmt: skip
     return q

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.triton.elementwise import activate
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 from kvrelay.shared.kernels.triton.routing import NO_EXPERT, NO_PAIR, PairTiles, find_tile, group, route
@@ -159,7 +160,7 @@ def _project(
 
 
 def run_experts(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+    x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
 ) -> Tensor:
     """Returns one part for each of a token's experts, in the dtype of x. All arguments must be contiguous."""
     (tokens, top_k), (experts, hidden, inner) = expert_ids.shape, down.shape
@@ -169,6 +170,6 @@ def run_experts(
     tiling = _tiling(triton.next_power_of_2(tokens), top_k, experts, x.dtype, gpu_traits(x.device).hopper)
     tiles = group(expert_ids, experts, tiling.tile_size) if tokens > _FEW_TOKENS else None
     gated = x.new_empty(tokens * top_k, inner)
-    _project(gated, x, gate_up, expert_ids, tiles, tiling.gate_up, activation=activation)
+    _project(gated, x, gate_up, expert_ids, tiles, tiling.gate_up, activation=str(activation))
     _project(parts, gated, down, expert_ids, tiles, tiling.down, pair_weights=weights)
     return parts

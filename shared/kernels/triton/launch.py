@@ -23,16 +23,22 @@ _compile_only = ContextVar("compile_only", default=False)
 
 class GpuTraits(NamedTuple):
     num_sms: int
-    hopper: bool  # or a data-centre successor: the copy engine (TMA) and 227 KiB of shared memory
-    chains: bool
+    hopper: bool  # It is that or a data-centre successor, and so has the tensor memory accelerator (TMA).
+    chains: bool  # It has programmatic dependent launch.
+    shared_bytes: int  # The most shared memory that one program can have.
 
 
 @functools.cache
 def gpu_traits(device: torch.device) -> GpuTraits:
     if device.type != "cuda":  # Triton's interpreter takes an H100's paths, but cannot run its assembly
-        return GpuTraits(num_sms=16, hopper=True, chains=False)
+        return GpuTraits(num_sms=16, hopper=True, chains=False, shared_bytes=227 << 10)
     properties = torch.cuda.get_device_properties(device)
-    return GpuTraits(properties.multi_processor_count, hopper=properties.major in (9, 10), chains=properties.major >= 9)
+    return GpuTraits(
+        num_sms=properties.multi_processor_count,
+        hopper=properties.major in (9, 10),
+        chains=properties.major >= 9,
+        shared_bytes=properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+    )
 
 
 def launch(

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Projections. With few tokens the work is to stream the weights, which a chained kernel can begin early."""
+"""Dense matmuls. With few tokens the work is to stream the weights, which a chained kernel can begin early."""
 
 import functools
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.kernels.triton.elementwise import activate, gate
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch, prefetch
@@ -18,9 +19,9 @@ class Tiling(NamedTuple):
     tokens: int
     outputs: int
     inputs: int
-    parts: int  # that the inputs are split into, where the outputs alone make too few programs
-    warps: int
     stages: int
+    parts: int = 1  # Split-K: the inputs are divided among so many programs, where the outputs alone make too few.
+    warps: int = 4
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -41,7 +42,7 @@ def _project(
             prefetch(lines + outputs * inputs)
     await_inputs(CHAINED, BRIEF=False)
 
-    # The weight is the left operand: the matrix units want 64 rows of that, but only 8 columns of the right one.
+    # The weight is the left operand: the tensor cores want 64 rows of that, but only 8 columns of the right one.
     result, values = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for column in range(0, share, BLOCK_K):
         xs = tl.load(x + m * inputs + part * share + column + k[:, None], m < tokens, other=0.0)
@@ -67,22 +68,22 @@ def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, num_sms: int) -
     if gated:
         is_wide = outputs // 64 > num_sms
         if tokens == 128:
-            return Tiling(tokens, 128, 64, 1, 8, 4) if is_wide else None
+            return Tiling(tokens, outputs=128, inputs=64, warps=8, stages=4) if is_wide else None
         if tokens == 64:
-            return Tiling(tokens, 64, 64, 1, 4, 6)
-        return Tiling(tokens, 64 if is_wide else 32, run, 1, 4, stages)
+            return Tiling(tokens, outputs=64, inputs=64, stages=6)
+        return Tiling(tokens, outputs=64 if is_wide else 32, inputs=run, stages=stages)
     parts = 1
     while outputs // 64 * parts * 2 <= num_sms and inputs % (parts * 512) == 0 and parts < 4:
         parts *= 2
-    return Tiling(tokens, 64, run, parts, 4, stages)
+    return Tiling(tokens, outputs=64, inputs=run, stages=stages, parts=parts)
 
 
 def _choose(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
     """None where cuBLAS is the better choice. Depends on the tokens only through the next power of two."""
-    num_sms, hopper, _ = gpu_traits(x.device)
-    if not hopper or x.dtype == torch.float32:
+    gpu = gpu_traits(x.device)
+    if not gpu.hopper or x.dtype == torch.float32:
         return None
-    return _tiling(max(16, triton.next_power_of_2(len(x))), outputs, x.shape[1], gated, num_sms)
+    return _tiling(max(16, triton.next_power_of_2(len(x))), outputs, x.shape[1], gated, gpu.num_sms)
 
 
 def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, tiling: Tiling) -> Tensor:
@@ -95,6 +96,10 @@ def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation
     return out
 
 
+def pack(weight: Tensor) -> Tensor:
+    return weight
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     tiling = _choose(x, len(weight), gated=False)
     if tiling is None:
@@ -102,8 +107,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return _run(x.new_empty(tiling.parts, len(x), len(weight), dtype=torch.float32), x, weight, bias, None, tiling)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     tiling = _choose(x, len(weight) // 2, gated=True)
     if tiling is None:
         return gate(linear(x, weight, bias), activation, x.dtype)
-    return _run(x.new_empty(len(x), len(weight) // 2), x, weight, bias, activation, tiling)
+    return _run(x.new_empty(len(x), len(weight) // 2), x, weight, bias, str(activation), tiling)

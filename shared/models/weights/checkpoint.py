@@ -11,7 +11,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.config import ModelConfig
 from kvrelay.shared.models.source import weight_files
 
 DUMMY_SEED = 0
@@ -24,6 +23,8 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 class Checkpoint:
+    """Owns the mapped files. What it returns is a view of them, which would change if they were overwritten."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tensors: dict[str, tuple[Any, str]] = {}  # name: (file, name in the file)
@@ -36,7 +37,7 @@ class Checkpoint:
                 name = _KV_SCALE.sub(r".self_attn.\1_scale", _PREFIX.sub("", stored))
                 if not _IRRELEVANT.search(name):
                     self._tensors[name] = (file, stored)
-        self._unread = set(self._tensors) - {"lm_head.weight"}
+        self._unread = {name for name in self._tensors if name != "lm_head.weight"}
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -62,6 +63,13 @@ class Checkpoint:
         self._unread.discard(name)
         return scale.item()
 
+    def are_equal(self, name: str, other: str, shape: tuple[int, ...]) -> bool:
+        return torch.equal(first := self.read(name, shape), self.read(other, shape).to(first.dtype))
+
+    def close(self) -> None:
+        """Lets go of the files. Blocks keep the loader that they were built with."""
+        self._tensors = {}
+
     def check_all_read(self) -> None:
         """A tensor that the decoder has no place for means that it would compute some other model."""
         if self._unread:
@@ -72,24 +80,24 @@ class Checkpoint:
 
 
 class DummyCheckpoint(Checkpoint):
-    """Normal(0, 0.02) weights and unit norms, the same on every device and for every shard.
+    """Normal(0, 0.02) weights and unit norms, the same on every device and for every rank.
 
     Devices' generators differ, so values are drawn once on the host, and each tensor repeats them from its own offset.
     """
 
     _PERIOD = 1_048_583  # a prime, so that no two rows are alike
 
-    def __init__(self, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, norm_offset: float, *, has_head: bool) -> None:
         values = np.random.RandomState(DUMMY_SEED).normal(0, 0.02, self._PERIOD)  # NumPy never changes this stream
         self._values = torch.from_numpy(values).float().to(device, dtype)
-        self._config = config
+        self._norm_offset, self._has_head = norm_offset, has_head
         self._unread = set()
 
     def __contains__(self, name: str) -> bool:
-        return name == "lm_head.weight" and not self._config.tied_embeddings
+        return name == "lm_head.weight" and self._has_head
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = (slice(None),)) -> torch.Tensor:
         if name.endswith("norm.weight"):
-            return torch.full(shape, 1 - self._config.norm_offset)[part]
+            return torch.full(shape, 1 - self._norm_offset)[part]
         size, offset = math.prod(shape), zlib.crc32(name.encode()) % self._PERIOD
         return self._values.repeat((offset + size) // self._PERIOD + 1)[offset : offset + size].view(shape)[part]

@@ -5,6 +5,7 @@ import hashlib
 import os
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,30 +17,65 @@ _DIGEST_BYTES = 32
 _SETTLED_SECONDS = 2.0
 
 
+class WeightsWatch:
+    """Makes sure that a digest names the weights that were loaded. Make it before they are opened."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with _reading(folder):
+            self._identities = self._identify()
+            is_settled = all(_is_settled(path.stat()) for path in weight_files(folder))
+        self._digest = None if is_settled else weights_digest(folder)
+
+    def digest(self) -> bytes:
+        """Call it once all ranks have loaded their weights."""
+        digest = weights_digest(self._folder)
+        with _reading(self._folder):
+            if self._identify() != self._identities or self._digest not in (None, digest):
+                raise StartupError(f"the checkpoint in {self._folder} changed while it was loaded; start again")
+        return digest
+
+    def _identify(self) -> list[str]:
+        return [_identity(path, path.stat()) for path in (self._folder / "config.json", *weight_files(self._folder))]
+
+
 def weights_digest(folder: Path) -> bytes:
-    """SHA-256 over the SHA-256 of each weight file. Names, paths and times do not enter it."""
+    """The SHA-256 of the sorted SHA-256 digests of the weight files. Names, paths and times do not enter it."""
+    with _reading(folder), ThreadPoolExecutor() as pool:
+        digests = sorted(pool.map(_file_digest, weight_files(folder)))
+    return hashlib.sha256(b"".join(digests)).digest()
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        with ThreadPoolExecutor() as pool:
-            digests = sorted(pool.map(_file_digest, weight_files(folder)))
+        yield
     except OSError as error:
         raise StartupError(f"cannot read the weights in {folder}: {error}") from error
-    return hashlib.sha256(b"".join(digests)).digest()
+
+
+def _identity(path: Path, stat: os.stat_result) -> str:
+    """ctime catches a rewrite that restores the size and mtime, as `cp -p` and `rsync` do."""
+    return repr((str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+def _is_settled(stat: os.stat_result) -> bool:
+    return time.time() - stat.st_ctime > _SETTLED_SECONDS
 
 
 def _file_digest(path: Path) -> bytes:
     stat = path.stat()
-    # ctime catches a rewrite that restores the size and mtime, as `cp -p` and `rsync` do.
-    identity = repr((str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    identity = _identity(path, stat)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kvrelay" / "digests"
     entry = cache / hashlib.sha256(identity.encode()).hexdigest()
     with contextlib.suppress(OSError):
         if len(digest := entry.read_bytes()) == _DIGEST_BYTES:
             return digest
 
-    settled = time.time() - stat.st_ctime > _SETTLED_SECONDS
+    is_settled = _is_settled(stat)
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
-    if settled:
+    if is_settled and _identity(path, path.stat()) == identity:
         with contextlib.suppress(OSError):  # a read-only home only costs the next start a full read
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=cache, delete=False) as draft:

@@ -13,7 +13,7 @@ import torch
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
-from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.parallel.adapters import follow_slot
 from kvrelay.shared.parallel.copies import CopyFollower
 from kvrelay.shared.parallel.group import join_group
@@ -22,7 +22,7 @@ from kvrelay.shared.parallel.steps import ParallelForward, unpack_plan
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger, configure_logging
 from kvrelay.shared.worker import sizing
-from kvrelay.shared.worker.ranks.rank import build_rank
+from kvrelay.shared.worker.ranks.rank import build_rank, load_weights
 from kvrelay.shared.worker.settings import WorkerSettings
 
 log = Logger(__name__)
@@ -34,7 +34,7 @@ _LIFELINE_SECONDS = 0.1
 class _Leader:
     """The other end of leader.Followers."""
 
-    shard: Shard
+    mesh: Mesh
     pipe: RankPipe
 
     def smallest(self, value: int) -> int:
@@ -42,7 +42,7 @@ class _Leader:
         return self.pipe.receive()["value"]
 
     def connect(self, device: torch.device) -> None:
-        join_group(self.pipe.receive()["rendezvous"], self.shard, device)
+        join_group(self.pipe.receive()["rendezvous"], self.mesh, device)
 
 
 def follow(number: int, pipes: RankPipes) -> None:
@@ -52,18 +52,19 @@ def follow(number: int, pipes: RankPipes) -> None:
         values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
         settings, role, folder = WorkerSettings(**values), start["role"], Path(start["folder"])
         configure_logging(f"{role}-rank-{number}", settings.log_level, settings.log_format)
-        leader = _Leader(Shard(number, settings.tp_size), pipes.steps)
+        leader = _Leader(Mesh(number, settings.tp_size), pipes.steps)
         try:
             limits = sizing.step_limits(settings, torch.device(settings.device), role)
-            rank = build_rank(settings, folder, load_config(folder), limits, Dialer.from_settings(settings), leader)
+            decoder = load_weights(settings, folder, load_config(folder), leader)
+            rank = build_rank(settings, decoder, limits, Dialer.from_settings(settings), leader)
         except StartupError as error:
             pipes.steps.send(error=str(error))
             threading.Event().wait()  # rank 0 tells the user and exits, unless it first sees a rank die
 
-        copies = CopyFollower(rank.copier, rank.page_format, leader.shard, rank.store)
+        copies = CopyFollower(rank.copier, rank.pool.layout, leader.mesh, rank.store)
         for work, pipe in ((copies.follow_saves, pipes.saves), (copies.follow_loads, pipes.loads)):
             threading.Thread(target=_exit_on_failure()(work), args=(pipe,), name=work.__name__, daemon=True).start()
-        forward = ParallelForward(rank.forward)
+        forward = ParallelForward(rank.forward, leader.mesh)
         gc.freeze()
         leader.smallest(0)
         while True:

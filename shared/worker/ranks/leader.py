@@ -17,7 +17,7 @@ import torch
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.lora.device import DeviceSlots
-from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.parallel.adapters import ParallelSlots
 from kvrelay.shared.parallel.copies import ParallelCopier
 from kvrelay.shared.parallel.group import join_group
@@ -36,9 +36,11 @@ _FROZEN_POLLS = 50  # counted and not timed, since rank 0 may have been frozen a
 
 
 class Followers:
+    """Owns the followers' processes and pipes. A thread watches each, and ends the worker if one dies or freezes."""
+
     def __init__(self, settings: WorkerSettings, role: str, folder: Path) -> None:
         """Starts them. `settings` are resolved, and `folder` has the weights, so that they decide nothing anew."""
-        self.shard = Shard(0, settings.tp_size)
+        self.mesh = Mesh(0, settings.tp_size)
         self._processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[RankPipes] = []
         values = {field.name: getattr(settings, field.name) for field in dataclasses.fields(WorkerSettings)}
@@ -63,13 +65,13 @@ class Followers:
         with tempfile.TemporaryDirectory(prefix="kvrelay-ranks-") as folder:
             for pipes in self._pipes:
                 pipes.steps.send(rendezvous=f"{folder}/rendezvous")
-            join_group(f"{folder}/rendezvous", self.shard, device)
+            join_group(f"{folder}/rendezvous", self.mesh, device)
 
     def lead(self, rank: Rank) -> tuple[ParallelForward, ParallelCopier]:
         """What the engine uses in place of rank 0's own forward pass and copier, once all followers are ready."""
         self.smallest(0)
-        forward = ParallelForward(rank.forward, [pipes.steps for pipes in self._pipes])
-        return forward, ParallelCopier(rank.copier, rank.page_format, self._pipes)
+        forward = ParallelForward(rank.forward, self.mesh, [pipes.steps for pipes in self._pipes])
+        return forward, ParallelCopier(rank.copier, rank.pool.layout, self._pipes)
 
     def lead_slots(self, own: DeviceSlots) -> ParallelSlots:
         return ParallelSlots(own, [pipes.steps for pipes in self._pipes])

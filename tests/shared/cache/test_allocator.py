@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kvrelay.shared.cache.allocator import PageAllocator
+from kvrelay.shared.cache.allocator import SlabAllocator
 
 
 def insert(allocator, keys):
@@ -10,11 +10,10 @@ def insert(allocator, keys):
     tree = allocator.tree
     node = tree.match(keys)
     tree.lock(node)
-    pages = allocator.allocate(len(keys) - node.depth)
-    if pages is None:
+    if len(keys) - node.depth > allocator.num_available:
         return tree.unlock(node)
-    for key, page in zip(keys[node.depth :], pages, strict=True):
-        node = tree.extend(node, key, page)
+    for key in keys[node.depth :]:
+        node = tree.extend(node, key, allocator.allocate(1))
     return node
 
 
@@ -28,7 +27,7 @@ def below(node):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_pages_are_conserved_and_only_unlocked_leaves_are_evicted(seed):
-    rng, allocator, held = random.Random(seed), PageAllocator(20, 4), []
+    rng, allocator, held = random.Random(seed), SlabAllocator(20), []
     tree = allocator.tree
     for _ in range(300):
         if held and rng.random() < 0.55:
@@ -36,34 +35,26 @@ def test_pages_are_conserved_and_only_unlocked_leaves_are_evicted(seed):
         elif node := insert(allocator, chain("".join(rng.choices("ab", k=rng.randint(1, 8))))):
             held.append(node)
         nodes, order = below(tree.root), list(tree.coldest())
-        assert sorted([node.page for node in nodes] + allocator._free) == list(range(20))
+        assert sorted([slab for node in nodes for slab in node.slabs] + allocator._free) == list(range(20))
+        assert tree.evictable_slabs == len(order)
         assert set(order) == set(nodes) - {each for node in held for each in node.path()}
         assert all(order.index(child) < order.index(node) for node in order for child in node.children.values())
 
 
 def test_eviction_takes_the_least_recently_used_tail_first():
-    allocator = PageAllocator(6, 4)
+    allocator = SlabAllocator(6)
     for text in ("abc", "xyz", "ab"):
         allocator.tree.unlock(insert(allocator, chain(text)))
     allocator.allocate(3)
     assert [allocator.tree.match(chain(text)).depth for text in ("abc", "xyz")] == [2, 1]
 
 
-def test_a_failed_allocation_evicts_nothing():
-    allocator = PageAllocator(4, 4)
-    allocator.tree.unlock(insert(allocator, chain("abc")))
-    pages = []
-    assert not allocator.extend(pages, 17)
-    assert (pages, allocator.tree.num_evictable) == ([], 3)
-    assert allocator.extend(pages, 4) and allocator.extend(pages, 5) and len(pages) == 2
-
-
 def test_a_detached_branch_is_not_matched_and_its_pages_come_back():
-    allocator = PageAllocator(8, 4)
+    allocator = SlabAllocator(8)
     old = insert(allocator, chain("abc"))
     allocator.tree.detach(old.parent)
     new = insert(allocator, chain("abc"))
-    assert new.page != old.page
+    assert new.slabs != old.slabs
     allocator.tree.unlock(old)
-    allocator.evict(2)
+    assert allocator.flush() == 2
     assert allocator.tree.match(chain("abc")) is new

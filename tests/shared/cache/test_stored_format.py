@@ -11,6 +11,7 @@ from kvrelay.shared.cache.page_format import PageFormat
 from kvrelay.shared.kernels.reference import checksum
 from kvrelay.shared.offload.copier import PageCopier
 from kvrelay.shared.request import Adapter, Prompt
+from tests.support.steps import pool_of
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
@@ -49,7 +50,8 @@ def test_a_saved_page_has_the_bytes_of_version_1():
     kv = torch.randn(3, 2, 3, 2, 4, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
     page_format, key = PageFormat("bfloat16", 2, 3, 4, 8), bytes(range(32))
     page = bytearray(page_format.page_bytes)
-    [sums] = PageCopier(kv, page_format).save([1], [memoryview(page)])
+    pool = pool_of(kv)
+    [sums] = PageCopier(pool).save(pool.layout.chain, [(1,)], [memoryview(page)])
     page[: page_format.header_bytes] = page_format.header(key, sums)
 
     heads = [head.view(torch.uint8).numpy().tobytes() for head in kv[1]]
@@ -61,20 +63,22 @@ def test_a_saved_page_has_the_bytes_of_version_1():
 
 
 @pytest.mark.parametrize("name", DTYPES)
-def test_a_page_comes_back_whole_and_moved_words_change_its_sums(name):
+def test_a_page_comes_back_whole_and_moved_words_change_its_checksums(name):
     kv = torch.randn(3, 2, 3, 2, 4, 8).to(DTYPES[name])
     page_format = PageFormat(name, 2, 3, 4, 8)
-    copier, page = PageCopier(kv, page_format), memoryview(bytearray(page_format.page_bytes))
-    sums = copier.save([0], [page])
-    assert copier.load([2], [page]) == sums
+    pool = pool_of(kv)
+    kind, kv = pool.layout.chain, pool.slabs
+    copier, page = PageCopier(pool), memoryview(bytearray(page_format.page_bytes))
+    sums = copier.save(kind, [(0,)], [page])
+    assert copier.load(kind, [(2,)], [page]) == sums
     assert torch.equal(kv[2].view(torch.uint8), kv[0].view(torch.uint8))
     page[256:264] = bytes(page[260:264]) + bytes(page[256:260])
-    [[first, second]] = copier.load([2], [page])
+    [[first, second]] = copier.load(kind, [(2,)], [page])
     assert first != sums[0][0] and second == sums[0][1]
 
 
 @pytest.mark.parametrize("name", DTYPES)
-def test_the_triton_checksum_equals_its_twin_and_both_find_what_is_not_finite(name):
+def test_the_triton_checksum_equals_the_reference_and_both_find_what_is_not_finite(name):
     pytest.importorskip("triton")
     from kvrelay.shared.kernels.triton import checksum as triton_checksum
 
@@ -84,7 +88,7 @@ def test_the_triton_checksum_equals_its_twin_and_both_find_what_is_not_finite(na
     words = kv.to(DTYPES[name]).view(torch.int32)
     arguments = (words, torch.tensor([5, 0, 1, 2, 3]), checksum.position_weights(words.shape[2]))
     masks = checksum.NON_FINITE_MASKS[DTYPES[name]]
-    expected = checksum.page_sums(*arguments, masks)
+    expected = checksum.page_checksums(*arguments, masks)
     assert expected[:, -1].tolist() == [0, 1, 1, 1, 1]
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    assert torch.equal(triton_checksum.page_sums(*(each.to(device) for each in arguments), masks).cpu(), expected)
+    assert torch.equal(triton_checksum.page_checksums(*(each.to(device) for each in arguments), masks).cpu(), expected)

@@ -1,17 +1,16 @@
-"""Each Triton kernel against its twin, in the interpreter. Its bfloat16 `dot` is broken, so that is left to the GPU."""
-
-from types import SimpleNamespace
+"""Each Triton kernel against the reference, in the interpreter. Its bfloat16 `dot` is broken, so that needs a GPU."""
 
 import pytest
 import torch
+
+from kvrelay.shared.engine.execution.graphs import Graph
 
 if torch.cuda.is_available():
     pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds", allow_module_level=True)
 pytest.importorskip("triton")
 
-from kvrelay.shared.kernels.reference import decoder as reference
-from kvrelay.shared.kernels.triton import decoder as cuda
-from kvrelay.shared.kernels.triton import pinned_copy as triton_pinned_copy
+from kvrelay.shared.kernels import pinned_copy_kernel
+from kvrelay.shared.kernels.triton import kernels as cuda
 from tests.support import kernels
 from tests.support.models import reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("interpreted")
 
 def test_copy_words():
     source, target = torch.arange(300, dtype=torch.int32), torch.full((400,), -1, dtype=torch.int32)
-    triton_pinned_copy.copy_words(target, source)
+    pinned_copy_kernel.copy_words(target, source)
     assert target.tolist() == [*range(300), *[-1] * 100]
 
 
@@ -75,23 +74,22 @@ def test_attention_with_split_keys(dtype, window):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes garbage
-@pytest.mark.parametrize("padded", [False, True])
-def test_whole_steps_match_transformers(padded):
-    folder = tiny_model("gemma3", num_attention_heads=4, num_key_value_heads=1)
-    decoder = load(folder)
-    assert decoder.ops is reference
-    decoder.ops = cuda
-    stepper = Stepper(decoder, page_size=4, max_rows=4, max_batch_tokens=16)
+@pytest.mark.parametrize(("family", "padded"), [("gemma3", False), ("gemma3", True), ("granite_moe", True)])
+def test_whole_steps_match_transformers(family, padded):
+    folder = tiny_model(family, num_attention_heads=4, num_key_value_heads=1)
+    stepper = Stepper(load(folder, kernels=cuda), page_size=4, max_rows=4, max_batch_tokens=16)
+    forward, replayed = stepper.forward, []
     if padded:  # stands in for CUDA graphs: inputs are bound once, to the staging buffer, and the result is reused
-        steps = stepper.forward._cuda
-        for layout in steps._layouts.decode + steps._layouts.mixed:
-            step, result = steps._idle_step(layout, adapted=False), torch.empty(layout.rows, 96)
-            graph = SimpleNamespace(replay=lambda step=step, result=result: result.copy_(step()))
-            steps._graphs.setdefault(False, {})[layout] = graph, result
+        for (shape, keys), stage in forward.idle_steps(forward._shapes.all).items():
+            launch, result = stage(), torch.empty(shape.num_tokens, 96)
+            replay = lambda launch=launch, result=result: replayed.append(result.copy_(launch()))  # noqa: E731
+            forward._graphs[shape, keys] = Graph(replay, result)
     sequences = random_tokens([5, 2, 6])
     results = {
         (row, 0): found for row, found in enumerate(stepper.step([(row, sequences[row][:1], 1) for row in range(3)]))
     }
     results |= stepper.ragged(sequences, chunks=(1, 4))
     assert worst_error(results, [reference_logprobs(folder, tokens) for tokens in sequences]) < 5e-4
-    assert stepper.kv[:, 0, 0, 0, :, 0].isfinite().sum() == 5 + 2 + 6
+    written = stepper.pool.layer(0).slabs[:, 0, 0, 0, :, 0].isfinite().sum()
+    assert written == (5 + 2 + 6) * stepper.layout.num_tables
+    assert bool(replayed) == padded

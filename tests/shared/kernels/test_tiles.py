@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from kvrelay.shared.engine.execution.graphs import Layouts
-from kvrelay.shared.kernels.batch import Spans
+from kvrelay.shared.kernels.spans import Spans
 from kvrelay.shared.kernels.tiles import TILE_FIELDS, TileShape, count_split, cut
 
 SINGLE = TileShape(

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.adapters import write_adapter
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.kernels.reference import lora
-from kvrelay.shared.lora.device import make_slots
+from kvrelay.shared.lora.device import add_slots
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.settings import LoraSettings
 from kvrelay.shared.lora.source import CONFIG_FILE, WEIGHTS_FILE
@@ -40,10 +40,9 @@ def test_three_adapters_and_the_base_model_in_one_batch_match_peft(family, tmp_p
 
 
 def test_steps_through_the_kernels_match_peft(interpreted, tmp_path):
-    from kvrelay.shared.kernels.triton import decoder as cuda
+    from kvrelay.shared.kernels.triton import kernels as cuda
 
-    decoder = load(tiny_model())
-    decoder.ops = cuda
+    decoder = load(tiny_model(), kernels=cuda)
     assert error_against_peft(decoder, Peft(tiny_model(), tmp_path), [3, 2, 3, 2], (3,)) < 2e-4
 
 
@@ -56,7 +55,7 @@ def test_steps_through_the_kernels_match_peft(interpreted, tmp_path):
     ],
     ids=str,
 )
-def test_kernels_match_their_twin(interpreted, dtype, num_tokens, inputs, widths, parts_dtype):
+def test_kernels_match_the_reference(interpreted, dtype, num_tokens, inputs, widths, parts_dtype):
     check_kernels("cpu", dtype, num_tokens, inputs, widths, parts_dtype)
 
 
@@ -78,7 +77,7 @@ def folder(tmp_path):
 
 def read(folder, **settings):
     decoder = load(tiny_model(), dtype=torch.float16)
-    slots = make_slots(decoder, LoraSettings(**settings), 512)
+    slots = add_slots(decoder, LoraSettings(**settings), 512)
     return slots.read(read_adapter(folder, decoder.config).id, str(folder))
 
 
@@ -102,7 +101,7 @@ def test_bfloat16_files_are_read(folder):
 
 def test_two_reads_at_once_leave_one_copy_that_a_slot_finds(folder, monkeypatch):
     decoder, barrier = load(tiny_model()), threading.Barrier(2, timeout=60)
-    slots, files = make_slots(decoder, LoraSettings(), 512), read_adapter(folder, decoder.config)
+    slots, files = add_slots(decoder, LoraSettings(), 512), read_adapter(folder, decoder.config)
 
     def read_together(*_):
         barrier.wait()
@@ -116,7 +115,7 @@ def test_two_reads_at_once_leave_one_copy_that_a_slot_finds(folder, monkeypatch)
 
 def test_a_slot_keeps_its_weights_and_changed_files_are_refused_once_it_is_cleared(folder):
     decoder = load(tiny_model())
-    slots, adapter_id = make_slots(decoder, LoraSettings(), 512), read_adapter(folder, decoder.config).id
+    slots, adapter_id = add_slots(decoder, LoraSettings(), 512), read_adapter(folder, decoder.config).id
     slots.load(0, adapter_id, str(folder))
     shutil.rmtree(folder)
     write_adapter(tiny_model(), folder, 4, seed=1)

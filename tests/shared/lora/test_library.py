@@ -6,11 +6,12 @@ from prometheus_client import CollectorRegistry
 
 from benchmarks.adapters import write_adapter
 from kvrelay.shared.errors import RequestError
-from kvrelay.shared.lora.device import make_slots
+from kvrelay.shared.lora.device import add_slots
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.library import Library
 from kvrelay.shared.lora.settings import LoraSettings
 from kvrelay.shared.request import Adapter, Prompt
+from kvrelay.shared.runtime.inbox import Inbox
 from kvrelay.v1.worker_pb2 import AdapterEntry
 from tests.support.fake_workers import until
 from tests.support.models import tiny_model
@@ -22,8 +23,9 @@ def make_library(tmp_path, room=1, **settings):
     decoder = load(tiny_model())
     folders = [write_adapter(tiny_model(), tmp_path / str(seed), 16, seed) for seed in range(3)]
     adapters = [Adapter(read_adapter(folder, decoder.config).id, str(folder)) for folder in folders]
-    slots = make_slots(decoder, LoraSettings(**settings), 512)
-    loaded = SimpleNamespace(adapters=slots, engine=SimpleNamespace(slots=None))
+    slots = add_slots(decoder, LoraSettings(**settings), 512)
+    hook = SimpleNamespace(hold=lambda seq, weights: setattr(seq, "adapter_weights", weights), keep=lambda *_: None)
+    loaded = SimpleNamespace(adapters=slots, adapter_slots=hook, engine=SimpleNamespace(inbox=Inbox()))
     library = Library(lambda: loaded, room * 4 * slots.layout.capacity(16) if slots else 0, CollectorRegistry())
     library.merge([AdapterEntry(version=1, name=adapter.path, id=adapter.id) for adapter in adapters])
     return library, adapters

@@ -15,13 +15,14 @@ class Rig(Simulation):
     def __init__(self, num_slots, named="abcdef", pinned="", **options):
         super().__init__(**options)
         self.num_slots, self.held, self.loads = num_slots, {}, ""
-        self.slots = self.engine.slots = Slots(self, self.registry)
+        self.slots, self.row_slots = Slots(self, self.engine.scheduler.waiting, self.registry), {}
+        self.engine.hooks.append(self.slots)
         self.slots.keep(set(named), list(pinned))
         run = self.device._run
 
         def checked_run(step, *rest):
             wanted = [seq.request.prompt.adapter and seq.request.prompt.adapter.id for seq in step.seqs]
-            assert [self.held.get(slot) for slot in step.plan.adapter_slots] == wanted
+            assert [self.held.get(self.row_slots.get(row)) for row in step.plan.rows] == wanted
             return run(step, *rest)
 
         self.device._run = checked_run
@@ -32,6 +33,9 @@ class Rig(Simulation):
 
     def clear(self, slot):
         del self.held[slot]
+
+    def assign(self, row, slot):
+        self.row_slots[row] = slot
 
     def ask(self, name, max_tokens=2, length=5):
         return self.add(prompt(0, length), max_tokens, adapter=name and Adapter(name, "/" + name))
@@ -59,7 +63,7 @@ def test_an_unloaded_adapter_keeps_its_slot_until_its_last_sequence_ends():
     first, second = rig.ask("a", 50), rig.ask("a", 50)
     rig.run_until(lambda: rig.tokens(first) and rig.tokens(second))
     rig.slots.keep(set(), [])
-    rig.engine.abort(first)
+    rig.engine.remove(first)
     rig.run_until(lambda: len(rig.tokens(second)) > 20)
     assert rig.held == {0: "a"}
     rig.settle()
@@ -78,14 +82,29 @@ def test_a_stream_of_requests_for_one_adapter_starves_no_other_and_the_base_mode
     assert waiter.ended
 
 
-@pytest.mark.parametrize("seed", range(4))
+def test_planning_costs_nothing_for_those_that_wait_for_a_slot(monkeypatch):
+    rig, looks = Rig(1, num_slabs=512, max_waiting_requests=1000), []
+    stream = rig.ask("a", 300)
+    waiters = [rig.ask("bc"[number % 2], 1, 33) for number in range(500)]
+    rig.run_until(lambda: len(rig.tokens(stream)) > 5 and not rig.prefetcher.num_pulling)
+    rig.turn()
+    may_start = rig.slots.may_start
+    monkeypatch.setattr(rig.slots, "may_start", lambda seq: looks.append(seq) or may_start(seq))
+    for _ in range(20):
+        rig.turn()
+    assert not stream.ended and not looks
+    rig.settle()
+    assert all(rig.tokens(seq) for seq in waiters)
+
+
+@pytest.mark.parametrize("seed", range(12))
 def test_slots_are_right_through_aborts_retractions_and_unloading(seed):
-    rng, rig, seqs = random.Random(seed), Rig(3, num_pages=16), []
+    rng, rig, seqs = random.Random(seed), Rig(3, num_slabs=16), []
     for _ in range(150):
         if rng.random() < 0.4:
             seqs.append(rig.ask(rng.choice([*"abcdef", None]), rng.randint(1, 30), rng.randint(1, 12)))
         if seqs and rng.random() < 0.1:
-            rig.engine.abort(seqs.pop(rng.randrange(len(seqs))))
+            rig.engine.remove(seqs.pop(rng.randrange(len(seqs))))
         if rng.random() < 0.1:
             named = rng.sample("abcdef", 4)
             rig.slots.keep(set(named), named[: rng.randrange(4)])

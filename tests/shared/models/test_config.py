@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from transformers import AutoConfig
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.kv_fields import kv_fields
+from kvrelay.shared.models.layers import attention
 from kvrelay.shared.worker.settings import WorkerSettings
 from kvrelay.shared.worker.sizing import resolve_settings
 
@@ -29,6 +32,10 @@ OLD_SPELLINGS = [
     {**SHAPE, "model_type": "qwen3", "rope_theta": 1000000, "rope_scaling": None},
     {**SHAPE, "model_type": "gemma3_text", "sliding_window_pattern": 3, "rope_local_base_freq": 5000},
     {**SHAPE, "model_type": "mistral", "layer_types": ["full_attention"] + ["sliding_attention"] * 6, "head_dim": 8},
+    {**SHAPE, "model_type": "mixtral"},
+    {**SHAPE, "model_type": "granitemoe", "attention_multiplier": 0.015625},
+    {**SHAPE, "model_type": "qwen3_moe"},
+    {**SHAPE, "model_type": "qwen3_moe", "num_experts": 16, "use_sliding_window": True, "mlp_only_layers": [2]},
     {"model_type": "gemma3", "text_config": {**SHAPE, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}},
 ]
 
@@ -45,12 +52,12 @@ def test_a_config_means_the_same_after_transformers_rewrites_it(tmp_path, settin
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
     new = load_config(tmp_path)
     assert new == old
-    assert new.kv_fields() == old.kv_fields()
+    assert kv_fields(new) == kv_fields(old)
 
 
 def test_kv_fields_never_change():
     config = load_config(Path(__file__).parents[3] / "benchmarks/shapes/llama-3.1-8b")
-    assert config.kv_fields() == {
+    assert kv_fields(config) == {
         "hidden_size": "4096",
         "intermediate_size": "14336",
         "num_layers": "32",
@@ -78,7 +85,7 @@ def test_kv_fields_never_change():
     [({"rope_theta": 2e4}, True), ({"rms_norm_eps": 1e-5}, True), ({"max_position_embeddings": 99}, False)],
 )
 def test_kv_fields_follow_what_affects_kv(tmp_path, change, affects_kv):
-    assert (config_of(tmp_path, LLAMA).kv_fields() != config_of(tmp_path, LLAMA | change).kv_fields()) == affects_kv
+    assert (kv_fields(config_of(tmp_path, LLAMA)) != kv_fields(config_of(tmp_path, LLAMA | change))) == affects_kv
 
 
 def test_yarn_extends_the_context(tmp_path):
@@ -123,6 +130,7 @@ def test_float16_is_refused_where_it_would_overflow(tmp_path):
         ({"use_bidirectional_attention": True}, "bidirectional"),
         ({"attn_logit_softcapping": 50.0}, "softcapping"),
         ({"layer_types": ["linear_attention"] * 7}, "'linear_attention'"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9, but there are 8 experts"),
         ({"head_dim": 512}, "head size 512"),
         ({"num_key_value_heads": 5}, "5 KV heads"),
         ({"hidden_size": "big"}, "hidden_size is 'big'"),
@@ -150,3 +158,32 @@ def test_missing_or_broken_file(tmp_path):
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(StartupError, match="cannot read"):
         load_config(tmp_path)
+
+
+def test_the_kv_fields_of_experts_and_multipliers_never_change(tmp_path):
+    settings = {**SHAPE, "model_type": "granitemoe", "residual_multiplier": 0.22, "logits_scaling": 6}
+    fields = kv_fields(config_of(tmp_path, settings))
+    assert {name: value for name, value in fields.items() if "." in name} == {
+        "ModelConfig.residual_scale": "0.22",
+        "ExpertsConfig.num_experts": "8",
+        "ExpertsConfig.top_k": "2",
+        "ExpertsConfig.inner_size": "512",
+        "ExpertsConfig.activation": "silu",
+        "ExpertsConfig.renormalize": "1",
+    }
+
+
+def test_a_new_field_enters_the_keys_unless_it_is_at_its_default(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class AttentionConfig(attention.AttentionConfig):
+        sinks: int = 0
+
+    def with_sinks(sinks):
+        layers = [
+            dataclasses.replace(layer, mixer=AttentionConfig(**vars(layer.mixer), sinks=sinks)) for layer in old.layers
+        ]
+        return kv_fields(dataclasses.replace(old, layers=tuple(layers)))
+
+    old = config_of(tmp_path, LLAMA)
+    assert with_sinks(0) == kv_fields(old)
+    assert with_sinks(4) == kv_fields(old) | {"AttentionConfig.sinks": "4"}

@@ -30,7 +30,7 @@ def test_selective_writing_waits_for_reuse():
 
 
 def test_write_back_waits_for_eviction_and_loses_nothing():
-    sim = Simulation(num_pages=24, write_policy="write_back")
+    sim = Simulation(num_slabs=24, write_policy="write_back")
     sim.generate(DOCUMENT)
     sim.generate(prompt(1, 41))
     assert not sim.store.pages
@@ -39,7 +39,7 @@ def test_write_back_waits_for_eviction_and_loses_nothing():
 
 
 def test_write_back_also_saves_the_pages_that_a_pull_evicts(warm_store):
-    sim = Simulation(num_pages=24, store=warm_store, write_policy="write_back")
+    sim = Simulation(num_slabs=24, store=warm_store, write_policy="write_back")
     sim.generate(prompt(1, 90))
     assert sim.generate(DOCUMENT).sources.memory == 40
     assert sim.generate(prompt(1, 90)).sources.cached == 88
@@ -48,7 +48,7 @@ def test_write_back_also_saves_the_pages_that_a_pull_evicts(warm_store):
 def test_write_back_is_flushed_when_the_worker_stops():
     sim = Simulation(write_policy="write_back")
     sim.generate(DOCUMENT)
-    sim.engine.tiers.flush()
+    sim.offloader.flush()
     sim.settle()
     assert len(sim.store.pages) == 10
 
@@ -115,11 +115,11 @@ def test_a_partial_write_is_acknowledged_as_its_prefix():
 
 
 def test_a_stalled_store_holds_its_pages_locked_but_never_a_step():
-    sim = Simulation(num_pages=32)
+    sim = Simulation(num_slabs=32)
     sim.store.writes.clear()
     seq = sim.add(DOCUMENT, 80)
     sim.run_until(lambda: seq.ended)
-    assert sim.engine.page_states()["used"] == 16
+    assert sim.allocator.states()["used"] == 16
     assert sim.metric("kvrelay_pages_written_total", result="dropped") == 30 - 16
     sim.store.writes.set()
     sim.settle()
@@ -127,12 +127,12 @@ def test_a_stalled_store_holds_its_pages_locked_but_never_a_step():
 
 
 def test_a_store_that_catches_up_before_the_request_ends_loses_no_page():
-    sim = Simulation(num_pages=32)
+    sim = Simulation(num_slabs=32)
     sim.store.writes.clear()
     seq = sim.add(DOCUMENT, 80)
     sim.run_until(lambda: len(seq.token_ids) > 25 * PAGE)
     sim.store.writes.set()
-    while sim.engine.tiers.writer.num_queued:
+    while sim.offloader.writer.num_queued:
         sim.engine.inbox.drain(0.01)
     sim.settle()
     assert (len(sim.store.pages), sim.metric("kvrelay_pages_written_total", result="dropped")) == (30, 0)
@@ -148,10 +148,10 @@ def test_a_page_that_is_not_finite_is_not_stored_and_harms_no_other():
 def test_a_held_request_pulls_as_hints_come_and_computes_only_when_released(warm_store):
     sim = Simulation(store=warm_store)
     seq = sim.add(DOCUMENT, held=True)
-    sim.engine.tiers.prefetcher.hint(seq, 6, 2, False)
-    sim.run_until(lambda: sim.engine.page_states()["cached"] == 6)
+    sim.prefetcher.hint(seq, 6, 2, False)
+    sim.run_until(lambda: sim.allocator.states()["cached"] == 6)
     assert not sim.device.plans
-    sim.engine.tiers.prefetcher.hint(seq, 10, 2, True)
+    sim.prefetcher.hint(seq, 10, 2, True)
     sim.settle()
     assert seq.sources == TokenSources(memory=8, handoff=32, computed=1)
 
@@ -160,7 +160,7 @@ def test_pages_lost_between_prefill_and_pull_are_a_counted_miss(warm_store):
     sim = Simulation(store=warm_store)
     seq = sim.add(DOCUMENT, 5, held=True)
     del warm_store.pages[seq.keys[4]]
-    sim.engine.tiers.prefetcher.hint(seq, 10, 0, True)
+    sim.prefetcher.hint(seq, 10, 0, True)
     sim.settle()
     assert sim.tokens(seq) == expected_output(DOCUMENT, 5)
     assert seq.sources == TokenSources(handoff=16, computed=25)
@@ -205,11 +205,11 @@ def test_these_policies_stop_waiting_for_a_stalled_store(warm_store, policy):
 
 
 def test_a_request_that_stops_waiting_gets_back_the_pages_that_its_pull_holds(warm_store):
-    sim = Simulation(num_pages=12, store=warm_store, prefetch_policy="timeout", prefetch_timeout=0.05)
+    sim = Simulation(num_slabs=12, store=warm_store, prefetch_policy="timeout", prefetch_timeout=0.05)
     warm_store.reads.clear()
     seq = sim.add(DOCUMENT, 3, held=True)
-    sim.engine.tiers.prefetcher.hint(seq, 10, 0, True)
-    sim.run_until(lambda: warm_store.num_reads and sim.engine.last_turn > seq.ready_at)
+    sim.prefetcher.hint(seq, 10, 0, True)
+    sim.run_until(lambda: warm_store.num_reads and not seq.waits_for)
     warm_store.reads.set()
     sim.settle()
     assert (warm_store.num_reads, sim.tokens(seq)) == (1, expected_output(DOCUMENT, 3))
@@ -231,7 +231,7 @@ def test_these_settings_wait_for_a_slow_store(warm_store, settings, seconds_per_
     sim.engine.rate.observe(PAGE, seconds_per_page)
     warm_store.reads.clear()
     seq = sim.add(DOCUMENT, held=True)  # so that no look-up has to fit in the slack
-    sim.engine.tiers.prefetcher.hint(seq, 10, 10, True)
+    sim.prefetcher.hint(seq, 10, 10, True)
     sim.run_until(lambda: sim.engine.last_turn > seq.arrival + 0.3)
     warm_store.reads.set()
     sim.settle()
@@ -244,11 +244,11 @@ def test_pulls_start_in_the_queue_under_the_cap_and_the_rest_follow(fraction, pu
     store, documents = Store(), [prompt(name, 41) for name in range(3)]
     for document in documents:
         Simulation(store=store).generate(document)
-    sim = Simulation(num_pages=128, store=store, rows=1, prefetch_fraction=fraction)
+    sim = Simulation(num_slabs=128, store=store, rows=1, prefetch_fraction=fraction)
     blocker = sim.add([7], 200)
     seqs = [sim.add(document) for document in documents]
     sim.turn()
-    while sim.engine.tiers.prefetcher.num_pulling:
+    while sim.prefetcher.num_pulling:
         sim.engine.inbox.drain(0.01)
     assert not blocker.ended
     assert sim.metric("kvrelay_pages_pulled_total", result="memory") == pulled_early
@@ -258,16 +258,16 @@ def test_pulls_start_in_the_queue_under_the_cap_and_the_rest_follow(fraction, pu
     assert [seq.sources.memory for seq in seqs] == [40] * 3
 
 
-def test_twins_share_a_failed_pull_too():
+def test_equal_prompts_share_a_failed_pull_too():
     sim = Simulation()
     seqs = [sim.add(DOCUMENT, held=True) for _ in range(4)]
     for seq in seqs:
-        sim.engine.tiers.prefetcher.hint(seq, 10, 0, True)
+        sim.prefetcher.hint(seq, 10, 0, True)
     sim.settle()
     assert sim.store.num_reads == 1
 
 
-def test_twins_pull_once(warm_store):
+def test_equal_prompts_pull_once(warm_store):
     sim = Simulation(store=warm_store)
     seqs = [sim.add(DOCUMENT) for _ in range(4)]
     sim.settle()
@@ -285,3 +285,65 @@ def test_the_inbox_is_served_during_a_long_step():
     sim.device.sample = lambda *args: served.append("next step") or sample(*args)
     sim.settle()
     assert served[:2] == ["inbox", "next step"]
+
+
+@pytest.mark.parametrize("windows", [(0,), (9,), (9, 9, 0)])
+@pytest.mark.parametrize("policy", ["write_through", "write_through_selective"])
+@pytest.mark.parametrize("loss", ["all", "one"])
+def test_a_prefix_that_the_store_lost_is_written_again_when_the_device_reuses_it(windows, policy, loss):
+    sim = Simulation(128, windows=windows, write_policy=policy)
+    sim.generate(DOCUMENT)
+    sim.generate(DOCUMENT)
+    whole = dict(sim.store.pages)
+    for key in list(whole) if loss == "all" else list(whole)[2:3]:
+        del sim.store.pages[key]
+    assert sim.generate([*DOCUMENT, *prompt(1, 9)]).sources.device == 40
+    assert whole.items() <= sim.store.pages.items()
+    assert Simulation(128, sim.store, windows=windows).generate(DOCUMENT).sources.memory == 40
+
+
+def test_a_prefix_that_the_store_still_has_is_not_offered_again():
+    sim = Simulation()
+    sim.generate(DOCUMENT)
+    sim.generate(DOCUMENT)
+    assert [sim.metric("kvrelay_pages_written_total", result=result) for result in ("stored", "present")] == [10, 0]
+
+
+def test_a_page_of_a_later_version_is_a_miss_and_stays(warm_store):
+    key = list(warm_store.pages)[4]
+    warm_store.pages[key][4] = 2
+    before = {key: bytes(page) for key, page in warm_store.pages.items()}
+    sim = Simulation(store=warm_store)
+    assert sim.generate(DOCUMENT).sources.memory == 16
+    assert (warm_store.pages, sim.metric("kvrelay_pages_pulled_total", result="damaged")) == (before, 0)
+
+
+@pytest.mark.parametrize("policy", ["write_through", "write_back"])
+def test_writes_that_a_stalled_store_holds_up_give_way_to_a_stream(policy):
+    sim = Simulation(32, write_policy=policy)
+    sim.store.writes.clear()
+    first = sim.add(prompt(0, 16 * PAGE + 1))
+    sim.run_until(lambda: first.ended)
+    stream = sim.add(prompt(1, 4), 30 * PAGE)
+    sim.run_until(lambda: stream.ended)
+    assert sim.tokens(stream) == expected_output(prompt(1, 4), 30 * PAGE)
+    sim.store.writes.set()
+    sim.settle()
+    # The write that was under way copies slabs that the stream has reused. The simulated device would notice them.
+    Simulation(store=sim.store).generate(prompt(0, 16 * PAGE + 1))
+    sim.assert_conserved()
+
+
+def test_a_pull_that_a_stalled_store_holds_up_gives_way_to_a_stream(warm_store):
+    sim = Simulation(24, store=warm_store, write_policy="write_through_selective")
+    stream = sim.add(prompt(1, 4), 22 * PAGE)
+    sim.run_until(lambda: sim.tokens(stream))
+    warm_store.reads.clear()
+    waiter = sim.add(DOCUMENT, held=True)
+    sim.prefetcher.hint(waiter, 10, 10, True)
+    sim.run_until(lambda: stream.ended)
+    assert warm_store.num_reads == 1
+    warm_store.reads.set()
+    sim.settle()
+    assert (sim.tokens(stream), sim.tokens(waiter)) == (expected_output(prompt(1, 4), 88), expected_output(DOCUMENT, 1))
+    sim.assert_conserved()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvrelay.launcher.shares import divide
+from kvrelay.shared.cache.groups import CacheLayout, EveryPage, LayerCache
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.runtime.memory import HostMemory
@@ -52,5 +53,6 @@ def test_a_worker_refuses_ranks_that_cannot_work(monkeypatch, size, first, messa
 
 def test_ranks_on_the_cpu_together_take_the_memory_of_one(monkeypatch):
     monkeypatch.setattr(sizing, "host_memory", lambda: HostMemory(12 << 30, 12 << 30))
-    pages = [sizing.pool_pages(WorkerSettings(tp_size=n), torch.device("cpu"), (6 << 20) // n, 0) for n in (1, 2, 3)]
+    layout = CacheLayout([LayerCache(EveryPage(), 6, 128)] * 16, "float32", 64)  # 6 MiB a page
+    pages = [sizing.pool_slabs(WorkerSettings(tp_size=n), torch.device("cpu"), layout, 0) for n in (1, 2, 3)]
     assert pages == [512] * 3

@@ -10,12 +10,12 @@ import torch
 
 from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.models.config import load_config
-from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.parallel.steps import ParallelForward
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.worker import sizing
 from kvrelay.shared.worker.ranks.leader import Followers
-from kvrelay.shared.worker.ranks.rank import build_rank
+from kvrelay.shared.worker.ranks.rank import build_rank, load_weights
 from kvrelay.shared.worker.settings import WorkerSettings
 from tests.support.models import tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
@@ -32,11 +32,11 @@ def test_ragged_steps_on_two_ranks_match_one_rank():
 def test_no_page_is_touched_after_a_steps_last_collective(monkeypatch, num_outputs):
     """Otherwise rank 0 could end the step, and have a page copied out, while a follower is still writing it."""
     stepper, pools = Stepper(load(tiny_model())), []
-    stepper.decoder.shard = Shard(0, 2)
-    stepper.forward = ParallelForward(stepper.forward)
-    monkeypatch.setattr(torch.distributed, "all_reduce", lambda _: pools.append(stepper.kv.nan_to_num()))
+    stepper.decoder.mesh = Mesh(0, 2)
+    stepper.forward = ParallelForward(stepper.forward, Mesh(0, 2))
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda _: pools.append(stepper.pool.slabs.nan_to_num()))
     stepper.step([(0, list(range(16)), num_outputs)])
-    assert torch.equal(pools[-1], stepper.kv.nan_to_num())
+    assert torch.equal(pools[-1], stepper.pool.slabs.nan_to_num())
 
 
 def lead(folder):
@@ -45,8 +45,9 @@ def lead(folder):
     settings = WorkerSettings(tp_size=2, page_size=16, kv_cache_tokens=128 * 16, store="none")
     settings = sizing.resolve_settings(settings, config, cpu)
     followers = Followers(settings, "decode", folder)
-    rank = build_rank(settings, folder, config, sizing.step_limits(settings, cpu, "decode"), Dialer(), followers)
-    stepper, sequences = Stepper(rank.decoder), random_tokens([150, 90, 33, 1])
+    decoder = load_weights(settings, folder, config, followers)
+    rank = build_rank(settings, decoder, sizing.step_limits(settings, cpu, "decode"), Dialer(), followers)
+    stepper, sequences = Stepper(decoder), random_tokens([150, 90, 33, 1])
     stepper.forward, _ = followers.lead(rank)
     stepper.forward.run(StepPlan())
     references = [Stepper(load(folder)).step([(0, tokens, len(tokens))]) for tokens in sequences]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.kernels.reference import decoder as reference
-from tests.support.models import FAMILIES, reference_logprobs, tiny_model
+from tests.support.models import FAMILIES, UNEQUAL_GROUPS, reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
 
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
@@ -23,6 +23,9 @@ VARIANTS = {
     ),
     "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", **SCALED}, "max_position_embeddings": 256}),
     "late window": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    "unequal groups": ("gemma3", UNEQUAL_GROUPS),
+    "renormalized experts": ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 2}),
+    "sliding experts": ("mixtral", {"sliding_window": 20}),
     "capped logits": ("gemma3", {"final_logit_softcapping": 3.0}),
 }
 
@@ -53,7 +56,7 @@ def test_half_precision_is_close(dtype, tolerance):
     assert error_against_transformers(folder, Stepper(load(folder, dtype=dtype))) < tolerance
 
 
-def test_the_products_of_large_models_match_transformers(monkeypatch):
+def test_the_matmuls_of_large_models_match_transformers(monkeypatch):
     monkeypatch.setattr(reference, "_ONEDNN_WEIGHTS", 0)
     folder = tiny_model("qwen2")
     assert error_against_transformers(folder, Stepper(load(folder))) < 5e-4
@@ -70,7 +73,7 @@ def test_steps_without_outputs_or_spans(monkeypatch):
 def test_nan_in_one_sequence_stays_there():
     stepper = Stepper(load(tiny_model()))
     stepper.step([(0, [1, 2, 3], 0)])
-    stepper.kv.fill_(torch.nan)
+    stepper.pool.slabs.fill_(torch.nan)
     stepper.step([(1, [4], 0)])
     poisoned, healthy = stepper.step([(0, [9], 1), (1, [9], 1)])
     assert poisoned.isnan().all()
@@ -97,17 +100,17 @@ def test_fp8_pool_uses_the_checkpoints_scales(tmp_path):
     [tokens] = random_tokens([64])
     pools = []
     for decoder in (plain, scaled):
-        stepper = Stepper(decoder, kv_dtype=torch.float8_e4m3fn)
+        stepper = Stepper(decoder, kv_dtype="fp8")
         error = stepper.step([(0, tokens, 64)]) - reference_logprobs(tiny_model("qwen3"), tokens)
         assert 0.01 < error.abs().mean() < 0.3
-        pools.append(stepper.kv[:, :, 0].float().nan_to_num().abs().sum((0, 1, 3, 4)))
+        pools.append(stepper.pool.layer(0).slabs[:, :, 0].float().nan_to_num().abs().sum((0, 1, 3, 4)))
     torch.testing.assert_close(pools[1] / pools[0], torch.tensor([4.0, 8.0]), rtol=0.01, atol=0)
 
 
 def test_fp8_pool_saturates(tmp_path):
-    stepper = Stepper(load(with_kv_scales(tmp_path, 1e-4, 1e-4)), kv_dtype=torch.float8_e4m3fn)
+    stepper = Stepper(load(with_kv_scales(tmp_path, 1e-4, 1e-4)), kv_dtype="fp8")
     assert stepper.step([(0, [1, 2, 3], 3)]).isfinite().all()
-    assert stepper.kv.float().nan_to_num().max() == 448
+    assert stepper.pool.slabs.float().nan_to_num().max() == 448
 
 
 def test_cpu_path_imports_neither_triton_nor_transformers():

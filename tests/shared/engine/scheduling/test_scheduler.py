@@ -1,20 +1,31 @@
+import os
 import random
 
 import pytest
 
+from kvrelay.shared.cache import manager
 from kvrelay.shared.engine import loop
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
+from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError
-from tests.support.simulation import PAGE, Simulation, expected_output, prompt
+from kvrelay.shared.offload import puller, writer
+from tests.support.simulation import PAGE, Simulation, expected_output, layout_of, prompt
+
+# Each layer's window: full attention alone, windows alone, and groups of equal and of unequal sizes.
+LAYOUTS = [(0,), (0, 0), (9,), (6, 0), (9, 9, 9, 9, 0, 9, 0), (0, 5, 13)]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULER_SEEDS", 120))))
 def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, monkeypatch):
     monkeypatch.setattr(loop, "_LONG_STEP_TOKENS", 8)
-    rng = random.Random(seed)
-    num_pages, batch = rng.choice([6, 12, 40]), rng.choice([1, 5, 16, 64])
+    rng, windows = random.Random(seed), LAYOUTS[seed % len(LAYOUTS)]
+    monkeypatch.setattr(manager, "_NEAR_TOKENS", rng.choice([0, 8, 1024]))
+    for module in (writer, puller):
+        monkeypatch.setattr(module, "_PATIENCE_SECONDS", rng.choice([0, 0.25]))
+    capacity, batch = rng.choice([6, 12, 40]) * PAGE, rng.choice([1, 5, 16, 64])
     sim = Simulation(
-        num_pages,
+        int(layout_of(windows).slabs_for(capacity // PAGE)) + rng.choice([0, 0, 7]),
+        windows=windows,
         asynchronous=rng.random() < 0.7,
         batch=batch,
         mixed=rng.choice([1, 8, 64]),
@@ -26,7 +37,6 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, mon
         speculative=rng.choice(["off", "ngram"]),
     )
     sim.store.lease_pages = rng.choice([None, 1, 2])
-    capacity = num_pages * PAGE
     documents = [[rng.randrange(3) for _ in range(capacity)] for _ in range(3)]
     expected, aborted, held, handoffs = {}, set(), [], []
     for _ in range(30):
@@ -35,16 +45,16 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, mon
         if rng.random() < 0.15 and len(tokens) >= PAGE:
             handoffs.append(sim.add(tokens[: len(tokens) // PAGE * PAGE], handoff=True))
         options = {"priority": rng.randrange(3), "cacheable": rng.random() < 0.9, "held": rng.random() < 0.2}
-        seq = sim.add(tokens, max_tokens, stop=stop, **options)
-        held = [each for each in (*held, seq) if each.held]
+        seq = sim.add(tokens, max_tokens, stop=stop, tenant=rng.choice("aab"), job=rng.randrange(3), **options)
+        held = [each for each in (*held, seq) if Wait.PREFILL_WORKER in each.waits_for]
         for each in held:  # what a prefill worker reports need not be there
-            sim.engine.tiers.prefetcher.hint(each, rng.randint(0, len(each.keys)), 0, rng.random() < 0.4)
+            sim.prefetcher.hint(each, rng.randint(0, len(each.keys)), 0, rng.random() < 0.4)
         expected[seq] = expected_output(tokens, max_tokens, stop)
         for _ in range(rng.choice([0, 0, 1, 6])):
             if not seq.ended:
                 sim.turn()
         if rng.random() < 0.25 and not (victim := rng.choice(list(expected))).ended:
-            sim.engine.abort(victim)
+            sim.engine.remove(victim)
             aborted.add(victim)
         if rng.random() < 0.2 and sim.store.pages:
             sim.store.pages.pop(rng.choice(list(sim.store.pages)), None)
@@ -52,7 +62,7 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, mon
             rng.choice(list(sim.store.pages.values()))[256] ^= 1
         sim.store.available = rng.random() < 0.9
     for seq in held:
-        sim.engine.tiers.prefetcher.hint(seq, 0, 0, True)
+        sim.prefetcher.hint(seq, 0, 0, True)
     sim.settle()
     assert all(seq in sim.finished for seq in handoffs)
     for seq, tokens in expected.items():
@@ -98,7 +108,7 @@ def test_age_outweighs_any_prefix():
     assert sim.finished[1:] == [old, warm]
 
 
-def test_twins_compute_their_prefix_once_and_outlive_each_other():
+def test_equal_prompts_compute_their_prefix_once_and_outlive_each_other():
     sim = Simulation(batch=128, mixed=128)
     first, second = sim.add(prompt(0, 41), 1), sim.add(prompt(0, 41), 20)
     sim.settle()
@@ -114,15 +124,15 @@ def test_without_the_prefix_cache_nothing_is_kept():
 
 
 def test_admission_does_not_reserve_all_of_max_tokens():
-    sim = Simulation(num_pages=32)
+    sim = Simulation(num_slabs=32)
     for name in range(3):
         sim.add(prompt(name, 4), 100)
     sim.turn()
     assert len(sim.engine.scheduler.running) == 3
 
 
-def test_the_youngest_is_retracted_and_resumes_from_the_store():
-    sim = Simulation(num_pages=16, write_policy="write_through_selective")
+def test_the_youngest_is_preempted_and_resumes_from_the_store():
+    sim = Simulation(num_slabs=16, write_policy="write_through_selective")
     old, young = sim.add(prompt(0, 4), 60), sim.add(prompt(1, 4), 60)
     sim.settle()
     assert sim.finished == [old, young]
@@ -157,7 +167,7 @@ def test_a_full_queue_refuses():
 
 def test_drafts_save_steps_and_rejected_ones_never_reach_the_cache():
     tokens = [random.Random(index).randrange(3) for index in range(60)]
-    sim = Simulation(num_pages=128, speculative="ngram", batch=64)
+    sim = Simulation(num_slabs=128, speculative="ngram", batch=64)
     seq = sim.generate(tokens, 300)
     accepted = sim.metric("kvrelay_draft_tokens_total", result="accepted")
     assert accepted > 0 and sim.metric("kvrelay_draft_tokens_total", result="rejected") > 0

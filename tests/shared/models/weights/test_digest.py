@@ -5,8 +5,9 @@ import time
 
 import pytest
 
+from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.weights import digest
-from kvrelay.shared.models.weights.digest import weights_digest
+from kvrelay.shared.models.weights.digest import WeightsWatch, weights_digest
 
 
 @pytest.fixture
@@ -15,6 +16,7 @@ def weights(tmp_path, monkeypatch):
     monkeypatch.setattr(digest, "_SETTLED_SECONDS", -1)
     (tmp_path / "model").mkdir()
     (tmp_path / "model/model.safetensors").write_bytes(b"weights")
+    (tmp_path / "model/config.json").write_text("{}")
     return tmp_path / "model/model.safetensors"
 
 
@@ -42,3 +44,14 @@ def test_unwritable_cache_is_no_error(weights, monkeypatch):
     first = weights_digest(weights.parent)
     monkeypatch.setenv("XDG_CACHE_HOME", str(weights))
     assert weights_digest(weights.parent) == first
+
+
+@pytest.mark.parametrize("settled_seconds", [-1, 1000])
+def test_weights_that_change_while_they_load_are_refused(weights, monkeypatch, settled_seconds):
+    monkeypatch.setattr(digest, "_SETTLED_SECONDS", settled_seconds)
+    watch = WeightsWatch(weights.parent)
+    assert watch.digest() == weights_digest(weights.parent)
+    weights.with_name("new").write_bytes(b"WEIGHTS")
+    weights.with_name("new").replace(weights)
+    with pytest.raises(StartupError, match="changed while it was loaded"):
+        watch.digest()

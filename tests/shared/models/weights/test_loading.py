@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from kvrelay.shared.errors import RequestError, StartupError
-from kvrelay.shared.models.decoder import Shard
+from kvrelay.shared.models.mesh import Mesh
+from kvrelay.shared.models.weights.checkpoint import Checkpoint
 from tests.support.models import reference_logprobs, reference_model, tiny_model
 from tests.support.steps import Stepper, load
 
@@ -103,18 +104,44 @@ def test_weights_outlive_their_file(tmp_path):
 
 def test_dummy_weights_need_only_the_config(tmp_path):
     shutil.copy(tiny_model() / "config.json", tmp_path)
-    whole, half = load(tmp_path, dummy=True), load(tmp_path, dummy=True, shard=Shard(1, 2))
-    weight = whole.layers[0].down.weight
+    whole, half = load(tmp_path, dummy=True), load(tmp_path, dummy=True, mesh=Mesh(1, 2))
+
+    def down(decoder, layer):
+        return decoder.layers[layer].feed_forward.linears["down"].weight
+
+    weight = down(whole, 0)
     assert weight.std().item() == pytest.approx(0.02, rel=0.05)
-    assert not torch.equal(weight, whole.layers[1].down.weight)
-    assert torch.equal(half.layers[0].down.weight, weight[:, 96:])
+    assert not torch.equal(weight, down(whole, 1))
+    assert torch.equal(down(half, 0), weight[:, 96:])
     assert outputs(whole).isfinite().all()
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_shards_together_match_transformers(size, monkeypatch):
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "granite_moe"])
+def test_experts_load_as_transformers_holds_them_too(family, tmp_path):
+    reference_model(tiny_model(family)).save_pretrained(tmp_path, save_original_format=False)
+    assert (
+        load_file(tmp_path / "model.safetensors").keys() != load_file(tiny_model(family) / "model.safetensors").keys()
+    )
+    assert_matches(outputs(load(tmp_path)), tiny_model(family))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral"])
+def test_other_weights_load_into_the_same_tensors(family):
+    decoder = load(tiny_model(family))
+    tensors = decoder.embedding, decoder.layers[1].mixer.linears["qkv"].weight
+    decoder.load(Checkpoint(tiny_model(family, seed=1)))
+    assert decoder.embedding is tensors[0] and decoder.layers[1].mixer.linears["qkv"].weight is tensors[1]
+    assert_matches(outputs(decoder), tiny_model(family, seed=1))
+
+
+@pytest.mark.parametrize(("family", "size"), [("llama", 2), ("llama", 3), ("qwen3_moe", 3), ("granite_moe", 2)])
+def test_ranks_together_match_transformers(family, size, monkeypatch):
     """Ranks are threads here, so that no process group is needed."""
-    folder = tiny_model(attention_bias=True, mlp_bias=True, intermediate_size=100)
+    folder = (
+        tiny_model(attention_bias=True, mlp_bias=True, intermediate_size=100)
+        if family == "llama"
+        else tiny_model(family)
+    )
     barrier, terms = threading.Barrier(size, timeout=60), {}
 
     def all_reduce(tensor):
@@ -124,12 +151,12 @@ def test_shards_together_match_transformers(size, monkeypatch):
         barrier.wait()
 
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
-    decoders = [load(folder, shard=Shard(rank, size)) for rank in range(size)]
-    assert len(decoders[1].layers[0].qkv.weight) == 24 * 16 // size
+    decoders = [load(folder, mesh=Mesh(rank, size)) for rank in range(size)]
+    assert len(decoders[1].layers[0].mixer.linears["qkv"].weight) == 24 * 16 // size
     with ThreadPoolExecutor(size) as pool:
         assert_matches(next(pool.map(outputs, decoders)), folder)
 
 
 def test_kv_heads_must_divide_among_ranks():
     with pytest.raises(StartupError, match=r"6 KV heads.*4 ranks"):
-        load(tiny_model(), shard=Shard(0, 4))
+        load(tiny_model(), mesh=Mesh(0, 4))

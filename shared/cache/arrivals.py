@@ -1,0 +1,112 @@
+"""How pages that were not computed here enter the tree: which ones are missing, and room for them while they travel."""
+
+from typing import NamedTuple
+
+from kvrelay.shared.cache.groups import CacheGroup, CacheLayout, PageKind
+from kvrelay.shared.cache.manager import CacheManager
+from kvrelay.shared.cache.radix import Slabs
+
+NO_SLAB = -1
+"""Stands in a page's slabs for layers that are not wanted."""
+
+
+class MissingPage(NamedTuple):
+    """One stored page that would fill a gap in the tree."""
+
+    kind: PageKind
+    position: int  # Its index in the key chain.
+    groups: tuple[CacheGroup, ...]  # Those that want their layers of it.
+
+    @property
+    def num_slabs(self) -> int:
+        return sum(len(group.tables) for group in self.groups)
+
+
+def missing_pages(cache: CacheManager, keys: list[bytes], edge: int, limit: int) -> list[MissingPage]:
+    """What the tree lacks to resume at `edge`, among the first `limit` pages. Group by group, and the chain first."""
+    layout, end = cache.layout, min(edge, limit)
+    node = cache.tree.match(keys[:end])
+    missing = []
+    if chain := layout.chain:
+        missing += [MissingPage(chain, position, (chain,)) for position in range(node.depth, end)]
+    for group in layout.windows:
+        first = group.first_needed(edge)
+        present = {each.depth - 1 for each in node.path(first) if group in each.children}
+        missing += [MissingPage(group, at, (group,)) for at in range(first, end) if at not in present]
+    return missing
+
+
+def from_pages_of_all_layers(layout: CacheLayout, missing: list[MissingPage]) -> list[MissingPage]:
+    """The same gaps, to be filled from pages that hold all groups."""
+    assert layout.all_layers
+    groups: dict[int, tuple[CacheGroup, ...]] = {}
+    for page in missing:
+        groups[page.position] = groups.get(page.position, ()) + page.groups
+    return [MissingPage(layout.all_layers, position, groups[position]) for position in sorted(groups)]
+
+
+class Arrival:
+    """Slabs for missing pages, and a lock on the cached ones that they complete. It belongs to the step loop.
+
+    Pages land in order. Once it is closed they are ordinary evictable cache.
+    """
+
+    def __init__(self, cache: CacheManager, keys: list[bytes], edge: int, pages: list[MissingPage]) -> None:
+        self.pages = pages
+        self.num_slabs = sum(page.num_slabs for page in pages)
+        self.num_landed = 0
+        self._cache, self._tree, self._keys = cache, cache.tree, keys
+        self._slabs: list[dict[CacheGroup, Slabs]] = []  # For each of the pages.
+        end = self._tree.match(keys[:edge])
+        self._path = [self._tree.root, *end.path()]  # By depth. Its last node is locked.
+        self._leaves = [
+            node.children[group]
+            for group in cache.layout.windows
+            for node in end.path(group.first_needed(edge))
+            if group in node.children
+        ]
+        for node in (end, *self._leaves):
+            self._tree.lock(node)
+            node.is_spare = False
+
+    def reserve(self) -> bool:
+        """Takes slabs for all pages, if there are enough."""
+        allocator = self._cache.allocator
+        if self.num_slabs > allocator.num_available:
+            return False
+        self._slabs = [{group: allocator.allocate(len(group.tables)) for group in page.groups} for page in self.pages]
+        return True
+
+    def targets(self, number: int) -> Slabs:
+        """The slabs that page `number` is to be copied to, as its kind counts them."""
+        kind, slabs = self.pages[number].kind, self._slabs[number]
+        if isinstance(kind, CacheGroup):
+            return slabs[kind]
+        groups = self._cache.layout.groups
+        return tuple(slab for group in groups for slab in slabs.get(group, (NO_SLAB,) * len(group.tables)))
+
+    def land(self, store_id: str | None) -> MissingPage:
+        """Puts the next page in the tree. It has been copied from that store, and checked."""
+        page, layout = self.pages[self.num_landed], self._cache.layout
+        for group, slabs in self._slabs[self.num_landed].items():
+            while len(self._path) <= page.position + 1:  # More than once only if no group keeps every page.
+                key = self._keys[len(self._path) - 1]
+                self._path.append(self._tree.extend(self._path[-1], key, slabs if group is layout.chain else ()))
+            node = self._path[page.position + 1]
+            if group is not layout.chain:
+                self._leaves.append(node := self._tree.lock_child(node, group, slabs))
+                node.is_spare = False
+            if page.kind is group:  # Otherwise it is still to be written in its group's own form.
+                node.stored_in = store_id
+            if node.slabs != slabs:  # It was computed meanwhile.
+                self._cache.allocator.free(slabs)
+        self.num_landed += 1
+        return page
+
+    def close(self) -> None:
+        """Frees the slabs of the pages that have not landed. Nothing may be copied to them any more."""
+        for slabs_by_group in self._slabs[self.num_landed :]:
+            for slabs in slabs_by_group.values():
+                self._cache.allocator.free(slabs)
+        for node in (*self._leaves, self._path[-1]):
+            self._tree.unlock(node)

@@ -1,0 +1,60 @@
+"""The operations that blocks are made of. `reference.kernels` and `triton.kernels` both are such modules.
+
+A matmul's result is "parts", [parts, tokens, width], whose sum is the product: a split-K kernel leaves that sum to the
+kernel that reads it next. The reference defines what each operation computes.
+"""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, LayerKv, Update
+from kvrelay.shared.kernels.step_input import StepInput
+
+
+class Kernels(Protocol):
+    IS_COMPILED: bool  # If so, they are warmed up at the start, and read all of a step's inputs from the device.
+
+    def compile_only(self) -> AbstractContextManager[None]:
+        """Inside, operations are compiled and do not run."""
+
+    def embed(self, table: Tensor, scale: float, batch: Batch) -> Tensor: ...
+
+    def add_norm(self, residual: Tensor, update: Update | None, weight: Tensor, eps: float) -> Tensor:
+        """Adds the update to `residual` in place, and returns the normed residual."""
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """The weight in the layout that `linear` is fastest with, which may be of no use to anything else."""
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def gate(self, parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
+        """The activation of each row's first half, times its second half."""
+
+    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+        """`gate(linear(…))`, in one kernel where that pays."""
+
+    def rotations(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        """Cos and sin of each token's angles: float32 [tokens, 2, head size / 2]."""
+
+    def rotate_and_store(
+        self, parts: Tensor, rotation: Tensor, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
+    ) -> Tensor:
+        """Norms and rotates Q and K, writes K and V to their pages, and returns Q: [tokens, heads, head size]."""
+
+    def attention_input(self, group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
+        """What makes the `queries` of `attend`, where `group` heads share each KV head."""
+
+    def attend(self, q: Tensor, queries: Any, args: AttentionArgs, kv: LayerKv) -> Tensor:
+        """Causal attention over the pages: [tokens, heads × head size]. Tokens outside `queries` get garbage."""
+
+    def route(self, router_logits: Tensor, rows: Tensor | None, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights."""
+
+    def run_experts(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
+    ) -> Tensor: ...
+
+    def experts_scratch_bytes(self, tokens: int, top_k: int, hidden: int, inner: int, itemsize: int) -> int: ...

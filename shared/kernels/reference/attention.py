@@ -1,0 +1,133 @@
+"""RoPE, the KV write and paged attention in plain torch."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay.shared.kernels.batch import AttentionArgs, Batch, Bound, LayerKv
+from kvrelay.shared.kernels.reference.decoder import rms_norm, sum_parts
+from kvrelay.shared.kernels.spans import Spans
+from kvrelay.shared.kernels.step_input import HostStep, Staged, StepInput, StepShape
+
+FP8_MAX = 448.0
+_BUNDLE_KEYS = 2048  # Single tokens attend together until their gathered KV outgrows the CPU's cache.
+_BUNDLE_QUERIES = 512  # This bounds a span's mask.
+
+
+def rotations(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+    angles = positions[:, None] * frequencies
+    return torch.stack((angles.cos(), angles.sin()), 1) * amplitude
+
+
+def rotate_and_store(
+    parts: Tensor, rotation: Tensor, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
+) -> Tensor:
+    qkv = sum_parts(parts).to(dtype).unflatten(1, (-1, kv.head_dim))
+    heads = qkv.shape[1] - 2 * kv.num_heads
+    qk, cos, sin = qkv[:, : -kv.num_heads], rotation[:, :1], rotation[:, 1:]
+    if args.q_norm is not None and args.k_norm is not None:
+        for part, weight in ((qk[:, :heads], args.q_norm), (qk[:, heads:], args.k_norm)):
+            part.copy_(rms_norm(part, weight, args.norm_eps))
+    first, second = qk.chunk(2, -1)
+    qk.copy_(torch.cat(((first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)), -1))
+
+    new = qkv[:, heads:].unflatten(1, (2, kv.num_heads))
+    if kv.is_fp8:
+        scales = torch.tensor(args.fp8_scales, device=new.device)[:, None, None]
+        new = (new / scales).clamp_(-FP8_MAX, FP8_MAX).to(kv.slabs.dtype)
+    slabs = kv.page_table[batch.rows, batch.positions // kv.page_size]
+    kv.slabs[slabs, :, kv.layer, :, batch.positions % kv.page_size] = new.transpose(1, 2)
+    return qkv[:, :heads]
+
+
+class _Bundle(NamedTuple):
+    """Sequences that attend in one call, with the same number of queries each."""
+
+    tokens: Tensor  # [sequences, queries]
+    vectors: Tensor  # [2, sequences, KV heads, keys]: a slab's first K and V, in the pool seen as [-1, head size]
+    mask: Tensor | None  # [sequences, 1, queries, keys]; None where a lone query sees every key
+
+
+class Queries:
+    """Which keys each query attends to. Worked out once a step for each page table, and reused by its layers."""
+
+    def __init__(self, spans: Spans) -> None:
+        self._spans = spans
+        self._by_table: dict[int, list[_Bundle]] = {}
+
+    def bundles(self, window: int, kv: LayerKv) -> list[_Bundle]:
+        if (table := kv.page_table.data_ptr()) not in self._by_table:
+            self._by_table[table] = [self._bundle(*members, window, kv) for members in self._members(window)]
+        return self._by_table[table]
+
+    def _members(self, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each bundle's spans, and which of their tokens it covers."""
+        starts, counts = self._spans.starts, self._spans.counts
+        for span in np.flatnonzero(counts > 1):
+            for first in range(0, counts[span], _BUNDLE_QUERIES):
+                yield np.array([span]), np.arange(first, min(first + _BUNDLE_QUERIES, counts[span]))
+        singles = np.flatnonzero(counts == 1)
+        singles = singles[np.argsort(-starts[singles])]
+        while len(singles):
+            keys = starts[singles[0]] + 1
+            size = max(1, _BUNDLE_KEYS // min(keys, window or keys))
+            yield singles[:size], np.arange(1)
+            singles = singles[size:]
+
+    def _bundle(self, spans: np.ndarray, steps: np.ndarray, window: int, kv: LayerKv) -> _Bundle:
+        device = kv.slabs.device
+        rows, starts, _, offsets = (torch.as_tensor(column[spans, None], device=device) for column in self._spans)
+        within = torch.as_tensor(steps, device=device)
+        queries = starts + within
+        first = (queries[:, :1] - window + 1).clamp(min=0) if window else torch.zeros_like(starts)
+        last = queries[:, -1:]
+        keys = first + torch.arange(int((last - first).max()) + 1, device=device)
+        distance = queries[:, None, :, None].int() - keys[:, None, None, :].int()
+        mask = (distance >= 0) & (distance < window) if window else distance >= 0
+
+        keys = keys.minimum(last)  # Shorter sequences repeat their last key, since what lies past it may be NaN.
+        slab_vectors, head_vectors = (kv.slabs.stride(dim) // kv.head_dim for dim in (0, 1))
+        vectors = kv.page_table[rows, keys // kv.page_size].long() * slab_vectors + keys % kv.page_size
+        vectors = vectors[:, None] + torch.arange(kv.num_heads, device=device)[:, None] * head_vectors
+        return _Bundle(offsets + within, torch.stack((vectors, vectors + kv.page_size)), None if mask.all() else mask)
+
+
+class _QueriesInput(StepInput):
+    """The reference works from the host's own arrays, and so stages nothing and has no graphs."""
+
+    def reserve(self, max_tokens: int) -> int:
+        return 0
+
+    def stage(self, step: HostStep, graph: StepShape | None) -> Staged:
+        return Staged([], details=Bound(Queries(step.spans), Queries(step.wanted)))
+
+    def idle(self, shape: StepShape) -> list[Staged]:
+        return []
+
+    def bind(self, staged: Staged, views: list[Tensor]) -> Bound:
+        return staged.details
+
+
+def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
+    return _QueriesInput()
+
+
+def attend(q: Tensor, queries: Queries, args: AttentionArgs, kv: LayerKv) -> Tensor:
+    vectors = kv.slabs.view(-1, kv.head_dim)[kv.layer * 2 * kv.page_size :]
+    k_scale, v_scale = args.kv_scales(kv)
+    scale = args.scale * k_scale
+    out = q.new_empty(q.shape)
+    for tokens, indices, mask in queries.bundles(args.window, kv):
+        k, v = vectors.index_select(0, indices.view(-1)).view(*indices.shape, kv.head_dim).to(q.dtype)
+        own = q[tokens]  # [sequences, queries, heads, head size]
+        if own.shape[1] == 1:  # The heads that share a KV head act as its queries, so that it is read once.
+            shared = own.view(len(own), kv.num_heads, -1, kv.head_dim)
+            out[tokens] = F.scaled_dot_product_attention(shared, k, v, mask, scale=scale).reshape(own.shape)
+        else:
+            result = F.scaled_dot_product_attention(own.transpose(1, 2), k, v, mask, scale=scale, enable_gqa=True)
+            out[tokens] = result.transpose(1, 2)
+    return out.flatten(1) if v_scale == 1 else out.flatten(1) * v_scale

@@ -1,0 +1,32 @@
+"""The `Kernels` protocol in plain torch."""
+
+import contextlib
+
+from kvrelay.shared.kernels.reference.attention import attend, attention_input, rotate_and_store, rotations
+from kvrelay.shared.kernels.reference.decoder import add_norm, embed, gate, gated_linear, linear, pack
+from kvrelay.shared.kernels.reference.experts import route, run_experts
+from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
+
+__all__ = [
+    "IS_COMPILED",
+    "add_norm",
+    "attend",
+    "attention_input",
+    "compile_only",
+    "embed",
+    "experts_scratch_bytes",
+    "gate",
+    "gated_linear",
+    "linear",
+    "pack",
+    "rotate_and_store",
+    "rotations",
+    "route",
+    "run_experts",
+]
+
+IS_COMPILED = False
+
+
+def compile_only() -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()

@@ -1,0 +1,69 @@
+"""How a feature gets its own integers to the device with each step, such as attention's tiles or adapters' tokens.
+
+An input reserves room in the step's one buffer, stages arrays on the host, and binds their places on the device. A CUDA
+graph replays kernels on the same addresses, so a step that is to use one pads its arrays to the graph's sizes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from kvrelay.shared.kernels.batch import Bound
+from kvrelay.shared.kernels.spans import Spans
+
+NOTHING = np.empty(0, np.int32)
+
+
+class StepShape(NamedTuple):
+    num_tokens: int
+    num_outputs: int  # 0 if it only decodes, since all tokens are wanted then.
+    decodes_only: bool
+
+
+class HostStep(NamedTuple):
+    """A step's plan as arrays."""
+
+    shape: StepShape
+    spans: Spans
+    wanted: Spans  # The tokens whose hidden states are wanted.
+    rows: np.ndarray  # Of each token.
+    outputs: np.ndarray  # The indices of the wanted tokens; empty if it only decodes.
+
+
+class Section(NamedTuple):
+    """One array in the step's buffer. Kernels must skip its padding."""
+
+    values: np.ndarray
+    size: int
+    padding: int = 0
+
+
+class Staged(NamedTuple):
+    sections: list[Section]
+    # A step replays the graph that was captured under its shape and the keys of all its inputs. So together these must
+    # settle the sections' sizes and which kernels are launched. Under a key that `idle` never gave, it has no graph.
+    key: Hashable = None
+    details: Any = None  # Whatever else `bind` needs.
+
+
+class StepInput(ABC):
+    """Only the thread that runs the steps uses it."""
+
+    @abstractmethod
+    def reserve(self, max_tokens: int) -> int:
+        """The most integers that its sections can take."""
+
+    @abstractmethod
+    def stage(self, step: HostStep, graph: StepShape | None) -> Staged:
+        """Its arrays for a step, padded for the graph of that shape if there is one."""
+
+    @abstractmethod
+    def idle(self, shape: StepShape) -> list[Staged]:
+        """Nothing but padding, once under each key that is to have a graph. Its kernels are compiled from these too."""
+
+    @abstractmethod
+    def bind(self, staged: Staged, views: list[Tensor]) -> Bound | None:
+        """What kernels will find in the batch. `views` are the sections on the device."""

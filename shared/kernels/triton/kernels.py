@@ -1,0 +1,28 @@
+"""The `Kernels` protocol in Triton."""
+
+from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
+from kvrelay.shared.kernels.triton.attention import attend, attention_input
+from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, rotate_and_store, rotations
+from kvrelay.shared.kernels.triton.experts import route, run_experts
+from kvrelay.shared.kernels.triton.launch import compile_only
+from kvrelay.shared.kernels.triton.matmul import gated_linear, linear, pack
+
+__all__ = [
+    "IS_COMPILED",
+    "add_norm",
+    "attend",
+    "attention_input",
+    "compile_only",
+    "embed",
+    "experts_scratch_bytes",
+    "gate",
+    "gated_linear",
+    "linear",
+    "pack",
+    "rotate_and_store",
+    "rotations",
+    "route",
+    "run_experts",
+]
+
+IS_COMPILED = True

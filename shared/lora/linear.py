@@ -1,0 +1,42 @@
+"""Where adapters meet the model: a wrapper around each `Linear` that they may change."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from kvrelay.shared.kernels.batch import Activation, Batch
+from kvrelay.shared.lora.weights import Layout
+from kvrelay.shared.models.decoder import Decoder
+from kvrelay.shared.models.weights.linear import Linear
+
+INPUT_KEY = "adapters"
+"""The step input that says which tokens use which slot. A step in which no token has an adapter lacks it."""
+
+AddAdapters = Callable[..., Tensor]
+"""Takes a projection's parts and input, the step input, and its segments' first place and widths; see kernels' lora."""
+
+
+class AdaptedLinear(Linear):
+    def __init__(self, base: Linear, add: AddAdapters, first_place: int, widths: list[int]) -> None:
+        super().__init__(base.kernels)
+        self._base, self._add, self._first_place, self._widths = base, add, first_place, widths
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        parts = self._base(x, batch)
+        if (tokens := batch.input(INPUT_KEY)) is None:
+            return parts
+        return self._add(parts, x, tokens, self._first_place, self._widths)
+
+    def gated(self, x: Tensor, activation: Activation, batch: Batch) -> Tensor:
+        if batch.input(INPUT_KEY) is None:  # The base may have one kernel for both.
+            return self._base.gated(x, activation, batch)
+        return super().gated(x, activation, batch)
+
+
+def wrap_linears(decoder: Decoder, layout: Layout, add: AddAdapters) -> None:
+    targets = list(layout.targets.values())
+    for layer, block in decoder.blocks():
+        for name, base in block.linears.items():
+            if segments := [index for index, target in enumerate(targets) if target.projection == name]:
+                widths = [targets[index].outputs for index in segments]
+                block.linears[name] = AdaptedLinear(base, add, layer * len(targets) + segments[0], widths)

@@ -1,0 +1,55 @@
+"""A model as a family describes it: a stack of layers of blocks, between an embedding and an output layer."""
+
+from dataclasses import dataclass
+
+from kvrelay.shared.cache.groups import CacheLayout
+from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
+from kvrelay.shared.models.projection import Projection
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """x += mixer(norm(x)), then x += feed_forward(norm(x)). All norms are RMS norms, and go by their tensors' names."""
+
+    mixer: MixerConfig
+    feed_forward: FeedForwardConfig
+    input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+    output_norms: tuple[str, str] | None = None  # If given, each block's result is normed before it is added.
+
+    def projections(self, hidden_size: int) -> dict[str, Projection]:
+        return self.mixer.projections(hidden_size) | self.feed_forward.projections(hidden_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerConfig, ...]
+    max_position: int  # The usable context.
+    dtype: str  # Of the checkpoint.
+    tied_embeddings: bool
+    norm_eps: float
+    norm_offset: float = 0.0  # It is added to every norm's weight.
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # It multiplies each block's result.
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # 0 for none.
+    overflows_float16: bool = False  # Its trained activations do.
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def num_kv_heads(self) -> int:
+        """Of the layer that has the fewest. The number of ranks must divide it."""
+        return min(layer.mixer.cache.num_heads for layer in self.layers)
+
+    def cache_layout(self, kv_dtype: str, page_size: int) -> CacheLayout:
+        return CacheLayout([layer.mixer.cache for layer in self.layers], kv_dtype, page_size)
+
+    def num_parameters(self, tp_size: int = 1) -> int:
+        """Of rank 0, which has the most."""
+        blocks = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
+        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        return sum(block.num_parameters(self.hidden_size) for block in blocks) // tp_size + embeddings

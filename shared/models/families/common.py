@@ -1,0 +1,96 @@
+"""Readers of the settings that families spell alike. A family passes what sets it apart as keywords."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.kernels.batch import Activation
+from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
+from kvrelay.shared.models.config_values import Settings, count, number, switch
+from kvrelay.shared.models.layers.attention import AttentionConfig
+from kvrelay.shared.models.layers.mlp import MlpConfig
+from kvrelay.shared.models.rope import Rope, parse_rope
+
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "gelu_new": Activation.GELU_TANH,
+}
+
+
+def read_model(settings: Settings, layers: Iterable[LayerConfig], **differences: Any) -> ModelConfig:
+    """`differences` are fields of ModelConfig."""
+    layers = tuple(layers)
+    config = ModelConfig(
+        vocab_size=count(settings, "vocab_size"),
+        hidden_size=count(settings, "hidden_size"),
+        layers=layers,
+        max_position=_usable_context(settings, layers),
+        dtype=str(settings.get("dtype") or settings.get("torch_dtype") or "float32"),
+        tied_embeddings=switch(settings, "tie_word_embeddings"),
+        norm_eps=number(settings, "rms_norm_eps", 1e-6),
+        logit_cap=number(settings, "final_logit_softcapping") if settings.get("final_logit_softcapping") else 0.0,
+    )
+    return dataclasses.replace(config, **differences)
+
+
+def read_windows(settings: Settings, slides: Callable[[int], bool] = lambda layer: False) -> list[int]:
+    """Each layer's window, or 0. `slides` says which layers have one, for configs that have no `layer_types`."""
+    layers = range(count(settings, "num_hidden_layers"))
+    kinds = settings.get("layer_types") or ["sliding_attention" if slides(at) else "full_attention" for at in layers]
+    if len(kinds) != len(layers):
+        raise ValueError(f"layer_types names {len(kinds)} layers of {len(layers)}")
+    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
+        raise StartupError(f"layers of type {min(unknown)!r} are not supported")
+    window = count(settings, "sliding_window") if settings.get("sliding_window") else 0
+    return [window if kind == "sliding_attention" else 0 for kind in kinds]
+
+
+def read_attention(settings: Settings, window: int, **differences: Any) -> AttentionConfig:
+    """`differences` are fields of AttentionConfig."""
+    num_heads = count(settings, "num_attention_heads")
+    head_dim = count(settings, "head_dim", count(settings, "hidden_size") // num_heads)
+    config = AttentionConfig(
+        num_heads=num_heads,
+        num_kv_heads=count(settings, "num_key_value_heads", num_heads),
+        head_dim=head_dim,
+        scale=number(settings, "query_pre_attn_scalar", head_dim) ** -0.5,
+        rope=_read_rope(settings, is_sliding=window > 0),
+        window=window,
+        qkv_bias=switch(settings, "attention_bias"),
+        out_bias=switch(settings, "attention_bias"),
+    )
+    return dataclasses.replace(config, **differences)
+
+
+def read_mlp(settings: Settings) -> MlpConfig:
+    inner_size = count(settings, "intermediate_size")
+    return MlpConfig(inner_size=inner_size, activation=read_activation(settings), bias=switch(settings, "mlp_bias"))
+
+
+def read_activation(settings: Settings) -> Activation:
+    name = settings.get("hidden_activation") or settings.get("hidden_act", "silu")
+    if name not in _ACTIVATIONS:
+        raise StartupError(f"activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def _read_rope(settings: Settings, *, is_sliding: bool) -> Rope:
+    """Newer configs have `rope_parameters`, perhaps by layer type. Older ones have `rope_theta` and `rope_scaling`."""
+    context = count(settings, "max_position_embeddings")
+    new: dict[str, Any] = settings.get("rope_parameters") or {}
+    new = new.get("sliding_attention" if is_sliding else "full_attention", new) or {}
+    if is_sliding and "rope_local_base_freq" in settings:  # `rope_scaling` is then for the full layers only.
+        return parse_rope(new, number(settings, "rope_local_base_freq"), context)
+    merged = {"partial_rotary_factor": settings.get("partial_rotary_factor"), **(settings.get("rope_scaling") or new)}
+    return parse_rope(merged, number(new, "rope_theta", number(settings, "rope_theta", 1e4)), context)
+
+
+def _usable_context(settings: Settings, layers: tuple[LayerConfig, ...]) -> int:
+    context = count(settings, "max_position_embeddings")
+    if chunks := settings.get("dual_chunk_attention_config"):  # Up to here, Qwen's 1M models use ordinary attention.
+        return min(context, count(chunks, "original_max_position_embeddings"))
+    ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, AttentionConfig)]
+    return max([context, *(int(rope.original_context * rope.factor) for rope in ropes if rope.kind == "yarn")])

@@ -1,0 +1,103 @@
+"""Grouped-query attention with rotary embeddings, over all earlier tokens or over a sliding window."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvrelay.shared.cache.groups import EveryPage, LayerCache, Window
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.kernels.batch import AttentionArgs
+from kvrelay.shared.models.layers.block import Mixer, MixerConfig
+from kvrelay.shared.models.projection import Projection, Split
+from kvrelay.shared.models.rope import Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvrelay.shared.kernels.batch import Batch, LayerKv
+    from kvrelay.shared.kernels.step_input import StepInput
+    from kvrelay.shared.models.weights.loader import WeightLoader
+
+MAX_HEAD_DIM = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionConfig(MixerConfig):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float  # It multiplies Q·K.
+    rope: Rope
+    window: int = 0  # How many tokens a query sees, itself included; 0 for all.
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # Each head of Q and K is normed before it is rotated.
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise StartupError(f"{self.num_heads} attention heads cannot be grouped over {self.num_kv_heads} KV heads")
+        if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
+            raise StartupError(
+                f"head size {self.head_dim} is not supported; it must be even and at most {MAX_HEAD_DIM}"
+            )
+
+    @property
+    def cache(self) -> LayerCache:
+        return LayerCache(Window(self.window) if self.window else EveryPage(), self.num_kv_heads, self.head_dim)
+
+    def projections(self, hidden_size: int) -> dict[str, Projection]:
+        q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        segments = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+        return {
+            "qkv": Projection(hidden_size, segments, Split.OUTPUTS, self.qkv_bias),
+            "out": Projection(q, {"self_attn.o_proj": hidden_size}, Split.INPUTS, self.out_bias),
+        }
+
+    def build(self, weights: WeightLoader, layer: int) -> Attention:
+        return Attention(self, weights, layer)
+
+
+class Attention(Mixer):
+    def __init__(self, config: AttentionConfig, weights: WeightLoader, layer: int) -> None:
+        super().__init__(config, weights)
+        self._config, self._layer, self._dtype = config, layer, weights.dtype
+        self._frequencies = weights.frequencies(config.rope, config.head_dim)
+        self._queries_key = "attention", config.num_heads, config.num_kv_heads, config.head_dim
+        self.kv_scales = weights.kv_scale("self_attn", "k"), weights.kv_scale("self_attn", "v")
+        self._args = AttentionArgs(
+            scale=config.scale,
+            window=config.window,
+            q_norm=weights.norm("self_attn.q_norm", config.head_dim) if config.qk_norm else None,
+            k_norm=weights.norm("self_attn.k_norm", config.head_dim) if config.qk_norm else None,
+            norm_eps=weights.norm_eps,
+            fp8_scales=self.kv_scales,
+        )
+
+    def mix(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
+        kv, rotation, queries = batch.kv[self._layer], self._rotation(batch), batch.inputs[self._queries_key]
+        q = self.kernels.rotate_and_store(self.linears["qkv"](x, batch), rotation, self._args, kv, batch, self._dtype)
+        if wanted is None:
+            return self.kernels.attend(q, queries.all_tokens, self._args, kv)
+        if not len(wanted):
+            return q[:0].flatten(1)
+        return self.kernels.attend(q, queries.outputs, self._args, kv).index_select(0, wanted)
+
+    def project(self, mixed: Tensor, batch: Batch) -> Tensor:
+        return self.linears["out"](mixed, batch)
+
+    def step_inputs(self, kv: LayerKv, max_rows: int) -> dict[Hashable, StepInput]:
+        group = self._config.num_heads // self._config.num_kv_heads
+        return {self._queries_key: self.kernels.attention_input(group, self._dtype, kv, max_rows)}
+
+    def scratch_bytes(self, num_tokens: int) -> int:
+        qkv_width = (self._config.num_heads + 2 * self._config.num_kv_heads) * self._config.head_dim
+        return 3 * num_tokens * qkv_width * self._dtype.itemsize
+
+    def _rotation(self, batch: Batch) -> Tensor:
+        """Worked out once a step, by the first layer that has this RoPE."""
+        rope = self._config.rope
+        if (key := (rope, self._config.head_dim)) not in batch.shared:
+            batch.shared[key] = self.kernels.rotations(batch.positions, self._frequencies, rope.amplitude)
+        return batch.shared[key]

@@ -1,0 +1,45 @@
+"""The gated MLP: down(activation(gate(x)) × up(x))."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvrelay.shared.kernels.batch import Activation
+from kvrelay.shared.models.layers.block import FeedForward, FeedForwardConfig
+from kvrelay.shared.models.projection import Projection, Split
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvrelay.shared.kernels.batch import Batch
+    from kvrelay.shared.models.weights.loader import WeightLoader
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlpConfig(FeedForwardConfig):
+    inner_size: int
+    activation: Activation
+    bias: bool = False
+
+    def projections(self, hidden_size: int) -> dict[str, Projection]:
+        segments = {"mlp.gate_proj": self.inner_size, "mlp.up_proj": self.inner_size}
+        return {
+            "gate_up": Projection(hidden_size, segments, Split.OUTPUTS, self.bias),
+            "down": Projection(self.inner_size, {"mlp.down_proj": hidden_size}, Split.INPUTS, self.bias),
+        }
+
+    def build(self, weights: WeightLoader) -> Mlp:
+        return Mlp(self, weights)
+
+
+class Mlp(FeedForward):
+    def __init__(self, config: MlpConfig, weights: WeightLoader) -> None:
+        super().__init__(config, weights)
+        self._config, self._itemsize = config, weights.dtype.itemsize
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.linears["down"](self.linears["gate_up"].gated(x, self._config.activation, batch), batch)
+
+    def scratch_bytes(self, num_tokens: int) -> int:
+        return 3 * num_tokens * self._config.inner_size * self._itemsize

@@ -1,0 +1,34 @@
+"""The families that can be served, by the `model_type` of config.json."""
+
+import importlib
+from typing import Protocol, cast
+
+from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.models.config_values import Settings
+
+# Each names a module in families/.
+FAMILIES = {
+    "gemma3_text": "gemma3",
+    "granitemoe": "granite_moe",
+    "llama": "llama",
+    "ministral": "mistral",  # transformers saves a Mistral that has `layer_types` as this.
+    "mistral": "mistral",
+    "mixtral": "mixtral",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3_moe",
+}
+# Checkpoints with a vision tower, and the type of their `text_config` where it names none.
+TEXT_MODELS = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+
+
+class Family(Protocol):
+    """What a family's module has."""
+
+    DEFAULTS: Settings  # What transformers assumes where config.json is silent. Published configs rely on these.
+
+    def describe(self, settings: Settings) -> ModelConfig: ...
+
+
+def find_family(model_type: str) -> Family:
+    return cast(Family, importlib.import_module(f"kvrelay.shared.models.families.{FAMILIES[model_type]}"))
