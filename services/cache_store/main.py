@@ -11,7 +11,7 @@ from kvrelay.services.cache_store.arena import open_arena
 from kvrelay.services.cache_store.arena_socket import offer_arena, socket_name
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.breaker import BUDGET_SECONDS
-from kvrelay.services.cache_store.servicer import StoreServicer
+from kvrelay.services.cache_store.servicer import MAX_REQUEST_BYTES, StoreServicer
 from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.cache_store.store import Store
 from kvrelay.shared.rpc.server import Server, run_service
@@ -30,7 +30,7 @@ def main(settings: StoreSettings) -> None:
 
 
 async def _serve(settings: StoreSettings) -> None:
-    server = Server(settings)
+    server = Server(settings, max_request_bytes=MAX_REQUEST_BYTES)
     url = BackendUrl(settings.backend)
     backend = url.open(settings.backend_bytes)
     arena = open_arena(settings.memory_bytes)

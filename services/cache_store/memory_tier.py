@@ -174,7 +174,7 @@ class MemoryTier:
         makes them the next to go, whereas as orphans they would push its head out."""
         key = page.follows
         evicted = []
-        while key in self._evicted_parents and not self.pages.get(key):
+        while key and key in self._evicted_parents and not self.pages.get(key):
             evicted.append(key)
             key = self._evicted_parents.pop(key)
         # An evicted page may have more children to come, such as a sliding window's page beside the chain's next.

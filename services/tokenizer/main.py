@@ -28,10 +28,10 @@ from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.services.tokenizer.tenants import Tenants
 from kvrelay.shared.rpc.channel import Dialer
+from kvrelay.shared.rpc.limits import limits_for
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.metrics import gauge
-from kvrelay.shared.runtime.sockets import allow_sockets
 from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.v1 import adapters_pb2, admin_pb2, inference_pb2
 
@@ -49,7 +49,12 @@ def main(settings: TokenizerSettings) -> None:
 def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     access = Access(settings)
     app = make_app(access)
-    server = Server(settings, guard=access.guard, http=app, max_message_bytes=MAX_BODY_BYTES)
+    limits = limits_for(settings.max_requests, settings.max_upload_bytes)
+    if limits.http_requests < settings.max_requests:
+        log.warning(
+            "the limit on open files allows fewer HTTP streams than --max-requests", streams=limits.http_requests
+        )
+    server = Server(settings, guard=access.guard, http=app, max_message_bytes=MAX_BODY_BYTES, limits=limits)
     model = load_model(settings)
     dialer = Dialer.from_settings(settings)
     fleet = Fleet(settings, dialer, server.registry, kind=model.kind)
@@ -91,8 +96,6 @@ def _follow_key_files(app: web.Application, server: Server, key_ring: KeyRing) -
 
 async def serve(settings: TokenizerSettings) -> None:
     server, pipeline, catalog = assemble(settings)
-    if (streams := allow_sockets(settings.max_requests)) < settings.max_requests:
-        log.warning("the limit on open files allows fewer HTTP streams than --max-requests", streams=streams)
     # A full collection walks every prompt's ids and all of transformers while each stream waits, so make them rare.
     gc.freeze()
     gc.set_threshold(50_000)

@@ -17,7 +17,7 @@ class ReadySender:
 
     def send(self) -> None:
         if self._fd:
-            with contextlib.suppress(OSError):  # the launcher is suspended, or has gone
+            with contextlib.suppress(OSError):  # The launcher may be suspended, or have gone.
                 os.write(int(self._fd), b".")
 
 

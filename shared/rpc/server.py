@@ -22,6 +22,9 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.rpc.auth import Guard, GuardInterceptor, require_secret
 from kvrelay.shared.rpc.channel import MAX_MESSAGE_BYTES, MIN_PING_INTERVAL_MS, keepalive_options, read_pem
+from kvrelay.shared.rpc.grpc_limits import LimitInterceptor, connection_options
+from kvrelay.shared.rpc.http_port import HttpPort
+from kvrelay.shared.rpc.limits import PortLimits, limits_for
 from kvrelay.shared.rpc.ready_pipe import ReadySender
 from kvrelay.shared.rpc.settings import ServerSettings
 from kvrelay.shared.runtime.logs import Logger, configure_logging
@@ -43,8 +46,9 @@ def run_service(name: str, settings: ServerSettings, serve: Coroutine[Any, Any, 
 
 
 class Server:
-    """Create it inside the event loop and before any slow work, so that a taken port is reported at once.
+    """Owns a service's two ports, its metrics' registry and its readiness. It belongs to the event loop.
 
+    Create it inside the loop and before any slow work, so that a taken port is reported at once.
     Add services, routes and metrics, set `is_ready`, then serve with `async with server.listening()`.
     """
 
@@ -55,33 +59,40 @@ class Server:
         guard: Guard | None = None,
         http: web.Application | None = None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
+        max_request_bytes: int | None = None,
         caller_silence_seconds: float | None = None,
+        limits: PortLimits | None = None,
     ) -> None:
         """`guard` defaults to the services' shared secret. An `http` application of one's own is served over TLS
         when gRPC is; the bare health and metrics port never is. `caller_silence_seconds` ends a silent caller's calls
-        that soon; it is for servers that only our own services call, since others may mind the pings."""
+        that soon; it is for servers that only our own services call, since others may mind the pings.
+        `max_request_bytes` is a lower `max_message_bytes` for the calls that send just one message."""
         self.is_ready: Callable[[], bool] = lambda: False
         self.why_not_ready: Callable[[], str] = lambda: ""
-        self.stopping = asyncio.Event()  # set by SIGTERM or SIGINT; from then on the service is not ready
+        # SIGTERM or SIGINT sets this event, and from then on the service is not ready.
+        self.stopping = asyncio.Event()
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self._settings = settings
+        self._limits = limits or limits_for(num_streams=0, upload_bytes=settings.max_upload_bytes)
+        self._call_limits = LimitInterceptor(self._limits, max_request_bytes or max_message_bytes)
         self._service_names: list[str] = []
         self._health = health.aio.HealthServicer()
         self._ready_pipe = ReadySender()
         tls = _tls_context(settings)
         self._http_tls = tls if http is not None else None
         self._http = http if http is not None else web.Application()
-        bind(settings.host, settings.port, "--port").close()  # gRPC's own error does not say why
+        bind(settings.host, settings.port, "--port").close()  # gRPC's own error would not say why.
         self._http_socket = bind(settings.host, settings.http_port, "--http-port")
         keepalive = keepalive_options(caller_silence_seconds) if caller_silence_seconds else _GENTLE_KEEPALIVE
         self._grpc = grpc.aio.server(
-            interceptors=[GuardInterceptor(guard or require_secret(settings.service_secret))],
+            interceptors=[GuardInterceptor(guard or require_secret(settings.service_secret)), self._call_limits],
             options=(
-                ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+                ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
                 ("grpc.max_receive_message_length", max_message_bytes),
                 ("grpc.http2.min_ping_interval_without_data_ms", MIN_PING_INTERVAL_MS),
                 *keepalive,
+                *connection_options(self._limits),
                 # By default gRPC cancels calls at random once 1,000 wait for Python. We bound our own queues.
                 ("grpc.server.max_pending_requests", 100_000),
                 ("grpc.server.max_pending_requests_hard_limit", 100_000),
@@ -102,23 +113,26 @@ class Server:
         self._add_grpc_port()
         self._http.router.add_get("/health", self._serve_health)
         self._http.router.add_get("/metrics", make_aiohttp_handler(self.registry))
-        runner = web.AppRunner(self._http, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        http_port = HttpPort(self._http_socket, self._http, self._http_tls, self._limits, settings.port)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self.stopping.set)
         await self._publish_health()
         await self._grpc.start()
-        await runner.setup()
-        await web.SockSite(runner, self._http_socket, ssl_context=self._http_tls, backlog=4096).start()
-        log.info("listening", host=settings.host, port=settings.port, http_port=settings.http_port, pid=os.getpid())
-        if warning := settings.exposure():
-            log.warning(warning, host=settings.host)
-        watcher = spawn(self._watch_health(), "health")
         try:
-            yield
+            async with http_port.serving():
+                log.info(
+                    "listening", host=settings.host, port=settings.port, http_port=settings.http_port, pid=os.getpid()
+                )
+                if warning := settings.exposure():
+                    log.warning(warning, host=settings.host)
+                tasks = [spawn(self._watch_health(), "health"), spawn(self._call_limits.sweep(), "gRPC deadlines")]
+                try:
+                    yield
+                finally:
+                    for task in tasks:
+                        task.cancel()
+                    await self._grpc.stop(grace=0.5)
         finally:
-            watcher.cancel()
-            await self._grpc.stop(grace=0.5)
-            await runner.cleanup()
             await asyncio.to_thread(flush_spans)
 
     def _add_grpc_port(self) -> None:
@@ -192,8 +206,10 @@ def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
     for path in (settings.tls_cert, settings.tls_key, settings.tls_ca):
-        read_pem(path)  # OpenSSL would not say which is missing
+        read_pem(path)  # OpenSSL would not say which file is missing.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # Only a client that cannot speak HTTP/1.1 gets the second. That is a gRPC client, which is then told its mistake.
+    context.set_alpn_protocols(["http/1.1", "h2"])
     try:
         context.load_cert_chain(settings.tls_cert, settings.tls_key, _refuse_passphrase)
         if settings.tls_client_auth:

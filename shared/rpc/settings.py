@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.settings import port_number, seconds, setting
+from kvrelay.shared.settings import port_number, seconds, setting, size
 
-DEFAULT_PORTS = {  # gRPC, HTTP
+# Each service has a gRPC port and an HTTP port, in that order.
+DEFAULT_PORTS = {
     "tokenizer": (50051, 8000),
     "prefill": (50052, 8001),
     "decode": (50053, 8002),
     "cache-store": (50054, 8003),
 }
+_MIN_UPLOAD_BYTES = 64 << 20
 
 
 def default_address(service: str) -> str:
@@ -36,7 +38,8 @@ def token(text: str) -> str:
 
 
 def _host(text: str) -> str:
-    if not (host := text.strip("[]")):  # as from `--host "$UNSET"`, which sockets would take for every address
+    host = text.strip("[]")
+    if not host:  # This comes of `--host "$UNSET"`, and sockets would take it for every address.
         raise ValueError("expected an address or a name")
     return host
 
@@ -73,6 +76,9 @@ class ServerSettings(TlsSettings):
     tls_client_auth: bool = setting(False, "Mutual TLS: require callers to show a certificate from --tls-ca.")
     tls_peers: bool = setting(True, "Given --tls-ca, use TLS to other services too, and not only to callers.")
     drain_seconds: float = setting(20.0, "How long SIGTERM may take to finish work and flush pages.", parse=seconds)
+    max_upload_bytes: int = setting(
+        256 << 20, "The most that each port holds of arriving requests. Beyond it the slowest are refused.", parse=size
+    )
     log_level: str = setting("info", "The least severe events to log.", choices=("debug", "info", "warning", "error"))
     log_format: str = setting("plain", "How log lines are written.", choices=("plain", "json"))
     otlp_traces_endpoint: str | None = setting(
@@ -83,6 +89,8 @@ class ServerSettings(TlsSettings):
         super().__post_init__()
         if self.tls_client_auth and not (self.tls_cert and self.tls_ca):
             raise StartupError("--tls-client-auth needs --tls-cert, --tls-key and --tls-ca")
+        if self.max_upload_bytes < _MIN_UPLOAD_BYTES:
+            raise StartupError("--max-upload-bytes must be at least 64MiB, to leave room for the largest request")
         if self.port == self.http_port:
             raise StartupError(f"--port and --http-port are both {self.port}; they must differ")
 

@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class Inbox:
+    """A queue of actions. Any thread may post to it, and only the step loop drains it."""
+
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 

@@ -24,7 +24,7 @@ def host_memory(proc: Path = MEMBERSHIP, mount: Path = MOUNT) -> HostMemory:
 
 
 def _cgroup_limits(proc: Path, mount: Path) -> Iterator[tuple[int, int]]:
-    """(limit, use) of this process's cgroup and each ancestor. File cache is not use: the kernel gives it back."""
+    """The limit and use of this process's cgroup and each ancestor. File cache is not use: the kernel frees it."""
     for version, folder in cgroup_folders("memory", proc, mount):
         if version == 2:
             limit_file, use_file, prefix = "memory.max", "memory.current", ""

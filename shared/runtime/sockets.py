@@ -13,7 +13,7 @@ def allow_sockets(count: int) -> int:
     if soft == resource.RLIM_INFINITY:
         return count
     if soft < wanted:
-        with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling that it does not report
+        with contextlib.suppress(ValueError, OSError):  # macOS has a ceiling that it does not report.
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             soft = wanted
     return min(count, max(0, soft - _OTHER_FILES))

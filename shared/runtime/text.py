@@ -6,7 +6,7 @@ import re
 
 def decode_text(data: bytes) -> str:
     """With `\\n` line endings. Raises ValueError rather than guess at a legacy encoding."""
-    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, by the BOM or the zero bytes
+    encoding = json.detect_encoding(data)  # This tells UTF-8, -16 and -32 apart by the BOM or the zero bytes.
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -15,7 +15,9 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.request import Request
 
 _EXPORT_SECONDS = 2
-_ID_HEADER, _PARENT_HEADER = "x-request-id-bin", "x-traceparent-bin"  # binary, so that no value can fail a call
+# These headers are binary, so that no value can fail a call.
+_ID_HEADER = "x-request-id-bin"
+_PARENT_HEADER = "x-traceparent-bin"
 
 _provider: Any = None
 _metadata: ContextVar[tuple[tuple[str, bytes], ...]] = ContextVar("request_metadata", default=())
@@ -97,6 +99,6 @@ def request_metadata() -> tuple[tuple[str, bytes], ...]:
 def read_request_metadata(metadata: Iterable[tuple[str, Any]] | None) -> tuple[str, str]:
     """The request id and traceparent that a caller sent; empty where it sent none."""
     values = dict(metadata or ())
-    return values.get(_ID_HEADER, b"").decode(errors="replace"), values.get(_PARENT_HEADER, b"").decode(
-        errors="replace"
-    )
+    request_id = values.get(_ID_HEADER, b"").decode(errors="replace")
+    traceparent = values.get(_PARENT_HEADER, b"").decode(errors="replace")
+    return request_id, traceparent
