@@ -1,14 +1,16 @@
-"""Refusing gRPC calls before they reach a handler."""
+"""Refusing gRPC calls: before they reach a handler, and with the status of the error that a handler raises."""
 
-import contextlib
 import hmac
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NoReturn
 
 import grpc
 
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.rpc.channel import SECRET_HEADER
+from kvrelay.shared.runtime.logs import Logger
+
+log = Logger(__name__)
 
 Guard = Callable[[str, Mapping[str, str]], None]
 """Takes a call's full method name and its metadata, and raises RequestError to refuse it."""
@@ -17,7 +19,8 @@ _STATUS = {status.value[0]: status for status in grpc.StatusCode}
 
 
 async def abort(context: grpc.aio.ServicerContext, error: RequestError) -> NoReturn:
-    error.__traceback__ = error.__context__ = None  # gRPC keeps this frame in a cycle, and those hold the prompt
+    # gRPC keeps this frame in a reference cycle, and the error's traceback would keep the prompt alive with it.
+    error.__traceback__ = error.__context__ = None
     if error.retry_after is not None:
         # The second is what gRPC's own retry policies read.
         seconds = error.retry_after
@@ -27,12 +30,27 @@ async def abort(context: grpc.aio.ServicerContext, error: RequestError) -> NoRet
     raise AssertionError("abort() returned")
 
 
-@contextlib.asynccontextmanager
-async def as_status(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        await abort(context, error)
+class as_status:
+    """Ends the call with the status of a RequestError. Any other error is logged, and its text stays in the log.
+
+    This is a class because contextlib's frames would hold the error's traceback, which `abort` takes care to free.
+    """
+
+    def __init__(self, context: grpc.aio.ServicerContext, **log_fields: str) -> None:
+        self._context = context
+        self._log_fields = log_fields
+
+    async def __aenter__(self) -> None:
+        pass
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        del traceback
+        if isinstance(error, RequestError):
+            await abort(self._context, error)
+        # One of gRPC's own errors means that the call has ended already.
+        if isinstance(error, Exception) and not isinstance(error, grpc.aio.BaseError):
+            log.failure("a call failed", error, **self._log_fields)
+            await abort(self._context, RequestError(Code.INTERNAL, "internal error; see the service's log"))
 
 
 def require_secret(secret: str | None) -> Guard:
@@ -61,5 +79,5 @@ class GuardInterceptor(grpc.aio.ServerInterceptor):
             async def refuse(_: Any, context: grpc.aio.ServicerContext) -> None:
                 await abort(context, refusal)
 
-            return grpc.stream_stream_rpc_method_handler(refuse)  # on the wire, every kind of call is a stream
+            return grpc.stream_stream_rpc_method_handler(refuse)  # On the wire, every kind of call is a stream.
         return await continuation(details)

@@ -11,7 +11,9 @@ from aiohttp import web
 from cryptography.hazmat.primitives import serialization
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvrelay.shared.errors import StartupError
+from kvrelay.shared.errors import StartupError, invalid
+from kvrelay.shared.rpc import limits
+from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.channel import Dialer, channel_credentials
 from kvrelay.shared.rpc.server import Server
 from kvrelay.shared.rpc.settings import ServerSettings, TlsSettings
@@ -160,3 +162,30 @@ async def test_a_port_taken_while_loading_is_not_shared():
     with socket.create_server(("127.0.0.1", settings.port), reuse_port=True), pytest.raises(StartupError, match="use"):
         async with server.listening():
             await asyncio.sleep(0)
+
+
+def test_a_low_limit_on_open_files_is_shared_between_the_ports(monkeypatch):
+    monkeypatch.setattr(limits, "allow_sockets", lambda count: count)
+    assert limits.limits_for(100_000, 0).http_requests >= 100_000
+    monkeypatch.setattr(limits, "allow_sockets", lambda count: 800)
+    low = limits.limits_for(8192, 0)
+    assert (low.http_requests, low.http_connections, low.grpc_connections) == (562, 600, 200)
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "is_shown"),
+    [
+        (invalid("the cause"), grpc.StatusCode.INVALID_ARGUMENT, True),
+        (KeyError("the cause"), grpc.StatusCode.INTERNAL, False),
+    ],
+)
+async def test_a_requests_error_is_shown_and_a_bug_is_only_logged(monkeypatch, caplog, error, code, is_shown):
+    async def fail(self, request, context):
+        async with as_status(context):
+            raise error
+
+    monkeypatch.setattr(Worker, "FlushDevice", fail)
+    async with serving(settings := on_free_ports()), Dialer().aio_channel(f"127.0.0.1:{settings.port}") as channel:
+        failed = worker_pb2_grpc.WorkerServiceStub(channel).FlushDevice(worker_pb2.FlushDeviceRequest())
+        assert await failed.code() == code
+        assert ("the cause" in await failed.details(), "the cause" in caplog.text) == (is_shown, not is_shown)

@@ -1,5 +1,6 @@
 """How the front door serves an RPC: who may call it, how its request is parsed, and what becomes of its errors."""
 
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -14,12 +15,8 @@ from kvrelay.services.tokenizer.auth import Access, Audience
 from kvrelay.services.tokenizer.job import Caller
 from kvrelay.services.tokenizer.requests.pipeline import checked_request_id
 from kvrelay.services.tokenizer.steps import Steps, run_step, run_steps
-from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.rpc.auth import abort
+from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.server import Server
-from kvrelay.shared.runtime.logs import Logger
-
-log = Logger(__name__)
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
@@ -100,15 +97,10 @@ def _handler(
     parse = functools.partial(_parse, GetMessageClass(method.input_type))
 
     async def handle(data: bytes, context: grpc.aio.ServicerContext) -> Reply | None:
-        try:
-            return await serve(await run_steps(parse(data)), Call(context, access, len(data)))
-        except RequestError as error:
-            await abort(context, error)
-        except ConnectionError:
-            return None
-        except Exception:
-            log.exception("a call failed", method=method.name)
-            await abort(context, RequestError(Code.INTERNAL, "internal error; see the front door's log"))
+        async with as_status(context, method=method.name):
+            with contextlib.suppress(ConnectionError):  # The client has left.
+                return await serve(await run_steps(parse(data)), Call(context, access, len(data)))
+        return None
 
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(handle, response_serializer=_encode)
