@@ -38,6 +38,7 @@ ALL_PLANS = (
     "llama-3.1-8b mixed reuse --kv-cache-dtype fp8",
     "llama-3.1-8b mixed --speculative ngram",
     "llama-3.1-8b mixed lora",
+    "qwen3-30b-a3b single mixed prefill",
     "qwen3-0.6b single mixed",
     "qwen3-0.6b single mixed --prefill-workers 1",
 )

@@ -7,10 +7,10 @@ import pytest
 
 from benchmarks import gpu
 from kvrelay import Client
-from tests.support.models import reference_greedy, reference_logprobs, tiny_model
+from tests.support.models import UNEQUAL_GROUPS, reference_greedy, reference_logprobs, tiny_model
 from tests.support.programs import wait_until
 from tests.support.prompts import at_once, greedy, random_prompt
-from tests.support.stack import Stack
+from tests.support.stack import Stack, flush_devices
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +24,7 @@ def model():
     return tiny_model(hidden_size=256, head_dim=128, num_attention_heads=4, num_key_value_heads=2)
 
 
-def on_cuda(folder, dtype, *args):
+def on_cuda(folder, dtype, *args, served=None):
     worker_args = [
         "--device",
         "cuda",
@@ -36,7 +36,7 @@ def on_cuda(folder, dtype, *args):
         "wait_complete",
         *args,
     ]
-    return Stack(model(), folder, worker_args=worker_args)
+    return Stack(served or model(), folder, worker_args=worker_args)
 
 
 def test_float32_tokens_equal_transformers_under_memory_pressure_and_with_drafts(tmp_path):
@@ -52,6 +52,22 @@ def test_float32_tokens_equal_transformers_under_memory_pressure_and_with_drafts
         assert client.generate("Count.", max_tokens=200, regex="(abcd efgh ){12}").text == "abcd efgh " * 12
         assert stack.decodes[0].metric("kvrelay_draft_tokens_total", result="accepted") > 0
         stack.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"), [("gemma3", UNEQUAL_GROUPS), ("qwen3_moe", {})], ids=["windows", "experts"]
+)
+def test_float32_tokens_equal_transformers_handed_over_and_from_the_store(tmp_path, family, shape):
+    served = tiny_model(family, **shape)
+    prompts = [random_prompt(seed, length) for seed, length in enumerate(LENGTHS)]
+    expected = [reference_greedy(served, prompt, 70) for prompt in prompts]
+    with on_cuda(tmp_path, "float32", served=served) as stack, Client(stack.door.address) as client:
+        for source in ("handoff", "memory"):
+            answers = at_once(lambda prompt: greedy(client, prompt, 70), prompts)
+            assert [answer.token_ids for answer in answers] == expected
+            assert getattr(answers[-1].usage.sources, source) == 1984
+            stack.assert_clean()
+            flush_devices(stack)
 
 
 def test_bfloat16_logprobs_are_near_transformers_and_workers_take_up_a_new_arena(tmp_path):
