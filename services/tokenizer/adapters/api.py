@@ -5,7 +5,7 @@ from pydantic import Field
 
 from kvrelay.services.tokenizer.adapters.catalog import Catalog
 from kvrelay.services.tokenizer.api.grpc.calls import Call, rpc
-from kvrelay.services.tokenizer.api.http.bodies import Body
+from kvrelay.services.tokenizer.api.http.fields import Body
 from kvrelay.services.tokenizer.api.http.json_io import json_response, read_body
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.auth import Audience

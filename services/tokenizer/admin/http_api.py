@@ -6,7 +6,8 @@ from aiohttp import web
 from pydantic import Field
 
 from kvrelay.services.tokenizer.admin.calls import Admin
-from kvrelay.services.tokenizer.api.http.bodies import Body, TokenIds, TokenizeBody
+from kvrelay.services.tokenizer.api.http.bodies import TokenizeBody
+from kvrelay.services.tokenizer.api.http.fields import Body, TokenIds
 from kvrelay.services.tokenizer.api.http.json_io import convert, json_response, read_body, request_id
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.auth import Audience

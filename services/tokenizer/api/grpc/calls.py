@@ -107,7 +107,7 @@ def _handler(
     return grpc.unary_unary_rpc_method_handler(handle, response_serializer=_encode)
 
 
-def _parse(kind: type[Message], data: bytes) -> Steps[Message]:
+def _parse(kind: type[Any], data: bytes) -> Steps[Message]:
     if len(data) > _MAX_UNCOUNTED_BYTES:
         yield from count_fields(data, kind.DESCRIPTOR)
         yield len(data) // _BYTES_PER_SIZE

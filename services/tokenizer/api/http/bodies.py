@@ -1,75 +1,17 @@
 """Request bodies, and the jobs that they stand for. Types are checked here; ranges and limits, in the pipeline."""
 
-import functools
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field
 
 from kvrelay.services.tokenizer import job, limits
+from kvrelay.services.tokenizer.api.http.conversation import Conversation, Message
+from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Prompts, Strings, TokenIds
 from kvrelay.services.tokenizer.bounded_json import ValueBudget
 from kvrelay.services.tokenizer.job import ConstraintKind
 from kvrelay.services.tokenizer.requests.sampling import INT32_MAX
 from kvrelay.shared.errors import invalid
 from kvrelay.shared.request import MAX_TOP_LOGPROBS
-
-T = TypeVar("T")
-
-# Every list in a body is one of these. A plain list would build an error for each of its items that does not fit.
-Items = Annotated[list[T], Field(fail_fast=True)]
-TokenIds = Items[int]
-Strings = Items[str]
-# The validator is Python code, so other threads get the GIL between the prompts of a batch.
-_BatchedIds = Annotated[TokenIds, AfterValidator(lambda token_ids: token_ids)]
-Prompts = Annotated[
-    TokenIds | str | Strings | Items[_BatchedIds],
-    Field(union_mode="left_to_right", description="Text, token ids, or a list of either."),
-]
-JsonObject = dict[str, Any]
-
-_MAX_ITEMS = {
-    "logit_bias": limits.MAX_LOGIT_BIASES,
-    "messages": limits.MAX_MESSAGES,
-    "stop": limits.MAX_STOP_STRINGS,
-    "stop_token_ids": limits.MAX_STOP_TOKEN_IDS,
-    "tokens": limits.MAX_TOKENIZE_TOKENS,
-    "tool_calls": limits.MAX_TOOL_CALLS,
-    "tools": limits.MAX_TOOLS,
-}
-
-
-class Body(BaseModel):
-    """Null is absent, and 3.0 is 3. A field that is not declared is refused, unless its value asks for nothing."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # We lack these fields, and accept only these values of them.
-    labels: ClassVar[tuple[str, ...]] = ()  # These fields could not change an answer.
-
-    @model_validator(mode="before")
-    @classmethod
-    def _count_and_tidy(cls, given: Any) -> Any:
-        """Pydantic builds an error for every fault that it meets, so it is shown only a bounded number of them."""
-        if not isinstance(given, dict):
-            return given
-        declared = _field_names(cls)
-        kept = {}
-        has_unknown_field = False
-        for name, value in given.items():
-            if value is None or name in cls.labels or value in cls.neutral.get(name, ()):
-                continue
-            if name not in declared:
-                if has_unknown_field:
-                    continue
-                has_unknown_field = True
-            elif name in _MAX_ITEMS and isinstance(value, list | dict):
-                limits.check_count(value, _MAX_ITEMS[name], name)
-            is_whole_float = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-            kept[name] = int(value) if is_whole_float else value
-        return kept
-
-
-@functools.cache
-def _field_names(kind: type[Body]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in kind.model_fields.items())
 
 
 class StreamOptions(Body):
@@ -211,87 +153,6 @@ class CompletionBody(GenerationBody):
             job.Job(source, options, self.model, self.priority, self.cache_salt, self.add_special_tokens)
             for source in _sources(self.prompt, "prompt")
         ]
-
-
-class ContentPart(Body):
-    labels = ("cache_control",)
-
-    type: Literal["text", "refusal"]
-    text: str = ""
-    refusal: str = ""
-
-
-class FunctionCall(Body):
-    labels = ("parsed_arguments",)
-
-    name: str
-    arguments: str = ""
-
-
-class ToolCall(Body):
-    labels = ("index",)
-
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class Message(Body):
-    # Clients send back the messages that they were given, with whatever their libraries have added.
-    labels = ("annotations", "parsed", "cache_control", "provider_specific_fields")
-
-    role: str
-    content: str | Items[ContentPart] = ""
-    name: str = ""
-    refusal: str = ""
-    tool_calls: Items[ToolCall] = []
-    tool_call_id: str = ""
-    reasoning_content: str = ""
-
-    def to_message(self) -> job.Message:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
-        calls = [
-            job.ToolCall(index, call.id, call.function.name, call.function.arguments)
-            for index, call in enumerate(self.tool_calls)
-        ]
-        return job.Message(self.role, text or self.refusal, calls, self.tool_call_id, self.reasoning_content, self.name)
-
-
-class Function(Body):
-    name: str
-    description: str | None = None
-    parameters: JsonObject | None = None
-    strict: bool = False
-
-
-class Tool(Body):
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class Conversation(Body):
-    messages: Annotated[Items[Message], Field(max_length=limits.MAX_MESSAGES)]
-    tools: Annotated[Items[Tool], Field(max_length=limits.MAX_TOOLS)] = []
-    tool_choice: str | Tool = Field("auto", description="auto, none, required, or a tool with only its name.")
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: JsonObject = {}
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-
-    def chat(self) -> job.Chat:
-        functions = [tool.function for tool in self.tools]
-        choice = self.tool_choice
-        return job.Chat(
-            [message.to_message() for message in self.messages],
-            tools=[job.Tool(each.name, each.description, each.parameters, each.strict) for each in functions],
-            tool_choice=choice if isinstance(choice, str) else "auto",
-            required_tool=None if isinstance(choice, str) else choice.function.name,
-            parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=self.chat_template_kwargs,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-        )
 
 
 class ChatBody(GenerationBody, Conversation):

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 
+import orjson
 from aiohttp import web
 
 from kvrelay.services.tokenizer.api.http import bodies
 from kvrelay.services.tokenizer.api.http.json_io import error_body
-from kvrelay.services.tokenizer.api.http.long_json import LazyArray, encode, encode_in_chunks
+from kvrelay.services.tokenizer.api.http.long_json import LazyArray, encode_in_chunks
 from kvrelay.services.tokenizer.api.http.replies import Json, Reply, timing_json, usage_json
 from kvrelay.services.tokenizer.job import Delta
 from kvrelay.services.tokenizer.requests.choice import Choice
@@ -50,7 +51,7 @@ class EventStream:
             content["usage"] = usage_json(run)
         elif self._wanted.include_usage:
             content["usage"] = None
-        if (size := self._reply.size(choice, delta)) <= INLINE_SIZE:
+        if (size := self._reply.size(choice, delta)) <= INLINE_SIZE:  # So small a choice has no lazy array.
             content["choices"] = [self._reply.choice(choice, delta)]
             return _event(content)
         content["choices"] = LazyArray(map(self._reply.choice, [choice], [delta]), batch=1)
@@ -76,4 +77,4 @@ class EventStream:
 
 
 def _event(content: Json) -> bytes:
-    return b"data: " + encode(content) + b"\n\n"
+    return b"data: " + orjson.dumps(content) + b"\n\n"

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvrelay.services.tokenizer.api.http.bodies import ChatBody, CompletionBody
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray
-from kvrelay.services.tokenizer.job import Delta, ToolCall
+from kvrelay.services.tokenizer.job import SCORE_SIZE, Delta, ToolCall
 from kvrelay.services.tokenizer.requests.choice import Choice
 from kvrelay.services.tokenizer.requests.run import Run
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
@@ -51,7 +51,9 @@ class CompletionReply:
     def size(self, choice: Choice, delta: Delta) -> int:
         """The size of the steps that write this delta."""
         num_echoed = len(choice.item.prompt.token_ids) if self._body.echo and delta.is_first else 0
-        return _CHOICE_SIZE + delta.size + num_echoed
+        if self._scored:
+            return _CHOICE_SIZE + (num_echoed + len(delta.token_ids)) * SCORE_SIZE
+        return _CHOICE_SIZE + num_echoed + len(delta.token_ids)
 
     def choice(self, choice: Choice, delta: Delta) -> Json:
         body = self._body
