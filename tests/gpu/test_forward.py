@@ -47,7 +47,7 @@ def test_float32_matches_transformers(family, monkeypatch):
     [
         ("qwen3", torch.float16, None, 0.02),
         ("gemma3", torch.bfloat16, None, 0.15),
-        ("mistral", torch.float16, None, 0.02),
+        ("mistral", torch.float16, None, 0.05),  # without normed Q and K, its scores are larger
         ("qwen3", torch.bfloat16, "fp8", 0.6),
     ],
     ids=str,

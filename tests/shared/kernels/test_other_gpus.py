@@ -17,7 +17,7 @@ from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles
 pytest.importorskip("triton")
 
 SHARED_BYTES = {75: 64 << 10, 89: 99 << 10}  # by compute capability: a T4, and an L4 or RTX 4090
-HEADS = [(torch.float32, 256), (torch.float32, 128), (torch.float16, 256), (torch.float16, 128)]
+HEADS = [(torch.float32, 256), (torch.float16, 256)]  # the largest that are served
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from kvrelay.shared.engine.execution.graphs import Layouts
+from kvrelay.shared.engine.execution.graphs import GraphShapes
 from kvrelay.shared.kernels.spans import Spans
-from kvrelay.shared.kernels.tiles import TILE_FIELDS, TileShape, count_split, cut
+from kvrelay.shared.kernels.step_input import NOTHING, HostStep, StepShape
+from kvrelay.shared.kernels.tiles import TileShape, TilesInput, count_split, cut
 
 SINGLE = TileShape(
     tokens=1, rows=16, keys=64, enough=66, max_splits=32, min_split_keys=64, warps=4, stages=3, tma=False
@@ -33,25 +34,46 @@ def test_every_token_is_in_one_tile_whose_splits_lie_together(shape, longest):
         assert count_split(tiles) <= shape.enough
 
 
+def host_step(spans):
+    decodes_only = (spans.counts == 1).all()
+    shape = StepShape(spans.counts.sum(), 0 if decodes_only else len(spans.rows), decodes_only)
+    return HostStep(shape, spans, spans, NOTHING, NOTHING)
+
+
+def fit(shapes, tokens, outputs):
+    shape = shapes.fit(StepShape(tokens, outputs, decodes_only=False))
+    return shape and shape.num_tokens
+
+
 def test_every_decode_step_fits_a_graph():
-    rng, layouts = np.random.default_rng(0), Layouts(SINGLE, SPAN, max_rows=256, max_tokens=256)
+    rng, shapes, tiles = np.random.default_rng(0), GraphShapes(256, 256), TilesInput(SINGLE, SPAN, 256)
     for _ in range(300):
-        spans = random_spans(rng, 1)
-        layout = layouts.fit(len(spans.rows), 0, 0, decodes_only=True)
-        assert len(spans.rows) <= layout.rows < len(spans.rows) + 8
-        assert len(cut(spans, SINGLE)) * TILE_FIELDS <= layout.single_tiles
+        step = host_step(random_spans(rng, 1))
+        graph = shapes.fit(step.shape)
+        assert step.shape.num_tokens <= graph.num_tokens < step.shape.num_tokens + 8
+        staged, [idle] = tiles.stage(step, graph), tiles.idle(graph)
+        assert staged.key == idle.key
+        assert all(
+            own.values.size <= own.size == room.size for own, room in zip(staged.sections, idle.sections, strict=True)
+        )
+
+
+@pytest.mark.parametrize(("num_spans", "fits"), [(10, True), (50, False)])
+def test_a_step_with_too_many_spans_has_a_key_of_no_graph(num_spans, fits):
+    counts, tiles = np.full(num_spans, 2), TilesInput(SINGLE, SPAN, 1024)
+    step = host_step(Spans(np.arange(num_spans), counts * 0, counts, counts.cumsum() - counts))
+    graph = StepShape(128, 128, decodes_only=False)
+    assert (tiles.stage(step, graph).key == tiles.idle(graph)[0].key) == fits
 
 
 def test_steps_too_large_for_a_graph_get_none():
-    layouts = Layouts(SINGLE, SPAN, max_rows=1024, max_tokens=100)
-    assert layouts.fit(100, 1, 10, decodes_only=False).rows == 128
-    assert layouts.fit(100, 1, 50, decodes_only=False) is None
-    assert layouts.fit(513, 0, 0, decodes_only=True) is None
+    shapes = GraphShapes(max_rows=1024, max_tokens=100)
+    assert fit(shapes, 100, 1) == 128
+    assert shapes.fit(StepShape(513, 0, decodes_only=True)) is None
 
 
 def test_a_large_graph_takes_only_steps_with_a_few_outputs():
-    layouts = Layouts(SINGLE, SPAN, max_rows=256, max_tokens=8192)
-    assert layouts.fit(2000, 200, 10, decodes_only=False).rows == 2048
-    assert layouts.fit(8150, 200, 10, decodes_only=False).rows == 8192
+    shapes = GraphShapes(max_rows=256, max_tokens=8192)
+    assert (fit(shapes, 2000, 200), fit(shapes, 8150, 200)) == (2048, 8192)
     for tokens, outputs in [(2000, 0), (2000, 2000), (2049, 200), (8192, 1)]:
-        assert layouts.fit(tokens, outputs, 10, decodes_only=False) is None
+        assert fit(shapes, tokens, outputs) is None
