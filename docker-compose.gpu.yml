@@ -1,9 +1,10 @@
 # Gives prefill and decode a GPU each. It needs the NVIDIA Container Toolkit.
-#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --build
+#   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
+x-gpu-image: &gpu-image
+  image: ${COMPOSE_PROJECT_NAME}:gpu
+
 x-gpu-worker: &gpu-worker
-  build:
-    context: .
-    args: { DEVICE: gpu, TORCH_INDEX: "${TORCH_INDEX:-}" }
+  <<: *gpu-image
   environment:
     KVRELAY_DEVICE: cuda # so that a missing GPU is an error, and not a slow server
     KVRELAY_KV_CACHE_TOKENS: ${KVRELAY_KV_CACHE_TOKENS:-} # empty: what the GPU has room for
@@ -11,6 +12,13 @@ x-gpu-worker: &gpu-worker
     memlock: -1 # the arena is pinned
 
 services:
+  keys:
+    <<: *gpu-image
+    build:
+      args: { DEVICE: gpu }
+
+  tokenizer: *gpu-image
+
   prefill:
     <<: *gpu-worker
     deploy:
@@ -28,5 +36,6 @@ services:
             - { driver: nvidia, device_ids: ["${DECODE_GPU:-1}"], capabilities: [gpu] }
 
   cache-store:
+    <<: *gpu-image
     environment:
       KVRELAY_MEMORY_BYTES: ${KVRELAY_MEMORY_BYTES:-8GiB}

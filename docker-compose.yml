@@ -1,5 +1,6 @@
 # `docker compose up` serves gRPC on localhost:50051, HTTP on :8000 and Prometheus on :9090. It needs no GPU and no
-# settings; .env.example lists those that there are. See docs/deployment.md.
+# settings; .env.example lists those that there are. If port 50051 is refused, as it often is on Windows, put
+# GRPC_PORT=15051 in .env. See docs/deployment.md.
 name: kvrelay
 
 x-environment: &environment
@@ -15,8 +16,13 @@ x-logging: &logging # Docker's default keeps every line for ever
   driver: json-file
   options: { max-size: 20m, max-file: "5" }
 
+# The `keys` service builds the image, once, and the others wait for that service. No registry is asked for it.
+x-image: &image
+  image: ${COMPOSE_PROJECT_NAME}:cpu
+  pull_policy: never
+
 x-service: &service
-  build: .
+  <<: *image
   init: true
   restart: unless-stopped
   logging: *logging
@@ -35,6 +41,7 @@ x-service: &service
 
 x-worker: &worker
   <<: *service
+  shm_size: 1gb # With --tp-size, NCCL needs more than Docker's 64 MB. What is not used costs nothing.
   environment:
     <<: *environment
     KVRELAY_KV_CACHE_TOKENS: ${KVRELAY_KV_CACHE_TOKENS:-8192}
@@ -89,7 +96,13 @@ services:
 
   # Makes the admin key and the services' secret on the first start, and exits.
   keys:
-    build: .
+    <<: *image
+    build:
+      context: .
+      args:
+        PYTHON_IMAGE: ${PYTHON_IMAGE:-python:3.12-slim}
+        PIP_INDEX_URL: ${PIP_INDEX:-}
+        TORCH_INDEX: ${TORCH_INDEX:-}
     entrypoint: [sh, -ec]
     command:
       - |
@@ -102,7 +115,7 @@ services:
 
   # It saves only when it stops: a snapshot while it serves would fork, and could double its memory.
   redis:
-    image: redis:7.4-alpine
+    image: ${REDIS_IMAGE:-redis:7.4-alpine}
     command:
       - redis-server
       - --maxmemory
@@ -127,7 +140,7 @@ services:
       start_period: 5m
 
   prometheus:
-    image: prom/prometheus:v3.5.0
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
     command:
       - --config.file=/etc/prometheus/prometheus.yml
       - --storage.tsdb.path=/prometheus
@@ -143,7 +156,7 @@ services:
       interval: 10s
 
   grafana:
-    image: grafana/grafana:12.1.0
+    image: ${GRAFANA_IMAGE:-grafana/grafana:12.1.0}
     profiles: [grafana]
     restart: unless-stopped
     environment: # anybody on this machine may look, and there is no account

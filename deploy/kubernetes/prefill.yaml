@@ -48,11 +48,14 @@ spec:
           volumeMounts:
             - { name: arena, mountPath: /var/lib/kvrelay/arena }
             - { name: models, mountPath: /var/lib/kvrelay/models }
+            - { name: shm, mountPath: /dev/shm }
       volumes:
         - name: arena
           hostPath: { path: /run/kvrelay, type: DirectoryOrCreate }
         - name: models
           emptyDir: {}
+        - name: shm # With --tp-size, NCCL needs more than a container's 64 MB.
+          emptyDir: { medium: Memory, sizeLimit: 1Gi }
 ---
 # Front doors find the replicas here, and follow their readiness themselves.
 apiVersion: v1

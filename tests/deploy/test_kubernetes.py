@@ -8,7 +8,7 @@ import yaml
 
 from kvrelay.cli import COMMANDS
 from kvrelay.shared.settings import add_flags, options, read_settings
-from tests.support.image import REPOSITORY
+from tests.support.checkout import REPOSITORY
 
 FOLDER = REPOSITORY / "deploy" / "kubernetes"
 FILES = yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
@@ -78,6 +78,14 @@ def test_a_worker_shares_the_arena_of_its_own_node(name):
     assert (app, service["internalTrafficPolicy"]) == ("cache-store", "Local")
     assert arena(name) == arena(app)
     assert arena(name)[1]["mountPath"] == settings_of(app).socket_dir
+
+
+@pytest.mark.parametrize("name", ["prefill", "decode"])
+def test_a_worker_has_shared_memory_for_nccl(name):
+    spec = pod(name)["spec"]
+    mounts = {mount["mountPath"]: mount["name"] for mount in spec["containers"][0]["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in spec["volumes"]}
+    assert volumes[mounts["/dev/shm"]]["emptyDir"] == {"medium": "Memory", "sizeLimit": "1Gi"}
 
 
 @pytest.mark.parametrize("name", ["prefill", "decode"])
