@@ -9,10 +9,10 @@ TORCH := .venv/.torch
 RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 
-.PHONY: help install run test test-gpu lint protos check-protos docs surface constraints bench bench-gpu chaos
+.PHONY: help install run test test-gpu test-compose test-compose-memory lint protos check-protos docs surface constraints bench bench-gpu chaos
 
 help: ## List these targets. ARGS="…" passes flags to the command behind one.
-	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "  make %-13s %s\n", $$1, $$2 }'
+	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "  make %-20s %s\n", $$1, $$2 }'
 
 install: $(DEV) ## Build .venv, with the test and lint tools.
 
@@ -25,6 +25,13 @@ test: $(DEV) ## Run the tests.
 
 test-gpu: $(DEV) ## Run the tests that need a CUDA device.
 	$(BIN)/pytest -m gpu $(ARGS)
+
+# The first test's time includes building the image.
+test-compose: $(DEV) ## Build the image, and check `docker compose up` from the host. Needs a Docker engine.
+	$(BIN)/pytest -xv --timeout 3600 tests/compose/test_services.py $(ARGS)
+
+test-compose-memory: $(DEV) ## Fill every cache of Compose's defaults, with the default model, within 4 GiB.
+	$(BIN)/pytest -xsv --timeout 3600 tests/compose/test_memory.py $(ARGS)
 
 bench: $(RUNTIME) ## Measure the CPU rows, beside transformers.
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
