@@ -63,7 +63,7 @@ def test_a_pod_starts_with_valid_settings_and_is_probed_where_it_listens(name):
 
 def test_the_front_door_sees_every_replica():
     door = settings_of("tokenizer")
-    for address, name in ((*door.prefill, "prefill"), (*door.decode, "decode"), (door.store, "cache-store")):
+    for address, name in ((*door.prefill, "prefill"), (*door.decode, "decode"), (*door.store, "cache-store")):
         app, service = behind(address)
         assert (app, service["clusterIP"]) == (name, "None")
 
