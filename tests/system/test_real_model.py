@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct in float32, through four processes with default settings, against transformers."""
+"""Real checkpoints in float32, through four processes with default settings, against transformers."""
 
 import json
 import subprocess
@@ -11,13 +11,14 @@ from tokenizers import Tokenizer
 from kvrelay import Client
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.worker.settings import WorkerSettings
-from tests.support.models import reference_greedy
+from tests.support.models import reference_greedy, reference_model
 from tests.support.programs import require_program
 from tests.support.prompts import at_once, greedy
 from tests.support.redis import RedisServer
 from tests.support.stack import Stack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXPERTS_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PAGE = WorkerSettings.page_size
 LONG = 2000
 LENGTHS = [1, PAGE - 1, PAGE, PAGE + 1, LONG]
@@ -104,3 +105,19 @@ def test_grpcurl_generates_by_reflection(real_stack, tokenizer, story):
     # Releases of grpcurl differ in how they spell field names.
     assert [token for message in messages for token in message.get("token_ids") or message["tokenIds"]] == story
     assert "".join(message.get("text", "") for message in messages) == tokenizer.decode(story)
+
+
+def test_a_real_mixture_of_experts_answers_as_transformers_does(tmp_path):
+    from transformers import AutoTokenizer
+
+    folder = resolve_model(EXPERTS_MODEL, None, weights=True)
+    messages = [{"role": "user", "content": "What is the capital of France, and which river runs through it?"}]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    expected = reference_greedy(folder, prompt, 12)
+    reference_model.cache_clear()  # each copy of its weights takes 5 GiB
+    sizes = {"worker_args": ["--kv-cache-tokens", 1024], "door_args": ["--prefill-threshold", 32]}
+    with Stack(EXPERTS_MODEL, tmp_path, **sizes) as stack, Client(stack.door.address) as client:
+        answer = greedy(client, messages, 12)
+    assert (answer.usage.prompt_tokens, answer.token_ids) == (len(prompt), expected)
+    assert answer.usage.sources.handoff > 0 and "Paris" in answer.text
