@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay import Client
+from kvrelay.services.cache_store.backends.base import parent_in
 from kvrelay.shared.request import TokenSources
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1.cache_store_pb2 import FlushTierRequest
@@ -63,11 +64,20 @@ def page_files(stack):
     return {path for path in (stack.folder / "pages").rglob("*") if path.is_file() and len(path.name) >= 60}
 
 
+def heads_first(paths):
+    """One chain's files in order, by the parents that their envelopes name."""
+    child_of = {parent_in(path.read_bytes()): path for path in paths}
+    ordered = [child_of[None]]
+    while child := child_of.get(bytes.fromhex(ordered[-1].stem)):
+        ordered.append(child)
+    return ordered
+
+
 def test_pages_outlive_every_process_and_damaged_ones_are_written_afresh(tmp_path):
-    sound, cut, flipped = (random_prompt(seed, LONG) for seed in range(3))
+    sound, cut, flipped, tangled = (random_prompt(seed, LONG) for seed in range(4))
     with Stack(tiny_model(), tmp_path) as stack:
         files = {}
-        for name, prompt in {"sound": sound, "cut": cut, "flipped": flipped}.items():
+        for name, prompt in {"sound": sound, "cut": cut, "flipped": flipped, "tangled": tangled}.items():
             before = page_files(stack)
             assert check(stack.door, prompt) == TokenSources(handoff=LONG - 1, computed=1)
             stack.assert_clean()
@@ -79,14 +89,20 @@ def test_pages_outlive_every_process_and_damaged_ones_are_written_afresh(tmp_pat
                 os.truncate(path, path.stat().st_size // 2)
             for path in files["flipped"]:
                 path.write_bytes(path.read_bytes()[:-4] + b"junk")
+            # Two early files are swapped, and more damage hides behind sound pages.
+            paths = heads_first(files["tangled"])
+            first, second = paths[0].read_bytes(), paths[1].read_bytes()
+            paths[0].write_bytes(second)
+            paths[1].write_bytes(first)
+            paths[10].write_bytes(paths[10].read_bytes()[:-4] + b"junk")
 
         restart(stack, between=damage)
         assert check(stack.door, sound) == TokenSources(backend=LONG - 1, computed=1)
         assert check(stack.door, sound, cache_salt="another").cached == 0
-        assert [check(stack.door, prompt).cached for prompt in (cut, flipped)] == [0, 0]
+        assert [check(stack.door, prompt).cached for prompt in (cut, flipped, tangled)] == [0, 0, 0]
         assert stack.decodes[0].metric("kvrelay_pages_pulled_total", result="damaged") >= 1
         leave_only_the_backend(stack)
-        assert [check(stack.door, prompt).backend for prompt in (cut, flipped)] == [LONG - 1] * 2
+        assert [check(stack.door, prompt).backend for prompt in (cut, flipped, tangled)] == [LONG - 1] * 3
 
 
 def test_other_weights_under_the_same_name_other_dtypes_and_no_prefix_cache_never_hit(tmp_path):
