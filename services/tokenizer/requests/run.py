@@ -69,6 +69,7 @@ class Run:
         self._max_len = max_len
         self._owner = tenant.new_owner()
         self._num_reserved = 0  # This many sequences count against the tenant's limit.
+        self._spent_on_prompts = 0
         self._began = monotonic()
         self._span = Span("request", caller.traceparent)
         self._embedded_tokens = 0
@@ -87,7 +88,7 @@ class Run:
             own = itertools.islice(generations, item.job.options.n)
             self.by_job.append([Choice(self._model, item, place, each, self._metrics, self._began) for each in own])
             self.choices += self.by_job[-1]
-        self._tenant.spend_tokens(sum(len(item.prompt.token_ids) for item in items))
+        self._spend_on_prompts(sum(len(item.prompt.token_ids) for item in items))
         self.num_open = len(self.choices)
         if self.num_open > 1:
             # The queue is short so that a slow client's tokens pile up in the fleet, which merges them.
@@ -140,14 +141,8 @@ class Run:
         prompts = [item.prompt for item in await prepare(model, jobs, self.caller.tenant, self._max_len)]
         num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
-        self._tenant.spend_tokens(num_tokens)
-        try:
-            states = await self._fleet.embed(
-                self.caller.request_id, prompts, model.embedding.pooling, owner=self._owner
-            )
-        except RequestError:
-            self._tenant.spend_tokens(-num_tokens)
-            raise
+        self._spend_on_prompts(num_tokens)
+        states = await self._fleet.embed(self.caller.request_id, prompts, model.embedding.pooling, owner=self._owner)
         size = len(states) * model.config.hidden_size // _VALUES_PER_SIZE
         vectors = await run_step(size, lambda: model.embedding.finish(states, dimensions))
         self._embedded_tokens = num_tokens
@@ -172,6 +167,9 @@ class Run:
             metrics.sources.update(dataclasses.asdict(choice.sources))
             metrics.finished[choice.finish or (ABORTED if code is Code.CANCELLED else FAILED)].inc()
         self._release(self._num_reserved)
+        if code in (Code.RESOURCE_EXHAUSTED, Code.UNAVAILABLE):
+            # The client will try again, and must not pay twice for prompts that the workers never answered.
+            self._tenant.spend_tokens(usage.prompt_tokens - self._spent_on_prompts)
         self._tenant.record_request(
             prompt=usage.prompt_tokens,
             cached=usage.sources.cached,
@@ -222,6 +220,10 @@ class Run:
         self._tenant.check_token_rate()
         self._tenant.reserve_sequences(num_sequences)
         self._num_reserved = num_sequences
+
+    def _spend_on_prompts(self, num_tokens: int) -> None:
+        self._tenant.spend_tokens(num_tokens)
+        self._spent_on_prompts = num_tokens
 
     def _release(self, num_sequences: int) -> None:
         self._tenant.release_sequences(num_sequences)

@@ -59,6 +59,7 @@ async def test_tokens_a_minute_refill_and_the_refusal_says_when(monkeypatch):
         now += 3600  # An idle hour saves up only one minute's tokens.
         door.fleet.error = RequestError(Code.UNAVAILABLE, "no worker")
         assert (await post(door, "key-a", "/v1/embeddings", input=[7] * 500)).status == 503
+        assert (await post(door, "key-a", prompt=[7] * 500)).status == 503
         door.fleet.script, door.fleet.error = [9] * 20, None
         assert (await ann.generate([7] * 80, max_tokens=10)).usage.completion_tokens == 10
         refused = await post(door, "key-a", prompt="a")
@@ -75,7 +76,7 @@ async def test_tokens_a_minute_refill_and_the_refusal_says_when(monkeypatch):
             return door.registry.get_sample_value(f"kvrelay_tenant_{name}_total", {"tenant": "ann", **labels})
 
         assert [exported("tokens", kind=kind) for kind in ("prompt", "completion", "embedded")] == [80, 10, 5]
-        assert (exported("limited", limit="tokens"), exported("requests")) == (2, 5)
+        assert (exported("limited", limit="tokens"), exported("requests")) == (2, 6)
         assert b"key-a" not in generate_latest(door.registry)
 
 
