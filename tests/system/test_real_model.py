@@ -107,6 +107,8 @@ def test_grpcurl_generates_by_reflection(real_stack, tokenizer, story):
     assert "".join(message.get("text", "") for message in messages) == tokenizer.decode(story)
 
 
+@pytest.mark.large
+@pytest.mark.timeout(900)
 def test_a_real_mixture_of_experts_answers_as_transformers_does(tmp_path):
     from transformers import AutoTokenizer
 
