@@ -9,6 +9,7 @@ from kvrelay.shared.models.config_values import Settings
 # Each names a module in families/.
 FAMILIES = {
     "gemma3_text": "gemma3",
+    "granite": "granite",
     "granitemoe": "granite_moe",
     "llama": "llama",
     "ministral": "mistral",  # transformers saves a Mistral that has `layer_types` as this.

@@ -49,6 +49,18 @@ FAMILIES = {
         },
     ),
     "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64}),
+    "granite": (
+        "granite",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "tie_word_embeddings": True,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
+        },
+    ),
     "granite_moe": (
         "granitemoe",
         {

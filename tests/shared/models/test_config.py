@@ -33,6 +33,7 @@ OLD_SPELLINGS = [
     {**SHAPE, "model_type": "gemma3_text", "sliding_window_pattern": 3, "rope_local_base_freq": 5000},
     {**SHAPE, "model_type": "mistral", "layer_types": ["full_attention"] + ["sliding_attention"] * 6, "head_dim": 8},
     {**SHAPE, "model_type": "mixtral"},
+    {**SHAPE, "model_type": "granite"},
     {**SHAPE, "model_type": "granitemoe", "attention_multiplier": 0.015625},
     {**SHAPE, "model_type": "qwen3_moe"},
     {**SHAPE, "model_type": "qwen3_moe", "num_experts": 16, "use_sliding_window": True, "mlp_only_layers": [2]},
