@@ -47,12 +47,16 @@ def _kv(previous, token):
     return crc32(struct.pack("<II", previous, token))
 
 
+def _history(tokens, before=()):
+    return list(itertools.accumulate(tokens, _kv, initial=before[-1] if before else 0))[1:]
+
+
 def _sample(history):
     return crc32(struct.pack(f"<{len(history)}I", *history)) % VOCAB
 
 
 def expected_output(prompt, max_tokens, stop=()):
-    history = list(itertools.accumulate(prompt, _kv, initial=0))[1:]
+    history = _history(prompt)
     output = []
     while len(output) < max_tokens and not (output and output[-1] in stop):
         output.append(_sample(history))
@@ -72,6 +76,8 @@ class Device:
         self.poisoned = set()  # slabs whose values are not finite
         self.errors = {}  # what these sequences get in place of a token
         self._table, self._last = {}, {}
+        self._places = [layout.locate(layer) for layer in range(len(windows))]
+        self._histories = defaultdict(list)  # the KV of each sequence's confirmed tokens
 
     def bind(self, seq):
         pass
@@ -101,15 +107,12 @@ class Device:
         tokens = iter(plan.token_ids)
         for seq, row, start, count in zip(step.seqs, plan.rows, plan.starts, plan.counts, strict=True):
             new = [self._last[row] if token == LAST_SAMPLED else token for token in itertools.islice(tokens, count)]
-            history = list(itertools.accumulate(seq.token_ids[:start] + new, _kv, initial=0))[1:]
-            for layer, window in enumerate(self.windows):
-                group, place = self.layout.locate(layer)
-                for at in range(max(0, start - window + 1) if window else 0, start + count):
-                    page, offset = divmod(at, self.layout.page_size)
-                    values = self.pool[self._table[group.tables[place.slab], row, page], place.layer]
-                    if at >= start:
-                        values[offset] = history[at] ^ layer
-                    assert values[offset] == history[at] ^ layer, f"layer {layer} reads another KV at {at}"
+            known = self._histories[seq]
+            known += _history(seq.token_ids[len(known) : start], known)
+            history = known[:start]
+            history += _history(new, history)
+            for layer in range(len(self.windows)):
+                self._attend(layer, row, start, history)
             if seq in sampling:
                 first = len(history) - len(drafts[seq])
                 sampled = [_sample(history[:first])]
@@ -120,6 +123,19 @@ class Device:
                     token_ids=sampled, logprobs=None, error=self.errors.get(seq), ended=False
                 )
         return samples
+
+    def _attend(self, layer, row, start, history):
+        """Writes a layer's KV from `start` on, and checks all that those tokens see."""
+        (group, place), window, size = self._places[layer], self.windows[layer], self.layout.page_size
+        first, table = max(0, start - window + 1) if window else 0, group.tables[place.slab]
+        pages = {
+            page: self.pool[self._table[table, row, page], place.layer]
+            for page in range(first // size, self.layout.pages_for(len(history)))
+        }
+        for at in range(start, len(history)):
+            pages[at // size][at % size] = history[at] ^ layer
+        seen = list(itertools.chain.from_iterable(pages.values()))[first % size :][: len(history) - first]
+        assert seen == [value ^ layer for value in history[first:]], f"layer {layer} reads another KV"
 
     def save(self, kind, pages, buffers, arena):
         checksums = []
@@ -242,9 +258,12 @@ class Simulation:
         deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline, "the engine is stuck"
-            self.turn()
+            self.engine.turn()
 
     def turn(self):
+        """One turn, in which an engine that has no sequence does not wait for one."""
+        if not self.engine.scheduler.waiting and not self.engine.scheduler.running:
+            self.engine.inbox.post(lambda: None)
         self.engine.turn()
 
     def settle(self):
