@@ -84,6 +84,8 @@ class Slots(Hook):
             return True
         if not self._claim:
             self._claim = _Claim(seq, self._least_needed())
+        elif self._waiting.seniority(seq) < self._waiting.seniority(self._claim.seq):
+            self._claim = _Claim(seq, self._claim.slot)
         self._blocked.setdefault(adapter.id, {})[seq] = None
         self._waiting.block(seq, Wait.HOOK)
         return False
@@ -124,7 +126,7 @@ class Slots(Hook):
         if (slot := self._by_id.get(adapter_id)) is None:
             return not self._least_needed().users
         if self._claim and self._claim.slot is slot and slot.users:
-            return _seniority(seq) <= _seniority(self._claim.seq)
+            return self._waiting.seniority(seq) <= self._waiting.seniority(self._claim.seq)
         return True
 
     def _wake(self) -> None:
@@ -134,7 +136,7 @@ class Slots(Hook):
         if not self._blocked:
             return
         firsts = {adapter_id: next(iter(seqs)) for adapter_id, seqs in self._blocked.items()}
-        absent = sorted(firsts.keys() - self._by_id.keys(), key=lambda adapter_id: _seniority(firsts[adapter_id]))
+        absent = sorted(firsts.keys() - self._by_id.keys(), key=lambda each: self._waiting.seniority(firsts[each]))
         num_idle = sum(not slot.users and slot.adapter_id not in self._pinned for slot in self._slots)
         if absent and not num_idle and not self._claim:
             self._claim = _Claim(firsts[absent[0]], self._least_needed())
@@ -152,7 +154,3 @@ class Slots(Hook):
             self._weights.clear(slot.index)
             del self._by_id[slot.adapter_id]
             slot.adapter_id, slot.last_used = "", 0
-
-
-def _seniority(seq: Sequence) -> tuple[int, float]:
-    return seq.request.priority, seq.arrival

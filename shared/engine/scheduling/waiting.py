@@ -10,7 +10,7 @@ from itertools import islice
 
 from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.engine.scheduling.sequence import Sequence, Wait
-from kvrelay.shared.engine.scheduling.shares import Job, Shares, Tenant
+from kvrelay.shared.engine.scheduling.shares import Job, Rank, Shares, Tenant
 from kvrelay.shared.engine.settings import SchedulePolicy
 
 # Under `longest_prefix`, a cached prefix counts as time already waited: half of the most at _HALF_BONUS_TOKENS.
@@ -81,6 +81,10 @@ class WaitingQueue:
             seq.waits_for.remove(reason)
             if not seq.waits_for and seq in self._sequences:
                 self._enter_line(seq)
+
+    def seniority(self, seq: Sequence) -> tuple[float, Rank]:
+        """The lowest has the best right to what is scarce. Priority and age count only within a tenant."""
+        return self._shares.served(seq), self._shares.rank(seq)
 
     def begin_step(self) -> None:
         self._bonuses.clear()

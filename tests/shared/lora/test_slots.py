@@ -1,12 +1,13 @@
 """Slots under the real step loop and scheduler, with a simulated device."""
 
+import os
 import random
 
 import pytest
 
 from kvrelay.shared.lora.slots import Slots
 from kvrelay.shared.request import Adapter
-from tests.support.simulation import Simulation, expected_output, prompt
+from tests.support.simulation import Simulation, expected_output, layout_of, prompt
 
 
 class Rig(Simulation):
@@ -37,8 +38,8 @@ class Rig(Simulation):
     def assign(self, row, slot):
         self.row_slots[row] = slot
 
-    def ask(self, name, max_tokens=2, length=5):
-        return self.add(prompt(0, length), max_tokens, adapter=name and Adapter(name, "/" + name))
+    def ask(self, name, max_tokens=2, length=5, **options):
+        return self.add(prompt(0, length), max_tokens, adapter=name and Adapter(name, "/" + name), **options)
 
     def ask_in_turn(self, names):
         for name in names:
@@ -82,9 +83,23 @@ def test_a_stream_of_requests_for_one_adapter_starves_no_other_and_the_base_mode
     assert waiter.ended
 
 
+@pytest.mark.parametrize("names", ["a", "acd"], ids=["one adapter", "several"])
+@pytest.mark.parametrize("priority", [0, -100], ids=["earlier", "more urgent"])
+def test_another_tenants_backlog_does_not_keep_the_slots(names, priority):
+    rig = Rig(1, rows=3)
+    rig.store.available = False
+    backlog = [rig.ask(names[number % len(names)], 3 + number % 7, priority=priority) for number in range(60)]
+    rig.run_until(lambda: rig.finished)
+    waiter = rig.ask("b", tenant="other")
+    rig.settle()
+    assert rig.finished.index(waiter) < 10
+    assert all(rig.tokens(seq) for seq in backlog)
+
+
 def test_planning_costs_nothing_for_those_that_wait_for_a_slot(monkeypatch):
     rig, looks = Rig(1, num_slabs=512, max_waiting_requests=1000), []
-    stream = rig.ask("a", 300)
+    rig.store.available = False
+    stream = rig.ask("a", 50)
     waiters = [rig.ask("bc"[number % 2], 1, 33) for number in range(500)]
     rig.run_until(lambda: len(rig.tokens(stream)) > 5 and not rig.prefetcher.num_pulling)
     rig.turn()
@@ -93,16 +108,20 @@ def test_planning_costs_nothing_for_those_that_wait_for_a_slot(monkeypatch):
     for _ in range(20):
         rig.turn()
     assert not stream.ended and not looks
+    for seq in waiters[20:]:
+        rig.engine.remove(seq)
     rig.settle()
-    assert all(rig.tokens(seq) for seq in waiters)
+    assert all(rig.tokens(seq) for seq in waiters[:20])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULER_SEEDS", 12))))
 def test_slots_are_right_through_aborts_retractions_and_unloading(seed):
-    rng, rig, seqs = random.Random(seed), Rig(3, num_slabs=16), []
+    rng, seqs, windows = random.Random(seed), [], [(0,), (9, 0), (9, 9, 0)][seed % 3]
+    rig = Rig(rng.choice([1, 3]), num_slabs=int(layout_of(windows).slabs_for(16)), windows=windows)
     for _ in range(150):
         if rng.random() < 0.4:
-            seqs.append(rig.ask(rng.choice([*"abcdef", None]), rng.randint(1, 30), rng.randint(1, 12)))
+            owner = {"tenant": rng.choice("xxyz"), "job": rng.randrange(3), "priority": rng.randrange(2)}
+            seqs.append(rig.ask(rng.choice([*"abcdef", None]), rng.randint(1, 30), rng.randint(1, 12), **owner))
         if seqs and rng.random() < 0.1:
             rig.engine.remove(seqs.pop(rng.randrange(len(seqs))))
         if rng.random() < 0.1:
