@@ -1,8 +1,9 @@
 """How pages that were not computed here enter the tree: which ones are missing, and room for them while they travel."""
 
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from kvrelay.shared.cache.groups import CacheGroup, CacheLayout, PageKind
+from kvrelay.shared.cache.groups import CacheGroup, PageKind
 from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.cache.radix import Slabs
 
@@ -17,32 +18,43 @@ class MissingPage(NamedTuple):
     position: int  # Its index in the key chain.
     groups: tuple[CacheGroup, ...]  # Those that want their layers of it.
 
-    @property
-    def num_slabs(self) -> int:
-        return sum(len(group.tables) for group in self.groups)
 
+class Gaps:
+    """What the tree lacks to resume at `edge`, among the first `limit` pages of `keys`.
 
-def missing_pages(cache: CacheManager, keys: list[bytes], edge: int, limit: int) -> list[MissingPage]:
-    """What the tree lacks to resume at `edge`, among the first `limit` pages. Group by group, and the chain first."""
-    layout, end = cache.layout, min(edge, limit)
-    node = cache.tree.match(keys[:end])
-    missing = []
-    if chain := layout.chain:
-        missing += [MissingPage(chain, position, (chain,)) for position in range(node.depth, end)]
-    for group in layout.windows:
-        first = group.first_needed(edge)
-        present = {each.depth - 1 for each in node.path(first) if group in each.children}
-        missing += [MissingPage(group, at, (group,)) for at in range(first, end) if at not in present]
-    return missing
+    Every choice of a long prompt asks this, and only one pulls. So it makes no object for a page until it is iterated.
+    """
 
+    def __init__(self, cache: CacheManager, keys: list[bytes], edge: int, limit: int, *, all_layers: bool) -> None:
+        """With `all_layers`, the gaps are to be filled from pages that hold all groups."""
+        layout, end = cache.layout, min(edge, limit)
+        node = cache.tree.match(keys[:end])
+        self._shared_kind = layout.all_layers if all_layers else None
+        self._positions: dict[CacheGroup, Collection[int]] = {}
+        if layout.chain:
+            self._positions[layout.chain] = range(node.depth, end)
+        for group in layout.windows:
+            first = group.first_needed(edge)
+            present = {each.depth - 1 for each in node.path(first) if group in each.children}
+            self._positions[group] = dict.fromkeys(at for at in range(first, end) if at not in present)
+        self.num_slabs = sum(len(group.tables) * len(positions) for group, positions in self._positions.items())
 
-def from_pages_of_all_layers(layout: CacheLayout, missing: list[MissingPage]) -> list[MissingPage]:
-    """The same gaps, to be filled from pages that hold all groups."""
-    assert layout.all_layers
-    groups: dict[int, tuple[CacheGroup, ...]] = {}
-    for page in missing:
-        groups[page.position] = groups.get(page.position, ()) + page.groups
-    return [MissingPage(layout.all_layers, position, groups[position]) for position in sorted(groups)]
+    def __len__(self) -> int:
+        """In stored pages."""
+        return len(self._all_positions()) if self._shared_kind else sum(map(len, self._positions.values()))
+
+    def __iter__(self) -> Iterator[MissingPage]:
+        """In the order in which they must land: the chain's page at a position comes before any window's."""
+        if self._shared_kind:
+            for at in sorted(self._all_positions()):
+                groups = tuple(group for group, positions in self._positions.items() if at in positions)
+                yield MissingPage(self._shared_kind, at, groups)
+        else:
+            for group, positions in self._positions.items():
+                yield from (MissingPage(group, at, (group,)) for at in positions)
+
+    def _all_positions(self) -> set[int]:
+        return set().union(*self._positions.values())
 
 
 class Arrival:
@@ -51,9 +63,9 @@ class Arrival:
     Pages land in order. Once it is closed they are ordinary evictable cache.
     """
 
-    def __init__(self, cache: CacheManager, keys: list[bytes], edge: int, pages: list[MissingPage]) -> None:
-        self.pages = pages
-        self.num_slabs = sum(page.num_slabs for page in pages)
+    def __init__(self, cache: CacheManager, keys: list[bytes], edge: int, gaps: Gaps) -> None:
+        self.pages = list(gaps)
+        self.num_slabs = gaps.num_slabs
         self.num_landed = 0
         self._cache, self._tree, self._keys = cache, cache.tree, keys
         self._slabs: list[dict[CacheGroup, Slabs]] = []  # For each of the pages.

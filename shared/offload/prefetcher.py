@@ -9,7 +9,7 @@ from enum import Enum, auto
 from functools import partial
 from weakref import WeakKeyDictionary
 
-from kvrelay.shared.cache.arrivals import MissingPage, from_pages_of_all_layers, missing_pages
+from kvrelay.shared.cache.arrivals import Gaps, MissingPage
 from kvrelay.shared.cache.manager import Match
 from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.scheduling.hooks import Hook
@@ -129,7 +129,7 @@ class Prefetcher(Hook):
         fetch = self._fetches[seq]
         if fetch.is_busy or fetch.num_late_pulls == _MAX_LATE_PULLS or self._policy(seq) == PrefetchPolicy.BEST_EFFORT:
             return True
-        if not self._worth_it(seq, len(missing := self._missing(fetch))):
+        if (missing := self._worth_pulling(fetch, match)) is None:
             return True
         if self._held_slabs - fetch.held_slabs > self._cap and self._interests:
             self._awaiting_turn.append(fetch)
@@ -178,31 +178,30 @@ class Prefetcher(Hook):
             return
         if not fetch.is_held:
             self._set_deadline(fetch, 0.0)
-        missing = self._missing(fetch)
-        if self._worth_it(fetch.seq, len(missing)):
-            if self._has_room(num_slabs := sum(page.num_slabs for page in missing)):
+        match = self._cache.match(fetch.keys)
+        if missing := self._worth_pulling(fetch, match):
+            if self._has_room(missing.num_slabs):
                 self._pull(fetch, missing, FetchState.PULLING)
             else:
-                fetch.state, self._deferred[fetch] = FetchState.DEFERRED, num_slabs
+                fetch.state, self._deferred[fetch] = FetchState.DEFERRED, missing.num_slabs
             return
         self._enter(fetch, FetchState.IDLE)
-        if fetch.needs_lookup and not fetch.is_held:
-            match = self._cache.match(fetch.keys)
-            if self._worth_it(fetch.seq, len(fetch.keys) - match.edge):
-                fetch.state, fetch.needs_lookup = FetchState.LOOKING_UP, False
-                fetch.num_lookups += 1
-                self._wait(fetch, 0.0)
-                self._lookup_threads.submit(self._inbox.guarded(partial(self._look_up, fetch, match)))
+        if fetch.needs_lookup and not fetch.is_held and self._worth_it(fetch.seq, len(fetch.keys) - match.edge):
+            fetch.state, fetch.needs_lookup = FetchState.LOOKING_UP, False
+            fetch.num_lookups += 1
+            self._wait(fetch, 0.0)
+            self._lookup_threads.submit(self._inbox.guarded(partial(self._look_up, fetch, match)))
 
     def _enter(self, fetch: _Fetch, state: FetchState) -> None:
         fetch.state = state
         self._deferred.pop(fetch, None)
 
-    def _missing(self, fetch: _Fetch) -> list[MissingPage]:
-        if fetch.reachable <= self._cache.match(fetch.keys).edge:
-            return []
-        missing = missing_pages(self._cache, fetch.keys, fetch.target.edge, fetch.reachable)
-        return from_pages_of_all_layers(self._cache.layout, missing) if fetch.target.in_pages_of_all_layers else missing
+    def _worth_pulling(self, fetch: _Fetch, match: Match) -> Gaps | None:
+        if fetch.reachable <= match.edge:
+            return None
+        target = fetch.target
+        gaps = Gaps(self._cache, fetch.keys, target.edge, fetch.reachable, all_layers=target.in_pages_of_all_layers)
+        return gaps if self._worth_it(fetch.seq, len(gaps)) else None
 
     def _worth_it(self, seq: Sequence, num_pages: int) -> bool:
         threshold = 1 if self._handed_over.get(seq) else self._settings.prefetch_threshold
@@ -294,8 +293,8 @@ class Prefetcher(Hook):
             fetch.state = FetchState.IDLE
             self._proceed(fetch)
 
-    def _pull(self, fetch: _Fetch, missing: list[MissingPage], state: FetchState) -> None:
-        first = missing[0]
+    def _pull(self, fetch: _Fetch, missing: Gaps, state: FetchState) -> None:
+        first = next(iter(missing))
         if pull := self._puller.by_key.get(first.kind.stored_key(fetch.keys[first.position])):
             self._interests[pull].fetches.append(fetch)
         elif pull := self._puller.start(fetch.seq.request, fetch.keys, fetch.target.edge, missing):

@@ -4,6 +4,7 @@ Pulled pages are ordinary evictable cache. So a pull that fails, is late or is e
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,14 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
 
-from kvrelay.shared.cache.arrivals import Arrival, MissingPage
+from kvrelay.shared.cache.arrivals import Arrival, Gaps, MissingPage
 from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.request import Request
 from kvrelay.shared.runtime.inbox import Inbox
 from kvrelay.shared.runtime.tracing import on_behalf_of
 
-_PATIENCE_SECONDS = 0.25  # Sequences that need a pull's room wait for one that has advanced within this time.
+_PATIENCE_SECONDS = 0.25  # Sequences that need a pull's room wait for it while some page has landed within this time.
 
 
 class Pull:
@@ -28,7 +29,7 @@ class Pull:
         self.arrival = arrival
         self.keys = keys  # The stored key of each of the arrival's pages.
         self.request = request
-        self.advanced_at = time.monotonic()
+        self.started_at = time.monotonic()
         self.is_wanted = True  # If not, it stops after the batch under way.
         self.is_open = True  # If not, its slabs have been given back.
         self._copying = threading.Lock()
@@ -65,25 +66,29 @@ class Puller:
         self._inbox = inbox
         self._on_landed, self._on_ended = on_landed, on_ended
         self._pulls: set[Pull] = set()
+        self._landed_at = -math.inf  # When the last page of any pull did.
         self._threads = ThreadPoolExecutor(2, "page-puller")  # One copies while the other calls the store.
 
-    def start(self, request: Request, keys: list[bytes], edge: int, pages: list[MissingPage]) -> Pull | None:
+    def start(self, request: Request, keys: list[bytes], edge: int, gaps: Gaps) -> Pull | None:
         """None if the pool has no room for the pages."""
-        arrival = Arrival(self._cache, keys, edge, pages)
+        arrival = Arrival(self._cache, keys, edge, gaps)
         if not arrival.reserve():
             arrival.close()
             return None
-        pull = Pull(arrival, [page.kind.stored_key(keys[page.position]) for page in pages], request)
+        pull = Pull(arrival, [page.kind.stored_key(keys[page.position]) for page in arrival.pages], request)
         self._pulls.add(pull)
         self.by_key.update(dict.fromkeys(pull.keys, pull))
         self._threads.submit(self._inbox.guarded(partial(self._load, pull)))
         return pull
 
     def give_way(self) -> None:
-        """Ends the pulls that a slow store has stalled, and frees their slabs."""
+        """Ends the pulls that a slow store has stalled, and frees their slabs.
+
+        One that only waits for its turn behind others is not stalled: ending it would have its pages computed again.
+        """
         stalled_since = time.monotonic() - _PATIENCE_SECONDS
         for pull in list(self._pulls):
-            if pull.advanced_at < stalled_since and pull.try_to_close():
+            if max(pull.started_at, self._landed_at) < stalled_since and pull.try_to_close():
                 self._end(pull, has_failed=True)
 
     def _load(self, pull: Pull) -> None:
@@ -102,7 +107,7 @@ class Puller:
 
     def _landed(self, pull: Pull, tiers: list[str]) -> None:
         if pull.is_open:
-            pull.advanced_at, store_id = time.monotonic(), self._transfer.store_id
+            self._landed_at, store_id = time.monotonic(), self._transfer.store_id
             self._on_landed(pull, {pull.arrival.land(store_id).position: tier for tier in tiers}, len(tiers))
 
     def _end(self, pull: Pull, has_failed: bool) -> None:

@@ -1,7 +1,10 @@
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from kvrelay.shared.offload import puller
 from kvrelay.shared.request import TokenSources
 from tests.support.simulation import PAGE, Simulation, Store, expected_output, prompt
 
@@ -347,3 +350,24 @@ def test_a_pull_that_a_stalled_store_holds_up_gives_way_to_a_stream(warm_store):
     sim.settle()
     assert (sim.tokens(stream), sim.tokens(waiter)) == (expected_output(prompt(1, 4), 88), expected_output(DOCUMENT, 1))
     sim.assert_conserved()
+
+
+def test_a_pull_that_only_waits_its_turn_at_a_working_store_does_not_give_way(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(puller, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    store, documents = Store(), [prompt(name, 41) for name in range(4)]
+    for document in documents:
+        Simulation(store=store).generate(document)
+    sim, batches = Simulation(128, store=store), threading.Semaphore(0)
+    store.reads = SimpleNamespace(wait=lambda seconds: batches.acquire(timeout=seconds))
+    seqs = [sim.add(document, held=True) for document in documents]
+    for seq in seqs:
+        sim.prefetcher.hint(seq, 10, 10, True)
+    for _ in range(4):
+        clock.now += 0.4 * puller._PATIENCE_SECONDS
+        batches.release()
+        sim.engine.inbox.drain(60)
+        sim.prefetcher.short_of_memory()
+    batches.release(100)
+    sim.settle()
+    assert [seq.sources.memory for seq in seqs] == [40] * 4
