@@ -126,6 +126,14 @@ class CacheLayout:
             total += len(group.tables) * (num_pages if group.reach is None else min(num_pages, group.reach + 1))
         return total
 
+    def slabs_to_grow(self, num_pages: float, more_pages: float) -> float:
+        """By how much `slabs_for` rises with so many more pages."""
+        total = len(self.chain.tables) * more_pages if self.chain else 0.0
+        for group in self.windows:
+            if group.reach is not None and num_pages < group.reach + 1:
+                total += len(group.tables) * min(more_pages, group.reach + 1 - num_pages)
+        return total
+
     def longest_sequence(self, num_slabs: int, limit: int) -> int:
         """The most tokens, up to `limit`, of a sequence that has a pool of `num_slabs` to itself."""
         num_pages = self.pages_for(limit)

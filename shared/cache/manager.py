@@ -107,8 +107,9 @@ class CacheManager:
         self.keep_edge(allocation, match.edge)
         self.note_branch(allocation, match.chain_depth)
         if chain:
-            for node in path:
-                _append(allocation, chain, node.slabs)
+            chain.pages = [node.slabs for node in path]
+            for number, table in enumerate(chain.group.tables):
+                allocation.changes |= {(table, index): slabs[number] for index, slabs in enumerate(chain.pages)}
             self._extend(allocation, chain, layout.pages_for(num_tokens))
         self._update_capacity(allocation)
         return allocation
@@ -185,13 +186,18 @@ class CacheManager:
         if allocation.node.depth:
             self.tree.detach(allocation.node.path()[0])
 
-    def is_held_only_by(self, allocations: Iterable[Allocation]) -> bool:
-        """Whether every slab in use is theirs, so that none will come back unless one of them stops."""
-        held = {slab for each in allocations for track in each.tracks for slabs in track.pages for slab in slabs}
-        return len(held) + self.allocator.num_available == self.allocator.num_slabs
+    def slabs_held_beside(self, allocations: Iterable[Allocation]) -> int:
+        """How many of the slabs in use are not theirs."""
+        pages: set[Slabs] = set()
+        for allocation in allocations:
+            for track in allocation.tracks:
+                pages.update(track.pages)
+        return self.allocator.num_slabs - self.allocator.num_available - sum(map(len, pages))
 
     def kept_pages(self, path: Iterable[Node]) -> list[Node]:
         """The pages of all groups at these nodes of a chain that are worth storing, in the chain's order."""
+        if not self.layout.windows:
+            return [node for node in path if node.slabs]
         pages = []
         for node in path:
             if node.slabs:

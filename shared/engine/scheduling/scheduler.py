@@ -32,7 +32,9 @@ _MAX_RESERVED_TOKENS = 2048  # A large max_tokens mostly means "no limit", and s
 # is alone taper off: each leaves a sixth of what remains, which takes about as long to compute as it takes to travel.
 _TAPER, _TAIL_TOKENS = 6, 512
 _MAX_LEAD_STEPS = 4  # A tenant's lead over the others is counted up to the tokens of so many full steps.
-_MAX_CANDIDATES = 1024  # A step looks at no more, so that a burst of sequences that must wait delays no stream.
+# Matching a sequence, and mapping its pages, takes time for each page. So that a burst of sequences delays no stream, a
+# step's admission stops once it has looked at so many pages, where each sequence counts as a few more than it has.
+_MAX_ADMISSION_PAGES, _PAGES_PER_CANDIDATE = 16384, 16
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Scheduler:
         self._reserve = _RESERVE_START
         self._is_starved = False  # A running sequence lacked a page in the last plan.
         self._victim: Sequence | None = None  # It is to give way to the first in line.
+        self._admission_pages = 0  # How many more admission may look at for the step that is being planned.
 
     @property
     def may_preempt(self) -> bool:
@@ -106,6 +109,7 @@ class Scheduler:
             budget = min(budget, max(mixed - len(streams), (mixed + 1) // 2))
 
         self.waiting.begin_step()
+        self._admission_pages = _MAX_ADMISSION_PAGES
         for seq in sorted(prompts, key=self._shares.served):
             if len(self._shares.tenants) > 1:
                 budget = self._admit(step, budget, served_below=self._shares.served(seq))
@@ -162,12 +166,16 @@ class Scheduler:
         """Preempts one sequence, unless a step or a copy holds pages that will soon be back."""
         if self._in_flight:
             return False
-        if not self._cache.is_held_only_by(seq.allocation for seq in self.running):
+        if self._slabs_in_transit():
             self._ask_for_memory()
             return False
         self._reserve = min(1.0, self._reserve + _RESERVE_RISE)
         self._preempt(self._shares.most_expendable(self.running))
         return True
+
+    def _slabs_in_transit(self) -> int:
+        """Those that a step or a copy holds, and that will come back though no running sequence stops."""
+        return self._cache.slabs_held_beside(seq.allocation for seq in self.running)
 
     def _ask_for_memory(self) -> None:
         for hook in self._hooks:
@@ -178,16 +186,23 @@ class Scheduler:
     def _admit(self, step: Step, budget: int, served_below: float = float("inf")) -> int:
         """Starts those first in line, of tenants served less than `served_below`. Returns the rest of the budget."""
         reserved = None
-        for _ in range(_MAX_CANDIDATES):
-            if not budget or self.may_preempt or (seq := self.waiting.first()) is None:
-                break
+        while self._admission_pages > 0 and not self.may_preempt and (seq := self.waiting.first()):
             if self._shares.served(seq) >= served_below:
                 break
+            # Streams in every row may take all of each step's tokens, and must give way all the same.
+            if not budget and step.plan.num_decodes < self._limits.max_rows:
+                break
+            if not self._free_rows and not self._victim_for(seq):
+                break
+            self._admission_pages -= _PAGES_PER_CANDIDATE + len(seq.keys)
             if (match := self._match_if_ready(seq)) is not None:
+                if not self._free_rows:
+                    self._victim = self._victim_for(seq)
+                    break
                 if reserved is None:
-                    reserved = sum(map(self._expected_growth, self.running)) if self._free_rows else 0.0
-                if not self._fits(seq, match, reserved):
-                    self._make_way_for(seq)
+                    reserved = sum(map(self._expected_growth, self.running))
+                if (shortfall := self._shortfall(seq, match, reserved)) > 0:
+                    self._make_room_for(seq, shortfall)
                     break  # Those behind it wait too, or a large request would starve.
                 if all(hook.may_allocate(seq, match) for hook in self._hooks):
                     reserved += self._expected_growth(seq)
@@ -206,23 +221,29 @@ class Scheduler:
         match = self._cache.match(keys)
         return None if self._prefixes.wait_if_promised(seq, keys, match.edge) else match
 
-    def _fits(self, seq: Sequence, match: Match, reserved: float) -> bool:
-        if not self._free_rows:
-            return False
+    def _shortfall(self, seq: Sequence, match: Match, reserved: float) -> float:
+        """How many slabs it lacks to be admitted."""
         growth = reserved + self._expected_growth(seq) if self.running else 0
-        return self._cache.slabs_to_admit(match, len(seq.token_ids)) + growth <= self._cache.allocator.num_available
+        return self._cache.slabs_to_admit(match, len(seq.token_ids)) + growth - self._cache.allocator.num_available
 
     def _expected_growth(self, seq: Sequence) -> float:
         """In slabs."""
-        layout, length = self._cache.layout, len(seq.token_ids)
-        expected = length + self._reserve * min(seq.max_length - length, _MAX_RESERVED_TOKENS)
-        return layout.slabs_for(expected / self._page_size) - layout.slabs_for(length / self._page_size)
+        length = len(seq.token_ids)
+        more = self._reserve * min(seq.max_length - length, _MAX_RESERVED_TOKENS)
+        return self._cache.layout.slabs_to_grow(length / self._page_size, more / self._page_size)
 
-    def _make_way_for(self, seq: Sequence) -> None:
-        if not self.running:
+    def _make_room_for(self, seq: Sequence, shortfall: float) -> None:
+        victim = self._victim_for(seq)
+        # The pages of an earlier victim come back only when they have been written. No other need stop for those.
+        if not self.running or (victim and shortfall <= self._slabs_in_transit()):
             self._ask_for_memory()
-        elif len(self.running) + len(self._free_rows) == self._limits.max_rows:  # Otherwise one is on its way out.
-            self._victim = self._shares.victim_for(seq, self.running)
+        else:
+            self._victim = victim
+
+    def _victim_for(self, seq: Sequence) -> Sequence | None:
+        if len(self.running) + len(self._free_rows) < self._limits.max_rows:  # One is on its way out already.
+            return None
+        return self._shares.victim_for(seq, self.running)
 
     # Filling the step.
 

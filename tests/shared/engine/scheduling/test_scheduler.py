@@ -5,6 +5,7 @@ import pytest
 
 from kvrelay.shared.cache import manager
 from kvrelay.shared.engine import loop
+from kvrelay.shared.engine.scheduling import scheduler
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
 from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError
@@ -21,7 +22,8 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, mon
     rng, windows = random.Random(seed), LAYOUTS[seed % len(LAYOUTS)]
     monkeypatch.setattr(manager, "_NEAR_TOKENS", rng.choice([0, 8, 1024]))
     for module in (writer, puller):
-        monkeypatch.setattr(module, "_PATIENCE_SECONDS", rng.choice([0, 0.25]))
+        monkeypatch.setattr(module, "_PATIENCE_SECONDS", rng.choice([0, 0.02]))
+    monkeypatch.setattr(scheduler, "_MAX_ADMISSION_PAGES", rng.choice([1, 16384, 16384]))
     capacity, batch = rng.choice([6, 12, 40]) * PAGE, rng.choice([1, 5, 16, 64])
     sim = Simulation(
         int(layout_of(windows).slabs_for(capacity // PAGE)) + rng.choice([0, 0, 7]),
@@ -201,3 +203,30 @@ def test_a_backlog_lifts_the_bound_on_mixed_steps(waiting, largest):
         sim.add(prompt(name, 80), cacheable=False)
     sim.settle()
     assert largest - PAGE < max(len(plan.token_ids) for plan in sim.device.plans) <= largest
+
+
+@pytest.mark.parametrize(("num_pages", "started"), [(2, 16), (2000, 9)])
+def test_a_step_admits_only_so_many_cached_pages(num_pages, started):
+    sim = Simulation(2100, batch=8192, mixed=8192, rows=16)
+    sim.store.available = sim.device.checks_kv = False
+    document = prompt(0, num_pages * PAGE + 1)
+    first = sim.add(document)
+    sim.run_until(lambda: first.ended)
+    choices = [sim.add(document, 3) for _ in range(16)]
+    sim.turn()
+    assert len(sim.engine.scheduler.running) == started
+    sim.settle()
+    assert all(len(sim.tokens(seq)) == 3 for seq in choices)
+
+
+def test_while_all_rows_are_taken_no_waiting_prompt_is_matched(monkeypatch):
+    sim, matched = Simulation(rows=1), []
+    sim.store.available = False
+    stream, waiter = sim.add(prompt(0, 3), 20), sim.add(prompt(1, 40))
+    sim.turn()
+    match = sim.engine.cache.match
+    monkeypatch.setattr(sim.engine.cache, "match", lambda keys: matched.append(keys) or match(keys))
+    sim.run_until(lambda: len(sim.tokens(stream)) == 15)
+    assert not matched
+    sim.settle()
+    assert matched and sim.tokens(waiter)

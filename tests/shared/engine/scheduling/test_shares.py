@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from kvrelay.shared.errors import Code
+from kvrelay.shared.offload import writer
 from tests.support.simulation import Simulation, expected_output, prompt
 
 
@@ -34,6 +35,29 @@ def test_a_large_request_that_holds_everything_gives_way_to_a_small_one(owner, n
     assert steps_to_finish(sim, sim.add(prompt(99, 20), 2, **owner)) < 10
     sim.settle()
     assert all(sim.tokens(seq) == expected_output(seq.request.prompt.token_ids, 60) for seq in large)
+
+
+def test_streams_that_take_all_of_a_steps_tokens_give_way_too():
+    sim = simulation(rows=4, batch=4)
+    large = flood(sim, count=4, length=1)
+    sim.run_until(lambda: sim.tokens(large[3]))
+    assert steps_to_finish(sim, sim.add(prompt(99, 1), 2, tenant="other")) < 10
+
+
+@pytest.mark.parametrize("policy", ["write_through_selective", "write_back"])
+def test_no_more_give_way_while_the_pages_of_the_first_are_being_written(policy, monkeypatch):
+    monkeypatch.setattr(writer, "_PATIENCE_SECONDS", 60)
+    sim = Simulation(90, batch=256, mixed=256, write_policy=policy, prefetch_policy="best_effort")
+    large = flood(sim, count=6, length=41, max_tokens=40)
+    sim.store.writes.clear()
+    sim.run_until(lambda: sim.tokens(large[5]))
+    small = sim.add(prompt(99, 41), 2, tenant="other")
+    for _ in range(8):
+        sim.turn()
+    assert sim.metric("kvrelay_retractions_total") == 1
+    sim.store.writes.set()
+    sim.settle()
+    assert sim.tokens(small) == expected_output(prompt(99, 41), 2)
 
 
 def test_requests_of_one_sequence_each_keep_their_order_and_displace_nobody():
