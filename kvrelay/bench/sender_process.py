@@ -62,21 +62,21 @@ class SenderProcess:
         return message
 
 
-def _run_child() -> None:
+def _run_child(output: IO[str]) -> None:
     assigned = json.loads(sys.stdin.readline())
     requests = [Request(**fields | {"prompt": _unpacked(fields["prompt"])}) for fields in assigned["requests"]]
     assignment = Assignment(BenchSettings(**assigned["settings"]), requests, assigned["concurrency"])
 
     def start_together() -> float:
-        _write(sys.stdout, {"ready": True})
+        _write(output, {"ready": True})
         return json.loads(sys.stdin.readline())
 
     try:
         results = uvloop.run(send_assignment(assignment, start_together))
     except TargetError as error:
-        _write(sys.stdout, {"error": str(error)})
+        _write(output, {"error": str(error)})
     else:
-        _write(sys.stdout, {"results": [vars(result) for result in results]})
+        _write(output, {"results": [vars(result) for result in results]})
 
 
 def _write(pipe: IO[str], message: object) -> None:
@@ -94,5 +94,6 @@ def _unpacked(packed: list[str]) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(KeyboardInterrupt):
-        _run_child()
+    # Under PYTHONUNBUFFERED, sys.stdout drops the rest of a line that the pipe takes only a part of.
+    with contextlib.suppress(KeyboardInterrupt), open(sys.stdout.fileno(), "w", closefd=False) as buffered:
+        _run_child(buffered)
