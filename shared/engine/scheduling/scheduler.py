@@ -243,7 +243,7 @@ class Scheduler:
     def _victim_for(self, seq: Sequence) -> Sequence | None:
         if len(self.running) + len(self._free_rows) < self._limits.max_rows:  # One is on its way out already.
             return None
-        return self._shares.victim_for(seq, self.running)
+        return self._shares.victim_for(seq, self.running, lacks_pages=bool(self._free_rows))
 
     # Filling the step.
 

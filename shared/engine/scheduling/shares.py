@@ -5,10 +5,13 @@ priority, the one with the fewest running sequences goes first. Whoever holds mo
 sequences gives one up to a tenant or a job that finds no room.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvrelay.shared.engine.scheduling.sequence import Sequence
+
+_SMALL_JOB_SHARE = 1 / 8  # A job with no more of its tenant's running sequences keeps them, however many others wait.
 
 Rank = tuple[int, float]
 """A sequence's priority and arrival. The lowest is the most senior."""
@@ -96,27 +99,43 @@ class Shares:
 
         return max(running, key=order)
 
-    def victim_for(self, seq: Sequence, running: list[Sequence]) -> Sequence | None:
+    def victim_for(self, seq: Sequence, running: list[Sequence], *, lacks_pages: bool) -> Sequence | None:
         """A running sequence that should give way to `seq`, if there is one.
 
-        Its owner still runs at least as many as the newcomer's afterwards, so the two never swap back and forth.
+        Its owner still runs at least as many as the newcomer's afterwards, so the two never swap back and forth. For
+        pages the same goes for their tokens, so that one huge prompt does not push out many streams.
         """
         job, priority = self.job_of[seq], self.rank(seq)[0]
         tenant = job.tenant
         wanted = (tenant.num_running + 1) / tenant.weight
-        over_share = {
+        over_share: set[Tenant | Job] = {
             other
             for other in self.tenants.values()
             if other.served > tenant.served
             and other.num_running > 1
             and (not tenant.num_running or (other.num_running - 1) / other.weight >= wanted)
         }
+        fair_count = max(job.num_running + 1, tenant.num_running * _SMALL_JOB_SHARE)
+        # Most jobs are one sequence, so this looks at the running ones and not at all that wait.
+        over_share |= {
+            other
+            for other in map(self.job_of.__getitem__, running)
+            if other.tenant is tenant and other.num_running > fair_count
+        }
+        if not over_share:
+            return None
+        tokens: Counter[Tenant | Job] = Counter()
+        for each in (seq, *running):
+            tokens[self.job_of[each]] += len(each.token_ids)
+            tokens[self.job_of[each].tenant] += len(each.token_ids)
 
         def gives_way(other: Sequence) -> bool:
-            theirs = self.job_of[other]
-            if theirs.tenant is not tenant:
-                return theirs.tenant in over_share
-            return theirs.num_running > job.num_running + 1 and self.rank(other)[0] >= priority
+            theirs, size = self.job_of[other], len(other.token_ids)
+            if theirs.tenant is tenant:
+                holds_more = tokens[theirs] - size >= tokens[job]
+                return theirs in over_share and self.rank(other)[0] >= priority and (holds_more or not lacks_pages)
+            holds_more = tokens[theirs.tenant] - size >= tokens[tenant] * min(1, theirs.tenant.weight / tenant.weight)
+            return theirs.tenant in over_share and (holds_more or not lacks_pages)
 
         candidates = list(filter(gives_way, running))
         return self.most_expendable(candidates) if candidates else None

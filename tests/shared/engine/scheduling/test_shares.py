@@ -127,3 +127,23 @@ def test_no_account_outlives_its_sequences():
         sim.engine.remove(flood(sim, 3, max_tokens=3, tenant=tenant)[1])
     sim.settle()
     assert not sim.engine.scheduler._shares.tenants and not sim.engine.scheduler._shares.job_of
+
+
+@pytest.mark.parametrize("owner", [{"tenant": "other"}, {"job": 1}])
+def test_a_prompt_that_needs_most_of_the_pool_pushes_out_no_stream(owner):
+    sim = simulation(100, rows=16)
+    streams = flood(sim, count=8, length=20, max_tokens=20)
+    sim.run_until(lambda: sim.tokens(streams[-1]))
+    huge = sim.add(prompt(99, 360), 2, **owner)
+    sim.settle()
+    assert sim.finished[-1] is huge and not sim.metric("kvrelay_retractions_total")
+
+
+def test_a_request_of_a_few_choices_keeps_them_under_a_backlog():
+    sim = simulation(rows=32)
+    choices = flood(sim, count=4, max_tokens=60)
+    sim.run_until(lambda: sim.tokens(choices[-1]))
+    for job in range(1, 100):
+        flood(sim, count=1, max_tokens=20, job=job)
+    sim.settle()
+    assert not sim.metric("kvrelay_retractions_total")
