@@ -39,6 +39,10 @@ class WorkerLost(RequestError):
     def __init__(self, message: str) -> None:
         super().__init__(Code.UNAVAILABLE, message)
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """`copy.copy` calls this, and RequestError's would pass too many arguments."""
+        return type(self), (self.message,)
+
 
 class RemoteWorker:
     """Owns the connection to one worker, and its state and load. It lives on the front door's event loop.

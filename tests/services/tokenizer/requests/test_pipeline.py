@@ -8,6 +8,7 @@ import platform
 import re
 import sys
 import threading
+from unittest import mock
 
 import openai
 import pytest
@@ -15,6 +16,7 @@ import trustme
 
 from kvrelay import AsyncClient, Code, RequestError, __version__
 from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.fleet.remote_worker import WorkerLost
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from kvrelay.shared.request import TokenSources
 from tests.support.fake_workers import until
@@ -225,6 +227,13 @@ async def test_a_workers_refusal_is_a_status_and_a_later_failure_is_raised(door,
             assert chunk.choices[0].finish_reason is None
     with pytest.raises(RequestError, match="no worker is left"):
         await door.grpc.sample("a", n)
+
+
+async def test_a_worker_that_is_lost_during_a_call_is_a_503_in_openais_shape(door):
+    door.fleet.embed = mock.AsyncMock(side_effect=WorkerLost("no heartbeat for 5 s"))
+    response = await door.http.post("/v1/embeddings", json={"input": "a"})
+    assert (response.status, response.headers.get("Retry-After")) == (503, "1")
+    assert (await response.json())["error"]["message"] == "no heartbeat for 5 s"
 
 
 @pytest.mark.parametrize("how", ["http", "http stream", "grpc", "grpc stream", "grpc batch"])
