@@ -85,7 +85,10 @@ class LimitInterceptor(grpc.aio.ServerInterceptor):
             for wait in self.waits:
                 wait.num_sweeps += 1
             slow = [wait for wait in self.waits if wait.num_sweeps >= _SLOW_SWEEPS]
-            current_bytes = resident_bytes()
+            try:
+                current_bytes = resident_bytes()
+            except OSError:  # Reading it takes a file descriptor, and the process may have none left for now.
+                continue
             self._baseline_bytes = min((wait.baseline_bytes for wait in slow), default=current_bytes)
             if current_bytes - self._baseline_bytes > self._limits.upload_bytes:
                 # So many of the largest messages fit the budget, whatever else has made the process grow.

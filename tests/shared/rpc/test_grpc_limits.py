@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import random
+from unittest import mock
 
 import grpc
 import pytest
@@ -17,6 +19,7 @@ from kvrelay.shared.rpc.limits import PortLimits
 from kvrelay.shared.rpc.wrong_port import WrongPortResponder
 from tests.shared.rpc.test_server import OK, call, get, on_free_ports, serving, tls_dialer
 from tests.support.certificates import Authority
+from tests.support.fake_workers import until
 
 FLUSH = "/kvrelay.v1.WorkerService/FlushDevice"
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -89,6 +92,14 @@ async def test_slow_calls_are_refused_only_when_memory_has_grown_past_the_budget
         monkeypatch.setattr(grpc_limits, "resident_bytes", lambda: 2001)
         assert [await each.code() for each in calls[1:3]] == [Status.RESOURCE_EXHAUSTED] * 2
         assert [await finish(each) for each in calls[3:]] == [OK] * 2
+
+
+async def test_sweeps_go_on_while_the_process_has_no_file_descriptor_left(monkeypatch):
+    async with limited() as (_, interceptor, channel):
+        (waiting_call,) = await withhold_messages(channel, interceptor, 1)
+        monkeypatch.setattr(grpc_limits, "resident_bytes", mock.Mock(side_effect=OSError(errno.EMFILE, "none left")))
+        await until(lambda: grpc_limits.resident_bytes.call_count > 1, seconds=10)
+        assert await finish(waiting_call) == OK
 
 
 async def test_health_watches_are_counted_and_checks_still_answer():
