@@ -27,6 +27,7 @@ _SERVER_RPCS = {
     f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo": Audience.TENANT
     for version in ("v1", "v1alpha")
 }
+_TENANTS_SERVICE = "/kvrelay.v1.InferenceService/"
 
 
 def tenant_salt(tenant: str, cache_salt: str) -> bytes:
@@ -71,8 +72,9 @@ class Access:
         app.on_startup.append(refuse_undeclared)
 
     def guard(self, method: str, metadata: Mapping[str, str]) -> None:
-        """Checks a gRPC call. Only an admin is told that a method does not exist."""
-        self._check(self._rpcs.get(method, Audience.ADMIN), metadata.get("authorization"), from_web_page=False)
+        """Checks a gRPC call. A tenant is told that a method does not exist only if it would be of its own service."""
+        undeclared = Audience.TENANT if method.startswith(_TENANTS_SERVICE) else Audience.ADMIN
+        self._check(self._rpcs.get(method, undeclared), metadata.get("authorization"), from_web_page=False)
 
     def tenant(self, authorization: str | None) -> str:
         """The tenant whose key is in this Authorization header."""

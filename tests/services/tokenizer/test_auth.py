@@ -60,6 +60,9 @@ def test_anything_but_a_key_is_refused(header):
         (STATUS, "plain", KEYS | {"admin_key": "root"}, Code.PERMISSION_DENIED),
         (STATUS, "root", KEYS | {"admin_key": "root", "host": "0.0.0.0"}, None),
         ("/kvrelay.v1.NewService/Call", "plain", KEYS | {"admin_key": "root"}, Code.PERMISSION_DENIED),
+        # A newer client's call gets past the guard, and gRPC then says that it is not implemented.
+        ("/kvrelay.v1.InferenceService/NewCall", "a1", KEYS, None),
+        ("/kvrelay.v1.InferenceService/NewCall", None, KEYS, Code.UNAUTHENTICATED),
     ],
 )
 def test_who_may_call_what(method, key, settings, expected):
