@@ -92,6 +92,14 @@ class TokenLogprob:
     top: list[tuple[int, float]] = field(default_factory=list)  # best first
 
 
+class Tier(StrEnum):
+    """Where a page is cached. The values name fields of TokenSources, and are the words of metrics and admin calls."""
+
+    DEVICE = "device"
+    MEMORY = "memory"
+    BACKEND = "backend"
+
+
 @dataclass(slots=True)
 class TokenSources:
     """Where a prompt's KV came from, in tokens. The fields sum to the prompt's length."""

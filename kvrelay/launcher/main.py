@@ -16,6 +16,7 @@ from kvrelay.launcher.plan import plan_services, worker_roles
 from kvrelay.launcher.ports import Ports
 from kvrelay.launcher.settings import UpSettings
 from kvrelay.launcher.shares import divide
+from kvrelay.shared.engine.settings import LoadFormat
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.hub import discard_own_partial_files
@@ -71,7 +72,7 @@ def _fetch_model(settings: UpSettings) -> tuple[UpSettings, ModelConfig]:
     """Children get folders, so that they download nothing, and a restarted one cannot get a newer revision."""
     log.info("fetching the model", model=settings.model)
     config = load_config(folder := resolve_model(settings.model, settings.revision, weights=False))
-    if settings.load_format != "dummy" and worker_roles(settings):
+    if settings.load_format != LoadFormat.DUMMY and worker_roles(settings):
         weight_files(folder := resolve_model(settings.model, settings.revision, weights=True))
     tokenizer = settings.tokenizer and str(resolve_model(settings.tokenizer, None, weights=False))
     name = settings.served_model_name or settings.model

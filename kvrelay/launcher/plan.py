@@ -16,6 +16,7 @@ from kvrelay.services.decode.settings import DecodeSettings
 from kvrelay.services.prefill.settings import PrefillSettings
 from kvrelay.services.tokenizer.settings import TokenizerSettings
 from kvrelay.shared.lora.settings import DEFAULT_SLOTS
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.settings import DEFAULT_PORTS, ServerSettings
 from kvrelay.shared.runtime.children import same_imports
 from kvrelay.shared.settings import options
@@ -81,8 +82,8 @@ def invocation(command: str, settings: Any, defaults: Mapping[str, str]) -> tupl
     return arguments, environment
 
 
-def worker_roles(settings: UpSettings) -> list[str]:
-    return ["decode"] * settings.decode_workers + ["prefill"] * settings.prefill_workers
+def worker_roles(settings: UpSettings) -> list[Role]:
+    return [Role.DECODE] * settings.decode_workers + [Role.PREFILL] * settings.prefill_workers
 
 
 def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> list[Service]:
@@ -113,7 +114,7 @@ def plan_services(settings: UpSettings, shares: list[Share], ports: Ports) -> li
         add("cache-store", "cache-store", Share())
         settings = dataclasses.replace(settings, store=services[0].address)
     for role, share in zip(worker_roles(settings), shares, strict=True):
-        add(f"{role}-{len(addresses(role))}", role, share)
+        add(f"{role}-{len(addresses(role))}", str(role), share)
     peers = {"prefill": addresses("prefill") + settings.prefill, "decode": addresses("decode") + settings.decode}
     add("tokenizer", "tokenizer", Share({**peers, "store": (settings.store,), "tls_peers": False}))
     return services

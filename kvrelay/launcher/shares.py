@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.role import Role
 from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.worker.machine import Gpu
 from kvrelay.shared.worker.settings import WorkerSettings
@@ -13,7 +14,7 @@ _GPU_FRACTION = 0.9  # All the workers of a GPU together take this much of its m
 _HOST_POOLS_FRACTION = 0.3  # All the pools on the CPU together take this much of the host's memory.
 _CPU_WORKING_BYTES = 1 << 30  # This is roughly what torch and a step's activations take.
 _GPU_WORKING_BYTES = 3 << 30  # This is roughly what a CUDA context, activations and graphs take.
-_POOL_WEIGHTS = {"prefill": 1, "decode": 3}  # Prefill holds a prompt only until it is stored.
+_POOL_WEIGHTS = {Role.PREFILL: 1, Role.DECODE: 3}  # Prefill holds a prompt only until it is stored.
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Share:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def divide(settings: WorkerSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu], cores: int) -> list[Share]:
+def divide(
+    settings: WorkerSettings, config: ModelConfig, roles: list[Role], gpus: list[Gpu], cores: int
+) -> list[Share]:
     """One share for each of `roles`. `gpus` are those that --device offers; without any, workers use the CPU."""
     if not gpus:
         return [_cpu_share(settings, config, roles, role, cores) for role in roles]
@@ -33,7 +36,7 @@ def divide(settings: WorkerSettings, config: ModelConfig, roles: list[str], gpus
     return _divide_gpus(settings, config, roles, gpus)
 
 
-def _divide_gpus(settings: WorkerSettings, config: ModelConfig, roles: list[str], gpus: list[Gpu]) -> list[Share]:
+def _divide_gpus(settings: WorkerSettings, config: ModelConfig, roles: list[Role], gpus: list[Gpu]) -> list[Share]:
     """Workers take teams of --tp-size GPUs in turn, and share them if there are too few."""
     size = settings.tp_size
     if not (teams := [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)]):
@@ -62,7 +65,7 @@ def _visible_name(gpu: Gpu) -> str:
     return visible.split(",")[gpu.index].strip() if visible else str(gpu.index)
 
 
-def _cpu_share(settings: WorkerSettings, config: ModelConfig, roles: list[str], role: str, cores: int) -> Share:
+def _cpu_share(settings: WorkerSettings, config: ModelConfig, roles: list[Role], role: Role, cores: int) -> Share:
     """Each role gets all the cores, since a worker gives up half of its threads while another is busy."""
     fraction = settings.memory_fraction and _capped(settings.memory_fraction, len(roles))
     if not fraction and len(roles) > 2:  # A worker's own default leaves room for only one other.

@@ -4,6 +4,7 @@ from kvrelay.services.decode.grammar_compiler import GrammarCompiler
 from kvrelay.services.decode.servicer import DecodeServicer
 from kvrelay.services.decode.settings import DecodeSettings
 from kvrelay.shared.grammar.fork_server import ForkServer
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.server import Server
 from kvrelay.shared.runtime.cores import usable_cores
 from kvrelay.shared.worker.serve import run_worker
@@ -20,4 +21,4 @@ def main(settings: DecodeSettings) -> None:
         compiler = GrammarCompiler(fork_server, num_cores=usable_cores())
         server.add_service("DecodeService", add_DecodeServiceServicer_to_server, DecodeServicer(worker, compiler))
 
-    run_worker("decode", settings, add_decode_service)
+    run_worker(Role.DECODE, settings, add_decode_service)

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry
 
-from kvrelay.services.tokenizer.fleet import Fleet
+from kvrelay.services.tokenizer.fleet import Fleet, Role
 from kvrelay.shared.runtime.metrics import gauge
 
 
@@ -10,7 +10,7 @@ def export_gateway_gauges(registry: CollectorRegistry, fleet: Fleet) -> None:
     """Every sequence has its place on a decode worker, even while it is prefilled, so only those are counted."""
 
     def total(*counts: str) -> int:
-        loads = [worker.load for worker in fleet.workers() if worker.role == "decode" and worker.is_usable]
+        loads = [worker.load for worker in fleet.workers() if worker.role == Role.DECODE and worker.is_usable]
         return sum(getattr(load, count) for load in loads for count in counts)
 
     def waiting() -> float:

@@ -13,6 +13,16 @@ class SchedulePolicy(StrEnum):
     PRIORITY = "priority"
 
 
+class LoadFormat(StrEnum):
+    SAFETENSORS = "safetensors"
+    DUMMY = "dummy"
+
+
+class Speculation(StrEnum):
+    OFF = "off"
+    NGRAM = "ngram"
+
+
 def _page_size(text: str) -> int:
     if text not in ("4", "8", "16", "32", "64", "128", "256"):
         raise ValueError("expected a power of two from 4 to 256")
@@ -59,7 +69,9 @@ class EngineSettings(SchedulerSettings, ModelSettings):
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     kv_cache_dtype: str = setting("auto", "Of pages. `auto` is --dtype; `fp8` is e4m3.", choices=("auto", "fp8"))
-    load_format: str = setting("safetensors", "`dummy` makes seeded random weights.", choices=("safetensors", "dummy"))
+    load_format: LoadFormat = setting(
+        LoadFormat.SAFETENSORS, "`dummy` makes seeded random weights.", choices=tuple(LoadFormat)
+    )
     kv_cache_tokens: int | None = setting(
         None, "The pool's size. By default, what --memory-fraction leaves.", parse=within(1)
     )
@@ -79,7 +91,9 @@ class EngineSettings(SchedulerSettings, ModelSettings):
         parse=within(1),
     )
     cuda_graphs: bool = setting(True, "Run small steps as CUDA graphs.")
-    speculative: str = setting("off", "Draft tokens, and check several in one step.", choices=("off", "ngram"))
+    speculative: Speculation = setting(
+        Speculation.OFF, "Draft tokens, and check several in one step.", choices=tuple(Speculation)
+    )
     stuck_seconds: float = setting(
         60.0, "A worker whose step takes longer than this is not ready.", parse=within(0.1, kind=float)
     )

@@ -2,14 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from enum import StrEnum
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config_values import Settings, count, number, switch
 
 
+class RopeKind(StrEnum):
+    """How the frequencies are scaled. The values are those of config.json, and they enter the page keys."""
+
+    DEFAULT = "default"
+    LINEAR = "linear"
+    LLAMA3 = "llama3"
+    YARN = "yarn"
+
+
 @dataclass(frozen=True)
 class Rope:
-    kind: str  # default, linear, llama3 or yarn
+    kind: RopeKind
     theta: float
     factor: float = 1.0
     original_context: int = 0
@@ -23,25 +33,33 @@ class Rope:
 
 def parse_rope(settings: Settings, default_theta: float, context: int) -> Rope:
     """Reads a `rope_parameters` or `rope_scaling` object."""
-    kind = settings.get("rope_type") or settings.get("type") or "default"
+    kind = settings.get("rope_type") or settings.get("type") or RopeKind.DEFAULT
     theta = number(settings, "rope_theta", default_theta)
     original = count(settings, "original_max_position_embeddings", context)
     if settings.get("partial_rotary_factor") not in (None, 1):
         raise StartupError("partial rotary embeddings are not supported")
-    if kind == "default":
-        return Rope(kind, theta)
-    if kind == "linear":
-        return Rope(kind, theta, number(settings, "factor"))
-    if kind == "llama3":
+    if kind == RopeKind.DEFAULT:
+        return Rope(RopeKind.DEFAULT, theta)
+    if kind == RopeKind.LINEAR:
+        return Rope(RopeKind.LINEAR, theta, factor=number(settings, "factor"))
+    if kind == RopeKind.LLAMA3:
         slow, fast = number(settings, "low_freq_factor"), number(settings, "high_freq_factor")
         if fast < slow:
             raise ValueError("high_freq_factor is less than low_freq_factor")
-        return Rope(kind, theta, number(settings, "factor"), original, slow, fast)
-    if kind == "yarn":
+        factor = number(settings, "factor")
+        return Rope(RopeKind.LLAMA3, theta, factor=factor, original_context=original, slow_turns=slow, fast_turns=fast)
+    if kind == RopeKind.YARN:
         factor = number(settings, "factor", context / original)
-        slow, fast = number(settings, "beta_slow", 1), number(settings, "beta_fast", 32)
-        whole = switch(settings, "truncate", True)
-        return Rope(kind, theta, factor, original, slow, fast, whole, _yarn_amplitude(settings, factor))
+        return Rope(
+            RopeKind.YARN,
+            theta,
+            factor=factor,
+            original_context=original,
+            slow_turns=number(settings, "beta_slow", 1),
+            fast_turns=number(settings, "beta_fast", 32),
+            whole_dimensions=switch(settings, "truncate", True),
+            amplitude=_yarn_amplitude(settings, factor),
+        )
     raise StartupError(f"RoPE scaling {kind!r} is not supported; linear, llama3 and yarn are")
 
 

@@ -7,15 +7,14 @@ seconds opens a breaker, and calls then return at once until the store answers a
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from kvrelay.shared.request import Tier
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.store_client.attachment import Attachment, OnMap
 from kvrelay.shared.store_client.connection import StoreConnection
 from kvrelay.shared.store_client.frames import get_pages, set_pages
 from kvrelay.v1 import cache_store_pb2 as pb
-
-Tier = Literal["memory", "backend"]
 
 
 @dataclass(frozen=True)
@@ -222,4 +221,4 @@ def _views(attachment: Attachment, offsets: Sequence[int], page_bytes: int) -> I
 
 
 def _tier(tier: pb.StoreTier) -> Tier:
-    return "backend" if tier == pb.STORE_TIER_BACKEND else "memory"
+    return Tier.BACKEND if tier == pb.STORE_TIER_BACKEND else Tier.MEMORY

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.worker.adapter_servicer import WorkerAdapterServicer
@@ -23,13 +24,13 @@ DOOR_SILENCE_SECONDS = 5.0
 
 
 def run_worker(
-    role: str, settings: WorkerSettings, add_services: Callable[[Server, Worker], None] | None = None
+    role: Role, settings: WorkerSettings, add_services: Callable[[Server, Worker], None] | None = None
 ) -> None:
-    run_service(role, settings, _serve(role, settings, add_services))
+    run_service(role.value, settings, _serve(role, settings, add_services))
 
 
 async def _serve(
-    role: str, settings: WorkerSettings, add_services: Callable[[Server, Worker], None] | None
+    role: Role, settings: WorkerSettings, add_services: Callable[[Server, Worker], None] | None
 ) -> NoReturn:
     server = Server(settings, caller_silence_seconds=DOOR_SILENCE_SECONDS)
     worker = Worker(role, settings, server.registry)

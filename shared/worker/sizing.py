@@ -9,6 +9,7 @@ from kvrelay.shared.cache.groups import CacheLayout
 from kvrelay.shared.engine.scheduling.scheduler import Limits
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.role import Role
 from kvrelay.shared.runtime.cores import usable_cores
 from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.settings import format_size
@@ -66,9 +67,13 @@ def _check_ranks(size: int, config: ModelConfig, device: torch.device) -> None:
         raise StartupError(f"--tp-size needs GPUs of one kind, not {', '.join(gpu.name for gpu in gpus)}")
 
 
-def step_limits(settings: WorkerSettings, device: torch.device, role: str) -> Limits:
-    # A prefill worker's steps are smaller, so that its first pages travel while its later ones are computed.
-    tokens, mixed, rows = (4096 if role == "prefill" else 8192, 2048, 512) if device.type == "cuda" else (512, 256, 64)
+def step_limits(settings: WorkerSettings, device: torch.device, role: Role) -> Limits:
+    if device.type == "cuda":
+        # A prefill worker's steps are smaller, so that its first pages travel while its later ones are computed.
+        tokens = 4096 if role == Role.PREFILL else 8192
+        mixed, rows = 2048, 512
+    else:
+        tokens, mixed, rows = 512, 256, 64
     tokens = settings.max_batch_tokens or tokens
     rows = min(tokens, settings.max_running_requests or rows)
     return Limits(tokens, settings.max_mixed_tokens or mixed, rows, settings.backlog_requests)

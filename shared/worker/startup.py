@@ -12,6 +12,7 @@ from kvrelay.shared.engine.execution.runner import Runner
 from kvrelay.shared.engine.gauges import export_gauges
 from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.sampling.sampler import Sampler
+from kvrelay.shared.engine.settings import LoadFormat, Speculation
 from kvrelay.shared.engine.speculation.ngram import NgramProposer
 from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.lora.slots import Slots
@@ -26,6 +27,7 @@ from kvrelay.shared.models.weights.digest import WeightsWatch
 from kvrelay.shared.offload.offloader import Offloader
 from kvrelay.shared.offload.prefetcher import Prefetcher
 from kvrelay.shared.offload.transfer import PageTransfer
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.client import StoreClient
@@ -54,17 +56,18 @@ class LoadedEngine:
     adapter_slots: Slots | None
 
 
-def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: CollectorRegistry) -> LoadedEngine:
+def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: CollectorRegistry) -> LoadedEngine:
     """Call it on the thread that will run the step loop."""
     began = time.monotonic()
     device = torch.device(preflight.choose_device(settings))
     config = load_config(resolve_model(settings.model, settings.revision, weights=False))  # refuse before downloading
     settings = sizing.resolve_settings(settings, config, device)
     limits = sizing.step_limits(settings, device, role)
-    folder = resolve_model(settings.model, settings.revision, weights=settings.load_format != "dummy")
+    is_dummy = settings.load_format == LoadFormat.DUMMY
+    folder = resolve_model(settings.model, settings.revision, weights=not is_dummy)
     kind = read_kind(folder, settings)
 
-    watch = None if settings.load_format == "dummy" else WeightsWatch(folder)
+    watch = None if is_dummy else WeightsWatch(folder)
     followers = Followers(settings, role, folder) if settings.tp_size > 1 else None
     peers = followers or NoPeers()
     decoder = load_weights(settings, folder, config, peers)
@@ -75,7 +78,7 @@ def load_engine(settings: WorkerSettings, role: str, dialer: Dialer, registry: C
     sampler = Sampler(config.vocab_size, forward.last_tokens)
     sampler.warm_up(decoder.dtype)
     cache = CacheManager(rank.pool.layout, len(rank.pool.slabs))
-    proposer = NgramProposer() if settings.speculative == "ngram" else None
+    proposer = NgramProposer() if settings.speculative == Speculation.NGRAM else None
     engine = Engine(settings, limits, cache, Runner(decoder, forward, sampler), registry, proposer)
 
     slots = None

@@ -17,6 +17,7 @@ from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.lora.library import Library
 from kvrelay.shared.request import MAX_TOP_LOGPROBS, Request
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.worker.settings import WorkerSettings
@@ -49,7 +50,7 @@ class _LargestId:
 class Worker:
     """Owns the step loop's thread. Its methods are for the event loop, and reach the engine through its inbox."""
 
-    def __init__(self, role: str, settings: WorkerSettings, registry: CollectorRegistry) -> None:
+    def __init__(self, role: Role, settings: WorkerSettings, registry: CollectorRegistry) -> None:
         self.role = role
         self.settings = settings
         self.instance_id = uuid.uuid4().hex

@@ -1,7 +1,6 @@
 """What each admin call does. Replies are admin.proto's messages, which HTTP sends as JSON."""
 
 import asyncio
-from enum import StrEnum
 
 from kvrelay.services.tokenizer.admin.status import read_status
 from kvrelay.services.tokenizer.admin.stores import Stores
@@ -12,7 +11,7 @@ from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import prepare
 from kvrelay.shared.cache.keys import stored_key
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.request import MAX_PIN_SECONDS, Prompt
+from kvrelay.shared.request import MAX_PIN_SECONDS, Prompt, Tier
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.admin import AdminMethod
 from kvrelay.v1 import admin_pb2 as pb
@@ -22,14 +21,7 @@ from kvrelay.v1 import worker_pb2
 log = Logger(__name__)
 
 
-class Tier(StrEnum):
-    """A flush of all tiers goes in this order, so that none is refilled from the one before."""
-
-    DEVICE = "device"
-    MEMORY = "memory"
-    BACKEND = "backend"
-
-
+_FLUSH_ORDER = (Tier.DEVICE, Tier.MEMORY, Tier.BACKEND)  # In this order, no tier is refilled from the one before.
 _STORE_TIERS = {Tier.MEMORY: store_pb.STORE_TIER_MEMORY, Tier.BACKEND: store_pb.STORE_TIER_BACKEND}
 _SURVEY_SECONDS = 10.0
 _FLUSH_SECONDS = 600.0  # A backend may hold millions of files.
@@ -53,7 +45,7 @@ class Admin:
             raise invalid("tier must be device, memory, backend or all", "tier")
         reply = pb.FlushCacheResponse()
         skipped_workers: list[str] = []
-        for each in list(Tier) if tier == "all" else [Tier(tier)]:
+        for each in _FLUSH_ORDER if tier == "all" else [Tier(tier)]:
             num_pages, skipped = await (self._flush_devices() if each is Tier.DEVICE else self._flush_stores(each))
             reply.pages[each] = num_pages
             skipped_workers += skipped

@@ -9,10 +9,11 @@ from kvrelay.services.tokenizer.fleet.quarantine import Quarantine
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
 from kvrelay.services.tokenizer.fleet.roster import Roster
 from kvrelay.services.tokenizer.fleet.router import Router, RoutingDecision
-from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.services.tokenizer.fleet.waiting_room import WaitingRoom
 from kvrelay.shared.cache.keys import reusable_pages
 from kvrelay.shared.request import Request
+from kvrelay.shared.role import Role
 
 
 class Dispatcher:

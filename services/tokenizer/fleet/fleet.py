@@ -15,11 +15,12 @@ from kvrelay.services.tokenizer.fleet.metrics import FleetMetrics
 from kvrelay.services.tokenizer.fleet.prompt_calls import PromptCalls, WarmResult
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
 from kvrelay.services.tokenizer.fleet.roster import Roster
-from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.services.tokenizer.fleet.supervisor import Stage, Supervisor
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.models.kind import ModelKind
 from kvrelay.shared.request import Owner, Pooling, Prompt, Request
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.tasks import spawn
 

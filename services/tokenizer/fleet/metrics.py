@@ -9,7 +9,7 @@ from kvrelay.services.tokenizer.fleet.prefill_call import PrefillResult
 from kvrelay.services.tokenizer.fleet.remote_worker import State
 from kvrelay.services.tokenizer.fleet.roster import Roster
 from kvrelay.services.tokenizer.fleet.router import RoutingDecision
-from kvrelay.services.tokenizer.fleet.settings import Role
+from kvrelay.shared.role import Role
 from kvrelay.shared.runtime.metrics import Reader, queue_depths
 
 

@@ -11,10 +11,10 @@ from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
 from kvrelay.services.tokenizer.fleet.identity import Identity
 from kvrelay.services.tokenizer.fleet.quarantine import Suspicion
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker, State, WorkerLost
-from kvrelay.services.tokenizer.fleet.settings import Role
 from kvrelay.services.tokenizer.fleet.waiting_room import TOKENS_PER_TURN
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import Pooling, Prompt
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.wire import owner_to_wire, prompt_to_wire
 from kvrelay.v1 import worker_pb2
 

@@ -9,8 +9,9 @@ import grpc
 
 from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
 from kvrelay.services.tokenizer.fleet.occupancy import Occupancy
-from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.shared.errors import Code, RequestError, code_of_status
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tasks import spawn

@@ -6,8 +6,9 @@ from collections import Counter
 
 from kvrelay.services.tokenizer.fleet.identity import Identity
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker, State
-from kvrelay.services.tokenizer.fleet.settings import FleetSettings, Role
+from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.shared.models.kind import ModelKind
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tasks import spawn

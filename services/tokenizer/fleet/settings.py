@@ -3,13 +3,9 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.settings import default_address
 from kvrelay.shared.settings import address, address_or_none, seconds, setting, within
-
-
-class Role(StrEnum):
-    PREFILL = "prefill"
-    DECODE = "decode"
 
 
 class Routing(StrEnum):

@@ -17,10 +17,10 @@ from kvrelay.services.tokenizer.fleet.placement import Placement
 from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
 from kvrelay.services.tokenizer.fleet.quarantine import Suspicion
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
-from kvrelay.services.tokenizer.fleet.settings import Role
 from kvrelay.services.tokenizer.fleet.waiting_room import Line
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import Output, Request
+from kvrelay.shared.role import Role
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)

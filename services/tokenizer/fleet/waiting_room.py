@@ -12,8 +12,8 @@ from kvrelay.services.tokenizer.fleet.admission import Ticket
 from kvrelay.services.tokenizer.fleet.fair_queue import FairQueue
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS
 from kvrelay.services.tokenizer.fleet.roster import Roster
-from kvrelay.services.tokenizer.fleet.settings import Role
 from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.role import Role
 
 SEQUENCES_PER_TURN = 128
 TOKENS_PER_TURN = 1 << 18

@@ -10,7 +10,7 @@ from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
 from kvrelay.shared.models.config_values import Settings, count, number, switch
 from kvrelay.shared.models.layers.attention import AttentionConfig
 from kvrelay.shared.models.layers.mlp import MlpConfig
-from kvrelay.shared.models.rope import Rope, parse_rope
+from kvrelay.shared.models.rope import Rope, RopeKind, parse_rope
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -93,4 +93,5 @@ def _usable_context(settings: Settings, layers: tuple[LayerConfig, ...]) -> int:
     if chunks := settings.get("dual_chunk_attention_config"):  # Up to here, Qwen's 1M models use ordinary attention.
         return min(context, count(chunks, "original_max_position_embeddings"))
     ropes = [layer.mixer.rope for layer in layers if isinstance(layer.mixer, AttentionConfig)]
-    return max([context, *(int(rope.original_context * rope.factor) for rope in ropes if rope.kind == "yarn")])
+    extended = [int(rope.original_context * rope.factor) for rope in ropes if rope.kind is RopeKind.YARN]
+    return max([context, *extended])

@@ -4,16 +4,16 @@ import math
 
 import torch
 
-from kvrelay.shared.models.rope import Rope
+from kvrelay.shared.models.rope import Rope, RopeKind
 
 
 def rope_frequencies(rope: Rope, head_dim: int) -> torch.Tensor:
     """Radians per position, [head_dim / 2]. In float32 throughout, as the models were trained."""
     base = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    if rope.kind == "llama3":
+    if rope.kind is RopeKind.LLAMA3:
         turns = rope.original_context * base / (2 * math.pi)
         kept = ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
-    elif rope.kind == "yarn":
+    elif rope.kind is RopeKind.YARN:
         first, last = (
             head_dim * math.log(rope.original_context / (turns * 2 * math.pi)) / (2 * math.log(rope.theta))
             for turns in (rope.fast_turns, rope.slow_turns)

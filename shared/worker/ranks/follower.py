@@ -19,6 +19,7 @@ from kvrelay.shared.parallel.copies import CopyFollower
 from kvrelay.shared.parallel.group import join_group
 from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 from kvrelay.shared.parallel.steps import ParallelForward, unpack_plan
+from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger, configure_logging
 from kvrelay.shared.worker import sizing
@@ -48,9 +49,10 @@ class _Leader:
 def follow(number: int, pipes: RankPipes) -> None:
     with _exit_on_failure():
         start = pipes.steps.receive()
+        # JSON has turned the settings' tuples into lists, and their enums into strings that compare equal to them.
         values = start["settings"]
         values |= {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
-        settings, role, folder = WorkerSettings(**values), start["role"], Path(start["folder"])
+        settings, role, folder = WorkerSettings(**values), Role(start["role"]), Path(start["folder"])
         configure_logging(f"{role}-rank-{number}", settings.log_level, settings.log_format)
         leader = _Leader(Mesh(number, settings.tp_size), pipes.steps)
         try:

@@ -23,6 +23,7 @@ from kvrelay.shared.parallel.copies import ParallelCopier
 from kvrelay.shared.parallel.group import join_group
 from kvrelay.shared.parallel.pipe import RankPipe, RankPipes
 from kvrelay.shared.parallel.steps import ParallelForward
+from kvrelay.shared.role import Role
 from kvrelay.shared.runtime.children import same_imports
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tasks import spawn_thread
@@ -38,7 +39,7 @@ _FROZEN_POLLS = 50  # counted and not timed, since rank 0 may have been frozen a
 class Followers:
     """Owns the followers' processes and pipes. A thread watches each, and ends the worker if one dies or freezes."""
 
-    def __init__(self, settings: WorkerSettings, role: str, folder: Path) -> None:
+    def __init__(self, settings: WorkerSettings, role: Role, folder: Path) -> None:
         """Starts them. `settings` are resolved, and `folder` has the weights, so that they decide nothing anew."""
         self.mesh = Mesh(0, settings.tp_size)
         self._processes: list[subprocess.Popen[bytes]] = []

@@ -10,6 +10,7 @@ from kvrelay.shared.engine.execution.forward import Forward, working_bytes
 from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.engine.sampling import sampler
 from kvrelay.shared.engine.scheduling.scheduler import Limits
+from kvrelay.shared.engine.settings import LoadFormat
 from kvrelay.shared.lora.device import DeviceSlots, add_slots
 from kvrelay.shared.lora.linear import INPUT_KEY
 from kvrelay.shared.models.architecture import ModelConfig
@@ -62,7 +63,7 @@ def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, pe
     """Call it on the thread that will run the steps: torch's device and compute threads belong to a thread."""
     device, dtype = _take_device(settings, peers.mesh), getattr(torch, settings.dtype)
     log.info("loading the model", model=settings.model, device=device, dtype=settings.dtype)
-    dummy = settings.load_format == "dummy"
+    dummy = settings.load_format == LoadFormat.DUMMY
     decoder = load_decoder(folder, config, device=device, dtype=dtype, dummy=dummy, mesh=peers.mesh)
     peers.smallest(0)  # Ranks on the CPU share its memory, so none may measure it before all have their weights.
     return decoder
