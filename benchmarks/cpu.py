@@ -37,6 +37,8 @@ _PASSAGE = (
 
 @dataclass(frozen=True)
 class Comparison:
+    """One row's figure in each run, for kvrelay and for what it is compared with."""
+
     row: str
     unit: str
     ours: list[float]
@@ -66,6 +68,8 @@ class _Clock:
 
 
 class Benchmark:
+    """Owns transformers' model and the workloads. Each public method is a row, and starts the servers that it needs."""
+
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)

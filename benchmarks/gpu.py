@@ -52,15 +52,18 @@ _FAILURES = (BenchmarkError, TargetError, OSError)
 
 @dataclass(frozen=True)
 class Plan:
+    """One server, and the rows to run on it."""
+
     shape: str
-    rows: dict[str, int | None]  # and their runs
+    rows: dict[str, int | None]  # Each row has its number of runs, or None for the default.
     flags: list[str]
 
 
 def parse_plan(text: str) -> Plan:
     name, *words = shlex.split(text) or [""]
     shapes = sorted(folder.name for folder in SHAPES.iterdir())
-    if len(matches := [shape for shape in shapes if name in (shape, shape.rpartition("-")[2])]) != 1:
+    matches = [shape for shape in shapes if name in (shape, shape.rpartition("-")[2])]
+    if len(matches) != 1:
         raise argparse.ArgumentTypeError(f"{text!r} must start with a shape, one of {', '.join(shapes)}")
     specs = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
     rows: dict[str, int | None] = {}
@@ -72,6 +75,8 @@ def parse_plan(text: str) -> Plan:
 
 
 class Benchmark:
+    """Runs plans one server at a time. It owns their outcomes, and the report that is rewritten after every run."""
+
     def __init__(self, options: argparse.Namespace, card: str) -> None:
         self.outcomes: list[Outcome] = []
         self._options = options
@@ -92,9 +97,8 @@ class Benchmark:
             # Pinning takes time, so only `reuse` gets the large arena.
             arena = "88GiB" if "reuse" in plan.rows else "32GiB"
             flags += ["--prefill-workers", "0", "--memory-bytes", arena, "--backend-bytes", "32GiB"]
-            flags += (
-                _SMOKE_FLAGS if self._options.smoke else shlex.split("--device cuda --dtype bfloat16")
-            ) + plan.flags
+            flags += _SMOKE_FLAGS if self._options.smoke else shlex.split("--device cuda --dtype bfloat16")
+            flags += plan.flags
             record: dict[str, object] = {"flags": flags, "log": log.name}
             self._servers.append(record)
             try:
@@ -119,7 +123,8 @@ class Benchmark:
         has_prefill = "prefill" in dict(server.services())
         for name, runs in plan.rows.items():
             row, began = ROWS[name], time.monotonic()
-            self.outcomes.append(outcome := Outcome(shape, shlex.join(plan.flags), has_prefill, name))
+            outcome = Outcome(shape, shlex.join(plan.flags), has_prefill, name)
+            self.outcomes.append(outcome)
             try:
                 for _ in range(runs or self._options.runs or row.runs):
                     run = Run(

@@ -17,7 +17,7 @@ REFERENCES = {
     ("qwen3-0.6b", "mixed"): (18673, 25948, 19500),
 }
 HANDOFF_TARGET = 1.15
-_SHARES_OF_MIXED = {"burst": 1, "lora": 0.8}  # the targets of rows that are judged against `mixed`
+_SHARES_OF_MIXED = {"burst": 1, "lora": 0.8}  # These rows' targets are shares of `mixed`.
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Outcome:
     """One row on one server."""
 
     shape: str
-    flags: str  # the server's, beyond the benchmark's own
+    flags: str  # The plan gave the server these, beyond the benchmark's own.
     has_prefill: bool
     row: str
     runs: list[Figures] = field(default_factory=list)

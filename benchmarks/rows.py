@@ -21,11 +21,11 @@ class Run:
 
     server: Server
     workloads: Workloads
-    adapters: Sequence[str]  # the server's
-    timeout: float  # seconds for each round of requests
+    adapters: Sequence[str]  # The server has adapters of these names.
+    timeout: float  # Each round of requests may take this many seconds.
     page_size: int
     count_scale: float
-    new_pages: int = 0  # the full pages that its requests had to compute
+    new_pages: int = 0  # The run's requests had to compute this many full pages.
 
     def count(self, requests: int) -> int:
         return max(2, round(requests * self.count_scale))
@@ -48,10 +48,12 @@ class Run:
 
 @dataclass(frozen=True)
 class Row:
+    """What a row sends, and which of the resulting figures it is judged by."""
+
     run: Callable[[Run], Figures]
     unit: str
     figure: Callable[[Figures], float]
-    timeout: float  # seconds: a few times what an H100 needs for the 8B shape
+    timeout: float  # It is in seconds, and a few times what an H100 needs for the 8B shape.
     runs: int = 3
 
     def measure(self, run: Run) -> Figures:
@@ -59,7 +61,7 @@ class Row:
         figures = self.run(run)
         pages = _settled_pages(run.server) - before
         arrived = pages["stored"] + pages["present"]
-        due = max(run.new_pages, pages.total())  # a page that no worker tried to write is in none of their counts
+        due = max(run.new_pages, pages.total())  # A page that no worker tried to write is in none of their counts.
         share = arrived / due if due else None
         return {"figure": self.figure(figures), "pages_in_arena": arrived, "arena_share": share} | figures
 

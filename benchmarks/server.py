@@ -31,6 +31,8 @@ class BenchmarkError(Exception):
 
 
 class Server:
+    """Sends requests to a running `kvrelay up`, and reads its services' metrics and memory."""
+
     def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
         self.settings = BenchSettings(address=f"127.0.0.1:{port}")
         self._launcher = psutil.Process(process.pid)
@@ -42,7 +44,7 @@ class Server:
         results = load.send(replace(self.settings, request_timeout=timeout / turns), requests, concurrency)
         if errors := count_errors(results):
             raise BenchmarkError(f"{sum(errors.values())} of {len(results)} requests failed: {next(iter(errors))}")
-        if ended := self._first_processes - set(self.services()):  # failover would hide that
+        if ended := self._first_processes - set(self.services()):  # Failover would hide a service's exit.
             self._first_processes = set(self.services())
             raise BenchmarkError(f"{', '.join(service for service, _ in ended)} exited; see the server's log")
         return results
@@ -54,7 +56,7 @@ class Server:
                     yield command[command.index("kvrelay") + 1], process
 
     def worker_metric(self, name: str, label: str) -> Counter[str]:
-        """Summed over the workers, for each value of the label."""
+        """A metric's total over the workers, for each value of the label."""
         totals: Counter[str] = Counter()
         for service, process in self.services():
             if service in ("prefill", "decode"):

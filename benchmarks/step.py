@@ -1,6 +1,6 @@
 """Times single steps of the model on a GPU, logits included, with random weights and no scheduler.
 
-python benchmarks/step.py benchmarks/shapes/llama-3.1-8b [--profile] [--only decode-1 prefill-8192]
+python -m benchmarks.step benchmarks/shapes/llama-3.1-8b [--profile] [--only decode-1 prefill-8192]
 """
 
 import argparse
@@ -21,7 +21,7 @@ from kvrelay.shared.models.decoder import load_decoder
 from kvrelay.shared.models.mesh import Mesh
 
 PAGE_SIZE, MAX_ROWS, MAX_BATCH_TOKENS, POOL_PAGES = 64, 512, 8192, 5000
-Step = list[tuple[int, int, int]]  # each span's start, count and number of outputs
+Step = list[tuple[int, int, int]]  # Each span has a start, a count and a number of outputs.
 
 
 def decodes(batch: int, shortest: int = 100, longest: int = 1600) -> Step:
@@ -62,7 +62,8 @@ class Bench:
 
     def plan(self, step: Step) -> StepPlan:
         """Also gives the step's sequences their pages, scattered over the pool."""
-        rng, layout, plan, mapping = random.Random(0), self.pool.layout, StepPlan(), StepPlan()
+        rng, layout = random.Random(0), self.pool.layout
+        plan, mapping = StepPlan(), StepPlan()
         slabs = itertools.cycle(rng.sample(range(len(self.pool.slabs)), len(self.pool.slabs)))
         for row, (start, count, num_outputs) in enumerate(step):
             plan.add_span(row, start, rng.choices(range(self.config.vocab_size), k=count), num_outputs)
@@ -122,7 +123,7 @@ def main() -> None:
         print(f"{name:24} {device:8.3f} ms, host {host:6.3f} ms", flush=True)
     estimate = working_bytes(bench.decoder, MAX_BATCH_TOKENS, MAX_ROWS, graph_sets=1)
     print(f"memory besides weights and pool: {(free - torch.cuda.mem_get_info()[0]) >> 20} of {estimate >> 20} MiB")
-    if options.profile:  # last, since the profiler slows every later launch
+    if options.profile:  # This comes last, since the profiler slows every later launch.
         for name in options.only:
             print(name)
             for kernel, milliseconds in bench.profile([bench.plan(step) for step in SCENARIOS[name]])[:10]:

@@ -38,6 +38,8 @@ Chain = list[PageEntry]
 
 @dataclass(frozen=True)
 class Store:
+    """A running store, with one client that maps its arena and one that uses gRPC frames."""
+
     address: str
     process: psutil.Process
     stub: CacheStoreServiceStub

@@ -13,7 +13,7 @@ from kvrelay.services.cache_store.metrics import Counts
 
 BLOCK_TOKENS = 512
 
-Trace = list[tuple[int, list[bytes]]]  # each request's tokens and keys
+Trace = list[tuple[int, list[bytes]]]  # Each request has its number of tokens, and its keys.
 
 
 def read_trace(path: Path) -> Trace:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-_SPACE = "Ġ"  # as byte-level BPE spells it
+_SPACE = "Ġ"  # Byte-level BPE spells a space this way.
 
 
 def write_tokenizer(shape: Path, folder: Path) -> None:

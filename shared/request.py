@@ -14,22 +14,22 @@ MAX_PIN_SECONDS = 30 * 24 * 3600
 class SamplingParams:
     """How to choose tokens and when to stop. The front door has applied defaults and checked ranges."""
 
-    max_tokens: int = 16  # output tokens in all, those made before a resume included
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
+    max_tokens: int = 16  # This counts the output tokens made before a resume too.
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = field(default_factory=dict)
-    seed: int = 0  # unsigned, 64 bits
-    choice: int = 0  # which of a request's n choices this is
-    min_tokens: int = 0  # stop_token_ids cannot be drawn before this many tokens
-    stop_token_ids: frozenset[int] = frozenset()  # the model's EOS ids too, unless they are ignored
-    logprobs: int | None = None  # None is off; otherwise the drawn token's and this many of the best
-    prompt_logprobs: int | None = None  # the same for each prompt token but the first
-    grammar: str = ""  # in llguidance's format; empty is off
+    seed: int = 0  # It is unsigned, and has 64 bits.
+    choice: int = 0  # This says which of a request's n choices the sequence is.
+    min_tokens: int = 0  # No stop token can be sampled before this many tokens.
+    stop_token_ids: frozenset[int] = frozenset()  # They include the model's EOS ids, unless those are ignored.
+    logprobs: int | None = None  # Report the sampled token's logprob and this many of the best. None is off.
+    prompt_logprobs: int | None = None  # This is like `logprobs`, for each prompt token but the first.
+    grammar: str = ""  # It is in llguidance's format. Empty is off.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Prompt:
     """Tokens, with everything else that their KV depends on."""
 
     token_ids: list[int]
-    salt: bytes = b""  # the tenant's and the request's cache salt together
+    salt: bytes = b""  # It combines the tenant's cache salt with the request's.
     adapter: Adapter | None = None
     # What cache.keys.prompt_keys has worked out, by key space.
     page_keys: dict[bytes, list[bytes]] = field(default_factory=dict, init=False, repr=False, compare=False)
@@ -56,20 +56,20 @@ class Owner:
     """Whom a sequence is computed for. When work queues, tenants take turns, and so do the jobs of one tenant."""
 
     tenant: str = ""
-    weight: float = 1.0  # of the tenant: twice the weight gets twice the tokens
-    job: int = 0  # unsigned, 64 bits. The same for all prompts and choices of one client request.
+    weight: float = 1.0  # A tenant with twice the weight gets twice the tokens.
+    job: int = 0  # All prompts and choices of one client request share this unsigned 64-bit number.
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate. A request with n choices becomes n of these."""
 
-    request_id: str  # for logs; need not be unique
+    request_id: str  # It is for logs, and need not be unique.
     prompt: Prompt
     sampling: SamplingParams
-    priority: int = 0  # among its tenant's requests, lower goes first
-    output_token_ids: list[int] = field(default_factory=list)  # what an earlier worker generated
-    traceparent: str = ""  # the span that work for it goes under; empty while tracing is off
+    priority: int = 0  # Among a tenant's requests, the lower goes first.
+    output_token_ids: list[int] = field(default_factory=list)  # An earlier worker generated these.
+    traceparent: str = ""  # The request's work is traced under this span. It is empty while tracing is off.
     owner: Owner = Owner()
 
 
@@ -79,7 +79,7 @@ class Pooling(StrEnum):
 
 
 class FinishReason(StrEnum):
-    STOP = "stop"  # a stop token, which is the last of the output's tokens, or the grammar's end
+    STOP = "stop"  # The output's last token is a stop token, or the grammar is complete.
     LENGTH = "length"
 
 
@@ -89,7 +89,7 @@ class TokenLogprob:
 
     token_id: int
     logprob: float
-    top: list[tuple[int, float]] = field(default_factory=list)  # best first
+    top: list[tuple[int, float]] = field(default_factory=list)  # The best comes first.
 
 
 class Tier(StrEnum):
@@ -107,7 +107,7 @@ class TokenSources:
     device: int = 0
     memory: int = 0
     backend: int = 0
-    handoff: int = 0  # just made by a prefill worker, so no cache hit
+    handoff: int = 0  # A prefill worker has just computed these, so they are no cache hit.
     computed: int = 0
 
     @property
@@ -130,9 +130,10 @@ class Output:
     """What is new for one sequence. Its last output has `finish_reason` or `error`."""
 
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprob] | None = None  # one for each of token_ids, if asked for
-    prompt_logprobs: Sequence[TokenLogprob] | None = None  # whole, in the first output; workers give PackedLogprobs
-    sources: TokenSources | None = None  # in the first output
-    timing: Timing | None = None  # in the first output; `decode` is left for the front door to measure
+    logprobs: list[TokenLogprob] | None = None  # If they were asked for, each of `token_ids` has one.
+    # Only a sequence's first output has the next three fields.
+    prompt_logprobs: Sequence[TokenLogprob] | None = None  # Workers give them as PackedLogprobs.
+    sources: TokenSources | None = None
+    timing: Timing | None = None  # Its `decode` is left for the front door to measure.
     finish_reason: FinishReason | None = None
     error: RequestError | None = None

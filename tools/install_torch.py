@@ -37,7 +37,7 @@ class CudaBuild:
     cuda: str
     index: str
     oldest_driver: int
-    capabilities: dict[str, set[int]]  # By the host's architecture.
+    capabilities: dict[str, set[int]]  # The key is the host's architecture.
 
     def runs_on(self, gpu: Gpu, machine: str) -> bool:
         """Machine code also runs on the later minor versions of its capability."""

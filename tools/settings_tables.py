@@ -46,12 +46,12 @@ def _row(option: Option) -> str:
 
 
 def render() -> str:
-    parts = [PAGE.read_text().partition(MARKER)[0] + MARKER]
+    blocks = [PAGE.read_text().partition(MARKER)[0] + MARKER]
     for title, (cls, earlier) in _sections().items():
         given = {_row(option) for base in earlier for option in options(base)}
         rows = [row for option in options(cls) if (row := _row(option)) not in given]
-        parts.append("\n".join([f"## {title}", "", "| flag | default | meaning |", "|---|---|---|", *rows, ""]))
-    return "\n".join(parts)
+        blocks.append("\n".join([f"## {title}", "", "| flag | default | meaning |", "|---|---|---|", *rows, ""]))
+    return "\n".join(blocks)
 
 
 if __name__ == "__main__":

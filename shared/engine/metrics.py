@@ -9,6 +9,8 @@ from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS
 
 
 class EngineMetrics:
+    """Owns the engine's counters and histograms. The step loop updates them, and any thread may read them."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, help: str, *labels: str) -> Counter:
             return Counter(f"kvrelay_{name}", help, labels, registry=registry)

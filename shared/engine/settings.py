@@ -31,6 +31,8 @@ def _page_size(text: str) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerSettings:
+    """The settings that the scheduler and the step loop read. They need neither a model nor a device."""
+
     page_size: int = setting(64, "Tokens in a KV page. All workers of a fleet need the same.", parse=_page_size)
     max_batch_tokens: int | None = setting(
         None,
@@ -62,6 +64,8 @@ class SchedulerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(SchedulerSettings, ModelSettings):
+    """Adds how the model runs on its device. worker/sizing.py resolves the defaults that depend on the device."""
+
     device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if one is usable.")
     dtype: str = setting(
         "auto",

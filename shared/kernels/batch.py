@@ -1,4 +1,4 @@
-"""The records that blocks hand to kernels, Triton's and the reference alike. Blocks import these, so no torch."""
+"""The records that blocks hand to kernels, Triton's and the reference alike. Blocks import these without torch."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class LayerKv:
     def __init__(self, slabs: Tensor, page_table: Tensor, layer: int) -> None:
         self.slabs = slabs  # [slabs, KV heads, layers, K and V, page size, head size]
         self.page_table = page_table  # int32 [rows, pages of the longest sequence]
-        self.layer = layer  # Its place among the layers of a slab.
+        self.layer = layer  # This is its index among the layers of a slab.
         _, self.num_heads, self.num_layers, _, self.page_size, self.head_dim = slabs.shape
         self.is_fp8 = slabs.element_size() == 1
 
@@ -35,19 +35,19 @@ class Bound(NamedTuple):
     """One step input, on the device."""
 
     all_tokens: Any
-    outputs: Any  # The same for the tokens whose hidden states are wanted.
+    outputs: Any  # This covers only the tokens whose hidden states are wanted.
 
 
 @dataclass(slots=True, kw_only=True)
 class Batch:
     """One step's inputs, on the device. Indices are int32."""
 
-    token_ids: Tensor  # [tokens]; a negative one stands for `last_tokens[row]`
+    token_ids: Tensor  # [tokens]. A negative id stands for `last_tokens[row]`.
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]
     outputs: Tensor | None  # Which tokens' hidden states are wanted; None for all.
     last_tokens: Tensor  # [rows]
-    kv: list[LayerKv]  # By layer.
+    kv: list[LayerKv]  # Each layer has one.
     inputs: dict[Hashable, Bound]  # What each step input has bound, unless the step has no use for it.
     shared: dict[Hashable, Tensor] = field(default_factory=dict)  # What one layer has worked out for later ones.
     has_outputs_only: bool = False  # The activations have been narrowed to `outputs`.

@@ -1,4 +1,4 @@
-"""A step's small copies between the host and the device. For the step loop only.
+"""A step's small copies between the host and the device. Only the step loop may make them.
 
 On CUDA a kernel makes them, straight from or to pinned memory. The copy engines would make them, and with them the
 whole step, wait behind the pages that they are moving.
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_HALF_WORDS = 1 << 21  # many steps' worth, so that a step's results are read long before they are overwritten
+_HALF_WORDS = 1 << 21  # This lasts many steps, so a step's results are read long before they are overwritten.
 
 
 class Ring:
@@ -23,7 +23,7 @@ class Ring:
         self._used = 0
 
     def take(self, size: int) -> Tensor:
-        """Queue the kernel that uses it before taking more."""
+        """Hands out `size` words. The caller must queue the kernel that uses them before it takes more."""
         if self._used + size > len(self._current):
             self._other_is_free.synchronize()
             self._other_is_free.record()
@@ -38,7 +38,7 @@ _ring = functools.cache(Ring)
 
 
 def host_buffer(size: int, device: torch.device) -> Tensor:
-    """To fill and `send` at once."""
+    """An int32 buffer, which the caller must fill and `send` before it asks for another."""
     return _ring().take(size) if device.type == "cuda" else torch.empty(size, dtype=torch.int32)
 
 
@@ -47,17 +47,20 @@ def send(host: Tensor, target: Tensor) -> None:
     _copy(target, host, target.is_cuda)
 
 
-def to_device(parts: list[NDArray[np.int32]], device: torch.device) -> Tensor:
+def to_device(arrays: list[NDArray[np.int32]], device: torch.device) -> Tensor:
     """Joins flat arrays on the device, without waiting."""
-    host = host_buffer(size := sum(map(len, parts)), device)
-    np.concatenate(parts, out=host.numpy())
-    send(host, target := torch.empty(size, dtype=torch.int32, device=device))
+    size = sum(map(len, arrays))
+    host = host_buffer(size, device)
+    np.concatenate(arrays, out=host.numpy())
+    target = torch.empty(size, dtype=torch.int32, device=device)
+    send(host, target)
     return target
 
 
 def to_host(source: Tensor) -> Tensor:
     """A copy of a flat int32 tensor, which is valid once the device's queue has got this far."""
-    _copy(host := host_buffer(len(source), source.device), source, source.is_cuda)
+    host = host_buffer(len(source), source.device)
+    _copy(host, source, source.is_cuda)
     return host
 
 
@@ -65,6 +68,6 @@ def _copy(target: Tensor, source: Tensor, is_cuda: bool) -> None:
     if not is_cuda:
         target[: len(source)] = source
     elif len(source):
-        from kvrelay.shared.kernels.pinned_copy_kernel import copy_words  # only CUDA installations have Triton
+        from kvrelay.shared.kernels.pinned_copy_kernel import copy_words  # Only CUDA installations have Triton.
 
         copy_words(target, source)

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The kernel behind `courier`."""
+"""The kernel behind `pinned_copy`."""
 
 import triton
 import triton.language as tl

@@ -1,7 +1,7 @@
 """The operations that blocks are made of. `reference.kernels` and `triton.kernels` both are such modules.
 
-A matmul's result is "parts", [parts, tokens, width], whose sum is the product: a split-K kernel leaves that sum to the
-kernel that reads it next. The reference defines what each operation computes.
+A matmul's result is "parts", [parts, tokens, width], whose sum is the whole result: a split-K kernel leaves that sum to
+the kernel that reads it next. The reference defines what each operation computes.
 """
 
 from contextlib import AbstractContextManager
@@ -15,7 +15,9 @@ from kvrelay.shared.kernels.step_input import StepInput
 
 
 class Kernels(Protocol):
-    IS_COMPILED: bool  # If so, they are warmed up at the start, and read all of a step's inputs from the device.
+    """What a module of kernels has. Only the thread that runs the steps calls them."""
+
+    IS_COMPILED: bool  # Compiled kernels are warmed up at the start, and read all of a step's inputs on the device.
 
     def compile_only(self) -> AbstractContextManager[None]:
         """Inside, operations are compiled and do not run."""

@@ -8,7 +8,7 @@ import numpy as np
 class Spans(NamedTuple):
     """Runs of consecutive tokens, each within one sequence."""
 
-    rows: np.ndarray  # Of the page tables.
+    rows: np.ndarray  # Each span's row in the page tables.
     starts: np.ndarray  # The position of the first token in its sequence.
     counts: np.ndarray
     offsets: np.ndarray  # The index of the first token in the batch.

@@ -1,6 +1,6 @@
 """How a feature gets its own integers to the device with each step, such as attention's tiles or adapters' tokens.
 
-An input reserves room in the step's one buffer, stages arrays on the host, and binds their places on the device. A CUDA
+An input reserves room in the step's one buffer, stages arrays on the host, and binds their copies on the device. A CUDA
 graph replays kernels on the same addresses, so a step that is to use one pads its arrays to the graph's sizes.
 """
 
@@ -19,7 +19,7 @@ NOTHING = np.empty(0, np.int32)
 
 class StepShape(NamedTuple):
     num_tokens: int
-    num_outputs: int  # 0 if it only decodes, since all tokens are wanted then.
+    num_outputs: int  # It is 0 if the step only decodes, since all tokens are wanted then.
     decodes_only: bool
 
 
@@ -29,7 +29,7 @@ class HostStep(NamedTuple):
     shape: StepShape
     spans: Spans
     wanted: Spans  # The tokens whose hidden states are wanted.
-    rows: np.ndarray  # Of each token.
+    rows: np.ndarray  # Each token's row in the page tables.
     outputs: np.ndarray  # The indices of the wanted tokens; empty if it only decodes.
 
 
@@ -42,6 +42,8 @@ class Section(NamedTuple):
 
 
 class Staged(NamedTuple):
+    """What one input has made for one step, on the host."""
+
     sections: list[Section]
     # A step replays the graph that was captured under its shape and the keys of all its inputs. So together these must
     # settle the sections' sizes and which kernels are launched. Under a key that `idle` never gave, it has no graph.
@@ -50,7 +52,7 @@ class Staged(NamedTuple):
 
 
 class StepInput(ABC):
-    """Only the thread that runs the steps uses it."""
+    """Owns one feature's sections of the step's buffer. Only the thread that runs the steps uses it."""
 
     @abstractmethod
     def reserve(self, max_tokens: int) -> int:

@@ -12,20 +12,23 @@ from kvrelay.shared.kernels.step_input import HostStep, Section, Staged, StepInp
 TILE_FIELDS = 6
 """Row, start, count and offset as in `Spans`, then which split of the keys this is, of how many. All 0 if unused."""
 
+_ROW, _START, _COUNT, _OFFSET, _SPLIT, _NUM_SPLITS = range(TILE_FIELDS)
 _NO_TILES = np.empty((0, TILE_FIELDS), np.int32)
 _GRAPH_SPANS = 16  # A mixed graph always has room for so many spans of several tokens. Unused tiles are not free.
 
 
 class TileShape(NamedTuple):
-    tokens: int  # In one tile.
-    rows: int  # Of the matmuls: at least tokens × the heads that share a KV head.
-    keys: int  # In one turn of the kernel's loop.
+    """The sizes of one kind of tile, and how its kernel is launched."""
+
+    tokens: int  # A tile has up to this many tokens.
+    rows: int  # Its matmuls have this many rows: at least tokens × the heads that share a KV head.
+    keys: int  # One turn of the kernel's loop takes this many keys.
     enough: int  # So many tiles fill the GPU. With fewer, their keys are split among several (flash-decoding).
     max_splits: int
     min_split_keys: int
     warps: int
     stages: int
-    tma: bool
+    tma: bool  # K and V are loaded by the tensor memory accelerator.
 
 
 class Tiles(NamedTuple):
@@ -62,7 +65,8 @@ class TilesInput(StepInput):
             Tiles(shape, view.view(-1, TILE_FIELDS), num_split)
             for shape, view, num_split in zip((self._single, self._span) * 2, views, staged.details, strict=False)
         ]
-        for_all, for_outputs = ([each for each in pair if len(each.table)] for pair in (tiles[:2], tiles[2:]))
+        for_all = [each for each in tiles[:2] if len(each.table)]
+        for_outputs = [each for each in tiles[2:] if len(each.table)]
         return Bound(for_all, for_outputs or for_all)
 
     def _cut(self, spans: Spans) -> list[np.ndarray]:
@@ -83,25 +87,25 @@ def cut(spans: Spans, shape: TileShape) -> np.ndarray:
     if not len(spans.rows):
         return _NO_TILES
     tiles = np.empty((len(spans.rows), TILE_FIELDS), np.int32)
-    tiles[:, 0], tiles[:, 1], tiles[:, 2], tiles[:, 3] = spans
-    tiles[:, 4] = 0
+    tiles[:, _ROW], tiles[:, _START], tiles[:, _COUNT], tiles[:, _OFFSET] = spans
+    tiles[:, _SPLIT] = 0
     if shape.tokens > 1:
         pieces = -(-spans.counts // shape.tokens)
         tiles = tiles.repeat(pieces, 0)
         skipped = ranges(np.zeros_like(pieces), pieces) * shape.tokens
-        tiles[:, 1] += skipped
-        tiles[:, 2] = np.minimum(tiles[:, 2] - skipped, shape.tokens)
-        tiles[:, 3] += skipped
-    keys = tiles[:, 1] + tiles[:, 2].astype(np.int64)
+        tiles[:, _START] += skipped
+        tiles[:, _COUNT] = np.minimum(tiles[:, _COUNT] - skipped, shape.tokens)
+        tiles[:, _OFFSET] += skipped
+    keys = tiles[:, _START] + tiles[:, _COUNT].astype(np.int64)
     fair = np.minimum(keys * shape.enough // keys.sum(), -(-keys // shape.min_split_keys))
-    tiles[:, 5] = np.maximum(np.minimum(fair, shape.max_splits), 1)
+    tiles[:, _NUM_SPLITS] = np.maximum(np.minimum(fair, shape.max_splits), 1)
     tiles = tiles.take((-keys).argsort(), 0)
-    if tiles[0, 5] > 1:
-        splits = tiles[:, 5]
+    if tiles[0, _NUM_SPLITS] > 1:
+        splits = tiles[:, _NUM_SPLITS]
         tiles = tiles.repeat(splits, 0)
-        tiles[:, 4] = ranges(np.zeros_like(splits), splits)
+        tiles[:, _SPLIT] = ranges(np.zeros_like(splits), splits)
     return tiles
 
 
 def count_split(tiles: np.ndarray) -> int:
-    return int(np.count_nonzero(tiles[:, 5] > 1))
+    return int(np.count_nonzero(tiles[:, _NUM_SPLITS] > 1))

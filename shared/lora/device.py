@@ -18,7 +18,7 @@ from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.linear import AddAdapters, wrap_linears
 from kvrelay.shared.lora.settings import DEFAULT_CUDA_RANK, DEFAULT_SLOTS, MAX_RANK, NO_SLOT, LoraSettings
 from kvrelay.shared.lora.source import find_folder
-from kvrelay.shared.lora.weights import Layout, Packed, Share, padded
+from kvrelay.shared.lora.weights import AdapterShard, PackedAdapter, ShardLayout, padded
 from kvrelay.shared.models.decoder import Decoder
 from kvrelay.shared.models.mesh import Mesh
 
@@ -28,23 +28,25 @@ _WITHOUT_ADAPTERS = Staged([], key=False)
 class DeviceSlots(StepInput):
     """Owns one rank's adapter slots, knows each row's slot, and tells each step which of its tokens use which.
 
-    All but `read` is for the step loop. This class serves the CPU, where a slot just refers to the packed weights.
+    Any thread may call `read`, and only the step loop the rest. This class serves the CPU, where a slot just refers to
+    the packed weights.
     """
 
     def __init__(self, decoder: Decoder, num_slots: int, max_rank: int, max_rows: int) -> None:
         self.num_slots, self.max_rank = num_slots, max_rank
-        self.in_memory: weakref.WeakValueDictionary[str, Packed] = weakref.WeakValueDictionary()  # By id.
+        # It has every adapter that anything still holds, by its id.
+        self.in_memory: weakref.WeakValueDictionary[str, PackedAdapter] = weakref.WeakValueDictionary()
         self._adding = threading.Lock()
         self._decoder = decoder
-        self._layouts = [Layout(decoder, Mesh(rank, decoder.mesh.size)) for rank in range(decoder.mesh.size)]
+        self._layouts = [ShardLayout(decoder, Mesh(rank, decoder.mesh.size)) for rank in range(decoder.mesh.size)]
         self.layout = self._layouts[decoder.mesh.rank]
-        self._shares: dict[int, Share] = {}  # By slot.
-        self._held: dict[int, Packed] = {}  # By slot, so that `read` finds an adapter for as long as it has one.
+        self._shards: dict[int, AdapterShard] = {}  # The key is the slot.
+        self._held: dict[int, PackedAdapter] = {}  # Each slot holds its whole adapter, so that `read` still finds it.
         self._row_slots = np.full(max_rows, NO_SLOT)
         self.add: AddAdapters = lora.add_adapters
 
-    def read(self, adapter_id: str, path: str) -> Packed:
-        """Slow, unless somebody still holds the result of an earlier call."""
+    def read(self, adapter_id: str, path: str) -> PackedAdapter:
+        """Reads and packs an adapter. That is slow, unless somebody still holds the result of an earlier call."""
         if packed := self.in_memory.get(adapter_id):
             return packed
         files = read_adapter(find_folder(path), self._decoder.config)
@@ -56,20 +58,20 @@ class DeviceSlots(StepInput):
         device = self._decoder.device
         # Pinning sets up a CUDA context on the thread's current device, which for a new thread is the first.
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            packed = Packed([layout.pack(files) for layout in self._layouts])
-        with self._adding:  # of two reads at once the first wins, since `load` must find what its sequence holds
+            packed = PackedAdapter([layout.pack(files) for layout in self._layouts])
+        with self._adding:  # Of two reads at once the first wins, since `load` must find what its sequence holds.
             return self.in_memory.setdefault(adapter_id, packed)
 
     def load(self, slot: int, adapter_id: str, path: str) -> None:
         """Steps launched after this call find the adapter in the slot."""
         self._held[slot] = self.read(adapter_id, path)
-        self.put(slot, self._held[slot].shares[self._decoder.mesh.rank])
+        self.put(slot, self._held[slot].shards[self._decoder.mesh.rank])
 
-    def put(self, slot: int, share: Share) -> None:
-        self._shares[slot] = share
+    def put(self, slot: int, shard: AdapterShard) -> None:
+        self._shards[slot] = shard
 
     def clear(self, slot: int) -> None:
-        self._shares.pop(slot, None)
+        self._shards.pop(slot, None)
         self._held.pop(slot, None)
 
     def assign(self, row: int, slot: int) -> None:
@@ -80,10 +82,10 @@ class DeviceSlots(StepInput):
         return 0
 
     def stage(self, step: HostStep, graph: StepShape | None) -> Staged:
-        slots = self._row_slots[step.rows]
-        if (slots == NO_SLOT).all():
+        token_slots = self._row_slots[step.rows]
+        if (token_slots == NO_SLOT).all():
             return _WITHOUT_ADAPTERS
-        return self._stage(slots, slots[step.outputs], graph or step.shape)
+        return self._stage(token_slots, token_slots[step.outputs], graph or step.shape)
 
     def idle(self, shape: StepShape) -> list[Staged]:
         """Steps with adapters have graphs of their own, so that the others pay nothing for them."""
@@ -92,14 +94,14 @@ class DeviceSlots(StepInput):
     def bind(self, staged: Staged, views: list[Tensor]) -> Bound | None:
         return staged.details
 
-    def _stage(self, slots: np.ndarray, output_slots: np.ndarray, shape: StepShape) -> Staged:
-        return Staged([], key=True, details=Bound(self._by_slot(slots), self._by_slot(output_slots)))
+    def _stage(self, token_slots: np.ndarray, output_slots: np.ndarray, shape: StepShape) -> Staged:
+        return Staged([], key=True, details=Bound(self._by_slot(token_slots), self._by_slot(output_slots)))
 
-    def _by_slot(self, slots: np.ndarray) -> list[lora.Group]:
+    def _by_slot(self, token_slots: np.ndarray) -> list[lora.Group]:
         return [
-            (torch.from_numpy(np.flatnonzero(slots == slot)), values, places.tolist())
-            for slot, (values, places) in self._shares.items()
-            if slot in slots
+            (torch.from_numpy(np.flatnonzero(token_slots == slot)), values, locators.tolist())
+            for slot, (values, locators) in self._shards.items()
+            if slot in token_slots
         ]
 
 
@@ -112,12 +114,12 @@ class TritonSlots(DeviceSlots):
         super().__init__(decoder, num_slots, max_rank, max_rows)
         device = decoder.device
         self._values = torch.empty(num_slots, self.layout.capacity(max_rank), dtype=decoder.dtype, device=device)
-        self._places = torch.zeros(num_slots, self.layout.num_places, 2, dtype=torch.int64, device=device)
-        self.add = partial(add_adapters, values=self._values, places=self._places, max_rank=padded(max_rank))
+        self._locators = torch.zeros(num_slots, self.layout.num_locators, 2, dtype=torch.int64, device=device)
+        self.add = partial(add_adapters, values=self._values, locators=self._locators, max_rank=padded(max_rank))
 
-    def put(self, slot: int, share: Share) -> None:
-        self._values[slot, : len(share.values)].copy_(share.values, non_blocking=True)
-        self._places[slot].copy_(share.places, non_blocking=True)
+    def put(self, slot: int, shard: AdapterShard) -> None:
+        self._values[slot, : len(shard.values)].copy_(shard.values, non_blocking=True)
+        self._locators[slot].copy_(shard.locators, non_blocking=True)
 
     def reserve(self, max_tokens: int) -> int:
         return 2 * math.prod(lora.tiles_shape(max_tokens, self.num_slots))
@@ -127,20 +129,23 @@ class TritonSlots(DeviceSlots):
             return None
         return Bound(*(view.view(section.values.shape) for view, section in zip(views, staged.sections, strict=True)))
 
-    def _stage(self, slots: np.ndarray, output_slots: np.ndarray, shape: StepShape) -> Staged:
-        return Staged([self._tiles(slots, shape.num_tokens), self._tiles(output_slots, shape.num_outputs)], key=True)
+    def _stage(self, token_slots: np.ndarray, output_slots: np.ndarray, shape: StepShape) -> Staged:
+        sections = [self._tiles(token_slots, shape.num_tokens), self._tiles(output_slots, shape.num_outputs)]
+        return Staged(sections, key=True)
 
-    def _tiles(self, slots: np.ndarray, num_tokens: int) -> Section:
+    def _tiles(self, token_slots: np.ndarray, num_tokens: int) -> Section:
         tiles = np.full(lora.tiles_shape(num_tokens, self.num_slots), NO_SLOT, np.int32)
-        lora.fill_tiles(tiles, slots)
+        lora.fill_tiles(tiles, token_slots)
         return Section(tiles, tiles.size)
 
 
 def add_slots(decoder: Decoder, settings: LoraSettings, max_rows: int) -> DeviceSlots | None:
-    """Makes the slots, and wraps the decoder's projections to use them. None if adapters are off."""
+    """Makes the slots, and wraps the decoder's projections to use them. Returns None if adapters are off."""
     is_compiled = decoder.kernels.IS_COMPILED
-    default = 0 if is_compiled else DEFAULT_SLOTS
-    if not (num_slots := default if settings.max_loras is None else settings.max_loras):
+    num_slots = settings.max_loras
+    if num_slots is None:
+        num_slots = 0 if is_compiled else DEFAULT_SLOTS
+    if not num_slots:
         return None
     try:
         if is_compiled:

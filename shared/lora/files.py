@@ -1,4 +1,7 @@
-"""Reads a PEFT adapter, checks it against the model, and names it by its content. Front doors use it too: no torch."""
+"""Reads a PEFT adapter, checks it against the model, and names it by its content.
+
+Front doors use this module too, so it imports no torch.
+"""
 
 import json
 import math
@@ -26,20 +29,20 @@ _TENSOR = re.compile(
     r"\.lora_(?P<side>[AB])(?:\.default)?\.weight",
     re.ASCII,
 )
-_VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # text never passes through these
+_VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # Text never passes through these.
 
 
 class Target(NamedTuple):
     """A segment of a projection, which an adapter may change."""
 
-    projection: str  # Its block's name for the whole.
+    projection: str  # This is its block's name for the whole projection.
     split: Split
     inputs: int
     outputs: int
 
 
 def targets(config: ModelConfig) -> dict[str, Target]:
-    """Those that all layers have alike, by their names within a layer, in the order of the projections' segments."""
+    """The targets that all layers have alike, by their names within a layer, in the order of their segments."""
     first, *others = (layer.projections(config.hidden_size) for layer in config.layers)
     return {
         segment: Target(name, projection.split, projection.inputs, outputs)
@@ -49,43 +52,48 @@ def targets(config: ModelConfig) -> dict[str, Target]:
     }
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
+    """A tensor as its safetensors file holds it."""
+
     dtype: str
     shape: list[int]
     data: memoryview
 
 
-class Update(NamedTuple):
+class WeightDelta(NamedTuple):
     """Adds `scale * b @ a` to a projection's weight."""
 
-    a: Stored  # [rank, inputs]
-    b: Stored  # [outputs, rank]
+    a: StoredTensor  # [rank, inputs]
+    b: StoredTensor  # [outputs, rank]
     scale: float
 
 
 @dataclass(frozen=True)
 class AdapterFiles:
+    """An adapter that has been read and checked. It keeps the content of its weights file in memory."""
+
     id: str
-    rank: int  # the highest
-    updates: dict[tuple[int, str], Update]  # by layer and target
+    rank: int  # This is the highest rank of any of its deltas.
+    deltas: dict[tuple[int, str], WeightDelta]  # The key is (layer, target).
 
 
 def read_adapter(folder: Path, config: ModelConfig) -> AdapterFiles:
     try:
         _check_files(folder)
         peft = read_config(folder / CONFIG_FILE)
-        updates = _pair_up(_read_tensors(folder / WEIGHTS_FILE), peft, config)
+        deltas = _pair_up(_read_tensors(folder / WEIGHTS_FILE), peft, config)
     except (OSError, RequestError) as error:
         raise invalid(f"cannot use the adapter in {str(folder)!r}: {error}", "lora_path") from None
     # Page keys hold the id, so a change to how it is made loses every adapter's cached pages.
     fields = {
         f"{layer}.{target}": f"{scale.hex()} {_describe(a)} {_describe(b)}"
-        for (layer, target), (a, b, scale) in updates.items()
+        for (layer, target), (a, b, scale) in deltas.items()
     }
-    return AdapterFiles(digest_fields(fields).hex(), max(a.shape[0] for a, _, _ in updates.values()), updates)
+    highest_rank = max(delta.a.shape[0] for delta in deltas.values())
+    return AdapterFiles(id=digest_fields(fields).hex(), rank=highest_rank, deltas=deltas)
 
 
-def _describe(tensor: Stored) -> str:
+def _describe(tensor: StoredTensor) -> str:
     return f"{tensor.dtype} {sha256(tensor.data).hexdigest()}"
 
 
@@ -98,9 +106,12 @@ def _check_files(folder: Path) -> None:
         raise invalid(f"{WEIGHTS_FILE} is larger than {_MAX_BYTES >> 30} GiB")
 
 
-def _read_tensors(path: Path) -> dict[str, Stored]:
-    """The bytes that are hashed must be those that are used, even while a trainer overwrites the file. So it is not
-    mapped, as the safetensors library would; and that library's parser of bytes copies them all under the GIL."""
+def _read_tensors(path: Path) -> dict[str, StoredTensor]:
+    """Parses a safetensors file from one copy of it in memory.
+
+    The bytes that are hashed must be those that are used, even while a trainer overwrites the file. The safetensors
+    library would either map the file, or copy all of its bytes again under the GIL.
+    """
     content = np.fromfile(path, np.uint8).data
     start = 8 + int.from_bytes(content[:8], "little")
     try:
@@ -111,15 +122,17 @@ def _read_tensors(path: Path) -> dict[str, Stored]:
             if name != "__metadata__":
                 first, end = entry["data_offsets"]
                 shape = [int(size) for size in entry["shape"]]
-                tensors[name] = Stored(str(entry["dtype"]), shape, content[start:][first:end])
+                tensors[name] = StoredTensor(str(entry["dtype"]), shape, content[start:][first:end])
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise invalid(f"{path.name} is not a whole safetensors file: {error}") from None
     return tensors
 
 
-def _pair_up(tensors: dict[str, Stored], peft: PeftConfig, config: ModelConfig) -> dict[tuple[int, str], Update]:
+def _pair_up(
+    tensors: dict[str, StoredTensor], peft: PeftConfig, config: ModelConfig
+) -> dict[tuple[int, str], WeightDelta]:
     known = targets(config)
-    sides: defaultdict[tuple[int, str], dict[str, Stored]] = defaultdict(dict)
+    sides: defaultdict[tuple[int, str], dict[str, StoredTensor]] = defaultdict(dict)
     scales = {}
     for name, tensor in tensors.items():
         if _VISION.search(name):
@@ -130,7 +143,8 @@ def _pair_up(tensors: dict[str, Stored], peft: PeftConfig, config: ModelConfig) 
                 f"the tensor {name[:200]!r} matches no module that can be adapted: those are "
                 f"{', '.join(target.partition('.')[2] for target in known)} in layers 0 to {config.num_layers - 1}"
             )
-        key, target, rank = (int(match["layer"]), match["target"]), known[match["target"]], peft.rank(match["module"])
+        key = int(match["layer"]), match["target"]
+        target, rank = known[match["target"]], peft.rank(match["module"])
         if not 0 < rank <= MAX_RANK:
             raise invalid(f"the rank must be from 1 to {MAX_RANK}, not {rank}")
         _check_tensor(name, tensor, [rank, target.inputs] if match["side"] == "A" else [target.outputs, rank])
@@ -142,10 +156,10 @@ def _pair_up(tensors: dict[str, Stored], peft: PeftConfig, config: ModelConfig) 
     for (layer, target_name), pair in sides.items():
         if len(pair) < 2:
             raise invalid(f"{target_name} of layer {layer} needs both lora_A and lora_B")
-    return {key: Update(pair["A"], pair["B"], scales[key]) for key, pair in sides.items()}
+    return {key: WeightDelta(pair["A"], pair["B"], scales[key]) for key, pair in sides.items()}
 
 
-def _check_tensor(name: str, tensor: Stored, shape: list[int]) -> None:
+def _check_tensor(name: str, tensor: StoredTensor, shape: list[int]) -> None:
     if tensor.dtype not in _ITEM_BYTES:
         raise invalid(f"{name} is stored as {tensor.dtype[:20]!r}; only {', '.join(_ITEM_BYTES)} are supported")
     if tensor.shape != shape:

@@ -16,7 +16,7 @@ from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.scheduling.sequence import Sequence
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.lora.registry import Registry
-from kvrelay.shared.lora.slots import Slots
+from kvrelay.shared.lora.slots import SlotAllocator
 from kvrelay.shared.request import Adapter
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.metrics import gauge
@@ -24,11 +24,11 @@ from kvrelay.v1.worker_pb2 import AdapterEntry
 
 if TYPE_CHECKING:
     from kvrelay.shared.lora.device import DeviceSlots
-    from kvrelay.shared.lora.weights import Packed
+    from kvrelay.shared.lora.weights import PackedAdapter
 
 log = Logger(__name__)
 
-_READS_AT_ONCE = 2  # each holds a whole file in memory
+_READS_AT_ONCE = 2  # Each read holds a whole file in memory.
 
 
 class Serving(Protocol):
@@ -37,9 +37,9 @@ class Serving(Protocol):
     @property
     def engine(self) -> Engine: ...
     @property
-    def adapters(self) -> "DeviceSlots | None": ...
+    def device_slots(self) -> "DeviceSlots | None": ...
     @property
-    def adapter_slots(self) -> Slots | None: ...
+    def slot_allocator(self) -> SlotAllocator | None: ...
 
 
 class Library:
@@ -49,25 +49,25 @@ class Library:
         self.registry = Registry()
         self._serving = serving
         self._cache_bytes = cache_bytes
-        self._cache: OrderedDict[str, Packed] = OrderedDict()  # least recently used first
+        self._cache: OrderedDict[str, PackedAdapter] = OrderedDict()  # The least recently used is first.
         self._named: set[str] = set()
-        self._reads: dict[Adapter, asyncio.Task[Packed]] = {}
+        self._reads: dict[Adapter, asyncio.Task[PackedAdapter]] = {}
         self._turns = asyncio.Semaphore(_READS_AT_ONCE)
-        self._slots: DeviceSlots | None = None
+        self._device_slots: DeviceSlots | None = None
         gauge(metrics, "kvrelay_adapter_host_bytes", "Host memory that adapters' weights take.", self._host_bytes)
 
-    def slots(self) -> "DeviceSlots":
-        self._slots = self._serving().adapters
-        if self._slots is None:
+    def device_slots(self) -> "DeviceSlots":
+        self._device_slots = self._serving().device_slots
+        if self._device_slots is None:
             message = "adapters are off on this worker; start it with --max-loras, for example --max-loras 8"
             raise RequestError(Code.FAILED_PRECONDITION, message, "model")
-        return self._slots
+        return self._device_slots
 
     def attach_at_once(self, seq: Sequence) -> bool:
         """Gives the sequence its adapter's weights, if it needs any. False if they have to be read first."""
         if (adapter := seq.request.prompt.adapter) is None:
             return True
-        if packed := self._slots and self._slots.in_memory.get(adapter.id):
+        if packed := self._device_slots and self._device_slots.in_memory.get(adapter.id):
             self._give(seq, adapter, packed)
         return bool(packed)
 
@@ -80,6 +80,7 @@ class Library:
         self._remember(adapter.id, await self._read(adapter))
 
     def merge(self, entries: Iterable[AdapterEntry]) -> None:
+        """Takes in a front door's copy of the registry, and lets go of the adapters that have lost their names."""
         serving, before = self._serving(), self.registry.digest
         self.registry.merge_wire(entries)
         if self.registry.digest == before:
@@ -88,17 +89,17 @@ class Library:
         self._named = {entry.id for entry in loaded}
         for adapter_id in self._cache.keys() - self._named:
             del self._cache[adapter_id]
-        if serving.adapter_slots:
+        if serving.slot_allocator:
             pinned = [entry.id for entry in loaded if entry.pinned]
-            serving.engine.inbox.post(partial(serving.adapter_slots.keep, self._named, pinned))
+            serving.engine.inbox.post(partial(serving.slot_allocator.keep, self._named, pinned))
 
-    def _give(self, seq: Sequence, adapter: Adapter, packed: "Packed") -> None:
-        if slots := self._serving().adapter_slots:
-            slots.hold(seq, packed)
+    def _give(self, seq: Sequence, adapter: Adapter, packed: "PackedAdapter") -> None:
+        if allocator := self._serving().slot_allocator:
+            allocator.hold(seq, packed)
         if adapter.id in self._named:
             self._remember(adapter.id, packed)
 
-    def _remember(self, adapter_id: str, packed: "Packed") -> None:
+    def _remember(self, adapter_id: str, packed: "PackedAdapter") -> None:
         if adapter_id in self._cache:
             self._cache.move_to_end(adapter_id)
             return
@@ -106,22 +107,22 @@ class Library:
         while sum(each.nbytes for each in self._cache.values()) > self._cache_bytes:
             self._cache.popitem(last=False)
 
-    async def _read(self, adapter: Adapter) -> "Packed":
+    async def _read(self, adapter: Adapter) -> "PackedAdapter":
         """Callers share one read, which goes on if some of them are cancelled."""
         if adapter not in self._reads:
-            self._reads[adapter] = asyncio.create_task(self._read_on_thread(self.slots(), adapter))
+            self._reads[adapter] = asyncio.create_task(self._read_on_thread(self.device_slots(), adapter))
         return await asyncio.shield(self._reads[adapter])
 
-    async def _read_on_thread(self, slots: "DeviceSlots", adapter: Adapter) -> "Packed":
+    async def _read_on_thread(self, slots: "DeviceSlots", adapter: Adapter) -> "PackedAdapter":
         try:
             async with self._turns:
                 return await asyncio.to_thread(slots.read, adapter.id, adapter.path)
-        except (MemoryError, RuntimeError) as error:  # torch reports a failed allocation as a RuntimeError
+        except (MemoryError, RuntimeError) as error:  # torch reports a failed allocation as a RuntimeError.
             log.exception("cannot hold an adapter", path=adapter.path)
             raise RequestError(Code.RESOURCE_EXHAUSTED, "the worker has no memory for the adapter") from error
         finally:
             del self._reads[adapter]
 
     def _host_bytes(self) -> int:
-        references = self._slots.in_memory.valuerefs() if self._slots else []
+        references = self._device_slots.in_memory.valuerefs() if self._device_slots else []
         return sum(packed.nbytes for reference in references if (packed := reference()))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, Batch
-from kvrelay.shared.lora.weights import Layout
+from kvrelay.shared.lora.weights import ShardLayout
 from kvrelay.shared.models.decoder import Decoder
 from kvrelay.shared.models.weights.linear import Linear
 
@@ -13,27 +13,29 @@ INPUT_KEY = "adapters"
 """The step input that says which tokens use which slot. A step in which no token has an adapter lacks it."""
 
 AddAdapters = Callable[..., Tensor]
-"""Takes a projection's parts and input, the step input, and its segments' first place and widths; see kernels' lora."""
+"""The `add_adapters` of kernels.reference.lora, or that of kernels.triton.lora with the slots' tensors bound."""
 
 
 class AdaptedLinear(Linear):
-    def __init__(self, base: Linear, add: AddAdapters, first_place: int, widths: list[int]) -> None:
+    """Adds each token's adapter to the result of the base projection. The adapters' weights are the slots'."""
+
+    def __init__(self, base: Linear, add: AddAdapters, first_locator: int, widths: list[int]) -> None:
         super().__init__(base.kernels)
-        self._base, self._add, self._first_place, self._widths = base, add, first_place, widths
+        self._base, self._add, self._first_locator, self._widths = base, add, first_locator, widths
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         parts = self._base(x, batch)
         if (tokens := batch.input(INPUT_KEY)) is None:
             return parts
-        return self._add(parts, x, tokens, self._first_place, self._widths)
+        return self._add(parts, x, tokens, self._first_locator, self._widths)
 
     def gated(self, x: Tensor, activation: Activation, batch: Batch) -> Tensor:
-        if batch.input(INPUT_KEY) is None:  # The base may have one kernel for both.
+        if batch.input(INPUT_KEY) is None:  # The base may fuse the matmul and the gate.
             return self._base.gated(x, activation, batch)
         return super().gated(x, activation, batch)
 
 
-def wrap_linears(decoder: Decoder, layout: Layout, add: AddAdapters) -> None:
+def wrap_linears(decoder: Decoder, layout: ShardLayout, add: AddAdapters) -> None:
     targets = list(layout.targets.values())
     for layer, block in decoder.blocks():
         for name, base in block.linears.items():

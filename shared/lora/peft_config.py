@@ -23,7 +23,7 @@ _Alpha = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class PeftConfig(BaseModel):
-    """Which projections are adapted is told by the tensors."""
+    """The settings that give each module's rank and scale. The tensors tell which modules are adapted."""
 
     r: int
     lora_alpha: _Alpha
@@ -43,7 +43,7 @@ def read_config(path: Path) -> PeftConfig:
     with path.open("rb") as file:
         text = file.read(_MAX_BYTES)
     try:
-        given = json.loads(text)  # it takes UTF-16 and byte order marks too
+        given = json.loads(text)  # It takes UTF-16 and byte order marks too.
     except (ValueError, RecursionError) as error:
         raise invalid(f"{path.name} is not JSON: {error}") from None
     if not isinstance(given, dict):

@@ -12,7 +12,8 @@ from hashlib import sha256
 from kvrelay.v1 import worker_pb2
 
 MAX_ADAPTERS = 1024
-_MAX_UNLOADED = 4096  # remembered, so that a copy which missed the unloading cannot bring the name back
+# This many unloaded names are remembered, so that a copy which missed the unloading cannot bring a name back.
+_MAX_UNLOADED = 4096
 
 
 @dataclass(frozen=True, order=True)
@@ -21,26 +22,28 @@ class Entry:
 
     version: int = 0
     name: str = ""
-    id: str = ""  # empty once it is unloaded
+    id: str = ""  # It is empty once the adapter is unloaded.
     path: str = ""
     pinned: bool = False
-    flag: str = ""  # what a `--lora` flag last set the name to; the same flag at a later start changes nothing
+    flag: str = ""  # A `--lora` flag last set the name to this. The same flag at a later start changes nothing.
 
 
 class Registry:
+    """Owns one process's copy of the entries. Only the event loop changes it, and any thread may look a name up."""
+
     def __init__(self) -> None:
-        self.digest = b""  # equal for equal copies
-        self._entries: dict[str, Entry] = {}  # replaced as a whole, since other threads look names up
+        self.digest = b""  # Equal copies have equal digests.
+        self._entries: dict[str, Entry] = {}  # It is replaced as a whole, since other threads read it.
 
     def get(self, name: str) -> Entry:
         return self._entries.get(name) or Entry(name=name)
 
     def loaded(self) -> list[Entry]:
-        """Oldest first."""
+        """The entries that stand for an adapter, oldest first."""
         return [entry for entry in self._entries.values() if entry.id]
 
     def write(self, entry: Entry) -> None:
-        """Its version is above all that this copy knows, even if another machine's clock is ahead."""
+        """Gives the entry a version above all that this copy knows, even if another machine's clock is ahead."""
         latest = max((known.version for known in self._entries.values()), default=0)
         self.merge([dataclasses.replace(entry, version=max(time.time_ns(), latest + 1))])
 
@@ -49,7 +52,8 @@ class Registry:
         for entry in entries:
             merged[entry.name] = max(entry, merged.get(entry.name, entry))
         ordered = sorted(merged.values())
-        forgotten = {entry.name for entry in [entry for entry in ordered if not entry.id][:-_MAX_UNLOADED]}
+        unloaded = [entry.name for entry in ordered if not entry.id]
+        forgotten = set(unloaded[:-_MAX_UNLOADED])
         self._entries = {entry.name: entry for entry in ordered if entry.name not in forgotten}
         versions = " ".join(f"{entry.version}:{entry.id}" for entry in self._entries.values())
         self.digest = sha256(versions.encode()).digest() if versions else b""
@@ -58,4 +62,7 @@ class Registry:
         return [worker_pb2.AdapterEntry(**vars(entry)) for entry in self._entries.values()]
 
     def merge_wire(self, messages: Iterable[worker_pb2.AdapterEntry]) -> None:
-        self.merge(Entry(each.version, each.name, each.id, each.path, each.pinned, each.flag) for each in messages)
+        self.merge(
+            Entry(version=each.version, name=each.name, id=each.id, path=each.path, pinned=each.pinned, flag=each.flag)
+            for each in messages
+        )

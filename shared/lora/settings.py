@@ -12,6 +12,8 @@ DEFAULT_CUDA_RANK = 64
 
 @dataclass(frozen=True, kw_only=True)
 class LoraSettings:
+    """A worker's settings for adapters. `add_slots` resolves the defaults that depend on the device."""
+
     max_loras: int | None = setting(
         None,
         f"Device slots for LoRA adapters, and so the most adapters in one step. By default {DEFAULT_SLOTS} on the CPU; "

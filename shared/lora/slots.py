@@ -15,7 +15,7 @@ from kvrelay.shared.runtime.metrics import labelled_gauge
 
 
 class SlotWeights(Protocol):
-    """See device.DeviceSlots."""
+    """A device.DeviceSlots, or with several ranks the ParallelSlots around it."""
 
     num_slots: int
 
@@ -31,20 +31,20 @@ class _Slot:
     index: int
     adapter_id: str = ""
     users: int = 0  # The running sequences, and those that have stopped but are in a step in flight.
-    last_used: int = 0  # 0 while it is empty.
+    last_used: int = 0  # It is 0 while the slot is empty.
 
 
 class _Claim(NamedTuple):
     """A sequence that found every slot busy, and the slot that drains for it.
 
-    A stream of later requests for the adapters in place would otherwise keep it waiting for ever.
+    A stream of later requests for the adapters that have slots would otherwise keep it waiting for ever.
     """
 
     seq: Sequence
     slot: _Slot
 
 
-class Slots(Hook):
+class SlotAllocator(Hook):
     """Owns the assignment of slots, and the sequences that wait for one. Those are woken only when they may start."""
 
     def __init__(self, weights: SlotWeights, waiting: WaitingQueue, registry: CollectorRegistry) -> None:

@@ -8,7 +8,7 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 
 def find_folder(location: str) -> Path:
-    """Downloads it if need be."""
+    """The adapter's folder, which is downloaded if need be."""
     if (folder := Path(location)).is_absolute():
         if not folder.is_dir():
             message = f"{location!r} is not a folder; give the one that holds {CONFIG_FILE}"
@@ -20,7 +20,7 @@ def find_folder(location: str) -> Path:
     name, _, revision = location.partition("@")
     try:
         return hub.download(name, revision or None, [CONFIG_FILE, WEIGHTS_FILE])
-    except Exception as error:  # the hub client lets its HTTP library's errors through
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
         message = f"{location!r} is not a folder, and could not be downloaded from the Hugging Face hub: {error}"
         raise RequestError(Code.NOT_FOUND, message, "lora_path") from None
 

@@ -22,19 +22,21 @@ class LayerConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """All that kvrelay needs to know of a model but its weights. Its fields enter the page keys; see `kv_fields`."""
+
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerConfig, ...]
-    max_position: int  # The usable context.
-    dtype: str  # Of the checkpoint.
+    max_position: int  # The usable context, in tokens.
+    dtype: str  # The checkpoint's weights are stored in this.
     tied_embeddings: bool
     norm_eps: float
     norm_offset: float = 0.0  # It is added to every norm's weight.
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # It multiplies each block's result.
     logit_scale: float = 1.0
-    logit_cap: float = 0.0  # 0 for none.
-    overflows_float16: bool = False  # Its trained activations do.
+    logit_cap: float = 0.0  # Logits are soft-capped at this, unless it is 0.
+    overflows_float16: bool = False  # The trained model's activations are too large for float16.
 
     @property
     def num_layers(self) -> int:
@@ -42,14 +44,14 @@ class ModelConfig:
 
     @property
     def num_kv_heads(self) -> int:
-        """Of the layer that has the fewest. The number of ranks must divide it."""
+        """The KV heads of the layer that has the fewest. The number of ranks must divide this."""
         return min(layer.mixer.cache.num_heads for layer in self.layers)
 
     def cache_layout(self, kv_dtype: str, page_size: int) -> CacheLayout:
         return CacheLayout([layer.mixer.cache for layer in self.layers], kv_dtype, page_size)
 
     def num_parameters(self, tp_size: int = 1) -> int:
-        """Of rank 0, which has the most."""
+        """The parameters of rank 0, which has the most."""
         blocks = [block for layer in self.layers for block in (layer.mixer, layer.feed_forward)]
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         return sum(block.num_parameters(self.hidden_size) for block in blocks) // tp_size + embeddings

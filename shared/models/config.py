@@ -30,7 +30,7 @@ def load_config(folder: Path) -> ModelConfig:
 
 
 def _text_settings(settings: Settings) -> Settings:
-    """Those of the text model, if the checkpoint also has a vision tower. The output layer belongs to the whole."""
+    """The text model's settings, if the checkpoint also has a vision tower. The output layer belongs to the whole."""
     if settings.get("model_type") not in TEXT_MODELS:
         return settings
     whole = {name: settings[name] for name in ("tie_word_embeddings", "quantization_config") if settings.get(name)}

@@ -8,7 +8,7 @@ Settings = Mapping[str, Any]
 
 
 def number(settings: Settings, name: str, default: float | None = None) -> float:
-    """A positive one. The default also stands in for null."""
+    """Reads a positive number. The default also stands in for null."""
     value = settings[name] if default is None else settings.get(name)
     value = default if value is None else value
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:

@@ -25,7 +25,7 @@ from kvrelay.shared.models.weights.loader import WeightLoader
 class Layer:
     mixer: Mixer
     feed_forward: FeedForward
-    input_norms: list[Tensor]  # One for each of the two blocks.
+    input_norms: list[Tensor]  # There is one for each of the two blocks.
     output_norms: list[Tensor | None]
 
 
@@ -40,7 +40,8 @@ class Decoder:
         self.layers = [_build_layer(layer, weights, index) for index, layer in enumerate(config.layers)]
         self._final_norm = weights.norm("norm", config.hidden_size)
         self._head = self._build_head(weights) if self.mesh.rank == 0 else None
-        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=self.dtype).item()  # Rounded as in training.
+        # The scale is rounded to the model's dtype, as it was in training.
+        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=self.dtype).item()
         self._loads: list[Callable[[Checkpoint], None]] = weights.loads
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -85,7 +86,7 @@ class Decoder:
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def blocks(self) -> Iterator[tuple[int, Block]]:
-        """Each with the index of its layer."""
+        """Yields each block with the index of its layer."""
         for index, layer in enumerate(self.layers):
             yield index, layer.mixer
             yield index, layer.feed_forward
@@ -118,11 +119,12 @@ class Decoder:
 
 def _build_layer(config: LayerConfig, model_weights: WeightLoader, index: int) -> Layer:
     weights, size = model_weights.within(f"layers.{index}"), model_weights.hidden_size
+    output_names = config.output_norms or (None, None)
     return Layer(
         mixer=config.mixer.build(weights, index),
         feed_forward=config.feed_forward.build(weights),
         input_norms=[weights.norm(name, size) for name in config.input_norms],
-        output_norms=[weights.norm(name, size) if name else None for name in config.output_norms or ("", "")],
+        output_norms=[weights.norm(name, size) if name else None for name in output_names],
     )
 
 
@@ -136,7 +138,7 @@ def load_decoder(
     mesh: Mesh = Mesh(),
     kernels: Kernels | None = None,
 ) -> Decoder:
-    """Builds this rank's share of a model, and loads it. `kernels` are by default those for the device."""
+    """Builds this rank's shard of a model, and loads it. `kernels` are by default those for the device."""
     if config.num_kv_heads % mesh.size:
         raise StartupError(f"the model's {config.num_kv_heads} KV heads cannot be divided among {mesh.size} ranks")
     if dummy:

@@ -20,7 +20,7 @@ class ModelKind:
     """An architecture and a tokenizer. A fine-tuned checkpoint is of the same kind as the one it came from."""
 
     architecture: dict[str, str]
-    tokenizer_digest: bytes  # Empty if there is no tokenizer, which a worker needs only for grammars.
+    tokenizer_digest: bytes  # It is empty if there is no tokenizer, which a worker needs only for grammars.
 
     def difference_from(self, door: "ModelKind") -> str:
         """How a worker of this kind differs from the front door. It is empty if the worker can serve that door."""

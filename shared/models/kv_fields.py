@@ -62,7 +62,7 @@ def _fields(config: Any) -> Iterator[tuple[str, str]]:
         name, value = f"{type(config).__name__}.{field.name}", getattr(config, field.name)
         if name in _EXEMPT or name == "ModelConfig.layers":
             continue
-        if name == "LayerConfig.output_norms":  # Whether there are any; their names do not matter.
+        if name == "LayerConfig.output_norms":  # Only their presence matters, and not their names.
             yield _RELEASED[name], _text(value is not None)
         elif name in _RELEASED:
             yield _RELEASED[name], _text(value)
@@ -76,9 +76,10 @@ def _text(value: Any) -> str:
     if isinstance(value, Rope):
         numbers = value.theta, value.factor, value.original_context, value.slow_turns, value.fast_turns, value.amplitude
         later = dataclasses.fields(value)[_RELEASED_ROPE_FIELDS:]
-        changed = [
-            f"{each.name}={_text(given)}" for each in later if (given := getattr(value, each.name)) != each.default
-        ]
+        changed = []
+        for field in later:
+            if (given := getattr(value, field.name)) != field.default:
+                changed.append(f"{field.name}={_text(given)}")
         return " ".join([value.kind, *map(_text, numbers), _text(value.whole_dimensions), *changed])
     if isinstance(value, tuple):
         return f"({' '.join(map(_text, value))})"

@@ -8,21 +8,22 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Mesh:
-    """Says which part of a weight is this rank's, and owns the collectives. All ranks must call those in one order."""
+    """Says which shard of a weight is this rank's, and owns the collectives. All ranks must call those in one order."""
 
     rank: int = 0
     size: int = 1
 
-    def part(self, width: int) -> slice:
+    def shard(self, width: int) -> slice:
+        """This rank's indices along a dimension of that width."""
         return slice(width * self.rank // self.size, width * (self.rank + 1) // self.size)
 
-    def share(self, width: int) -> int:
-        part = self.part(width)
-        return part.stop - part.start
+    def shard_size(self, width: int) -> int:
+        shard = self.shard(width)
+        return shard.stop - shard.start
 
     def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 
     def broadcast(self, tensor: Tensor) -> None:
-        """From rank 0."""
+        """Copies rank 0's tensor to the other ranks."""
         dist.broadcast(tensor, 0)

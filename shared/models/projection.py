@@ -16,7 +16,7 @@ class Projection(NamedTuple):
     """One matmul. The checkpoint may hold it as several segments that take the same input, such as Q, K and V."""
 
     inputs: int
-    segments: dict[str, int]  # Each one's outputs, by its name within the layer.
+    segments: dict[str, int]  # Each segment's number of outputs, by its name within the layer.
     split: Split
     bias: bool = False
 

@@ -6,7 +6,7 @@ from typing import Protocol, cast
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config_values import Settings
 
-# Each names a module in families/.
+# Each value names a module in families/.
 FAMILIES = {
     "gemma3_text": "gemma3",
     "granite": "granite",

@@ -19,6 +19,8 @@ class RopeKind(StrEnum):
 
 @dataclass(frozen=True)
 class Rope:
+    """One layer's rotary embeddings. Its fields enter the page keys, so a new one goes last and has a default."""
+
     kind: RopeKind
     theta: float
     factor: float = 1.0
@@ -27,8 +29,8 @@ class Rope:
     # turn more than `fast_turns` times are left alone, and those between are blended.
     slow_turns: float = 0.0
     fast_turns: float = 0.0
-    whole_dimensions: bool = False  # YaRN rounds the ends of the blend outwards
-    amplitude: float = 1.0  # multiplies cos and sin
+    whole_dimensions: bool = False  # YaRN rounds the ends of the blend outwards.
+    amplitude: float = 1.0  # It multiplies cos and sin.
 
 
 def parse_rope(settings: Settings, default_theta: float, context: int) -> Rope:

@@ -41,7 +41,7 @@ class _Shape:
     """How this rank's heads of one kind of page lie in the pool and in a stored page."""
 
     def __init__(self, kind: PageKind, pool: Pool) -> None:
-        page, heads = kind.format, pool.mesh.part(kind.format.num_heads)
+        page, heads = kind.format, pool.mesh.shard(kind.format.num_heads)
         self.offset, self.num_bytes = page.head_offset(heads.start), (heads.stop - heads.start) * page.head_bytes
         self.slabs = pool.view(kind).flatten(3).view(torch.int32)  # [slabs, heads, layers, words]
         self.page_shape = self.slabs.shape[1], page.num_layers, self.slabs.shape[3]

@@ -1,12 +1,12 @@
 """A copy of pages on all ranks. Each copies and checksums its own heads; rank 0 alone holds the lease and judges.
 
-rank 0                              follower
-pages, and their arena offsets ->
-                               <-   whether it has mapped that arena
-its heads, if loading and not  ->
-(copies)                            (copies)
-                               <-   its checksums
-                               <-   its heads, if saving and not
+rank 0                                           follower
+pages, and their arena offsets              ->
+                                            <-   whether it has mapped that arena
+the follower's heads, to load unmapped      ->
+(copies)                                         (copies)
+                                            <-   its checksums
+                                            <-   its heads, to save unmapped
 """
 
 import contextlib
@@ -28,7 +28,10 @@ from kvrelay.shared.store_client.client import StoreClient
 
 
 class ParallelCopier:
-    """Rank 0's side. It returns all heads' checksums, so a page is sound only if every rank's part of it is."""
+    """Owns rank 0's ends of the pipes for copies. Any thread may call it, and one save and one load run at a time.
+
+    It returns all heads' checksums, so a page is sound only if every rank's heads are.
+    """
 
     def __init__(self, own: PageCopier, layout: CacheLayout, followers: Sequence[RankPipes]) -> None:
         self._own, self._layout = own, layout
@@ -45,8 +48,8 @@ class ParallelCopier:
             by_rank = [self._own.save(kind, pages, buffers), *(pipe.receive()["checksums"] for pipe in self._saves)]
             for pipe in unmapped:
                 for buffer in buffers:
-                    pipe.receive_into(buffer[_part(kind.format, self._saves[pipe])])
-        return [None if None in parts else list(chain(*parts)) for parts in zip(*by_rank, strict=True)]
+                    pipe.receive_into(buffer[_head_bytes(kind.format, self._saves[pipe])])
+        return [None if None in checksums else list(chain(*checksums)) for checksums in zip(*by_rank, strict=True)]
 
     def load(
         self, kind: PageKind, pages: Sequence[Slabs], buffers: Sequence[memoryview], arena: ArenaOffsets
@@ -54,9 +57,9 @@ class ParallelCopier:
         with self._loading:
             for pipe in self._announce(list(self._loads), kind, pages, arena):
                 for buffer in buffers:
-                    pipe.send_bytes(buffer[_part(kind.format, self._loads[pipe])])
+                    pipe.send_bytes(buffer[_head_bytes(kind.format, self._loads[pipe])])
             by_rank = [self._own.load(kind, pages, buffers), *(pipe.receive()["checksums"] for pipe in self._loads)]
-        return [list(chain(*parts)) for parts in zip(*by_rank, strict=True)]
+        return [list(chain(*checksums)) for checksums in zip(*by_rank, strict=True)]
 
     def _announce(
         self, pipes: list[RankPipe], kind: PageKind, pages: Sequence[Slabs], arena: ArenaOffsets
@@ -68,7 +71,7 @@ class ParallelCopier:
 
 
 class CopyFollower:
-    """A follower's side."""
+    """Repeats rank 0's copies for a follower's own heads. Saves and loads each have a thread."""
 
     def __init__(self, copier: PageCopier, layout: CacheLayout, mesh: Mesh, store: StoreClient) -> None:
         self._copier, self._layout, self._mesh, self._store = copier, layout, mesh, store
@@ -83,7 +86,8 @@ class CopyFollower:
 
     def _copy(self, pipe: RankPipe, *, saving: bool) -> None:
         request = pipe.receive()
-        kind, pages, (epoch, offsets) = self._layout.kinds[request["kind"]], request["pages"], request["arena"]
+        kind, pages = self._layout.kinds[request["kind"]], request["pages"]
+        epoch, offsets = request["arena"]
         size = kind.format.page_bytes
         with contextlib.nullcontext() if epoch is None else self._store.arena(epoch) as arena:
             pipe.send(mapped=arena is not None)
@@ -91,20 +95,20 @@ class CopyFollower:
                 buffers = [arena[offset : offset + size] for offset in offsets if offset is not None]
                 passed = []
             else:
-                buffers = [np.empty(size, np.uint8).data for _ in pages]  # Other ranks' parts are never touched.
-                passed = [buffer[_part(kind.format, self._mesh)] for buffer in buffers]
+                buffers = [np.empty(size, np.uint8).data for _ in pages]  # Other ranks' heads are never touched.
+                passed = [buffer[_head_bytes(kind.format, self._mesh)] for buffer in buffers]
             if saving:
                 pipe.send(checksums=self._copier.save(kind, pages, buffers))
-                for part in passed:
-                    pipe.send_bytes(part)
+                for heads in passed:
+                    pipe.send_bytes(heads)
             else:
-                for part in passed:
-                    pipe.receive_into(part)
+                for heads in passed:
+                    pipe.receive_into(heads)
                 pipe.send(checksums=self._copier.load(kind, pages, buffers))
             buffers.clear()  # An arena that still has views cannot be unmapped.
 
 
-def _part(page_format: PageFormat, mesh: Mesh) -> slice:
+def _head_bytes(page_format: PageFormat, mesh: Mesh) -> slice:
     """Where a rank's heads lie in a stored page."""
-    heads = mesh.part(page_format.num_heads)
+    heads = mesh.shard(page_format.num_heads)
     return slice(page_format.head_offset(heads.start), page_format.head_offset(heads.stop))

@@ -15,7 +15,7 @@ _ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": f"={_LOOPBACK}",
     "NCCL_IB_DISABLE": "1",
     "NCCL_RAS_ENABLE": "0",
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # or torch would poll the rendezvous file for ever
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # Otherwise torch would poll the rendezvous file for ever.
 }
 
 
@@ -25,7 +25,7 @@ def join_group(rendezvous: str, mesh: Mesh, device: torch.device) -> None:
     cuda = device.type == "cuda"
     dist.init_process_group(
         "nccl" if cuda else "gloo",
-        store=dist.FileStore(rendezvous, mesh.size),  # torch's TCP store listens on every interface
+        store=dist.FileStore(rendezvous, mesh.size),  # torch's TCP store would listen on every interface.
         rank=mesh.rank,
         world_size=mesh.size,
         device_id=device if cuda else None,

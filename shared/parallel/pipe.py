@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-_HEADER = struct.Struct("=?Q")  # whether the body is integers rather than JSON, and its size
+_HEADER = struct.Struct("=?Q")  # It says whether the body is integers rather than JSON, and gives its size.
 
 
 class RankPipe:
-    """One thread at a time may use it. Its methods raise ConnectionError once the other side has gone."""
+    """Owns one end of a socket pair. One thread at a time may use it.
+
+    Its methods raise ConnectionError once the other side has gone.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -23,13 +26,16 @@ class RankPipe:
 
     def receive(self) -> Any:
         """The fields given to `send`, as a dict, or the lists given to `pack_integers`."""
-        self.receive_into(header := bytearray(_HEADER.size))
+        header = bytearray(_HEADER.size)
+        self.receive_into(header)
         is_integers, size = _HEADER.unpack(header)
-        self.receive_into(body := bytearray(size))
+        body = bytearray(size)
+        self.receive_into(body)
         if not is_integers:
             return json.loads(body)
         values = array("i", body).tolist()
-        bounds = accumulate(values[1 : 1 + values[0]], initial=1 + values[0])
+        num_lists = values[0]  # The lists' lengths follow, and then their items.
+        bounds = accumulate(values[1 : 1 + num_lists], initial=1 + num_lists)
         return [values[start:end] for start, end in pairwise(bounds)]
 
     def send_bytes(self, data: bytes | memoryview) -> None:

@@ -14,7 +14,9 @@ _LISTS = [name for name in StepPlan.__slots__ if name != "num_decodes"]
 
 
 class ParallelForward:
-    """Every rank has one; only rank 0's has `followers`. On CUDA it never waits for the device.
+    """Runs one rank's forward pass in step with the others'. Only rank 0's has `followers`, and sends them each plan.
+
+    Only the thread that runs the steps uses it. On CUDA it never waits for the device.
 
     When a step has ended on rank 0, no rank still reads or writes the pool for it. So the engine's rule, that a page
     is copied or reused only after its steps have ended, holds for the followers' pools too.
@@ -33,7 +35,8 @@ class ParallelForward:
         if LAST_SAMPLED in plan.token_ids:
             self._mesh.broadcast(self.last_tokens)
         hidden = self._forward.run(plan)
-        if not any(plan.num_outputs):  # only then may the decoder stop at its last KV write, with no all-reduce after
+        # Without outputs the decoder may stop at its last KV write, and no all-reduce would then follow that write.
+        if not any(plan.num_outputs):
             self._mesh.all_reduce(self._fence)
         return hidden
 

@@ -10,13 +10,15 @@ from kvrelay.v1 import worker_pb2_grpc
 
 
 class WorkerAdapterServicer(worker_pb2_grpc.WorkerAdapterServiceServicer):
+    """Passes each call to the worker's library of adapters, on the event loop."""
+
     def __init__(self, library: Library) -> None:
         self._library = library
 
     async def ReadAdapter(self, request: pb.ReadAdapterRequest, context: Context) -> pb.ReadAdapterResponse:
         async with as_status(context):
             await self._library.preload(Adapter(request.id, request.path))
-            return pb.ReadAdapterResponse(num_slots=self._library.slots().num_slots)
+            return pb.ReadAdapterResponse(num_slots=self._library.device_slots().num_slots)
 
     async def SyncAdapters(self, request: pb.SyncAdaptersRequest, context: Context) -> pb.SyncAdaptersResponse:
         async with as_status(context):

@@ -73,7 +73,7 @@ def _read_gpu(cuda: ctypes.CDLL, index: int) -> Gpu:
 
 
 def read_torch_build() -> TorchBuild:
-    """From two files that torch's build writes: `version.py`, and the header that records nvcc's flags."""
+    """Reads two files that torch's build writes: `version.py`, and the header that records nvcc's flags."""
     spec = importlib.util.find_spec("torch")
     assert spec and spec.origin, "torch is a dependency"
     folder = Path(spec.origin).parent

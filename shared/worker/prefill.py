@@ -45,10 +45,11 @@ async def prefill(
     request = Request(request_id, prompt, SamplingParams(max_tokens=0), priority, owner=owner)
     seq = worker.sequence(span.adopt(request), outbox)
     found = 0
-    with contextlib.suppress(TimeoutError):  # behind a slow backend, a burst of look-ups queues for the threads
+    with contextlib.suppress(TimeoutError):  # Behind a slow backend, a burst of look-ups queues for the threads.
         lookup = asyncio.to_thread(find_in_store, store, layout, seq.keys)
         result = await asyncio.wait_for(lookup, _LOOKUP_SECONDS)
-        found = 0 if result.in_pages_of_all_layers else result.edge  # Those are pulled, and stored again by group.
+        # Pages that hold all layers do not count as found: they are pulled, and then stored again by cache group.
+        found = 0 if result.in_pages_of_all_layers else result.edge
     # What the store has may be in its arena alone, which a reader on another store cannot see.
     seq.handoff = handoff = Handoff(durable, found, cached_pages=found, stored_pages=0 if durable else found)
     is_over = handoff.stored_pages == num_pages or not store.available

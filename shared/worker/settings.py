@@ -10,4 +10,4 @@ from kvrelay.shared.rpc.settings import ServerSettings
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(LoraSettings, TierSettings, EngineSettings, ServerSettings):
-    pass
+    """Joins the settings of the server, the engine and its features."""

@@ -15,9 +15,9 @@ from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.settings import format_size
 from kvrelay.shared.worker.settings import WorkerSettings
 
-_CUDA_OVERHEAD_BYTES = 1 << 30  # the context, loaded kernels and library workspaces, which torch does not count
-_NCCL_BYTES = 1 << 30  # its kernels and buffers, which come after the pool is sized
-_CPU_POOL_TOKENS = 1 << 18  # unless the context is longer, a CPU gains nothing from more
+_CUDA_OVERHEAD_BYTES = 1 << 30  # torch does not count the context, loaded kernels and library workspaces.
+_NCCL_BYTES = 1 << 30  # NCCL's kernels and buffers come only after the pool is sized.
+_CPU_POOL_TOKENS = 1 << 18  # Unless the context is longer, a CPU gains nothing from a larger pool.
 
 
 def resolve_settings(settings: WorkerSettings, config: ModelConfig, device: torch.device) -> WorkerSettings:
@@ -82,7 +82,7 @@ def step_limits(settings: WorkerSettings, device: torch.device, role: Role) -> L
 def pool_slabs(settings: WorkerSettings, device: torch.device, layout: CacheLayout, working_bytes: int) -> int:
     """How many slabs one rank has room for, once the weights are loaded. `working_bytes` is what steps need besides."""
     ranks = settings.tp_size
-    page_bytes = layout.num_tables * layout.slab_bytes // ranks  # One page of every group.
+    page_bytes = layout.num_tables * layout.slab_bytes // ranks  # This holds one page of every group.
     if device.type == "cuda":
         working_bytes += _NCCL_BYTES if ranks > 1 else 0
         torch.cuda.empty_cache()

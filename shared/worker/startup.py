@@ -15,7 +15,7 @@ from kvrelay.shared.engine.sampling.sampler import Sampler
 from kvrelay.shared.engine.settings import LoadFormat, Speculation
 from kvrelay.shared.engine.speculation.ngram import NgramProposer
 from kvrelay.shared.lora.device import DeviceSlots
-from kvrelay.shared.lora.slots import Slots
+from kvrelay.shared.lora.slots import SlotAllocator
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import Decoder
@@ -41,9 +41,11 @@ log = Logger(__name__)
 
 @dataclass(frozen=True)
 class LoadedEngine:
+    """A ready engine, its features and the facts about its model, which the step loop hands to the event loop."""
+
     engine: Engine
     store: StoreClient
-    settings: WorkerSettings  # resolved
+    settings: WorkerSettings  # They have no `auto` left.
     config: ModelConfig
     kind: ModelKind
     offloader: Offloader
@@ -52,15 +54,16 @@ class LoadedEngine:
     key_space: bytes
     max_sequence_tokens: int
     can_generate: bool
-    adapters: DeviceSlots | None
-    adapter_slots: Slots | None
+    device_slots: DeviceSlots | None
+    slot_allocator: SlotAllocator | None
 
 
 def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: CollectorRegistry) -> LoadedEngine:
     """Call it on the thread that will run the step loop."""
     began = time.monotonic()
     device = torch.device(preflight.choose_device(settings))
-    config = load_config(resolve_model(settings.model, settings.revision, weights=False))  # refuse before downloading
+    # A model that cannot be served is refused before its weights are downloaded.
+    config = load_config(resolve_model(settings.model, settings.revision, weights=False))
     settings = sizing.resolve_settings(settings, config, device)
     limits = sizing.step_limits(settings, device, role)
     is_dummy = settings.load_format == LoadFormat.DUMMY
@@ -81,18 +84,19 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     proposer = NgramProposer() if settings.speculative == Speculation.NGRAM else None
     engine = Engine(settings, limits, cache, Runner(decoder, forward, sampler), registry, proposer)
 
-    slots = None
-    if rank.adapters:
-        weights = followers.lead_slots(rank.adapters) if followers else rank.adapters
-        engine.hooks.append(slots := Slots(weights, engine.scheduler.waiting, registry))
+    slot_allocator = None
+    if rank.device_slots:
+        weights = followers.lead_slots(rank.device_slots) if followers else rank.device_slots
+        slot_allocator = SlotAllocator(weights, engine.scheduler.waiting, registry)
+        engine.hooks.append(slot_allocator)
     transfer = PageTransfer(rank.store, copier, cache.layout, registry, on_cuda=device.type == "cuda")
     offloader = Offloader(settings, transfer, engine)
     prefetcher = Prefetcher(settings, transfer, engine, offloader.may_evict)
     engine.hooks += offloader, prefetcher
     export_gauges(registry, engine, vllm_names=settings.vllm_metrics)
 
-    sample_tokens = 1024 if device.type == "cuda" else 64  # enough to be bound by arithmetic, as prompts are
-    engine.measure_rate(min(sample_tokens, limits.max_batch_tokens, rank.max_sequence_tokens))
+    timed_tokens = 1024 if device.type == "cuda" else 64  # So many are bound by arithmetic, as prompts are.
+    engine.measure_rate(min(timed_tokens, limits.max_batch_tokens, rank.max_sequence_tokens))
     log.info("engine ready", seconds=time.monotonic() - began)
     return LoadedEngine(
         engine=engine,
@@ -106,8 +110,8 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
         key_space=key_space(digest, settings.dtype, settings.kv_cache_dtype, settings.page_size),
         max_sequence_tokens=rank.max_sequence_tokens,
         can_generate=rank.decoder.can_generate,
-        adapters=rank.adapters,
-        adapter_slots=slots,
+        device_slots=rank.device_slots,
+        slot_allocator=slot_allocator,
     )
 
 

@@ -31,7 +31,7 @@ log = Logger(__name__)
 
 # Every torch call gives up the GIL. By default, a busy RPC thread could then keep it for 5 ms.
 _SWITCH_SECONDS = 0.0002
-_RANK_WATCH_SECONDS = 2.0  # if a step failed because a rank died, its watcher says so and exits well within this
+_RANK_WATCH_SECONDS = 2.0  # If a step failed because a rank died, its watcher says so and exits well within this.
 
 
 class _LargestId:
@@ -113,7 +113,7 @@ class Worker:
         return seq
 
     def submit(self, seqs: list[Sequence]) -> None:
-        """They reach the scheduler together."""
+        """Posts the sequences as one message, so that they reach the scheduler together."""
         if self.loaded and seqs:
             self.loaded.engine.inbox.post(partial(_each, self.loaded.engine.add, seqs))
 
@@ -150,7 +150,7 @@ class Worker:
         from kvrelay.shared.worker.startup import load_engine
 
         loaded = load_engine(self.settings, self.role, Dialer.from_settings(self.settings), self._registry)
-        gc.freeze()  # or full collections would walk torch's modules between two steps
+        gc.freeze()  # Otherwise full collections would walk torch's modules between two steps.
         sys.setswitchinterval(_SWITCH_SECONDS)
         self.loaded = loaded
         try:

@@ -70,24 +70,24 @@ def check_kernels(device, dtype, num_tokens, inputs, widths, parts_dtype):
 
     torch.manual_seed(0)
     values = torch.full((4, 48 * (len(widths) * inputs + sum(widths)) + 16), torch.nan, dtype=dtype, device=device)
-    places = torch.zeros(4, 1 + len(widths), 2, dtype=torch.int64)
+    locators = torch.zeros(4, 1 + len(widths), 2, dtype=torch.int64)
     for slot, ranks in enumerate([(16, 16, 16), (48, 0, 32), (0, 16, 0), (32, 48, 16)]):
         offset = 16
         for segment, (rank, width) in enumerate(zip(ranks, widths, strict=False)):
             size = rank * (inputs + width)
             values[slot, offset : offset + size] = randn(device, dtype, size) * (rank * inputs or 1) ** -0.25
-            places[slot, 1 + segment] = torch.tensor([rank, offset])
+            locators[slot, 1 + segment] = torch.tensor([rank, offset])
             offset += size
     slots = np.random.default_rng(0).choice([-1, 0, 1, 2, 3], num_tokens, p=[0.2, 0.1, 0.5, 0.1, 0.1])
     x, parts = randn(device, dtype, num_tokens, inputs), randn(device, parts_dtype, 2, num_tokens, sum(widths))
     x[torch.from_numpy(slots < 0)] = torch.nan
     groups = [
-        (torch.from_numpy(np.flatnonzero(slots == slot)).to(device), values[slot].float(), places[slot].tolist())
+        (torch.from_numpy(np.flatnonzero(slots == slot)).to(device), values[slot].float(), locators[slot].tolist())
         for slot in range(4)
     ]
     expected = lora.add_adapters(parts.float().clone(), x.float(), groups, 1, widths)
     tiles = np.full(lora.tiles_shape(num_tokens, 4), -1, np.int32)
     lora.fill_tiles(tiles, slots)
-    tiles, places = torch.from_numpy(tiles).to(device), places.to(device)
-    found = triton_lora.add_adapters(parts, x, tiles, 1, widths, values=values, places=places, max_rank=48)
+    tiles, locators = torch.from_numpy(tiles).to(device), locators.to(device)
+    found = triton_lora.add_adapters(parts, x, tiles, 1, widths, values=values, locators=locators, max_rank=48)
     assert_close(found.flatten(0, 1), expected.flatten(0, 1), TOLERANCE[dtype])

@@ -91,5 +91,5 @@ def pool_of(content, mesh=Mesh()):
     name = "fp8" if content.element_size() == 1 else str(content.dtype).removeprefix("torch.")
     layout = CacheLayout([LayerCache(EveryPage(), num_heads, head_dim)] * num_layers, name, page_size)
     pool = Pool(layout, mesh, content.device, num_slabs=num_pages, max_rows=1, max_tokens=1)
-    pool.view(layout.chain).copy_(content[:, mesh.part(num_heads)])
+    pool.view(layout.chain).copy_(content[:, mesh.shard(num_heads)])
     return pool

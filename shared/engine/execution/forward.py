@@ -61,12 +61,14 @@ class Forward:
             return
         # Kernels differ by the next power of two of the token count, and by nothing else that a step can change.
         counts = [*(1 << bits for bits in range(self._max_tokens.bit_length())), self._max_tokens]
-        samples = self.idle_steps([StepShape(count, count, decodes_only=False) for count in counts]).values()
+        stages = self.idle_steps([StepShape(count, count, decodes_only=False) for count in counts]).values()
         with self._decoder.kernels.compile_only():
-            for stage in samples:
-                stage()()
-        for stage in samples:
-            hidden = stage()()
+            for stage in stages:
+                launch = stage()
+                launch()
+        for stage in stages:
+            launch = stage()
+            hidden = launch()
         if self._decoder.can_generate:
             for rows in range(self._max_rows, 0, -1):
                 self._decoder.logits(hidden[:rows])  # cuBLAS takes milliseconds to choose a kernel for a new shape.
@@ -98,15 +100,15 @@ class Forward:
         positions = spans.starts if shape.decodes_only else ranges(spans.starts, spans.counts)
         sections = _token_sections(shape, step.rows, integers(plan.token_ids), positions, step.outputs)
         changes = self._change_sections(plan)
-        places = self._staging.send(sections + _sections_of(staged) + changes)
+        slices = self._staging.send(sections + _sections_of(staged) + changes)
         if changes:
-            self._change_tables(*self._staging.views(places[-len(changes) :]))
+            self._change_tables(*self._staging.views(slices[-len(changes) :]))
         if not plan.rows:
             return self._decoder.embedding[:0]
         if graph:
             graph.replay()
             return graph.hidden[: step.shape.num_tokens if shape.decodes_only else step.shape.num_outputs]
-        return self._decoder.forward(self._bind(shape, staged, places))
+        return self._decoder.forward(self._bind(shape, staged, slices))
 
     def _stage(self, step: HostStep) -> tuple[StepShape, list[Staged], Graph | None]:
         if self._graphs and (shape := self._shapes.fit(step.shape)):
@@ -115,8 +117,8 @@ class Forward:
                 return shape, staged, graph
         return step.shape, [each.stage(step, None) for each in self._inputs.values()], None
 
-    def _bind(self, shape: StepShape, staged: list[Staged], places: list[slice]) -> Batch:
-        views: Iterator[Tensor] = iter(self._staging.views(places))
+    def _bind(self, shape: StepShape, staged: list[Staged], slices: list[slice]) -> Batch:
+        views: Iterator[Tensor] = iter(self._staging.views(slices))
         rows, token_ids, positions, outputs = islice(views, _NUM_TOKEN_SECTIONS)
         inputs = {}
         for (key, each), own in zip(self._inputs.items(), staged, strict=True):

@@ -12,10 +12,10 @@ from kvrelay.shared.kernels.step_input import StepShape
 # A step is padded to the next of these token counts. All powers of two are among them: kernels change tiling there.
 _DECODE_TOKENS = (1, 2, 4, 8, *range(16, 256, 8), *range(256, 513, 16))
 _MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128), 8192)
-_MAX_PADDING = 128
+_MAX_PADDING = 128  # A step that would need more padding tokens runs without a graph.
 _SMALL = 512  # A larger graph has room for one output a row, not one a token.
-_LONG_PROMPT = 2048
-_NODE_BYTES_PER_LAYER = 128 << 10  # What the driver keeps of a graph.
+_LONG_PROMPT = 2048  # A step with more tokens than this for each output runs without a graph.
+_NODE_BYTES_PER_LAYER = 128 << 10  # The driver keeps about this much of a graph.
 
 GraphKey = tuple[StepShape, tuple[Hashable, ...]]
 """A graph's shape, and the key of each step input."""
@@ -38,6 +38,7 @@ class GraphShapes:
         self.all = self._decode + self._mixed
 
     def fit(self, step: StepShape) -> StepShape | None:
+        """The shape that a step is padded to, or None if it runs without a graph."""
         # Without a graph, long prompts skip most of the last layer.
         if step.num_tokens > max(_SMALL, step.num_outputs * _LONG_PROMPT):
             return None
@@ -81,4 +82,5 @@ def capture(steps: dict[GraphKey, Callable[[], Callable[[], Tensor]]]) -> dict[G
 
 
 def _covering(counts: tuple[int, ...], limit: int) -> tuple[int, ...]:
+    """Those of `counts` that a step of up to `limit` tokens can be padded to."""
     return tuple(count for count in counts[: bisect_left(counts, limit) + 1] if count <= most_padded_tokens(limit))

@@ -8,11 +8,14 @@ from kvrelay.shared.kernels.batch import LayerKv
 from kvrelay.shared.models.mesh import Mesh
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
-_ALIGNMENT = 4  # In int32s. Triton would compile a kernel again for a pointer that is not 16-byte aligned.
+_ALIGNMENT = 4  # This many int32s are 16 bytes. Triton would compile a kernel again for a less aligned pointer.
 
 
 class Pool:
-    """A slab holds this rank's heads of whichever group has it, so each group sees the same memory in its own shape."""
+    """Owns the slabs and the page tables on one device. The allocator decides whose each slab is.
+
+    A slab holds this rank's heads of whichever group has it, so each group sees the same memory in its own shape.
+    """
 
     def __init__(
         self, layout: CacheLayout, mesh: Mesh, device: torch.device, *, num_slabs: int, max_rows: int, max_tokens: int
@@ -28,7 +31,7 @@ class Pool:
     def view(self, kind: PageKind) -> Tensor:
         """The slabs as [slabs, KV heads, layers, K and V, page size, head size]."""
         page, layers_per_slab = kind.format, kind.places[0].layers_per_slab
-        num_heads = self.mesh.share(page.num_heads)
+        num_heads = self.mesh.shard_size(page.num_heads)
         return self.slabs.view(-1, num_heads, layers_per_slab, 2, page.page_size, page.head_dim)
 
     def layer(self, index: int) -> LayerKv:

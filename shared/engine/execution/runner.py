@@ -14,7 +14,7 @@ from kvrelay.shared.models.decoder import Decoder
 
 
 class ForwardPass(Protocol):
-    """See forward.Forward."""
+    """A forward.Forward, or with several ranks the ParallelForward around it."""
 
     last_tokens: Tensor
 
@@ -23,9 +23,11 @@ class ForwardPass(Protocol):
 
 @dataclass(slots=True)
 class PendingStep:
+    """A step that has been launched, and the sequences that sample a token in it."""
+
     seqs: list[Sequence]
     samples: PendingSamples | None
-    done: torch.cuda.Event | None  # where there are no samples to wait for
+    done: torch.cuda.Event | None  # On CUDA, it marks the end of a step that has no samples to wait for.
 
     def is_done(self) -> bool:
         return (not self.done or self.done.query()) and (not self.samples or self.samples.is_done())
@@ -64,10 +66,10 @@ class Runner:
         return PendingStep([], None, done)
 
     def _split(self, step: Step, hidden: Tensor) -> tuple[list[Sequence], Tensor]:
-        """Gives readers their states. Returns the sequences that sample a token, and the states for that."""
+        """Gives each reader its hidden states. Returns the sequences that sample a token, and their hidden states."""
         plan = step.plan
         seqs = []
-        runs: list[list[int]] = []  # of rows of `hidden`, as [first, end]
+        runs: list[list[int]] = []  # Each is a range of the rows of `hidden`, as [first, end].
         end = 0
         for seq, start, count, wanted in zip(step.seqs, plan.starts, plan.counts, plan.num_outputs, strict=True):
             end += wanted
@@ -82,5 +84,7 @@ class Runner:
                     runs[-1][1] = end
                 else:
                     runs.append([first, end])
-        parts = [hidden[first:last] for first, last in runs]
-        return seqs, torch.cat(parts) if len(parts) > 1 else parts[0] if parts else hidden
+        pieces = [hidden[first:last] for first, last in runs]
+        if not pieces:
+            return seqs, hidden
+        return seqs, torch.cat(pieces) if len(pieces) > 1 else pieces[0]

@@ -6,30 +6,32 @@ from torch import Tensor
 from kvrelay.shared.kernels import pinned_copy
 from kvrelay.shared.kernels.step_input import Section
 
-_ALIGNMENT = 4  # In int32s. Triton would compile a kernel again for a pointer that is not 16-byte aligned.
+_ALIGNMENT = 4  # This many int32s are 16 bytes. Triton would compile a kernel again for a less aligned pointer.
 _MAX_SECTIONS = 64
 
 
 class Staging:
+    """Owns the buffer on the device that every step's integers are copied to. Only the step loop uses it."""
+
     def __init__(self, size: int, device: torch.device) -> None:
         self._buffer = torch.zeros(size + _MAX_SECTIONS * _ALIGNMENT, dtype=torch.int32, device=device)
 
     def send(self, sections: list[Section]) -> list[slice]:
         """Queues the copy. Returns where each section lies, which depends only on the sizes of those before it."""
-        places, end = [], 0
+        slices, end = [], 0
         for section in sections:
-            places.append(slice(end, end + section.size))
+            slices.append(slice(end, end + section.size))
             end += section.size + -section.size % _ALIGNMENT
         host = pinned_copy.host_buffer(end, self._buffer.device)
         words = host.numpy()
         words[:] = 0
-        for (values, _, padding), place in zip(sections, places, strict=True):
+        for (values, _, padding), own in zip(sections, slices, strict=True):
             if padding:
-                words[place] = padding
+                words[own] = padding
             if values.size:
-                words[place.start : place.start + values.size] = values.ravel()
+                words[own.start : own.start + values.size] = values.ravel()
         pinned_copy.send(host, self._buffer)
-        return places
+        return slices
 
-    def views(self, places: list[slice]) -> list[Tensor]:
-        return [self._buffer[place] for place in places]
+    def views(self, slices: list[slice]) -> list[Tensor]:
+        return [self._buffer[own] for own in slices]

@@ -5,7 +5,7 @@ import time
 import psutil
 import torch
 
-_WINDOW_SECONDS = 0.2  # the system counts idle time in ticks of 10 ms
+_WINDOW_SECONDS = 0.2  # The system counts idle time in ticks of 10 ms, so a shorter window would be noisy.
 
 
 class ThreadShare:

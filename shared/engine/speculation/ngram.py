@@ -8,12 +8,12 @@ from kvrelay.shared.engine.speculation.proposer import Proposer
 MAX_RUNNING = 8  # In larger batches, drafts cost the others more than they save.
 MIN_MATCH, MAX_MATCH = 3, 8  # So many tokens at the sequence's end must have appeared before.
 MIN_DRAFT, FIRST_DRAFT, MAX_DRAFT = 2, 4, 15
-MAX_PAUSE = 64  # In tokens.
+MAX_PAUSE = 64  # After a miss, a sequence goes without drafts for at most this many tokens.
 
 
 @dataclass(slots=True)
 class _History:
-    text: str = ""  # A character for each token, so that str.rfind does the searching.
+    text: str = ""  # It has a character for each token, so that str.rfind does the searching.
     draft_length: int = FIRST_DRAFT
     pause: int = 0  # How many tokens to sit out after the next miss.
     resume_at: int = 0  # The length of the sequence at which its pause ends.
@@ -49,6 +49,7 @@ class NgramProposer(Proposer):
             history.pause = min(2 * history.pause + 1, MAX_PAUSE)
 
     def _may_match(self, seq: Sequence) -> bool:
+        """Whether the sequence could have a match now or after one more token, whichever token that is."""
         history = self._history(seq)
         text = history.text
         return len(text) + 1 >= history.resume_at and text.rfind(text[1 - MIN_MATCH :], 0, len(text) - 1) >= 0

@@ -30,8 +30,8 @@ def rotate_and_store(
     heads = qkv.shape[1] - 2 * kv.num_heads
     qk, cos, sin = qkv[:, : -kv.num_heads], rotation[:, :1], rotation[:, 1:]
     if args.q_norm is not None and args.k_norm is not None:
-        for part, weight in ((qk[:, :heads], args.q_norm), (qk[:, heads:], args.k_norm)):
-            part.copy_(rms_norm(part, weight, args.norm_eps))
+        for vectors, weight in ((qk[:, :heads], args.q_norm), (qk[:, heads:], args.k_norm)):
+            vectors.copy_(rms_norm(vectors, weight, args.norm_eps))
     first, second = qk.chunk(2, -1)
     qk.copy_(torch.cat(((first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)), -1))
 
@@ -49,11 +49,11 @@ class _Bundle(NamedTuple):
 
     tokens: Tensor  # [sequences, queries]
     vectors: Tensor  # [2, sequences, KV heads, keys]: a slab's first K and V, in the pool seen as [-1, head size]
-    mask: Tensor | None  # [sequences, 1, queries, keys]; None where a lone query sees every key
+    mask: Tensor | None  # [sequences, 1, queries, keys]. It is None where a lone query sees every key.
 
 
 class Queries:
-    """Which keys each query attends to. Worked out once a step for each page table, and reused by its layers."""
+    """Which keys each query attends to. It is worked out once a step for each page table, whose layers share it."""
 
     def __init__(self, spans: Spans) -> None:
         self._spans = spans

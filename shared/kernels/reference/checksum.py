@@ -27,10 +27,14 @@ def position_weights(num_words: int) -> torch.Tensor:
 def page_checksums(
     words: torch.Tensor, pages: torch.Tensor, weights: torch.Tensor, masks: tuple[int, ...]
 ) -> torch.Tensor:
-    """`words` is the pool as int32 [pages, heads, words]. Returns int64 [len(pages), heads + 1]: each head's sum,
-    then a number that is not zero if the page has a value that matches one of `masks`."""
+    """Checksums some pages of `words`, which is the pool as int32 [pages, heads, words].
+
+    Returns int64 [len(pages), heads + 1]: each head's checksum, then a number that is not zero if the page has a value
+    that matches one of `masks`.
+    """
     checksums = np.empty((len(pages), words.shape[1] + 1), np.int64)
-    for row, page in zip(checksums, pages.tolist(), strict=True):  # numpy, so as to stay off torch's compute threads
+    # The arithmetic is numpy's, so that it stays off torch's compute threads.
+    for row, page in zip(checksums, pages.tolist(), strict=True):
         heads = words[page].numpy()
         row[:-1] = np.einsum("hw,w->h", heads, weights.numpy())
         row[-1] = any(((heads & mask) == mask).any() for mask in masks)

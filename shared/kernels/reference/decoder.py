@@ -8,10 +8,11 @@ from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, Batch, Update
 
-# torch's float32 matmuls go to MKL, which on AMD processors shuns AVX-512 and leaves thin ones to one thread.
+# torch's float32 matmuls go to MKL, which on AMD CPUs shuns AVX-512 and leaves thin ones to one thread.
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 _ONEDNN_WEIGHTS = 1 << 17  # For fewer weights, its calls cost more than they save.
-_ONEDNN_PADDING = ((2, 1), (16, 4), (64, 16), (math.inf, 32))  # Up to so many tokens, to a multiple of this.
+# In each pair, steps of up to the first number of tokens are padded to a multiple of the second.
+_ONEDNN_PADDING = ((2, 1), (16, 4), (64, 16), (math.inf, 32))
 
 
 def embed(table: Tensor, scale: float, batch: Batch) -> Tensor:
@@ -29,7 +30,7 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _suits_onednn(weight) and len(x):
-        # It compiles and keeps a kernel for each shape, so padding keeps the shapes few.
+        # oneDNN compiles and keeps a kernel for each shape, so padding keeps the shapes few.
         padding = -len(x) % next(step for most, step in _ONEDNN_PADDING if len(x) <= most)
         padded = F.pad(x, (0, 0, 0, padding)) if padding else x
         return torch.ops.mkldnn._linear_pointwise(padded, weight, bias, "none", [], "")[None, : len(x)]

@@ -1,7 +1,7 @@
 """A mixture of experts in plain torch. It serves the CPU, and defines what the Triton kernels must compute.
 
 The router sends each token to `top_k` different experts. One such choice is a "pair" of a token and an expert, and is
-numbered by its place in the flattened `expert_ids`: token × top_k + rank.
+numbered by its index in the flattened `expert_ids`: token × top_k + rank.
 """
 
 import torch

@@ -16,15 +16,15 @@ from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles, TileShape, TilesInp
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
-_LOG2_E = 1.4426950408889634  # scores are kept in base 2, the base of the hardware's exponential
+_LOG2_E = 1.4426950408889634  # Scores are kept in base 2, the base of the hardware's exponential.
 
 
 def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv) -> tuple[TileShape, TileShape]:
-    """For single tokens, and for longer spans. `group` heads share each KV head."""
+    """The tile shapes for single tokens and for longer spans. `group` heads share each KV head."""
     gpu, vector_bytes = gpu_traits(kv.slabs.device), dtype.itemsize * kv.head_dim
     is_half = dtype != torch.float32
     is_roomy = gpu.hopper and is_half and vector_bytes <= 256  # Shared memory holds larger tiles.
-    is_cramped = gpu.shared_bytes < 200 * vector_bytes  # It would not hold the usual ones.
+    is_cramped = gpu.shared_bytes < 200 * vector_bytes  # Shared memory would not hold the usual tiles.
     least_rows = max(16, triton.next_power_of_2(group))
     keys = 64 if is_roomy else 16 if is_cramped else 32
     stages = 3 if gpu.hopper and is_half else 1 if is_cramped else 2
@@ -128,8 +128,10 @@ def _attend(
     rows, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK_DIM)[None, :]
     used = rows < count * GROUP
     mask = used[:, None] & (columns < DIM)
-    place = (((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP)[:, None] * DIM + columns
-    q = tl.load(queries + place, mask, other=0.0)
+    elements = (((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP)[
+        :, None
+    ] * DIM + columns
+    q = tl.load(queries + elements, mask, other=0.0)
 
     last_key = start + count - 1
     positions = tl.minimum(start + rows // GROUP, last_key)
@@ -139,10 +141,10 @@ def _attend(
     begin, end = first_block + blocks * split // splits, first_block + blocks * (split + 1) // splits
 
     total, mass = tl.zeros((ROWS, BLOCK_DIM), tl.float32), tl.zeros((ROWS,), tl.float32)
-    top = tl.full((ROWS,), -1e30, tl.float32)  # finite, or a block that a row cannot see would give inf - inf
+    top = tl.full((ROWS,), -1e30, tl.float32)  # With -inf, a block that a row cannot see would give inf - inf.
     pages, base = page_table + row * TABLE_WIDTH, (head * LAYERS + layer) * 2 * PAGE
     PAGE_VECTORS: tl.constexpr = KV_HEADS * LAYERS * 2 * PAGE
-    if TOKENS > 1:  # bound by arithmetic, so the blocks that every row sees whole skip the masks
+    if TOKENS > 1:  # Spans are bound by arithmetic, so the blocks that every row sees whole skip the masks.
         if WINDOW:
             edge = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(last_key - WINDOW + 1, 0), KEYS), begin), end)
             total, top, mass = _scan(
@@ -161,10 +163,10 @@ def _attend(
         WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, True, 1 if TOKENS > 1 else STAGES,
     )  # fmt: skip
 
-    mass = tl.where(mass == 0, 1.0, mass)  # a split may hold no key that this row sees
+    mass = tl.where(mass == 0, 1.0, mass)  # A split may hold no key that this row sees.
     total *= (v_scale / mass)[:, None]
     if splits == 1:
-        tl.store(out + place, total, mask)
+        tl.store(out + elements, total, mask)
     else:
         partial_rows = tl.program_id(0) * (TOKENS * GROUP) + rows
         tl.store(partials + partial_rows[:, None] * DIM + columns, total, mask)
@@ -192,8 +194,8 @@ def _merge(
         values = tl.load(partials + partial_rows * DIM + columns, used & (others < splits) & (columns < DIM), other=0.0)
         weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
         merged = tl.sum(values * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
-        place = (((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP) * DIM + columns
-        tl.store(out + place, merged, used & (columns < DIM))
+        elements = (((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP) * DIM + columns
+        tl.store(out + elements, merged, used & (columns < DIM))
 
 
 def attend(q: Tensor, queries: list[Tiles], args: AttentionArgs, kv: LayerKv) -> Tensor:

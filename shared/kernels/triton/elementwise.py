@@ -66,7 +66,7 @@ def rotations(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tenso
 def activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         return x * tl.sigmoid(x)
-    else:  # (1 + tanh(y)) / 2 is sigmoid(2y)
+    else:  # (1 + tanh(y)) / 2 is sigmoid(2y).
         return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
 
 

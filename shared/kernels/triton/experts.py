@@ -52,7 +52,7 @@ _PORTABLE_TILINGS = {
     16: Tiling(16, gate_up=MatmulTiling(32, 64, warps=4, stages=4), down=MatmulTiling(32, 64, warps=4, stages=4)),
     64: Tiling(64, gate_up=MatmulTiling(64, 32, warps=8, stages=4), down=MatmulTiling(128, 32, warps=8, stages=4)),
 }
-# Exact float32 matmuls cannot use the matrix units, and need small blocks to stay in registers on any card.
+# Exact float32 matmuls cannot use the tensor cores, and need small blocks to stay in registers on any card.
 _FLOAT32_TILINGS = {
     16: Tiling(16, gate_up=MatmulTiling(32, 32, warps=4, stages=3), down=MatmulTiling(64, 32, warps=4, stages=3)),
     32: Tiling(32, gate_up=MatmulTiling(32, 32, warps=4, stages=3), down=MatmulTiling(64, 32, warps=4, stages=3)),
@@ -78,7 +78,7 @@ def _multiply(
         has_input = (k < INPUTS - column) | (INPUTS % BLOCK_K == 0)
         in_matrix = ((n < OUTPUTS) | (OUTPUTS % BLOCK_N == 0)) & has_input[None, :]
         xs = tl.load(x_at + column, has_pair & has_input[:, None], other=0.0)
-        # The weight is the left operand: the matrix units want 64 rows of that, but only 8 columns of the right one.
+        # The weight is the left operand: the tensor cores want 64 rows of that, but only 8 columns of the right one.
         result = tl.dot(tl.load(matrix_at + column, in_matrix, other=0.0), xs, result, input_precision="ieee")
         if ACTIVATION is not None:
             up_rows = tl.load(matrix_at + OUTPUTS * INPUTS + column, in_matrix, other=0.0)

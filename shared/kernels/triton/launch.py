@@ -23,14 +23,14 @@ _compile_only = ContextVar("compile_only", default=False)
 
 class GpuTraits(NamedTuple):
     num_sms: int
-    hopper: bool  # It is that or a data-centre successor, and so has the tensor memory accelerator (TMA).
+    hopper: bool  # It is Hopper or a data-centre successor, and so has the tensor memory accelerator (TMA).
     chains: bool  # It has programmatic dependent launch.
     shared_bytes: int  # The most shared memory that one program can have.
 
 
 @functools.cache
 def gpu_traits(device: torch.device) -> GpuTraits:
-    if device.type != "cuda":  # Triton's interpreter takes an H100's paths, but cannot run its assembly
+    if device.type != "cuda":  # Triton's interpreter takes an H100's paths, but cannot run its assembly.
         return GpuTraits(num_sms=16, hopper=True, chains=False, shared_bytes=227 << 10)
     properties = torch.cuda.get_device_properties(device)
     return GpuTraits(

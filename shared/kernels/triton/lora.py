@@ -1,7 +1,8 @@
 # mypy: allow-untyped-defs
-"""Adapters' share of a projection in two launches, however many adapters and segments it has: one for A, one for B.
+"""Adds adapters' B A x to a projection in two launches, one for A and one for B, however many adapters there are.
 
-A program takes one tile: tokens of one adapter, gathered from anywhere in the batch. See `lora` for tiles and layout.
+A program takes one tile: tokens of one adapter, gathered from anywhere in the batch. `reference.lora` describes the
+tiles and the layout.
 """
 
 from typing import NamedTuple
@@ -18,24 +19,26 @@ _STEP = tl.constexpr(RANK_STEP)
 
 
 class _Tiling(NamedTuple):
-    splits: int  # of the inputs. A is so thin that without them a few programs would read it all.
-    input_bytes: int  # of each row, at a time
-    outputs: int  # at a time: so few that a processor has registers for three programs
+    splits: int  # Split-K: A is so thin that a few programs would otherwise read all of it.
+    input_bytes: int  # A program reads this much of each row at a time.
+    outputs: int  # A program computes so few outputs that an SM has registers for three programs.
 
 
-# By the tokens in a tile.
+# The key is the number of tokens in a tile.
 _TILINGS = {16: _Tiling(8, 512, 256), 32: _Tiling(4, 512, 128), 64: _Tiling(4, 256, 128)}
 
 
 @triton.jit
-def _open_tile(tiles, tile, values, places, place, CAPACITY: tl.constexpr, PLACES: tl.constexpr, BLOCK_M: tl.constexpr):
+def _open_tile(
+    tiles, tile, values, locators, index, CAPACITY: tl.constexpr, LOCATORS: tl.constexpr, BLOCK_M: tl.constexpr
+):
     """The tile's tokens, its adapter's rank, which is 0 if there is nothing to do, and where its A begins."""
     row = tiles + tile * (1 + BLOCK_M)
     slot = tl.load(row).to(tl.int64)
     tokens = tl.load(row + 1 + tl.arange(0, BLOCK_M)).to(tl.int64)
-    entry = places + (slot * PLACES + place) * 2
-    rank = tl.load(entry, slot >= 0, other=0).to(tl.int32)
-    offset = tl.load(entry + 1, slot >= 0, other=0)
+    locator = locators + (slot * LOCATORS + index) * 2
+    rank = tl.load(locator, slot >= 0, other=0).to(tl.int32)
+    offset = tl.load(locator + 1, slot >= 0, other=0)
     # Offsets are multiples of the step. Loads are wide only if the compiler can see that.
     return tokens, rank, values + tl.maximum(slot, 0) * CAPACITY + offset // _STEP * _STEP
 
@@ -57,15 +60,15 @@ def _sum_splits(block, mask, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr):
     return total
 
 
-@triton.jit(do_not_specialize=["first_place"])
+@triton.jit(do_not_specialize=["first_locator"])
 def _shrink(
-    shrunk, x, tiles, values, places, first_place,
-    CAPACITY: tl.constexpr, PLACES: tl.constexpr, MAX_RANK: tl.constexpr, INPUTS: tl.constexpr, SEGMENTS: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    shrunk, x, tiles, values, locators, first_locator,
+    CAPACITY: tl.constexpr, LOCATORS: tl.constexpr, MAX_RANK: tl.constexpr, INPUTS: tl.constexpr,
+    SEGMENTS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     SHARE: tl.constexpr = (INPUTS + SPLITS * BLOCK_K - 1) // (SPLITS * BLOCK_K) * BLOCK_K
     segment, split, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    tokens, rank, a = _open_tile(tiles, tile, values, places, first_place + segment, CAPACITY, PLACES, BLOCK_M)
+    tokens, rank, a = _open_tile(tiles, tile, values, locators, first_locator + segment, CAPACITY, LOCATORS, BLOCK_M)
     is_token = tokens[:, None] >= 0
     thin = _first_block(shrunk, tile, segment, SEGMENTS, MAX_RANK, SPLITS, BLOCK_M)
     await_inputs(CHAINED)
@@ -80,12 +83,12 @@ def _shrink(
         tl.store(thin + (first_rank * SPLITS + split * _STEP) * BLOCK_M, total, is_token)
 
 
-@triton.jit(do_not_specialize=["first_place"])
+@triton.jit(do_not_specialize=["first_locator"])
 def _expand(
-    out, shrunk, tiles, values, places, first_place,
-    CAPACITY: tl.constexpr, PLACES: tl.constexpr, MAX_RANK: tl.constexpr, INPUTS: tl.constexpr, SEGMENTS: tl.constexpr,
-    SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, FIRST: tl.constexpr, OTHER: tl.constexpr, BLOCK_N: tl.constexpr,
-    CHAINED: tl.constexpr,
+    out, shrunk, tiles, values, locators, first_locator,
+    CAPACITY: tl.constexpr, LOCATORS: tl.constexpr, MAX_RANK: tl.constexpr, INPUTS: tl.constexpr,
+    SEGMENTS: tl.constexpr, SPLITS: tl.constexpr, BLOCK_M: tl.constexpr, FIRST: tl.constexpr, OTHER: tl.constexpr,
+    BLOCK_N: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """The first segment has FIRST outputs, and each of the others OTHER. No block lies in two segments."""
     FIRST_BLOCKS: tl.constexpr = (FIRST + BLOCK_N - 1) // BLOCK_N
@@ -97,12 +100,12 @@ def _expand(
     segment, width = is_other + others_before, is_other * OTHER + (1 - is_other) * FIRST
     n = (block - others_before * OTHER_BLOCKS) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
 
-    tokens, rank, a = _open_tile(tiles, tile, values, places, first_place + segment, CAPACITY, PLACES, BLOCK_M)
+    tokens, rank, a = _open_tile(tiles, tile, values, locators, first_locator + segment, CAPACITY, LOCATORS, BLOCK_M)
     is_token = tokens[:, None] >= 0
     thin = _first_block(shrunk, tile, segment, SEGMENTS, MAX_RANK, SPLITS, BLOCK_M)
     ranks = tl.arange(0, _STEP)[:, None]
     b = a + rank * INPUTS + ranks * width + n
-    weights = tl.load(b, (n < width) & (ranks < rank), other=0.0)  # while the kernel before this one still runs
+    weights = tl.load(b, (n < width) & (ranks < rank), other=0.0)  # This overlaps the kernel before this one.
     await_inputs(CHAINED)
     if rank > 0:
         row = out + tokens[:, None] * (FIRST + (SEGMENTS - 1) * OTHER)
@@ -118,15 +121,15 @@ def _expand(
 
 
 def add_adapters(
-    parts: Tensor, x: Tensor, tiles: Tensor, first_place: int, widths: list[int],
-    *, values: Tensor, places: Tensor, max_rank: int,
+    parts: Tensor, x: Tensor, tiles: Tensor, first_locator: int, widths: list[int],
+    *, values: Tensor, locators: Tensor, max_rank: int,
 ) -> Tensor:  # fmt: skip
-    """`values` and `places` have a row for each slot. All segments but the first are of one width."""
+    """`values` and `locators` have a row for each slot. All segments but the first are of one width."""
     num_tiles, block_m, segments = len(tiles), tiles.shape[1] - 1, len(widths)
     splits, input_bytes, block_n = _TILINGS[block_m]
     shrunk = x.new_empty(num_tiles * segments * max_rank * splits * block_m, dtype=torch.float32)
-    sizes = values.shape[1], places.shape[1], max_rank, x.shape[1], segments, splits
-    shared = tiles, values, places, first_place, *sizes
+    sizes = values.shape[1], locators.shape[1], max_rank, x.shape[1], segments, splits
+    shared = tiles, values, locators, first_locator, *sizes
     block_k = input_bytes // x.element_size()
     launch(_shrink, (segments, splits, num_tiles), shrunk, x, *shared, block_m, block_k, num_warps=4, num_stages=4)
     blocks = sum(-(-width // block_n) for width in widths)

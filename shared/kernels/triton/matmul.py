@@ -79,7 +79,7 @@ def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, num_sms: int) -
 
 
 def _choose(x: Tensor, outputs: int, gated: bool) -> Tiling | None:
-    """None where cuBLAS is the better choice. Depends on the tokens only through the next power of two."""
+    """Returns None where cuBLAS is the better choice. The tokens count only through their next power of two."""
     gpu = gpu_traits(x.device)
     if not gpu.hopper or x.dtype == torch.float32:
         return None

@@ -1,4 +1,4 @@
-"""The Triton form of `sampling.sample_tokens`. Each kernel compiles once for a vocabulary and dtype."""
+"""The Triton form of `reference.sampling`. Each kernel compiles once for a vocabulary and dtype."""
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def sample_tokens(logits: Tensor, records: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
-    """See `sampling.sample_tokens`. Only launches."""
+    """See `reference.sampling.sample_tokens`. It only launches kernels, and never waits for the device."""
     if not logits.is_contiguous() or logits.data_ptr() % 16:  # Triton would compile anew for another alignment.
         logits = logits.clone(memory_format=torch.contiguous_format)
     num_rows, vocab = logits.shape
@@ -70,23 +70,23 @@ def _pack_edits(edits: dict[int, Edit]) -> list[NDArray[np.int32]]:
     Edits that share one table of adjustments, as a request's choices do, share its words too.
     """
     header: list[int] = []
-    parts = []
+    arrays = []
     end = 4 * len(edits)
     table_starts: dict[int, int] = {}  # The key is the table's address.
     for index, (adjustments, allowed) in edits.items():
         mask_start = table_start = table_end = 0
         if allowed is not None:
-            parts.append(allowed.view(np.int32))
+            arrays.append(allowed.view(np.int32))
             mask_start, end = end, end + allowed.size
         if adjustments is not None:
             if id(adjustments) not in table_starts:
                 table_starts[id(adjustments)] = end
-                parts.append(adjustments.reshape(-1).view(np.int32))
+                arrays.append(adjustments.reshape(-1).view(np.int32))
                 end += adjustments.size
             table_start = table_starts[id(adjustments)]
             table_end = table_start + adjustments.size
         header += index, mask_start, table_start, table_end
-    return [np.array(header, np.int32), *parts]
+    return [np.array(header, np.int32), *arrays]
 
 
 @triton.jit

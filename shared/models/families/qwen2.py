@@ -21,5 +21,6 @@ def describe(settings: Settings) -> ModelConfig:
 
 
 def late_windows(settings: Settings) -> list[int]:
+    """Each layer's window. If windows are on, the layers from `max_window_layers` on have one."""
     is_on = switch(settings, "use_sliding_window")
     return read_windows(settings, slides=lambda layer: is_on and layer >= settings["max_window_layers"])

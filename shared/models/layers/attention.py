@@ -25,6 +25,8 @@ MAX_HEAD_DIM = 256
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig(MixerConfig):
+    """One layer's attention, with the heads of all ranks."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -60,6 +62,8 @@ class AttentionConfig(MixerConfig):
 
 
 class Attention(Mixer):
+    """Owns one rank's shard of a layer's projections, its QK norms and its RoPE frequencies. The KV is the pool's."""
+
     def __init__(self, config: AttentionConfig, weights: WeightLoader, layer: int) -> None:
         super().__init__(config, weights)
         self._config, self._layer, self._dtype = config, layer, weights.dtype
@@ -96,7 +100,7 @@ class Attention(Mixer):
         return 3 * num_tokens * qkv_width * self._dtype.itemsize
 
     def _rotation(self, batch: Batch) -> Tensor:
-        """Worked out once a step, by the first layer that has this RoPE."""
+        """The step's cos and sin. The first layer that has this RoPE works them out for the others."""
         rope = self._config.rope
         if (key := (rope, self._config.head_dim)) not in batch.shared:
             batch.shared[key] = self.kernels.rotations(batch.positions, self._frequencies, rope.amplitude)

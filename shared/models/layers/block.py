@@ -48,7 +48,7 @@ class FeedForwardConfig(BlockConfig):
 
 
 class Block(ABC):
-    """One rank's weights of one block. Its result is "parts" (see kernels.protocol), still to be summed over ranks."""
+    """One rank's weights of one block. Its result is parts (see kernels.protocol) that await the all-reduce."""
 
     def __init__(self, config: BlockConfig, weights: WeightLoader) -> None:
         self.kernels = weights.kernels
@@ -61,6 +61,8 @@ class Block(ABC):
 
 
 class Mixer(Block):
+    """Runs the first block of a layer. It is the only one that reads and writes the cache."""
+
     kv_scales = (1.0, 1.0)  # The checkpoint's scales of K and V in an fp8 pool.
 
     @abstractmethod

@@ -40,9 +40,11 @@ TRANSFORMERS_LAYOUT = StackedExperts("mlp.gate", "mlp.experts.gate_up_proj", "ml
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsConfig(FeedForwardConfig):
+    """One layer's router and experts."""
+
     num_experts: int
     top_k: int
-    inner_size: int  # Of each expert.
+    inner_size: int  # This is the size of one expert.
     activation: Activation
     renormalize: bool  # The chosen experts' probabilities are scaled to sum to 1.
     layouts: tuple[SeparateExperts | StackedExperts, ...]  # The ways in which this family's checkpoints hold them.
@@ -62,14 +64,14 @@ class ExpertsConfig(FeedForwardConfig):
 
 
 class Experts(FeedForward):
-    """Every rank has the whole router, and its part of each expert's inner size."""
+    """Owns one rank's weights: the whole router, and a shard of each expert's inner size."""
 
     def __init__(self, config: ExpertsConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
         self._config, self._prefix = config, weights.prefix
-        self._inner = weights.mesh.part(config.inner_size)
+        self._inner = weights.mesh.shard(config.inner_size)
         self._names = next((names for names in config.layouts if self._is_in(names, weights)), config.layouts[0])
-        hidden, inner = weights.hidden_size, weights.mesh.share(config.inner_size)
+        hidden, inner = weights.hidden_size, weights.mesh.shard_size(config.inner_size)
         self._router = weights.linear(Projection(hidden, {self._names.router: config.num_experts}, Split.NONE))
         self._gate_up = weights.empty(config.num_experts, 2 * inner, hidden)
         self._down = weights.empty(config.num_experts, hidden, inner)
@@ -94,19 +96,20 @@ class Experts(FeedForward):
         return weights.has(names.down.format(0))
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        names, prefix, part, everything = self._names, self._prefix, self._inner, slice(None)
-        num_experts, hidden, inner = len(self._down), self._down.shape[1], self._config.inner_size
+        names, prefix, shard = self._names, self._prefix, self._inner
+        num_experts, hidden, _ = self._down.shape
+        inner, everything = self._config.inner_size, slice(None)
         gates, ups = self._gate_up.chunk(2, dim=1)
         if isinstance(names, StackedExperts):
             shape = num_experts, 2 * inner, hidden
-            up_part = slice(inner + part.start, inner + part.stop)
-            gates.copy_(checkpoint.read(prefix + names.gate_up, shape, (everything, part)))
-            ups.copy_(checkpoint.read(prefix + names.gate_up, shape, (everything, up_part)))
+            up_shard = slice(inner + shard.start, inner + shard.stop)
+            gates.copy_(checkpoint.read(prefix + names.gate_up, shape, (everything, shard)))
+            ups.copy_(checkpoint.read(prefix + names.gate_up, shape, (everything, up_shard)))
             shape = num_experts, hidden, inner
-            self._down.copy_(checkpoint.read(prefix + names.down, shape, (everything, everything, part)))
+            self._down.copy_(checkpoint.read(prefix + names.down, shape, (everything, everything, shard)))
             return
         for expert in range(num_experts):
             gate, up, down = (prefix + name.format(expert) for name in (names.gate, names.up, names.down))
-            gates[expert].copy_(checkpoint.read(gate, (inner, hidden), (part,)))
-            ups[expert].copy_(checkpoint.read(up, (inner, hidden), (part,)))
-            self._down[expert].copy_(checkpoint.read(down, (hidden, inner), (everything, part)))
+            gates[expert].copy_(checkpoint.read(gate, (inner, hidden), (shard,)))
+            ups[expert].copy_(checkpoint.read(up, (inner, hidden), (shard,)))
+            self._down[expert].copy_(checkpoint.read(down, (hidden, inner), (everything, shard)))

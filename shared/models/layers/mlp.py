@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class MlpConfig(FeedForwardConfig):
+    """One layer's MLP, with the inner size of all ranks."""
+
     inner_size: int
     activation: Activation
     bias: bool = False
@@ -34,6 +36,8 @@ class MlpConfig(FeedForwardConfig):
 
 
 class Mlp(FeedForward):
+    """Owns one rank's shard of the fused gate and up projection, and of the down projection."""
+
     def __init__(self, config: MlpConfig, weights: WeightLoader) -> None:
         super().__init__(config, weights)
         self._config, self._itemsize = config, weights.dtype.itemsize

@@ -14,7 +14,7 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.source import weight_files
 
 DUMMY_SEED = 0
-Part = tuple[slice, ...]
+Region = tuple[slice, ...]  # A slice for each leading dimension of a tensor.
 
 _PREFIX = re.compile(r"^(model\.|language_model\.)+")
 _IRRELEVANT = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.rotary_emb\.|\.(q|prob)_scale$|\.[kv]_zero_point$")
@@ -27,7 +27,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._tensors: dict[str, tuple[Any, str]] = {}  # name: (file, name in the file)
+        self._tensors: dict[str, tuple[Any, str]] = {}  # Each tensor's file, and the name that it has there.
         for path in weight_files(folder):
             try:
                 file = safe_open(path, framework="pt")
@@ -42,8 +42,8 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, shape: tuple[int, ...], part: Part = (slice(None),)) -> torch.Tensor:
-        """`part` of a tensor, which must have this shape."""
+    def read(self, name: str, shape: tuple[int, ...], region: Region = (slice(None),)) -> torch.Tensor:
+        """Reads a region of a tensor, which must have this shape."""
         if name not in self._tensors:
             raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
         file, stored = self._tensors[name]
@@ -53,7 +53,7 @@ class Checkpoint:
         if tuple(tensor.get_shape()) != shape:
             raise StartupError(f"{stored} has shape {tensor.get_shape()}, but config.json implies {list(shape)}")
         self._unread.discard(name)
-        return tensor[part]
+        return tensor[region]
 
     def read_scale(self, name: str) -> float:
         file, stored = self._tensors[name]
@@ -64,7 +64,8 @@ class Checkpoint:
         return scale.item()
 
     def are_equal(self, name: str, other: str, shape: tuple[int, ...]) -> bool:
-        return torch.equal(first := self.read(name, shape), self.read(other, shape).to(first.dtype))
+        first = self.read(name, shape)
+        return torch.equal(first, self.read(other, shape).to(first.dtype))
 
     def close(self) -> None:
         """Lets go of the files. Blocks keep the loader that they were built with."""
@@ -82,13 +83,13 @@ class Checkpoint:
 class DummyCheckpoint(Checkpoint):
     """Normal(0, 0.02) weights and unit norms, the same on every device and for every rank.
 
-    Devices' generators differ, so values are drawn once on the host, and each tensor repeats them from its own offset.
+    Devices' generators differ, so values are sampled once on the host. Each tensor repeats them from its own offset.
     """
 
-    _PERIOD = 1_048_583  # a prime, so that no two rows are alike
+    _PERIOD = 1_048_583  # It is a prime, so that no two rows are alike.
 
     def __init__(self, device: torch.device, dtype: torch.dtype, norm_offset: float, *, has_head: bool) -> None:
-        values = np.random.RandomState(DUMMY_SEED).normal(0, 0.02, self._PERIOD)  # NumPy never changes this stream
+        values = np.random.RandomState(DUMMY_SEED).normal(0, 0.02, self._PERIOD)  # NumPy never changes this stream.
         self._values = torch.from_numpy(values).float().to(device, dtype)
         self._norm_offset, self._has_head = norm_offset, has_head
         self._unread = set()
@@ -96,8 +97,8 @@ class DummyCheckpoint(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return name == "lm_head.weight" and self._has_head
 
-    def read(self, name: str, shape: tuple[int, ...], part: Part = (slice(None),)) -> torch.Tensor:
+    def read(self, name: str, shape: tuple[int, ...], region: Region = (slice(None),)) -> torch.Tensor:
         if name.endswith("norm.weight"):
-            return torch.full(shape, 1 - self._norm_offset)[part]
+            return torch.full(shape, 1 - self._norm_offset)[region]
         size, offset = math.prod(shape), zlib.crc32(name.encode()) % self._PERIOD
-        return self._values.repeat((offset + size) // self._PERIOD + 1)[offset : offset + size].view(shape)[part]
+        return self._values.repeat((offset + size) // self._PERIOD + 1)[offset : offset + size].view(shape)[region]

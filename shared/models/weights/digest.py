@@ -76,7 +76,7 @@ def _file_digest(path: Path) -> bytes:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").digest()
     if is_settled and _identity(path, path.stat()) == identity:
-        with contextlib.suppress(OSError):  # a read-only home only costs the next start a full read
+        with contextlib.suppress(OSError):  # A read-only home only costs the next start a full read.
             cache.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=cache, delete=False) as draft:
                 draft.write(digest)

@@ -8,7 +8,7 @@ from kvrelay.shared.models.rope import Rope, RopeKind
 
 
 def rope_frequencies(rope: Rope, head_dim: int) -> torch.Tensor:
-    """Radians per position, [head_dim / 2]. In float32 throughout, as the models were trained."""
+    """Radians per position, [head_dim / 2]. The arithmetic is in float32, as it was in training."""
     base = 1.0 / rope.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     if rope.kind is RopeKind.LLAMA3:
         turns = rope.original_context * base / (2 * math.pi)

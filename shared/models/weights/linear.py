@@ -13,7 +13,7 @@ from kvrelay.shared.models.weights.checkpoint import Checkpoint
 
 
 class Linear(ABC):
-    """One rank's share of a projection."""
+    """One rank's shard of a projection."""
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
@@ -28,7 +28,7 @@ class Linear(ABC):
 
 
 class DenseLinear(Linear):
-    """Weights in the model's dtype."""
+    """Owns the shard's weight and bias, unquantized and in the model's dtype."""
 
     def __init__(
         self,
@@ -41,9 +41,9 @@ class DenseLinear(Linear):
     ) -> None:
         super().__init__(kernels)
         self._projection, self._prefix, self._mesh = projection, prefix, mesh
-        self._inputs = (mesh if projection.split is Split.INPUTS else Mesh()).part(projection.inputs)
+        self._inputs = (mesh if projection.split is Split.INPUTS else Mesh()).shard(projection.inputs)
         self._output_mesh = mesh if projection.split is Split.OUTPUTS else Mesh()
-        self._widths = [self._output_mesh.share(width) for width in projection.segments.values()]
+        self._widths = [self._output_mesh.shard_size(width) for width in projection.segments.values()]
         self.weight = torch.empty(sum(self._widths), self._inputs.stop - self._inputs.start, device=device, dtype=dtype)
         self._bias = self.weight.new_empty(len(self.weight)) if projection.bias else None
 
@@ -58,11 +58,12 @@ class DenseLinear(Linear):
         # A weight that was packed for the CPU cannot be written to. No graph holds its address.
         weight = torch.empty(self.weight.shape, dtype=self.weight.dtype) if self.weight.is_mkldnn else self.weight
         for (name, outputs), width in zip(projection.segments.items(), self._widths, strict=True):
-            name, own, rows = self._prefix + name, self._output_mesh.part(outputs), slice(first, first + width)
+            name = self._prefix + name
+            own, rows = self._output_mesh.shard(outputs), slice(first, first + width)
             weight[rows] = checkpoint.read(f"{name}.weight", (outputs, projection.inputs), (own, self._inputs))
             if self._bias is not None:
                 self._bias[rows] = checkpoint.read(f"{name}.bias", (outputs,), (own,))
             first += width
         if self._bias is not None and projection.split is Split.INPUTS and self._mesh.rank > 0:
-            self._bias.zero_()  # The sum over the ranks is to hold it once.
+            self._bias.zero_()  # The all-reduce must add the bias only once.
         self.weight = self.kernels.pack(weight)

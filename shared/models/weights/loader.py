@@ -52,7 +52,7 @@ class WeightLoader:
         return linear
 
     def whole(self, name: str, *shape: int) -> Tensor:
-        """A tensor that is not divided among the ranks."""
+        """A tensor that is not sharded."""
         tensor = self.empty(*shape)
 
         def load(checkpoint: Checkpoint) -> None:
@@ -62,7 +62,7 @@ class WeightLoader:
         return tensor
 
     def norm(self, name: str, size: int) -> Tensor:
-        """In float32, since adding the offset in half precision would round the weight away."""
+        """A norm's weight. It is float32, since adding the offset in half precision would round the weight away."""
         weight = torch.empty(size, device=self.device, dtype=torch.float32)
 
         def load(checkpoint: Checkpoint) -> None:

@@ -1,4 +1,4 @@
-"""A rank other than 0: it holds its share of the weights and the pool, and does what its pipes tell it."""
+"""A rank other than 0: it holds its shard of the weights and the pool, and does what its pipes tell it."""
 
 import contextlib
 import dataclasses
@@ -61,18 +61,18 @@ def follow(number: int, pipes: RankPipes) -> None:
             rank = build_rank(settings, decoder, limits, Dialer.from_settings(settings), leader)
         except StartupError as error:
             pipes.steps.send(error=str(error))
-            threading.Event().wait()  # rank 0 tells the user and exits, unless it first sees a rank die
+            threading.Event().wait()  # Rank 0 tells the user and exits. It must not see this rank die first.
 
         copies = CopyFollower(rank.copier, rank.pool.layout, leader.mesh, rank.store)
         for work, pipe in ((copies.follow_saves, pipes.saves), (copies.follow_loads, pipes.loads)):
             threading.Thread(target=_exit_on_failure()(work), args=(pipe,), name=work.__name__, daemon=True).start()
         forward = ParallelForward(rank.forward, leader.mesh)
         gc.freeze()
-        leader.smallest(0)
+        leader.smallest(0)  # This tells rank 0 that the follower is ready.
         while True:
             message = pipes.steps.receive()
-            if rank.adapters and isinstance(message, dict):
-                follow_slot(message, pipes.steps, rank.adapters)
+            if rank.device_slots and isinstance(message, dict):
+                follow_slot(message, pipes.steps, rank.device_slots)
             else:
                 forward.run(unpack_plan(message))
 
@@ -82,6 +82,6 @@ def _exit_on_failure() -> Iterator[None]:
     try:
         yield
     except Exception:
-        time.sleep(_LIFELINE_SECONDS)  # if the cause is that rank 0 has exited, the lifeline ends us quietly
+        time.sleep(_LIFELINE_SECONDS)  # If the cause is that rank 0 has exited, the lifeline ends us quietly.
         log.exception("the rank failed")
         os._exit(1)

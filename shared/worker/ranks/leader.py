@@ -33,7 +33,7 @@ from kvrelay.shared.worker.settings import WorkerSettings
 log = Logger(__name__)
 
 _POLL_SECONDS = 0.1
-_FROZEN_POLLS = 50  # counted and not timed, since rank 0 may have been frozen along with the follower
+_FROZEN_POLLS = 50  # Polls are counted and not timed, since rank 0 may have been frozen along with the follower.
 
 
 class Followers:
@@ -54,7 +54,7 @@ class Followers:
             try:
                 reply = pipes.steps.receive()
             except ConnectionError:
-                threading.Event().wait()  # for `_watch`, which says how the rank ended
+                threading.Event().wait()  # `_watch` says how the rank ended, and exits.
             if "error" in reply:
                 raise StartupError(f"rank {rank}: {reply['error']}")
             value = min(value, reply["value"])
@@ -96,7 +96,7 @@ class Followers:
         spawn_thread(lambda: self._watch(rank, process), f"rank-{rank}")
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
-        """Not through the step loop, which may be waiting for the dead rank inside a collective."""
+        """Ends the worker itself, since the step loop may be waiting for the dead rank inside a collective."""
         state, num_frozen = psutil.Process(process.pid), 0
         while (status := process.poll()) is None and num_frozen < _FROZEN_POLLS:
             with contextlib.suppress(psutil.Error):

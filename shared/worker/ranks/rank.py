@@ -26,7 +26,7 @@ from kvrelay.shared.worker.settings import WorkerSettings
 
 log = Logger(__name__)
 
-_STORE_WAIT_SECONDS = 2.0  # a store that is later than this is attached while serving
+_STORE_WAIT_SECONDS = 2.0  # A store that is later than this is attached while the worker serves.
 
 
 class Peers(Protocol):
@@ -34,11 +34,17 @@ class Peers(Protocol):
 
     @property
     def mesh(self) -> Mesh: ...
-    def smallest(self, value: int) -> int: ...
-    def connect(self, device: torch.device) -> None: ...
+
+    def smallest(self, value: int) -> int:
+        """The least of all ranks' values. It also serves as a barrier."""
+
+    def connect(self, device: torch.device) -> None:
+        """Joins the process group that the steps use."""
 
 
 class NoPeers:
+    """The Peers of a worker that has one rank."""
+
     mesh = Mesh()
 
     def smallest(self, value: int) -> int:
@@ -50,13 +56,15 @@ class NoPeers:
 
 @dataclass(frozen=True)
 class Rank:
+    """All that one process has built on its device, and its own client of the store."""
+
     decoder: Decoder
     pool: Pool
     forward: Forward
     copier: PageCopier
     store: StoreClient
     max_sequence_tokens: int
-    adapters: DeviceSlots | None
+    device_slots: DeviceSlots | None
 
 
 def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, peers: Peers) -> Decoder:
@@ -71,10 +79,10 @@ def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, pe
 
 def build_rank(settings: WorkerSettings, decoder: Decoder, limits: Limits, dialer: Dialer, peers: Peers) -> Rank:
     config, device = decoder.config, decoder.device
-    adapters = add_slots(decoder, settings, limits.max_rows)
+    device_slots = add_slots(decoder, settings, limits.max_rows)
     layout = config.cache_layout(settings.kv_cache_dtype, settings.page_size)
 
-    graph_sets = (2 if adapters else 1) if device.type == "cuda" and settings.cuda_graphs else 0
+    graph_sets = (2 if device_slots else 1) if device.type == "cuda" and settings.cuda_graphs else 0
     other_bytes = working_bytes(decoder, limits.max_batch_tokens, limits.max_rows, graph_sets)
     other_bytes += 2 * bounce_bytes(layout)
     if device.type == "cuda":
@@ -86,19 +94,20 @@ def build_rank(settings: WorkerSettings, decoder: Decoder, limits: Limits, diale
     num_tokens = num_slabs // layout.num_tables * layout.page_size
     log.info("pool allocated", tokens=num_tokens, size=format_size(pool.slabs.nbytes), max_sequence=max_tokens)
 
-    forward = Forward(decoder, pool, limits.max_batch_tokens, {INPUT_KEY: adapters} if adapters else None)
+    forward = Forward(decoder, pool, limits.max_batch_tokens, {INPUT_KEY: device_slots} if device_slots else None)
     forward.warm_up(graphs=graph_sets > 0)
     copier = PageCopier(pool)
     store = StoreClient(settings.store, dialer, on_map=copier.pin if device.type == "cuda" else None)
     if store.is_wanted:  # It starts only now, since pinning the arena would break the capture of a CUDA graph.
         store.start(_STORE_WAIT_SECONDS)
-    return Rank(decoder, pool, forward, copier, store, max_tokens, adapters)
+    return Rank(decoder, pool, forward, copier, store, max_tokens, device_slots)
 
 
 def _take_device(settings: WorkerSettings, mesh: Mesh) -> torch.device:
     torch.set_grad_enabled(False)
     device = torch.device(settings.device)
     if device.type == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", device.index + mesh.rank))
+        device = torch.device("cuda", device.index + mesh.rank)
+        torch.cuda.set_device(device)
     torch.set_num_threads(max(1, (settings.threads or 1) // mesh.size))
     return device

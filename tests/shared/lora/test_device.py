@@ -93,10 +93,10 @@ def test_weights_that_overflow_the_models_dtype_are_refused(folder):
 
 
 def test_bfloat16_files_are_read(folder):
-    before = read(folder).shares[0].values
+    before = read(folder).shards[0].values
     tensors = {name: tensor.bfloat16() for name, tensor in load_file(folder / WEIGHTS_FILE).items()}
     save_file(tensors, folder / WEIGHTS_FILE)
-    assert torch.allclose(read(folder).shares[0].values, before, rtol=0.01, atol=1e-6)
+    assert torch.allclose(read(folder).shards[0].values, before, rtol=0.01, atol=1e-6)
 
 
 def test_two_reads_at_once_leave_one_copy_that_a_slot_finds(folder, monkeypatch):

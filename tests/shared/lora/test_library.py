@@ -25,7 +25,7 @@ def make_library(tmp_path, room=1, **settings):
     adapters = [Adapter(read_adapter(folder, decoder.config).id, str(folder)) for folder in folders]
     slots = add_slots(decoder, LoraSettings(**settings), 512)
     hook = SimpleNamespace(hold=lambda seq, weights: setattr(seq, "adapter_weights", weights), keep=lambda *_: None)
-    loaded = SimpleNamespace(adapters=slots, adapter_slots=hook, engine=SimpleNamespace(inbox=Inbox()))
+    loaded = SimpleNamespace(device_slots=slots, slot_allocator=hook, engine=SimpleNamespace(inbox=Inbox()))
     library = Library(lambda: loaded, room * 4 * slots.layout.capacity(16) if slots else 0, CollectorRegistry())
     library.merge([AdapterEntry(version=1, name=adapter.path, id=adapter.id) for adapter in adapters])
     return library, adapters
@@ -39,7 +39,7 @@ async def test_the_most_recently_used_adapters_need_no_second_read(tmp_path):
     library, adapters = make_library(tmp_path, room=2)
     for index in (0, 1, 0, 2):
         await library.attach(sequence(adapters[index]))
-    await until(lambda: len(library.slots().in_memory) == 2)  # the thread that read it lets go a moment later
+    await until(lambda: len(library.device_slots().in_memory) == 2)  # the thread that read it lets go a moment later
     assert [library.attach_at_once(sequence(adapter)) for adapter in adapters] == [True, False, True]
 
 

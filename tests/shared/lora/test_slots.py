@@ -1,11 +1,11 @@
-"""Slots under the real step loop and scheduler, with a simulated device."""
+"""The slot allocator under the real step loop and scheduler, with a simulated device."""
 
 import os
 import random
 
 import pytest
 
-from kvrelay.shared.lora.slots import Slots
+from kvrelay.shared.lora.slots import SlotAllocator
 from kvrelay.shared.request import Adapter
 from tests.support.simulation import Simulation, expected_output, layout_of, prompt
 
@@ -16,7 +16,7 @@ class Rig(Simulation):
     def __init__(self, num_slots, named="abcdef", pinned="", **options):
         super().__init__(**options)
         self.num_slots, self.held, self.loads = num_slots, {}, ""
-        self.slots, self.row_slots = Slots(self, self.engine.scheduler.waiting, self.registry), {}
+        self.slots, self.row_slots = SlotAllocator(self, self.engine.scheduler.waiting, self.registry), {}
         self.engine.hooks.append(self.slots)
         self.slots.keep(set(named), list(pinned))
         run = self.device._run
