@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from typing import NoReturn
 
 import orjson
@@ -22,9 +23,14 @@ from llguidance import LLMatcher
 from kvrelay.shared.runtime.children import same_imports
 
 _CPU_SECONDS = 0.1
+_USUAL_CHECK_SECONDS = 0.02
 _MEMORY_BYTES = 96 << 20
 _MAX_PROBLEM_CHARS = 400
 _FROZEN_SECONDS = 10
+
+
+class CheckerBusy(Exception):
+    """Another grammar's check is taking long, so this one was not checked."""
 
 
 class GrammarChecker:
@@ -32,20 +38,28 @@ class GrammarChecker:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._check_began = 0.0
         self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def find_problem(self, grammar: str) -> str:
-        """llguidance's complaint, or "" if it has none within the limits. It blocks, so keep it off the event loop."""
-        with self._lock:
-            try:
-                self._helper = self._helper or _start_helper()
-                _, connection = self._helper
-                connection.sendall(orjson.dumps(grammar) + b"\n")
-                with connection.makefile("rb") as replies:
-                    return orjson.loads(replies.readline())
-            except (OSError, orjson.JSONDecodeError):
-                self._stop_helper()
-                return ""
+        """llguidance's complaint, or "" if it has none within the limits. It blocks, so keep it off the event loop.
+
+        Raises CheckerBusy rather than wait behind a slow check, since other requests need the caller's thread.
+        """
+        if not self._lock.acquire(timeout=max(0, self._check_began + _USUAL_CHECK_SECONDS - time.monotonic())):
+            raise CheckerBusy
+        try:
+            self._check_began = time.monotonic()
+            self._helper = self._helper or _start_helper()
+            _, connection = self._helper
+            connection.sendall(orjson.dumps(grammar) + b"\n")
+            with connection.makefile("rb") as replies:
+                return orjson.loads(replies.readline())
+        except (OSError, orjson.JSONDecodeError):
+            self._stop_helper()
+            return ""
+        finally:
+            self._lock.release()
 
     def _stop_helper(self) -> None:
         if self._helper:

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, regex_to_lark
 
 from kvrelay.services.tokenizer.bounded_json import check_schema
 from kvrelay.services.tokenizer.job import Chat, Constraint, ConstraintKind
-from kvrelay.services.tokenizer.requests.grammar_check import GrammarChecker
+from kvrelay.services.tokenizer.requests.grammar_check import CheckerBusy, GrammarChecker
 from kvrelay.services.tokenizer.steps import INLINE_SIZE, Steps
 from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, THINK_OPEN, Thinking
 from kvrelay.services.tokenizer.text.formats.tool_calls import ToolFormat
@@ -61,7 +61,10 @@ class GrammarBuilder:
 
 def _find_problem(grammar: str) -> str:
     """Clients send the same few schemas again and again, so the verdicts on all but long ones are remembered."""
-    return _find_problem_once(grammar) if len(grammar) <= _MAX_REMEMBERED_CHARS else _checker.find_problem(grammar)
+    try:
+        return _find_problem_once(grammar) if len(grammar) <= _MAX_REMEMBERED_CHARS else _checker.find_problem(grammar)
+    except CheckerBusy:  # The worker that compiles the grammar will refuse it, if it must.
+        return ""
 
 
 def _forces_call(chat: Chat) -> bool:

@@ -17,7 +17,7 @@ from kvrelay.services.tokenizer import bounded_json, limits, steps
 from kvrelay.services.tokenizer.api.grpc import encoding
 from kvrelay.services.tokenizer.api.http import bodies, long_json
 from kvrelay.services.tokenizer.job import Chat, Message
-from kvrelay.services.tokenizer.requests import grammars
+from kvrelay.services.tokenizer.requests import grammar_check, grammars
 from kvrelay.services.tokenizer.requests.grammar_check import GrammarChecker
 from kvrelay.services.tokenizer.text.long_text import WINDOW_CHARS
 from kvrelay.services.tokenizer.text.templates import ChatTemplate
@@ -253,6 +253,30 @@ def test_a_grammar_that_is_slow_to_check_is_left_to_the_workers_and_a_dead_check
     assert checker.find_problem("start: /(/") == ""
     assert "unclosed" in checker.find_problem("start: /(/")
     checker._stop_helper()
+
+
+async def test_a_slow_grammar_check_holds_up_no_other_request_and_a_skipped_check_is_made_later(door, monkeypatch):
+    began, may_go_on, start_helper = threading.Event(), threading.Event(), grammar_check._start_helper
+
+    def start_slowly():
+        began.set()
+        may_go_on.wait()
+        return start_helper()
+
+    grammars._checker._stop_helper()
+    monkeypatch.setattr(grammar_check, "_start_helper", start_slowly)
+    mistakes = [{"prompt": "a", "guided_regex": f"held up ({number}"} for number in range(4)]
+    slow = asyncio.create_task(post(door, "/v1/completions", mistakes[0]))
+    try:
+        await until(began.is_set)
+        async with asyncio.timeout(20):
+            others = [post(door, "/v1/completions", body) for body in mistakes[1:]]
+            await asyncio.gather(*others, door.grpc.generate(HI))
+        assert len(door.fleet.requests) == 4
+    finally:
+        may_go_on.set()
+    assert (await slow)[0] == 400
+    assert "unclosed" in await refusal(door, "/v1/completions", mistakes[1])
 
 
 async def test_unstreamed_logprobs_have_a_total_and_streamed_ones_do_not(door, monkeypatch):
