@@ -66,7 +66,7 @@ class FleetSettings:
     )
     max_retries: int = setting(
         3,
-        "How many lost workers in a row a request may outlive. It has its last try alone on a worker.",
+        "How many lost workers a request may outlive until it is cleared. Its last try is alone on a worker.",
         parse=within(0),
     )
     heartbeat_timeout: float = setting(
