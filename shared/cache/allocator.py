@@ -22,11 +22,13 @@ class SlabAllocator:
     def num_available(self) -> int:
         return len(self._free) + self.tree.evictable_slabs
 
-    def allocate(self, count: int) -> Slabs:
-        """Evicts cached pages if need be. The caller has checked that `count` are available."""
+    def allocate(self, num_pages: int, slabs_per_page: int = 1) -> list[Slabs]:
+        """Evicts cached pages if need be. The caller has checked that enough slabs are available."""
+        count = num_pages * slabs_per_page
         while len(self._free) < count:
             self._evict()
-        return tuple(self._free.pop() for _ in range(count))
+        slabs = [self._free.pop() for _ in range(count)]
+        return list(zip(*(slabs[offset::slabs_per_page] for offset in range(slabs_per_page)), strict=True))
 
     def free(self, slabs: Iterable[int]) -> None:
         """Takes back slabs that are not in the tree."""

@@ -30,31 +30,31 @@ class Gaps:
         layout, end = cache.layout, min(edge, limit)
         node = cache.tree.match(keys[:end])
         self._shared_kind = layout.all_layers if all_layers else None
-        self._positions: dict[CacheGroup, Collection[int]] = {}
+        self.positions: dict[CacheGroup, Collection[int]] = {}
         if layout.chain:
-            self._positions[layout.chain] = range(node.depth, end)
+            self.positions[layout.chain] = range(node.depth, end)
         for group in layout.windows:
             first = group.first_needed(edge)
             present = {each.depth - 1 for each in node.path(first) if group in each.children}
-            self._positions[group] = dict.fromkeys(at for at in range(first, end) if at not in present)
-        self.num_slabs = sum(len(group.tables) * len(positions) for group, positions in self._positions.items())
+            self.positions[group] = dict.fromkeys(at for at in range(first, end) if at not in present)
+        self.num_slabs = sum(len(group.tables) * len(positions) for group, positions in self.positions.items())
 
     def __len__(self) -> int:
         """In stored pages."""
-        return len(self._all_positions()) if self._shared_kind else sum(map(len, self._positions.values()))
+        return len(self._all_positions()) if self._shared_kind else sum(map(len, self.positions.values()))
 
     def __iter__(self) -> Iterator[MissingPage]:
         """In the order in which they must land: the chain's page at a position comes before any window's."""
         if self._shared_kind:
             for at in sorted(self._all_positions()):
-                groups = tuple(group for group, positions in self._positions.items() if at in positions)
+                groups = tuple(group for group, positions in self.positions.items() if at in positions)
                 yield MissingPage(self._shared_kind, at, groups)
         else:
-            for group, positions in self._positions.items():
+            for group, positions in self.positions.items():
                 yield from (MissingPage(group, at, (group,)) for at in positions)
 
     def _all_positions(self) -> set[int]:
-        return set().union(*self._positions.values())
+        return set().union(*self.positions.values())
 
 
 class Arrival:
@@ -68,7 +68,8 @@ class Arrival:
         self.num_slabs = gaps.num_slabs
         self.num_landed = 0
         self._cache, self._tree, self._keys = cache, cache.tree, keys
-        self._slabs: list[dict[CacheGroup, Slabs]] = []  # For each of the pages.
+        self._positions = gaps.positions
+        self._slabs: dict[CacheGroup, dict[int, Slabs]] = {}  # By position.
         end = self._tree.match(keys[:edge])
         self._path = [self._tree.root, *end.path()]  # By depth. Its last node is locked.
         self._leaves = [
@@ -86,21 +87,27 @@ class Arrival:
         allocator = self._cache.allocator
         if self.num_slabs > allocator.num_available:
             return False
-        self._slabs = [{group: allocator.allocate(len(group.tables)) for group in page.groups} for page in self.pages]
+        for group, positions in self._positions.items():
+            self._slabs[group] = dict(
+                zip(positions, allocator.allocate(len(positions), len(group.tables)), strict=True)
+            )
         return True
 
     def targets(self, number: int) -> Slabs:
         """The slabs that page `number` is to be copied to, as its kind counts them."""
-        kind, slabs = self.pages[number].kind, self._slabs[number]
+        kind, position, wanted = self.pages[number]
         if isinstance(kind, CacheGroup):
-            return slabs[kind]
-        groups = self._cache.layout.groups
-        return tuple(slab for group in groups for slab in slabs.get(group, (NO_SLAB,) * len(group.tables)))
+            return self._slabs[kind][position]
+        slabs: list[int] = []
+        for group in self._cache.layout.groups:
+            slabs += self._slabs[group][position] if group in wanted else [NO_SLAB] * len(group.tables)
+        return tuple(slabs)
 
     def land(self, store_id: str | None) -> MissingPage:
         """Puts the next page in the tree. It has been copied from that store, and checked."""
         page, layout = self.pages[self.num_landed], self._cache.layout
-        for group, slabs in self._slabs[self.num_landed].items():
+        for group in page.groups:
+            slabs = self._slabs[group][page.position]
             while len(self._path) <= page.position + 1:  # More than once only if no group keeps every page.
                 key = self._keys[len(self._path) - 1]
                 self._path.append(self._tree.extend(self._path[-1], key, slabs if group is layout.chain else ()))
@@ -117,8 +124,8 @@ class Arrival:
 
     def close(self) -> None:
         """Frees the slabs of the pages that have not landed. Nothing may be copied to them any more."""
-        for slabs_by_group in self._slabs[self.num_landed :]:
-            for slabs in slabs_by_group.values():
-                self._cache.allocator.free(slabs)
+        for page in self.pages[self.num_landed :] if self._slabs else ():
+            for group in page.groups:
+                self._cache.allocator.free(self._slabs[group][page.position])
         for node in (*self._leaves, self._path[-1]):
             self._tree.unlock(node)

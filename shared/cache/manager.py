@@ -100,10 +100,10 @@ class CacheManager:
         prompt_edge, near = num_prompt_tokens // self._page_size, layout.pages_for(_NEAR_TOKENS)
         for track in windows:
             track.kept.update(range(track.group.first_needed(prompt_edge - near), prompt_edge + near))
-            for leaf in _window(path, track.group):
+            track.leaves += _window(path, track.group)
+            for leaf in track.leaves:
                 self.tree.lock(leaf)
-                track.leaves.append(leaf)
-                _append(allocation, track, leaf.slabs)
+            _append(allocation, track, [leaf.slabs for leaf in track.leaves])
         self.keep_edge(allocation, match.edge)
         self.note_branch(allocation, match.chain_depth)
         if chain:
@@ -218,8 +218,7 @@ class CacheManager:
         return None
 
     def _extend(self, allocation: Allocation, track: _Track, num_pages: int) -> None:
-        for _ in range(num_pages - track.end):
-            _append(allocation, track, self.allocator.allocate(len(track.group.tables)))
+        _append(allocation, track, self.allocator.allocate(num_pages - track.end, len(track.group.tables)))
 
     def _update_capacity(self, allocation: Allocation) -> None:
         allocation.capacity = min(track.end for track in allocation.tracks) * self._page_size
@@ -249,9 +248,9 @@ def _window(path: list[Node], group: CacheGroup) -> list[Node]:
     return [node.children[group] for node in path[group.first_needed(len(path)) :]]
 
 
-def _append(allocation: Allocation, track: _Track, slabs: Slabs) -> None:
-    _map(allocation, track, track.end, slabs)
-    track.pages.append(slabs)
+def _append(allocation: Allocation, track: _Track, pages: list[Slabs]) -> None:
+    _map(allocation, track, track.end, pages)
+    track.pages += pages
 
 
 def _adopt(allocation: Allocation, track: _Track, index: int, node: Node) -> Slabs:
@@ -260,10 +259,10 @@ def _adopt(allocation: Allocation, track: _Track, index: int, node: Node) -> Sla
     if own == node.slabs:
         return ()
     track.pages[index - track.first] = node.slabs
-    _map(allocation, track, index, node.slabs)
+    _map(allocation, track, index, [node.slabs])
     return own
 
 
-def _map(allocation: Allocation, track: _Track, index: int, slabs: Slabs) -> None:
-    for table, slab in zip(track.group.tables, slabs, strict=True):
-        allocation.changes[table, index] = slab
+def _map(allocation: Allocation, track: _Track, first: int, pages: list[Slabs]) -> None:
+    for column, table in enumerate(track.group.tables):
+        allocation.changes |= {(table, index): slabs[column] for index, slabs in enumerate(pages, first)}

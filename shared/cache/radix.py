@@ -27,8 +27,12 @@ class Node:
         self.parent: Node = parent or self
         self.children: dict[Label, Node] = {}
         # Its place in the chain, and the number of pages up to and including it. A leaf has those of its parent.
-        self.key: bytes = label if isinstance(label, bytes) else self.parent.key
-        self.depth: int = 0 if parent is None else parent.depth + (1 if isinstance(label, bytes) else 0)
+        self.key: bytes
+        self.depth: int
+        if isinstance(label, bytes):
+            self.key, self.depth = label, parent.depth + 1 if parent else 0
+        else:
+            self.key, self.depth = self.parent.key, self.parent.depth
         self.locks = 0  # Its holders, plus its locked children.
         self.is_spare = False  # No request is expected to need it, so it is evicted first and never stored.
         self.stored_in: str | None = None  # The id of the store that was last known to have it, or is being sent it.
@@ -71,15 +75,19 @@ class RadixTree:
     def lock_child(self, node: Node, label: Label, slabs: Slabs) -> Node:
         """Locks the child of `node` under `label`, which is made from `slabs` if there is none."""
         if (child := node.children.get(label)) is None:
-            child = node.children[label] = Node(label, slabs, node)
-            self._enqueue(child)
+            self.lock(node)
+            return self.extend(node, label, slabs)
         self.lock(child)
         return child
 
-    def extend(self, node: Node, key: bytes, slabs: Slabs) -> Node:
+    def extend(self, node: Node, label: Label, slabs: Slabs) -> Node:
         """Like `lock_child`, and gives up the caller's lock on `node`."""
-        child = self.lock_child(node, key, slabs)
-        self.unlock(node)
+        if (child := node.children.get(label)) is None:
+            child = node.children[label] = Node(label, slabs, node)
+            child.locks = 1  # As a locked child, it takes the caller's place among the locks of `node`.
+        else:
+            self.lock(child)
+            self.unlock(node)
         return child
 
     def lock(self, node: Node) -> None:
@@ -96,7 +104,10 @@ class RadixTree:
         node.locks -= 1
         while node.locks == 0:
             released.append(node)
-            self._enqueue(node)
+            self._evictable[node] = None
+            self.evictable_slabs += len(node.slabs)
+            if node.is_spare:
+                self._evictable.move_to_end(node, last=False)
             node = node.parent
             node.locks -= 1
         if cold:
@@ -118,12 +129,6 @@ class RadixTree:
         """Hides a node and all below it from later matches. They stay valid for their holders until evicted."""
         if node.parent.children.get(node.label) is node:
             del node.parent.children[node.label]
-
-    def _enqueue(self, node: Node) -> None:
-        self._evictable[node] = None
-        self.evictable_slabs += len(node.slabs)
-        if node.is_spare:
-            self._evictable.move_to_end(node, last=False)
 
     def _move_to_front(self, released: list[Node]) -> None:
         """Takes a path, tail first. A fork stays where it is, behind its other branches."""

@@ -1,4 +1,4 @@
-"""The step loop. It runs on one thread and does no I/O; other threads reach it through its inbox."""
+"""The step loop. It runs on one thread and never waits for the store or a client. Other threads use its inbox."""
 
 import time
 from collections import defaultdict
@@ -12,7 +12,7 @@ from kvrelay.shared.engine.metrics import ComputeRate, EngineMetrics
 from kvrelay.shared.engine.scheduling.hooks import Hook
 from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.engine.scheduling.scheduler import Limits, Scheduler, Step
-from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink
+from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink, State
 from kvrelay.shared.engine.settings import SchedulerSettings
 from kvrelay.shared.engine.speculation.proposer import Proposer
 from kvrelay.shared.errors import Code, RequestError
@@ -184,7 +184,7 @@ class Engine(Hook):
         self._in_flight, samples = None, in_flight.pending.result()
         num_generated = 0
         for seq, start, count in zip(step.seqs, plan.starts, plan.counts, strict=True):
-            if seq.ended:
+            if seq.state is State.ENDED:
                 continue
             if sample := samples.get(seq):
                 num_generated += self._accept(seq, sample)

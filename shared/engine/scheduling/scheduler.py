@@ -124,16 +124,16 @@ class Scheduler:
 
     def advance(self, seq: Sequence, num_computed: int) -> None:
         """Records that a step has ended which leaves `seq` with the KV of this many confirmed tokens."""
-        filled = range(seq.num_computed // self._page_size, num_computed // self._page_size)
+        full_before, num_full = seq.num_computed // self._page_size, num_computed // self._page_size
         seq.num_computed = num_computed
         if seq.draft_ids:
             seq.draft_ids = []
             seq.num_scheduled = num_computed
             self._free_after_steps(self._cache.shrink(seq.allocation, num_computed))
-        if filled:
-            self._free_after_steps(self._cache.commit(seq.allocation, filled.stop, seq.keys if seq.cacheable else None))
+        if num_full > full_before:
+            self._free_after_steps(self._cache.commit(seq.allocation, num_full, seq.keys if seq.cacheable else None))
             if seq.cacheable:
-                self._prefixes.fulfil(seq.keys[filled.start : filled.stop])
+                self._prefixes.fulfil(seq.keys[full_before:num_full])
                 for hook in self._hooks:
                     hook.committed(seq)
 

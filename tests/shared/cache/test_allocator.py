@@ -13,7 +13,7 @@ def insert(allocator, keys):
     if len(keys) - node.depth > allocator.num_available:
         return tree.unlock(node)
     for key in keys[node.depth :]:
-        node = tree.extend(node, key, allocator.allocate(1))
+        node = tree.extend(node, key, *allocator.allocate(1))
     return node
 
 

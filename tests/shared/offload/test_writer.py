@@ -31,7 +31,7 @@ class Rig:
     def page(self, key):
         tree = self.allocator.tree
         tree.lock(tree.root)
-        tree.unlock(node := tree.extend(tree.root, key, self.allocator.allocate(1)))
+        tree.unlock(node := tree.extend(tree.root, key, *self.allocator.allocate(1)))
         return [node]
 
     def offer(self, key, **options):
