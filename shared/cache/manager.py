@@ -107,9 +107,7 @@ class CacheManager:
         self.keep_edge(allocation, match.edge)
         self.note_branch(allocation, match.chain_depth)
         if chain:
-            chain.pages = [node.slabs for node in path]
-            for number, table in enumerate(chain.group.tables):
-                allocation.changes |= {(table, index): slabs[number] for index, slabs in enumerate(chain.pages)}
+            _append(allocation, chain, [node.slabs for node in path])
             self._extend(allocation, chain, layout.pages_for(num_tokens))
         self._update_capacity(allocation)
         return allocation
