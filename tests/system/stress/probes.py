@@ -1,0 +1,274 @@
+"""The values to try in each field: at its limit, and just past it. A field without a limit gets a full body."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from kvrelay.services.tokenizer import limits
+from kvrelay.shared.request import MAX_PIN_SECONDS, MAX_TOP_LOGPROBS
+from tests.system.stress.case import CONTEXT, SERVED, VOCAB_SIZE, Expected, refused
+from tests.system.stress.door import RPCS
+
+INT32_MAX = 2**31 - 1
+FULL_BODY = limits.MAX_BODY_BYTES - 1024  # The rest of a request fits beside a field of this size.
+TOO_LONG = refused("maximum context length")
+TOKENIZE_ROUTES = ("/tokenize", "Tokenize")
+PREFIX_ROUTES = ("/admin/warm", "/admin/pin", "WarmPrompt", "PinPrompt")
+
+
+@dataclass(frozen=True)
+class Probe:
+    label: str
+    value: Any  # A function stands for the large value that it builds.
+    expected: Expected
+    beside: dict = field(default_factory=dict)  # The value needs these fields next to it.
+
+
+def wide_text(num_chars):
+    """One emoji makes Python keep four bytes for each character."""
+    return "😀" + "7" * (num_chars - 1)
+
+
+def schema_of_size(num_bytes):
+    schema = {"type": "object", "properties": {"a": {"enum": [f"{number:060}" for number in range(4000)]}}, "title": ""}
+    return schema | {"title": "x" * (num_bytes - len(orjson.dumps(schema)))}
+
+
+def schema_of_depth(depth):
+    return {"type": "array", "items": schema_of_depth(depth - 1)} if depth > 1 else {"type": "null"}
+
+
+def tool(route, name, **more):
+    if route not in RPCS:
+        return {"function": {"name": name, **more}}
+    return {"name": name} | {key: as_text(value) if key == "parameters" else value for key, value in more.items()}
+
+
+def as_text(value):
+    return orjson.dumps(value).decode()
+
+
+def probes_for(target, adapter):
+    """The probes of a Field, or None if it has none yet. `adapter` is a folder that the front door may load."""
+    if target.is_boolean:
+        return [Probe("true", True, SERVED), Probe("false", False, SERVED)]
+    if target.is_single_message:
+        return []
+    name, route = target.path[-1], target.route
+    if {"messages", "tools", "chat", "tool_choice", "chat_template_kwargs"} & set(target.path):
+        return _conversation(route, target.path)
+    for table in (_sampling, _constraints, _sources, _others):
+        if probes := table(route, name):
+            return probes
+    return _adapters(name, str(adapter))
+
+
+def _bounded(limit, build, words, at_limit=SERVED, label="", **beside):
+    return [
+        Probe(f"{label}at limit", lambda: build(limit), at_limit, beside),
+        Probe(f"{label}past limit", lambda: build(limit + 1), refused(words), beside),
+    ]
+
+
+def _range(route, name, low, high, **beside):
+    """Protobuf cannot carry an integer that is past the range of its type."""
+    if isinstance(high, float):
+        outside = {"below": math.nextafter(low, -math.inf), "above": math.nextafter(high, math.inf), "nan": math.nan}
+        if route not in RPCS:
+            del outside["nan"]
+    else:
+        outside = {"below": low - 1, "above": high + 1}
+        if route in RPCS:
+            outside = {label: value for label, value in outside.items() if -INT32_MAX - 1 <= value <= INT32_MAX}
+    inside = [Probe("lowest", low, SERVED, beside), Probe("highest", high, SERVED, beside)]
+    return inside + [Probe(label, value, refused(name), beside) for label, value in outside.items()]
+
+
+def _one_of(words, *values, **beside):
+    return [*(Probe(value, value, SERVED, beside) for value in values), _full_body(refused(words))]
+
+
+def _full_body(expected):
+    return Probe("fills the body", lambda: "x" * FULL_BODY, expected)
+
+
+def _fills_context(route):
+    return SERVED if route in TOKENIZE_ROUTES else TOO_LONG
+
+
+def _sampling(route, name):
+    ranges = {
+        "temperature": (0.0, 100.0),
+        "top_k": (-1, INT32_MAX),
+        "top_p": (0.0, 1.0),
+        "min_p": (0.0, 1.0),
+        "presence_penalty": (-2.0, 2.0),
+        "frequency_penalty": (-2.0, 2.0),
+        "repetition_penalty": (0.01, 100.0),
+        "n": (1, limits.MAX_CHOICES),
+        "min_tokens": (0, 2),  # The requests ask for two tokens.
+        "logprobs": (0, MAX_TOP_LOGPROBS),
+        "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+        "priority": (-INT32_MAX - 1, INT32_MAX),
+    }
+    match name:
+        case _ if name in ranges:
+            return _range(route, name, *ranges[name])
+        case "top_logprobs":
+            return _range(route, name, 0, MAX_TOP_LOGPROBS, logprobs=True)
+        case "seed":  # JSON has no integer past 64 bits, so a float stands in.
+            past = [] if route in RPCS else [Probe("above", 2.0**64, refused(name))]
+            return [Probe("lowest", -(2**63), SERVED), Probe("highest", 2 ** (64 - (route in RPCS)) - 1, SERVED), *past]
+        case "max_tokens" | "max_completion_tokens":
+            room = CONTEXT - (10 if "chat" in route else 1)
+            ends_at_once = {"stop_token_ids": [5], "logit_bias": {5: 100}}
+            return [Probe("below", -1, refused(name)), *_bounded(room, int, TOO_LONG.words, **ends_at_once)]
+        case "best_of":
+            return _bounded(limits.MAX_CHOICES, int, name, n=limits.MAX_CHOICES)
+        case "logit_bias":
+            return [
+                *_bounded(limits.MAX_LOGIT_BIASES, lambda count: dict.fromkeys(range(count), -100), name),
+                *_bounded(100, lambda bias: {5: bias}, name, label="bias "),
+                *_bounded(VOCAB_SIZE - 1, lambda token_id: {token_id: 100}, name, label="id "),
+            ]
+        case "stop":
+            return [
+                *_bounded(limits.MAX_STOP_STRINGS, lambda count: [wide_text(limits.MAX_STOP_CHARS)] * count, name),
+                *_bounded(limits.MAX_STOP_CHARS, lambda length: ["x" * length], name, label="length "),
+            ]
+        case "stop_token_ids":
+            return [
+                *_bounded(limits.MAX_STOP_TOKEN_IDS, lambda count: list(range(count)), name),
+                *_bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], name, label="id "),
+            ]
+
+
+def _constraints(route, name):
+    size, words = limits.MAX_SCHEMA_BYTES, f"the limit is {limits.MAX_SCHEMA_BYTES}"
+    match name:
+        case "schema" | "json" | "guided_json" | "json_schema":
+            return _json_object(route)
+        case "regex" | "guided_regex":  # The limit is on a value as JSON, with its quotes and brackets.
+            return _bounded(size, lambda size: ("abcdefghijklmnopqrstuvwxyz|" * size)[: size - 3] + "a", words)
+        case "choice" | "guided_choice" | "values":
+            choices = [f"{number:029}" for number in range(size // 32 - 1)]
+            return _bounded(size, lambda size: [*choices, "x" * (size - 32 * len(choices) - 4)], words)
+        case "type":
+            return _one_of(name, "text", "json_object")
+
+
+def _json_object(route, at_size_limit=SERVED):
+    form = as_text if route in RPCS else dict
+    size, depth = limits.MAX_SCHEMA_BYTES, limits.MAX_SCHEMA_DEPTH
+    return [
+        *_bounded(size, lambda size: form(schema_of_size(size)), f"the limit is {size}", at_size_limit),
+        *_bounded(depth, lambda depth: form(schema_of_depth(depth)), f"{depth} levels", label="depth "),
+    ]
+
+
+def _sources(route, name):
+    if route in (*TOKENIZE_ROUTES, "/detokenize", "Detokenize"):
+        most, words = limits.MAX_TOKENIZE_TOKENS, str(limits.MAX_TOKENIZE_TOKENS)
+    else:
+        only_reads = route in (*PREFIX_ROUTES, "/v1/embeddings", "Embed")
+        most, words = CONTEXT - (0 if only_reads else 2), TOO_LONG.words
+    text = [
+        *_bounded(most, lambda count: "7" * count, words),
+        Probe("fills the body", lambda: wide_text(FULL_BODY), refused(words)),
+    ]
+    ids = [
+        *_bounded(most, lambda count: [300] * count, words, label="ids "),
+        *_bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], "token id", label="id "),
+    ]
+    batch_words = f"the limit is {limits.MAX_BATCH}"
+    match name:
+        case "prompt" | "input" if route in ("/v1/completions", "/v1/embeddings"):
+            return text + ids + _bounded(limits.MAX_BATCH, lambda count: ["7"] * count, batch_words, label="batch ")
+        case "prompt" if route in ("/admin/warm", "/admin/pin"):
+            return text + ids
+        case "prompt" | "text":
+            return text
+        case "token_ids" | "tokens":
+            return ids
+        case "inputs":
+            return _bounded(limits.MAX_BATCH, lambda count: [{"text": "7"}] * count, batch_words)
+        case "requests":
+            request = {"prompt": "7", "sampling": {"max_tokens": 2}}
+            return _bounded(limits.MAX_BATCH, lambda count: [request] * count, batch_words)
+
+
+def _others(route, name):
+    match name:
+        case "model":
+            return [Probe("empty", "", SERVED), _full_body(refused(name))]
+        case "tenant":
+            return _one_of(name, "other")
+        case "cache_salt":
+            return [*_bounded(limits.MAX_SALT_CHARS, wide_text, name), _full_body(refused(name))]
+        case "request_id":
+            return [*_bounded(limits.MAX_ID_CHARS, "x".__mul__, "request.id"), _full_body(refused("request.id"))]
+        case "encoding_format":
+            return _one_of(name, "float", "base64")
+        case "dimensions":
+            return _range(route, name, 1, 16)
+        case "tier":
+            return _one_of(name, "device", "memory", "backend", "all")
+        case "worker":
+            return [Probe("empty", "", SERVED), _full_body(refused(name))]
+        case "seconds" if "profile" in route.lower():
+            return [Probe("below", 0, refused(name)), *_bounded(30, float, name)]
+        case "seconds":
+            return _range(route, name, 0.0, float(MAX_PIN_SECONDS))
+
+
+def _adapters(name, adapter):
+    match name:
+        case "lora_name" | "name":
+            return [*_bounded(256, "a".__mul__, "name"), _full_body(refused("name"))]
+        case "lora_path" | "path":
+            return [*_bounded(1024, lambda length: adapter.ljust(length, "/"), "path"), _full_body(refused("path"))]
+
+
+def _conversation(route, path):
+    """Inside `tool_choice`, HTTP takes a whole tool and reads only its name."""
+    is_ignored = "tool_choice" in path[:-1]
+    too_many_tokens = refused(f"{limits.MAX_TOKENIZE_TOKENS} tokens|the prompt has more")
+    too_many_chars = f"may have {limits.MAX_CHAT_CHARS}"
+    match [name for name in path if name != "function"]:
+        case [*_, "messages"]:
+            return _bounded(limits.MAX_MESSAGES, [{"role": "user"}].__mul__, "messages", _fills_context(route))
+        case [*_, "tool_calls"]:
+            return _bounded(limits.MAX_TOOL_CALLS, [tool(route, "f")].__mul__, "tool.calls", _fills_context(route))
+        case [*_, "tools"]:
+
+            def tools(count):
+                return [tool(route, f"tool{number}") for number in range(count)]
+
+            return _bounded(limits.MAX_TOOLS, tools, "tools")
+        case [*_, "role"]:
+            return _one_of("role", "system", "developer", "user", "assistant", "tool")
+        case [*_, "content", "type"]:
+            return _one_of("type", "text", "refusal")
+        case [*_, "type"]:
+            return _one_of("type", "function")
+        case [*_, "description" | "parameters"] if is_ignored:
+            schema = Probe("fills the body", lambda: {"title": "x" * FULL_BODY}, SERVED)
+            return [_full_body(SERVED) if "description" in path else schema]
+        case [*_, "content" | "text" | "refusal" | "arguments" | "description"] | [*_, "tool_calls", "name"]:
+            return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, too_many_tokens)
+        case [*_, "messages", "name"] | [*_, "id" | "tool_call_id" | "reasoning_content"]:  # The template omits these.
+            return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars)
+        case [*_, "tools", "name"]:
+            return [*_bounded(128, "f".__mul__, "name"), _full_body(refused("name"))]
+        case [*_, "tool_choice", "name"] | [*_, "required_tool"]:
+            return _one_of("tool_choice", "f")
+        case [*_, "tool_choice"]:
+            return _one_of("tool_choice", "auto", "none", "required")
+        case [*_, "parameters"]:
+            return _json_object(route, _fills_context(route))
+        case [*_, "template_kwargs" | "chat_template_kwargs"]:
+            return _json_object(route)
+        case [*_, "index"]:
+            return [Probe("highest", 2**32 - 1, SERVED)]
