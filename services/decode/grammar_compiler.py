@@ -6,7 +6,9 @@ a slow lane. So an ordinary grammar never waits long behind hard ones.
 
 import asyncio
 import copy
+import threading
 import time
+import weakref
 from collections import Counter, OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -84,6 +86,7 @@ class GrammarCompiler:
             limits.processes, per_tenant=limits.processes_per_tenant, per_job=limits.processes_per_job
         )
         self._compilations: dict[_Key, list[_Compilation]] = {}
+        self._late_turns = weakref.WeakValueDictionary[Owner, threading.Lock]()  # A job's processes share one.
         self._idle: dict[_Compilation, None] = {}  # The least recently used is first.
         # By the hash of a key, since grammars can be large: when the failure is forgotten, and the error.
         self._failures: OrderedDict[int, tuple[float, RequestError]] = OrderedDict()
@@ -203,7 +206,7 @@ class GrammarCompiler:
             )
             try:
                 async with lane.hold(owner):
-                    return await self._compile(order)
+                    return await self._compile(order, owner)
             except LimitExceeded:
                 continue
             except OSError as error:
@@ -214,9 +217,9 @@ class GrammarCompiler:
             f"or more than {limits.memory_bytes >> 20} MiB."
         )
 
-    async def _compile(self, order: CompileOrder) -> MatcherProcess:
+    async def _compile(self, order: CompileOrder, owner: Owner) -> MatcherProcess:
         self.num_compiles += 1
-        process = MatcherProcess(self._fork_server.fork(), order)
+        process = MatcherProcess(self._fork_server.fork(), order, self._late_turns.setdefault(owner, threading.Lock()))
         try:
             await asyncio.get_running_loop().run_in_executor(self._threads, process.compile)
         except BaseException:

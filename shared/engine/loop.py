@@ -167,6 +167,7 @@ class Engine(Hook):
             self._wake_other_threads()
         hidden = self._runner.forward(step.plan)
         self._collect()  # Grammars and penalties must know the last token before the next is sampled.
+        self.scheduler.postpone_late_grammars(step)
         has_drafts = with_drafts and any(seq.draft_ids for seq in step.seqs)
         self._in_flight = _StepInFlight(step, self._runner.sample(step, hidden), self.last_turn, has_drafts)
 
@@ -184,7 +185,7 @@ class Engine(Hook):
         self._in_flight, samples = None, in_flight.pending.result()
         num_generated = 0
         for seq, start, count in zip(step.seqs, plan.starts, plan.counts, strict=True):
-            if seq.state is State.ENDED:
+            if seq.state is State.ENDED or seq in step.postponed:
                 continue
             if sample := samples.get(seq):
                 num_generated += self._accept(seq, sample)

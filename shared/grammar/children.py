@@ -4,6 +4,7 @@ Each ends when its socket closes, so neither outlives the worker. A matcher proc
 dies of SIGPROF, and one that passes its limit of memory aborts.
 """
 
+import contextlib
 import os
 import resource
 import signal
@@ -41,6 +42,9 @@ def serve_forks(control: socket.socket, model: str, revision: str | None) -> Non
                     _become_matcher_process(connection, tokenizer)
             except OSError:  # The worker has hung up, or there is no room for a process. It sees the socket close.
                 continue
+    for child in psutil.Process().children():  # One that the worker had stopped would never see its socket close.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 def _load(model: str, revision: str | None) -> LLTokenizer | str:

@@ -2,11 +2,15 @@
 
 import contextlib
 import itertools
+import select
+import signal
 import socket
 import threading
+import time
 import weakref
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import psutil
@@ -15,11 +19,13 @@ from numpy.typing import NDArray
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.grammar import protocol
 from kvrelay.shared.grammar.protocol import Action, Batch, CompileOrder, Greeting, Report
+from kvrelay.shared.runtime.tasks import spawn_thread
 
 _GREETING_SECONDS = 120  # The fork server may still be downloading the tokenizer.
 # The process enforces its own limits of CPU time. One that is silent for this many times as long is frozen.
 _FROZEN_FACTOR = 10
 _MIN_FROZEN_SECONDS = 5
+_PEEK_BYTES = 4096
 
 
 class LimitExceeded(Exception):
@@ -36,7 +42,7 @@ class Mask:
 
 @dataclass(slots=True)
 class Move:
-    """Work for one sequence's matcher. `run_moves` fills in `masks` or `error`."""
+    """Work for one sequence's matcher. `run_moves` fills in `masks` or `error`, and then sets `is_done`."""
 
     process: "MatcherProcess"
     matcher_id: int
@@ -44,6 +50,7 @@ class Move:
     token_ids: list[int]
     masks: list[Mask] = field(default_factory=list)
     error: RequestError | None = None
+    is_done: bool = False
 
 
 class MatcherProcess:
@@ -56,10 +63,12 @@ class MatcherProcess:
     greeting: Greeting
     first_mask: Mask
 
-    def __init__(self, connection: socket.socket, order: CompileOrder) -> None:
+    def __init__(self, connection: socket.socket, order: CompileOrder, late_turn: threading.Lock) -> None:
+        """Of the processes that share `late_turn`, only one at a time works on moves that are late."""
         self.is_alive = True
         self.grown_bytes = 0
         self._order = order
+        self._late_turn = late_turn
         self._connection = connection
         self._stream = connection.makefile("rb")
         self._child: psutil.Process | None = None
@@ -105,15 +114,14 @@ class MatcherProcess:
         self.is_alive = False
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
-        if self._child:
-            with contextlib.suppress(psutil.Error, OSError):  # At worst, its own limit of time ends it.
-                self._child.kill()
+        self._signal(signal.SIGKILL)
 
     def _expect_work_of(self, cpu_seconds: float) -> None:
         self._connection.settimeout(max(_MIN_FROZEN_SECONDS, _FROZEN_FACTOR * cpu_seconds))
 
     def _send(self, moves: list[Move]) -> list[Move]:
-        """Returns the moves that were sent. The others have their errors."""
+        """Returns the moves that were sent. The others are done, with an error."""
+        self._num_started = 0
         closed_ids = [self._closed_matcher_ids.popleft() for _ in range(len(self._closed_matcher_ids))]
         wanted = []
         for move in moves:
@@ -121,6 +129,7 @@ class MatcherProcess:
                 wanted.append(move)
             else:
                 move.error = RequestError(Code.CANCELLED, "the sequence has ended")
+                move.is_done = True
         if not wanted:
             self._closed_matcher_ids.extend(closed_ids)
             return []
@@ -128,9 +137,47 @@ class MatcherProcess:
         try:
             protocol.send_message(self._connection, batch)
         except OSError:
-            self._give_up(wanted)
-            return []
+            self.kill()  # Reading its report then fails.
         return wanted
+
+    def _reports_by(self, deadline: float) -> bool:
+        """Whether its report, or its end, comes in time. The stream's buffer is empty until the report is read."""
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        try:
+            while poller.poll(max(0.0, deadline - time.monotonic()) * 1000):
+                arrived = self._connection.recv(_PEEK_BYTES, socket.MSG_PEEK)
+                if not arrived or arrived.lstrip(protocol.STARTED):
+                    return True
+                self._num_started += len(self._connection.recv(len(arrived)))
+        except OSError:
+            return True
+        return False
+
+    def _finish_late(self, moves: list[Move]) -> None:
+        """Stops the process until its turn, so that one request's slow grammars take one core, and not all."""
+        if not self._late_turn.acquire(blocking=False):
+            self._signal(signal.SIGSTOP)
+            self._late_turn.acquire()
+            self._signal(signal.SIGCONT)
+        try:
+            self._finish_exchange(moves)
+        finally:
+            self._late_turn.release()
+
+    def _signal(self, number: signal.Signals) -> None:
+        if self._child:
+            with contextlib.suppress(psutil.Error, OSError):  # It has ended already.
+                self._child.send_signal(number)
+
+    def _finish_exchange(self, moves: list[Move]) -> None:
+        try:
+            if moves:
+                self._receive(moves)
+        finally:
+            self._exchanging.release()
+        for move in moves:
+            move.is_done = True
 
     def _receive(self, moves: list[Move]) -> None:
         try:
@@ -156,7 +203,6 @@ class MatcherProcess:
 
     def _read_masks(self) -> list[list[Mask]]:
         """The masks of each piece of work. Raises RequestError if llguidance gave up on the last one started."""
-        self._num_started = 0
         while protocol.read_exactly(self._stream, 1) == protocol.STARTED:
             self._num_started += 1
         report = Report(**protocol.read_fields(self._stream))
@@ -168,19 +214,25 @@ class MatcherProcess:
         return [[Mask(next(rows), is_complete) for is_complete in flags] for flags in report.is_complete]
 
 
-def run_moves(moves: list[Move]) -> None:
+def run_moves(moves: list[Move], patience_seconds: float | None = None) -> None:
     """Gives every process its moves before it waits for any, so that they work in parallel. It waits without the GIL.
 
+    Moves that outlast the patience are late. They go on in the background, and each is `done` in its own time.
     Only one thread, the step loop, may pass the moves of several processes, or two could wait for each other's locks.
     """
+    deadline = None if patience_seconds is None else time.monotonic() + patience_seconds
     by_process: defaultdict[MatcherProcess, list[Move]] = defaultdict(list)
     for move in moves:
         by_process[move.process].append(move)
-    with contextlib.ExitStack() as locks:
-        sent = []
-        for process, own_moves in by_process.items():
-            locks.enter_context(process._exchanging)
-            if own_moves := process._send(own_moves):
-                sent.append((process, own_moves))
-        for process, own_moves in sent:
-            process._receive(own_moves)
+    sent = []
+    for process, own_moves in by_process.items():
+        if process._exchanging.acquire(blocking=deadline is None):
+            sent.append((process, process._send(own_moves)))
+        # A preview is of no use later, and it could be overtaken by its matcher's next move.
+        elif own_moves := [move for move in own_moves if move.action is not Action.PREVIEW]:
+            spawn_thread(partial(run_moves, own_moves), "moves that wait for their process")
+    for process, own_moves in sent:
+        if deadline is None or not own_moves or process._reports_by(deadline):
+            process._finish_exchange(own_moves)
+        else:
+            spawn_thread(partial(process._finish_late, own_moves), "late moves")

@@ -11,6 +11,7 @@ from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.engine.execution.runner import Runner
 from kvrelay.shared.engine.gauges import export_gauges
 from kvrelay.shared.engine.loop import Engine
+from kvrelay.shared.engine.sampling.grammar import MASK_PATIENCE_SECONDS
 from kvrelay.shared.engine.sampling.sampler import Sampler
 from kvrelay.shared.engine.settings import LoadFormat, Speculation
 from kvrelay.shared.engine.speculation.ngram import NgramProposer
@@ -78,7 +79,7 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     rank = build_rank(settings, decoder, limits, dialer, peers)
     forward, copier = followers.lead(rank) if followers else (rank.forward, rank.copier)
 
-    sampler = Sampler(config.vocab_size, forward.last_tokens)
+    sampler = Sampler(config.vocab_size, forward.last_tokens, MASK_PATIENCE_SECONDS)
     sampler.warm_up(decoder.dtype)
     cache = CacheManager(rank.pool.layout, len(rank.pool.slabs))
     proposer = NgramProposer() if settings.speculative == Speculation.NGRAM else None

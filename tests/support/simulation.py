@@ -64,6 +64,21 @@ def expected_output(prompt, max_tokens, stop=()):
     return output
 
 
+class SlowGrammar:
+    """It allows every token. After each, its mask is late for as many looks as `lateness` gives."""
+
+    def __init__(self, lateness):
+        self._lateness = lateness
+        self.looks_left = 0
+
+    def advance(self):
+        self.looks_left = self._lateness()
+
+    def catch_up(self):
+        self.looks_left -= 1
+        return self.looks_left < 0
+
+
 class Device:
     """The runner and the copier. Work is done as late as a GPU might do it: when its result is asked for."""
 
@@ -92,6 +107,8 @@ class Device:
         sampling = {
             seq for seq, end in zip(step.seqs, ends, strict=True) if seq.generates and end >= len(seq.token_ids)
         }
+        sampling -= step.postponed
+        assert all(seq.grammar.catch_up() for seq in sampling if seq.grammar), "a token is sampled without its mask"
         return SimpleNamespace(
             is_done=itertools.chain([False], itertools.repeat(True)).__next__,
             result=lambda: self._run(step, drafts, sampling),
@@ -119,6 +136,8 @@ class Device:
                 while len(sampled) <= len(drafts[seq]) and sampled[-1] == drafts[seq][len(sampled) - 1]:
                     sampled.append(_sample(history[: first + len(sampled)]))
                 self._last[row] = sampled[-1]
+                if seq.grammar:
+                    seq.grammar.advance()
                 samples[seq] = SimpleNamespace(
                     token_ids=sampled, logprobs=None, error=self.errors.get(seq), ended=False
                 )

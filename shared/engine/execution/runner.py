@@ -58,7 +58,7 @@ class Runner:
     def sample(self, step: Step, hidden: Tensor) -> PendingStep:
         """Call it once the previous step's tokens are in their sequences."""
         plan, seqs = step.plan, step.seqs
-        if plan.num_decodes < len(seqs) or any(seq.ended for seq in seqs):
+        if plan.num_decodes < len(seqs) or step.postponed or any(seq.ended for seq in seqs):
             seqs, hidden = self._split(step, hidden)
         if seqs:
             return PendingStep(seqs, self._sampler.sample(self._decoder.logits(hidden), seqs), None)
@@ -73,7 +73,7 @@ class Runner:
         end = 0
         for seq, start, count, wanted in zip(step.seqs, plan.starts, plan.counts, plan.num_outputs, strict=True):
             end += wanted
-            if seq.ended or not wanted:
+            if seq.ended or seq in step.postponed or not wanted:
                 continue
             if seq.reader:
                 seq.reader.read(hidden[end - wanted : end], start + count - wanted, self._decoder.logits)

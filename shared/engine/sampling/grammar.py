@@ -19,6 +19,9 @@ from kvrelay.shared.grammar.protocol import Action, has_token
 TokenBits = NDArray[np.uint32]
 """A set of tokens, as a bit for each, lowest first."""
 
+MASK_PATIENCE_SECONDS = 0.1
+"""A step waits this long for masks. A sequence whose mask is later sits out steps, and the others go on."""
+
 
 @dataclass(frozen=True, slots=True)
 class _TokenKinds:
@@ -57,6 +60,7 @@ class Grammar:
         self._matcher_id = process.open_matcher()
         self._on_close = on_close
         self._stop_ids = stop_ids
+        self._advancing: Move | None = None  # This move's mask is the next one.
         greeting = process.greeting
         self._kinds = _token_kinds(vocab_size, greeting.tokenizer_size, tuple(greeting.eos_token_ids), stop_ids)
         self._arrive_at(process.first_mask)
@@ -72,6 +76,19 @@ class Grammar:
             self._arrive_at(move.masks[0])
         else:
             raise move.error or invalid("The output so far does not follow the grammar.", "output_token_ids")
+
+    def catch_up(self) -> bool:
+        """Takes in the result of its last move. It is False while that is late, and no token may be sampled then."""
+        if (move := self._advancing) is None:
+            return True
+        if not move.is_done:
+            return False
+        self._advancing = None
+        if move.error:
+            self.error = move.error
+        else:
+            self._arrive_at(move.masks[0])
+        return True
 
     def close(self) -> None:
         """Call it once, when the sequence has ended. A step that is still under way gets an error for it."""
@@ -102,31 +119,31 @@ class Grammar:
         return list(itertools.takewhile(functools.partial(has_token, text), draft_ids))
 
 
-def advance_all(samples: Iterable[tuple[Grammar, list[int]]]) -> None:
+def advance_all(samples: Iterable[tuple[Grammar, list[int]]], patience_seconds: float | None = None) -> None:
     """Moves each grammar past tokens that it allowed. A grammar that cannot go on gets its `error`."""
     moves = {}
     for grammar, token_ids in samples:
         if token_ids[-1] in grammar._stop_ids:
             grammar.ended = True
         else:
-            moves[grammar] = grammar._move(Action.ADVANCE, token_ids)
-    run_moves(list(moves.values()))
-    for grammar, move in moves.items():
-        if move.error:
-            grammar.error = move.error
-        else:
-            grammar._arrive_at(move.masks[0])
+            moves[grammar] = grammar._advancing = grammar._move(Action.ADVANCE, token_ids)
+    run_moves(list(moves.values()), patience_seconds)
+    for grammar in moves:
+        grammar.catch_up()
 
 
-def preview_all(drafts: Iterable[tuple[Grammar, list[int]]]) -> dict[Grammar, list[TokenBits]]:
+def preview_all(
+    drafts: Iterable[tuple[Grammar, list[int]]], patience_seconds: float | None = None
+) -> dict[Grammar, list[TokenBits]]:
     """What each grammar allows now, and after each of its drafts for as long as it would go on. None of them moves."""
     allowed, moves = {}, {}
     for grammar, draft_ids in drafts:
         allowed[grammar] = [grammar._allowed(grammar._mask)]
-        if draft_ids := grammar._drafts_to_preview(draft_ids):
+        if not grammar.error and (draft_ids := grammar._drafts_to_preview(draft_ids)):
             moves[grammar] = grammar._move(Action.PREVIEW, draft_ids)
-    run_moves(list(moves.values()))
+    run_moves(list(moves.values()), patience_seconds)
     for grammar, move in moves.items():
-        grammar.error = move.error
-        allowed[grammar] += map(grammar._allowed, itertools.takewhile(grammar._allows_text, move.masks))
+        if move.is_done:  # Otherwise its drafts are dropped.
+            grammar.error = move.error
+            allowed[grammar] += map(grammar._allowed, itertools.takewhile(grammar._allows_text, move.masks))
     return allowed

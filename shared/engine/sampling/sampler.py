@@ -78,6 +78,7 @@ class PendingSamples:
     _extras: list[_Extras] = field(default_factory=list)
     _scores: Sequence[Tensor] = ()  # On the host, what `score_tokens` returned.
     _copied: torch.cuda.Event | None = None
+    _mask_patience_seconds: float | None = None
 
     def is_done(self) -> bool:
         return self._copied is None or self._copied.query()
@@ -100,7 +101,8 @@ class PendingSamples:
         grammars = {each.index: each.grammar for each in self._extras if each.grammar and samples[each.index].token_ids}
         if not grammars:
             return
-        advance_all((grammar, samples[index].token_ids) for index, grammar in grammars.items())
+        moves = [(grammar, samples[index].token_ids) for index, grammar in grammars.items()]
+        advance_all(moves, self._mask_patience_seconds)
         for index, grammar in grammars.items():
             if grammar.error:
                 samples[index] = Sample([], error=grammar.error)
@@ -145,7 +147,9 @@ class Sampler:
     It owns each row's sampling record and penalties, and belongs to the step loop.
     """
 
-    def __init__(self, vocab_size: int, last_tokens: Tensor) -> None:
+    def __init__(self, vocab_size: int, last_tokens: Tensor, mask_patience_seconds: float | None = None) -> None:
+        """Given a patience, a grammar may fall behind. Its sequence may not be sampled until it has caught up."""
+        self._mask_patience_seconds = mask_patience_seconds
         self._vocab_size = vocab_size
         self._last_tokens = last_tokens
         self._records = np.zeros(len(last_tokens), SAMPLING_RECORD)  # One for each row. Its key lacks the position.
@@ -196,7 +200,8 @@ class Sampler:
         extras: list[_Extras] = []
         scored: list[int] = []  # These records want logprobs.
         if first_records or not self._special_rows.isdisjoint(rows):
-            allowed = preview_all((seq.grammar, seq.draft_ids) for seq in seqs if seq.grammar is not None)
+            drafts = [(seq.grammar, seq.draft_ids) for seq in seqs if seq.grammar is not None]
+            allowed = preview_all(drafts, self._mask_patience_seconds)
             for index, seq in enumerate(seqs):
                 if seq.draft_ids or seq.row in self._special_rows:
                     first = first_records[index] if first_records else index
@@ -215,7 +220,7 @@ class Sampler:
             scores = [part.to("cpu", non_blocking=True) for part in _score(logits, sampled, scored, top)]
         tokens = to_host(sampled)
         copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
-        return PendingSamples(tokens, first_records, extras, scores, copied)
+        return PendingSamples(tokens, first_records, extras, scores, copied, self._mask_patience_seconds)
 
     def _record(self, params: SamplingParams, row: int) -> NDArray[np.void]:
         key = xxhash.xxh64_intdigest(params.choice.to_bytes(8, "little"), seed=params.seed)

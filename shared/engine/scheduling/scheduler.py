@@ -50,6 +50,7 @@ class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     seqs: list[Sequence] = field(default_factory=list)  # One for each of the plan's spans.
     cleanups: list[Callable[[], None]] = field(default_factory=list)
+    postponed: set[Sequence] = field(default_factory=set)  # Their spans sample nothing, and are computed again later.
 
 
 class Scheduler:
@@ -122,6 +123,13 @@ class Scheduler:
         self._in_flight.append(step)
         return step
 
+    def postpone_late_grammars(self, step: Step) -> None:
+        """Takes back the spans of sequences whose mask has proved late since the step was planned."""
+        for seq, start in zip(step.seqs, step.plan.starts, strict=True):
+            if seq.grammar and not seq.grammar.catch_up():
+                seq.num_scheduled = start
+                step.postponed.add(seq)
+
     def advance(self, seq: Sequence, num_computed: int) -> None:
         """Records that a step has ended which leaves `seq` with the KV of this many confirmed tokens."""
         full_before, num_full = seq.num_computed // self._page_size, num_computed // self._page_size
@@ -153,7 +161,7 @@ class Scheduler:
             self._is_starved = False
             for seq in self.running:
                 position = seq.num_scheduled
-                if position >= seq.num_to_compute:
+                if position >= seq.num_to_compute or (seq.grammar and not seq.grammar.catch_up()):
                     continue
                 if position < seq.allocation.capacity or position < self._cache.grow(seq.allocation, position + 1):
                     (streams if seq.is_decoding else prompts).append(seq)

@@ -169,3 +169,30 @@ async def test_wrong_output_to_resume_from_leaves_the_process_to_the_others(fork
         await opening(compiler, DIGITS, output=[token("a")])
     advance_all([(other, [token("1")])])
     assert other.error is None
+
+
+async def test_a_step_leaves_slow_masks_behind_and_a_job_works_on_one_of_them_at_a_time(fork_server):
+    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(step_seconds=1000, memory_bytes=1 << 30))
+    slow = [await opening(compiler, TRAP + "\n" * number, job=1) for number in range(3)]
+    advance_all([(grammar, [token("!")]) for grammar in slow], patience_seconds=0)
+    assert not any(grammar.catch_up() for grammar in slow)
+    await until(lambda: sum(each.status() == psutil.STATUS_STOPPED for each in processes(fork_server)) == 2)
+    for process in processes(fork_server):
+        process.kill()
+    await until(lambda: all(grammar.catch_up() for grammar in slow))
+    assert all(grammar.error for grammar in slow)
+
+
+async def test_late_masks_and_those_that_waited_for_their_process_are_right(fork_server):
+    compiler = GrammarCompiler(fork_server, 2)
+    first, second, drafting = [await opening(compiler, "start: /1a|2b/") for _ in range(3)]
+    [process] = processes(fork_server)
+    process.suspend()
+    advance_all([(first, [token("1")])], patience_seconds=0.01)
+    advance_all([(second, [token("2")])], patience_seconds=0.01)
+    assert len(preview_all([(drafting, [token("1")])], patience_seconds=0.01)[drafting]) == 1
+    assert not first.catch_up() and not second.catch_up()
+    process.resume()
+    await until(lambda: first.catch_up() and second.catch_up())
+    assert (allows(first, "a"), allows(first, "b"), allows(second, "b")) == (True, False, True)
+    assert len(preview_all([(drafting, [token("1")])], patience_seconds=60)[drafting]) == 2

@@ -10,7 +10,7 @@ from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
 from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.offload import puller, writer
-from tests.support.simulation import PAGE, Simulation, expected_output, layout_of, prompt
+from tests.support.simulation import PAGE, Simulation, SlowGrammar, expected_output, layout_of, prompt
 
 # Each layer's window: full attention alone, windows alone, and groups of equal and of unequal sizes.
 LAYOUTS = [(0,), (0, 0), (9,), (6, 0), (9, 9, 9, 9, 0, 9, 0), (0, 5, 13)]
@@ -48,6 +48,8 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, mon
             handoffs.append(sim.add(tokens[: len(tokens) // PAGE * PAGE], handoff=True))
         options = {"priority": rng.randrange(3), "cacheable": rng.random() < 0.9, "held": rng.random() < 0.2}
         seq = sim.add(tokens, max_tokens, stop=stop, tenant=rng.choice("aab"), job=rng.randrange(3), **options)
+        if rng.random() < 0.2:
+            seq.grammar = SlowGrammar(lambda: rng.choice([0, 0, 0, 1, 2, 5]))
         held = [each for each in (*held, seq) if Wait.PREFILL_WORKER in each.waits_for]
         for each in held:  # what a prefill worker reports need not be there
             sim.prefetcher.hint(each, rng.randint(0, len(each.keys)), 0, rng.random() < 0.4)
@@ -230,3 +232,15 @@ def test_while_all_rows_are_taken_no_waiting_prompt_is_matched(monkeypatch):
     assert not matched
     sim.settle()
     assert matched and sim.tokens(waiter)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_sequence_sits_out_steps_while_its_mask_is_late(asynchronous):
+    sim = Simulation(asynchronous=asynchronous)
+    slow, other = sim.add(prompt(0, 5), 4), sim.add(prompt(1, 5), 20)
+    slow.grammar = SlowGrammar(iter([10**9, 0, 0, 0]).__next__)
+    sim.run_until(lambda: other in sim.finished)
+    assert len(sim.tokens(slow)) == 1
+    slow.grammar.looks_left = 0
+    sim.settle()
+    assert sim.tokens(slow) == expected_output(prompt(0, 5), 4)
