@@ -23,7 +23,7 @@ MAX_SEQUENCES = 4096  # Each choice of each prompt is one.
 MAX_BATCH_TOKENS = 1 << 24
 MAX_PROMPT_LOGPROBS = 1 << 22  # The top ones count too.
 MAX_UNSTREAMED_LOGPROBS = 1 << 22  # The top ones count too.
-MAX_BATCH_GRAMMAR_BYTES = 64 << 20
+MAX_BATCH_GRAMMAR_BYTES = 64 << 20  # A grammar that sequences share counts once.
 
 # Single fields.
 MAX_CHOICES = 128

@@ -27,7 +27,8 @@ class Totals:
         self._sequences = _Total(limits.MAX_SEQUENCES, "sequences (prompts times n)", "n")
         self._tokens = _Total(limits.MAX_BATCH_TOKENS, "prompt tokens over all its choices", "prompt")
         self._prompt_scores = _Total(limits.MAX_PROMPT_LOGPROBS, "prompt logprobs, the top ones included", "logprobs")
-        self._grammar_bytes = _Total(limits.MAX_BATCH_GRAMMAR_BYTES, "bytes of grammar over all its choices", "n")
+        self._grammar_bytes = _Total(limits.MAX_BATCH_GRAMMAR_BYTES, "bytes of grammar over all its prompts", "prompt")
+        self._grammars: set[tuple[int, str]] = set()  # Each has the id of its Options.
         self._unstreamed_scores = _Total(
             limits.MAX_UNSTREAMED_LOGPROBS, "output logprobs, the top ones included, and is not streamed", "logprobs"
         )
@@ -41,7 +42,10 @@ class Totals:
             self._prompt_scores.add(options.n * num_tokens * (1 + options.prompt_logprobs))
 
     def add_grammar(self, options: Options, grammar: str) -> None:
-        self._grammar_bytes.add(options.n * len(grammar))
+        """Sequences with the same options and grammar share one copy, on workers too."""
+        if (id(options), grammar) not in self._grammars:
+            self._grammars.add((id(options), grammar))
+            self._grammar_bytes.add(len(grammar))
 
     def add_unstreamed_output(self, options: Options, num_tokens: int) -> None:
         if options.logprobs is not None:

@@ -190,6 +190,13 @@ async def test_what_sequences_have_in_common_is_built_once_and_shared(door, monk
     assert all(map(lambda one, other: one is other, requests[0].prompt.token_ids, requests[-1].prompt.token_ids))
 
 
+async def test_a_grammar_that_sequences_share_counts_once(door, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BATCH_GRAMMAR_BYTES", 1500)
+    body = {"prompt": ["a", "b"], "n": 3, "guided_regex": "a" * 1000}
+    assert (await post(door, "/v1/completions", body))[0] == 200
+    assert "bytes of grammar" in await refusal(door, "/v1/completions", body | {"guided_regex": "a" * 1500})
+
+
 async def test_the_json_inside_a_conversation_has_a_total(door, monkeypatch):
     monkeypatch.setattr(limits, "MAX_CHAT_JSON_VALUES", 1000)
 
