@@ -166,6 +166,17 @@ def test_a_profile_holds_the_step_loops_operators(locked):
     locked.assert_clean()
 
 
+def test_a_busy_workers_profile_ends_at_its_limit_of_steps(locked):
+    with Client(locked.door.address, api_key=PLAIN) as client:
+        stream = client.stream([5, 6, 7], max_tokens=2000, ignore_eos=True, temperature=0)
+        next(stream)
+        trace = json.loads(gzip.decompress(ok(locked, "/admin/profile", {"seconds": 30})))
+        stream.close()
+    num_steps = sum(event.get("name") == "aten::argmax" for event in trace["traceEvents"])
+    assert 80 <= num_steps < 200  # The model has two layers, and a few steps pass while the recording ends.
+    locked.assert_clean()
+
+
 def status_command(stack, *flags):
     return ["status", "--address", stack.door.address, "--admin-key", ADMIN, *flags]
 
