@@ -6,7 +6,6 @@ a slow lane. So an ordinary grammar never waits long behind hard ones.
 
 import asyncio
 import copy
-import threading
 import time
 import weakref
 from collections import Counter, OrderedDict
@@ -18,7 +17,7 @@ from kvrelay.services.decode.turns import Turns
 from kvrelay.shared.engine.sampling.grammar import Grammar
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.grammar.fork_server import ForkServer
-from kvrelay.shared.grammar.process import LimitExceeded, MatcherProcess
+from kvrelay.shared.grammar.process import LimitExceeded, MatcherProcess, ProcessGroup
 from kvrelay.shared.grammar.protocol import CompileOrder
 from kvrelay.shared.request import Owner, Request
 from kvrelay.shared.runtime.logs import Logger
@@ -40,6 +39,7 @@ class GrammarLimits:
     step_seconds: float = 0.75  # For all the masks that one process computes in a step.
     memory_bytes: int = 224 << 20
     memory_bytes_per_sequence: int = 4 << 20  # A matcher's history grows with its output.
+    memory_bytes_per_job: int = 128 << 20  # Past this, its grammars take turns.
     processes: int = 384
     processes_per_tenant: int = 256
     processes_per_job: int = 64
@@ -69,6 +69,16 @@ class _Compilation:
         return self.process.grown_bytes if self.process else 0
 
 
+@dataclass(eq=False)
+class _Job:
+    """What one request has compiled. It lives as long as the task of any of its compilations."""
+
+    owner: Owner
+    group: ProcessGroup
+    compiled: set[_Compilation] = field(default_factory=set)
+    left_one: asyncio.Event = field(default_factory=asyncio.Event)  # It is set when the job stops using a process.
+
+
 class GrammarCompiler:
     """Owns a worker's matcher processes. It belongs to the event loop, and waits for them on threads of its own."""
 
@@ -86,7 +96,7 @@ class GrammarCompiler:
             limits.processes, per_tenant=limits.processes_per_tenant, per_job=limits.processes_per_job
         )
         self._compilations: dict[_Key, list[_Compilation]] = {}
-        self._late_turns = weakref.WeakValueDictionary[Owner, threading.Lock]()  # A job's processes share one.
+        self._jobs = weakref.WeakValueDictionary[Owner, _Job]()
         self._idle: dict[_Compilation, None] = {}  # The least recently used is first.
         # By the hash of a key, since grammars can be large: when the failure is forgotten, and the error.
         self._failures: OrderedDict[int, tuple[float, RequestError]] = OrderedDict()
@@ -156,6 +166,8 @@ class GrammarCompiler:
         compilation.users[owner] -= 1
         if not compilation.users[owner]:
             del compilation.users[owner]
+            if job := self._jobs.get(owner):
+                job.left_one.set()
         if compilation.num_users:
             return
         if compilation.process is None or not self._is_reusable(compilation):
@@ -177,9 +189,10 @@ class GrammarCompiler:
             del self._compilations[compilation.key]
 
     async def _run(self, compilation: _Compilation, owner: Owner, vocab_size: int) -> None:
+        job = self._jobs.setdefault(owner, _Job(owner, ProcessGroup(self._limits.memory_bytes_per_job)))
         async with self._process_turns.hold(owner):
             try:
-                compilation.process = await self._compile_in_lanes(compilation.key[1], owner, vocab_size)
+                compilation.process = await self._compile_in_lanes(compilation.key[1], job, vocab_size)
             except RequestError as error:
                 compilation.error = copy.copy(error)
                 if error.code is Code.INVALID_ARGUMENT:
@@ -187,12 +200,14 @@ class GrammarCompiler:
                 return
             finally:
                 compilation.finished.set()
+            job.compiled.add(compilation)
             try:
                 await asyncio.Event().wait()  # `_drop` cancels this.
             finally:
+                job.compiled.remove(compilation)
                 compilation.process.kill()
 
-    async def _compile_in_lanes(self, grammar: str, owner: Owner, vocab_size: int) -> MatcherProcess:
+    async def _compile_in_lanes(self, grammar: str, job: _Job, vocab_size: int) -> MatcherProcess:
         limits = self._limits
         lanes = ((self._quick_lane, limits.quick_compile_seconds), (self._slow_lane, limits.compile_seconds))
         for lane, seconds in lanes:
@@ -205,8 +220,7 @@ class GrammarCompiler:
                 memory_bytes_per_matcher=limits.memory_bytes_per_sequence,
             )
             try:
-                async with lane.hold(owner):
-                    return await self._compile(order, owner)
+                return await self._compile_when_there_is_room(order, lane, job)
             except LimitExceeded:
                 continue
             except OSError as error:
@@ -217,9 +231,25 @@ class GrammarCompiler:
             f"or more than {limits.memory_bytes >> 20} MiB."
         )
 
-    async def _compile(self, order: CompileOrder, owner: Owner) -> MatcherProcess:
+    async def _compile_when_there_is_room(self, order: CompileOrder, lane: Turns, job: _Job) -> MatcherProcess:
+        while True:
+            async with lane.hold(job.owner):
+                if self._make_room(job):
+                    return await self._compile(order, job.group)
+            job.left_one.clear()
+            await job.left_one.wait()
+
+    def _make_room(self, job: _Job) -> bool:
+        """Whether the job may have another process. Its idle ones are ended if they are in the way."""
+        num_in_use = sum(job.owner in each.users for each in job.compiled)
+        idle = [each for each in job.compiled if each in self._idle]
+        while idle and not job.group.has_room_beside(num_in_use + len(idle)):
+            self._drop(idle.pop())
+        return job.group.has_room_beside(num_in_use)
+
+    async def _compile(self, order: CompileOrder, group: ProcessGroup) -> MatcherProcess:
         self.num_compiles += 1
-        process = MatcherProcess(self._fork_server.fork(), order, self._late_turns.setdefault(owner, threading.Lock()))
+        process = MatcherProcess(self._fork_server.fork(), order, group)
         try:
             await asyncio.get_running_loop().run_in_executor(self._threads, process.compile)
         except BaseException:

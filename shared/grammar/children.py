@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import socket
+import time
 from typing import NoReturn
 
 import psutil
@@ -21,6 +22,7 @@ from kvrelay.shared.grammar.tokenizer import load_grammar_tokenizer
 from kvrelay.shared.models.source import resolve_model
 
 _MAX_ERROR_CHARS = 500
+_MEASURE_SECONDS = 0.005  # Memory is measured again after this much CPU time, in which it grows by about 1 MiB.
 
 _Mask = tuple[bytes, bool]
 """A bit for each token that may come next, and whether the text so far is complete."""
@@ -83,6 +85,7 @@ class _Matchers:
         self._order = CompileOrder(**protocol.read_fields(self._stream))
         self._process = psutil.Process()
         self._memory_at_fork = self._process.memory_info()
+        self._measured_at = 0.0
         self._by_id: dict[int, LLMatcher] = {}
         self._most_matchers = 0  # The memory limit follows this, since freed memory seldom goes back to the system.
 
@@ -111,8 +114,9 @@ class _Matchers:
             if matcher_id not in self._by_id:
                 self._by_id[matcher_id] = at_start.deep_copy()
             results.append(self._move(self._by_id[matcher_id], action, token_ids))
-        # Measuring takes longer than a usual mask, so it is done only when sequences come or go.
-        self._report(results, self._grown_bytes() if new_ids or batch.closed_matcher_ids else 0)
+        # Measuring takes longer than a usual mask, so it is not done for every batch.
+        is_due = new_ids or batch.closed_matcher_ids or time.process_time() > self._measured_at + _MEASURE_SECONDS
+        self._report(results, self._grown_bytes() if is_due else 0)
 
     def _move(self, matcher: LLMatcher, action: str, token_ids: list[int]) -> list[_Mask]:
         if action == Action.ADVANCE:
@@ -156,6 +160,7 @@ class _Matchers:
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
 
     def _grown_bytes(self) -> int:
+        self._measured_at = time.process_time()
         return max(0, self._process.memory_info().vms - self._memory_at_fork.vms)
 
 

@@ -53,6 +53,29 @@ class Move:
     is_done: bool = False
 
 
+class ProcessGroup:
+    """The processes that one request started. Together they may take about what one may. Any thread may use it."""
+
+    def __init__(self, memory_bytes: int) -> None:
+        self.late_turn = threading.Lock()  # Only its holder works on moves that are late.
+        self._memory_bytes = memory_bytes
+        self._lock = threading.Lock()
+        self._sizes = weakref.WeakKeyDictionary["MatcherProcess", int]()
+        self._largest_bytes = 0
+
+    def has_room_beside(self, num_processes: int) -> bool:
+        """Whether one more would fit, if all became as large as the largest so far."""
+        return not num_processes or (num_processes + 1) * self._largest_bytes <= self._memory_bytes
+
+    def note_size(self, process: "MatcherProcess") -> bool:
+        """Returns whether the process may stay. One that is alone always may."""
+        with self._lock:
+            self._sizes[process] = process.grown_bytes
+            self._largest_bytes = max(self._largest_bytes, process.grown_bytes)
+            sizes = [size for each, size in self._sizes.items() if each.is_alive]
+        return len(sizes) == 1 or sum(sizes) <= self._memory_bytes
+
+
 class MatcherProcess:
     """Owns the socket to the process of one grammar.
 
@@ -63,12 +86,11 @@ class MatcherProcess:
     greeting: Greeting
     first_mask: Mask
 
-    def __init__(self, connection: socket.socket, order: CompileOrder, late_turn: threading.Lock) -> None:
-        """Of the processes that share `late_turn`, only one at a time works on moves that are late."""
+    def __init__(self, connection: socket.socket, order: CompileOrder, group: ProcessGroup) -> None:
         self.is_alive = True
         self.grown_bytes = 0
         self._order = order
-        self._late_turn = late_turn
+        self._group = group
         self._connection = connection
         self._stream = connection.makefile("rb")
         self._child: psutil.Process | None = None
@@ -96,6 +118,7 @@ class MatcherProcess:
             [[self.first_mask]] = self._read_masks()
         except ConnectionError:
             raise LimitExceeded from None
+        self._group.note_size(self)
         self._expect_work_of(self._order.batch_seconds)
 
     def open_matcher(self) -> int:
@@ -156,14 +179,14 @@ class MatcherProcess:
 
     def _finish_late(self, moves: list[Move]) -> None:
         """Stops the process until its turn, so that one request's slow grammars take one core, and not all."""
-        if not self._late_turn.acquire(blocking=False):
+        if not self._group.late_turn.acquire(blocking=False):
             self._signal(signal.SIGSTOP)
-            self._late_turn.acquire()
+            self._group.late_turn.acquire()
             self._signal(signal.SIGCONT)
         try:
             self._finish_exchange(moves)
         finally:
-            self._late_turn.release()
+            self._group.late_turn.release()
 
     def _signal(self, number: signal.Signals) -> None:
         if self._child:
@@ -180,9 +203,12 @@ class MatcherProcess:
             move.is_done = True
 
     def _receive(self, moves: list[Move]) -> None:
+        size_before = self.grown_bytes
         try:
             for move, masks in zip(moves, self._read_masks(), strict=True):
                 move.masks = masks
+            if self.grown_bytes > size_before and not self._group.note_size(self):
+                self.kill()  # Its sequences are handed back at their next move, and then wait for room.
             return
         except RequestError as error:
             reason = error.message

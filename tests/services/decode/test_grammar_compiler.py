@@ -196,3 +196,20 @@ async def test_late_masks_and_those_that_waited_for_their_process_are_right(fork
     await until(lambda: first.catch_up() and second.catch_up())
     assert (allows(first, "a"), allows(first, "b"), allows(second, "b")) == (True, False, True)
     assert len(preview_all([(drafting, [token("1")])], patience_seconds=60)[drafting]) == 2
+
+
+async def test_a_jobs_processes_take_turns_once_they_outgrow_its_memory(fork_server):
+    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(memory_bytes_per_job=4 << 20))
+    texts = [f"start: /[ab]x{{{40_000 + number}}}/" for number in range(3)]  # The mask after "a" takes over 16 MiB.
+    kept, handed_back = [await opening(compiler, text, job=1) for text in texts[:2]]
+    advance_all([(handed_back, [token("a")])])
+    advance_all([(kept, [token("a")])])
+    advance_all([(kept, [token("x")]), (handed_back, [token("x")])])
+    assert kept.error is None and handed_back.error.code is Code.UNAVAILABLE
+    handed_back.close()
+    resumed = opening(compiler, texts[1], job=1, output=[token("a")])
+    assert allows(await opening(compiler, texts[2], job=2), "a")
+    assert not resumed.done() and compiler.num_compiles == 3
+    kept.close()
+    assert allows(await resumed, "x")
+    await until(lambda: len(processes(fork_server)) == 2)
