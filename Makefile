@@ -9,7 +9,7 @@ TORCH := .venv/.torch
 RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 
-.PHONY: help install run test test-gpu test-compose test-compose-memory lint protos check-protos docs surface constraints bench bench-gpu chaos
+.PHONY: help install run test test-gpu test-compose test-compose-memory lint protos check-protos docs surface constraints bench bench-gpu chaos stress
 
 help: ## List these targets. ARGS="…" passes flags to the command behind one.
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F '|' '{ printf "  make %-20s %s\n", $$1, $$2 }'
@@ -41,6 +41,9 @@ bench-gpu: $(RUNTIME) ## Measure the GPU rows, each beside its floor.
 
 chaos: $(DEV) ## Run seeded traffic while services and connections fail. Needs redis-server.
 	$(BIN)/python -m tests.system.chaos $(ARGS)
+
+stress: $(DEV) ## Send costly and malformed requests beside an ordinary stream, and watch pauses and memory. Needs Linux.
+	$(BIN)/python -m tests.system.stress $(ARGS)
 
 lint: $(DEV) ## Check style, formatting and types.
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gzip
+import itertools
 import resource
 import string
 
@@ -150,12 +151,13 @@ def _grammars(rng):
         "16 schemas that are hard to compile", "CompleteBatch", lambda: each_its_own(hards), either, leave_after=8
     )
 
-    # These compile at once. Their cost comes with the token that reaches the array.
-    for num_items in (300, 3000, 1_000_000):
-        array = {"type": "array", "items": {"const": "x" * 100}, "minItems": num_items}
-        slow = [{"anyOf": [array, {"type": "array", "maxItems": 0}], "title": name} for name in names[:64]]
-        name = f"64 schemas x a mask through {num_items:,} constants"
-        yield _one(name, "CompleteBatch", lambda slow=slow: each_its_own(slow), either, leave_after=8)
+    # These compile at once. Their time and memory come with the first token, after which the rest is forced.
+    for tail in ("x{10000}", "(x{1000}){100000}"):
+        slow = [{"constraint": {"regex": f"[ab]{tail}{name}"}, "max_tokens": 4} for name in names[:64]]
+        body = {"requests": [{"prompt": "7", "sampling": sampling} for sampling in slow]}
+        yield _one(
+            f"64 regexes x the slow mask of {tail}", "CompleteBatch", lambda body=body: body, either, leave_after=8
+        )
 
     def strict_tools(route):
         parameters = {"type": "object", "properties": {name: {"type": "string"} for name in names[:8]}}
@@ -296,7 +298,7 @@ async def _never_finish(door, requests):
 
     async with _open_connections(door, 48) as streams:
         tasks = [asyncio.create_task(outcome(*stream)) for stream in streams]
-        outcomes = [await next_one for next_one, _ in zip(asyncio.as_completed(tasks), range(40), strict=False)]
+        outcomes = [await next_one for next_one in itertools.islice(asyncio.as_completed(tasks), 40)]
         for task in tasks:
             task.cancel()
         return outcomes
