@@ -17,7 +17,7 @@ import orjson
 
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.steps import Steps
-from kvrelay.shared.errors import invalid
+from kvrelay.shared.errors import RequestError, invalid
 
 _PIECE_BYTES = 1 << 18
 _NUM_USUAL_IDS = 1 << 18
@@ -35,10 +35,12 @@ def parse_body(data: bytes) -> Steps[Any]:
 
     structure = b"".join(_without_strings(data))
     yield size
+    if structure.count(b"[") >= limits.MAX_JSON_VALUES:  # The search below would start afresh at each of them.
+        raise _too_many_values()
     spans = [match.span() for match in _LONG_ID_ARRAY.finditer(structure)]
     gaps = list(zip([0, *(end for _, end in spans)], [*(start for start, _ in spans), len(data)], strict=True))
     if sum(_count_marks(structure[start:end]) for start, end in gaps) + len(spans) >= limits.MAX_JSON_VALUES:
-        raise invalid(f"the body has more than {limits.MAX_JSON_VALUES} JSON values and keys, token ids aside")
+        raise _too_many_values()
     del structure
 
     # Each long array gives way to one that holds only a name, which the client cannot have guessed.
@@ -55,6 +57,10 @@ def parse_body(data: bytes) -> Steps[Any]:
     for placeholder in placeholders:
         placeholder[:] = arrays.pop(placeholder[0])
     return content
+
+
+def _too_many_values() -> RequestError:
+    return invalid(f"the body has more than {limits.MAX_JSON_VALUES} JSON values and keys, token ids aside")
 
 
 def _parse_ids(data: bytes, start: int, end: int) -> Steps[list[int]]:

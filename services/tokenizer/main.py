@@ -31,6 +31,7 @@ from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.limits import limits_for
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.memory import release_large_blocks_when_freed
 from kvrelay.shared.runtime.metrics import gauge
 from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.v1 import adapters_pb2, admin_pb2, inference_pb2
@@ -43,6 +44,7 @@ def main(settings: TokenizerSettings) -> None:
     # None is Python's mark for a module that may not be imported.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    release_large_blocks_when_freed()  # Otherwise each thread would hold on to the largest request that it has seen.
     run_service("tokenizer", settings, serve(settings))
 
 

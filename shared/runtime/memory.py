@@ -1,5 +1,7 @@
-"""How much host memory this process may use: the machine's, or its cgroup's if that is less."""
+"""How much host memory this process may use, and how it gives memory back."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +9,10 @@ from pathlib import Path
 import psutil
 
 from kvrelay.shared.runtime.cgroups import MEMBERSHIP, MOUNT, cgroup_folders, read_value
+
+# These are glibc's numbers for the options of mallopt.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGE_BLOCK_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -16,11 +22,19 @@ class HostMemory:
 
 
 def host_memory(proc: Path = MEMBERSHIP, mount: Path = MOUNT) -> HostMemory:
+    """The machine's, or this process's cgroup's if that is less."""
     machine = psutil.virtual_memory()
     total, available = machine.total, machine.available
     for limit, used in _cgroup_limits(proc, mount):
         total, available = min(total, limit), min(available, max(0, limit - used))
     return HostMemory(total, available)
+
+
+def release_large_blocks_when_freed() -> None:
+    """By default glibc comes to keep freed blocks of up to 32 MiB, in a separate heap for each thread."""
+    if platform.libc_ver()[0] == "glibc":
+        for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, _LARGE_BLOCK_BYTES)
 
 
 def _cgroup_limits(proc: Path, mount: Path) -> Iterator[tuple[int, int]]:

@@ -72,6 +72,11 @@ async def test_a_body_of_too_many_values_is_never_parsed(door, monkeypatch, rout
     assert "JSON values" in await refusal(door, route, before + item * limits.MAX_JSON_VALUES + after)
 
 
+async def test_a_body_of_brackets_is_not_searched_for_token_ids(door, monkeypatch):
+    monkeypatch.setattr(bounded_json, "_LONG_ID_ARRAY", mock.Mock(finditer=pytest.fail))
+    assert "JSON values" in await refusal(door, "/v1/completions", b"[" * limits.MAX_JSON_VALUES)
+
+
 async def test_token_ids_and_punctuation_in_text_do_not_count_as_values(door, monkeypatch):
     ids = [*range(512)] * 1200
     status, reply = await post(door, "/detokenize", {"tokens": ids})

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import gzip
 import itertools
 import resource
 import string
+import zlib
 
 from kvrelay.services.tokenizer import limits
 from tests.system.stress.case import (
@@ -215,7 +215,7 @@ def _bodies():
     yield _raw("the largest request", "GetModelInfo", lambda: b"\x7a\xfb\xff\xff\x0f".ljust(most), SERVED)
     yield _raw("a byte more than the largest request", "GetModelInfo", lambda: bytes(most + 1), too_large)
     zipped = (("content-encoding", "gzip"),)
-    yield _raw("1 GiB, compressed", COMPLETIONS, lambda: gzip.compress(bytes(1 << 30), 1), too_large, zipped)
+    yield _raw("1 GiB, compressed", COMPLETIONS, _gibibyte_of_zeros, too_large, zipped)
     yield _raw("30 MiB of opening brackets", COMPLETIONS, lambda: b"[" * (30 * MIB), refused("JSON"))
     yield _raw("30 MiB of one field, repeated", "Generate", lambda: b"\x40\x01" * (15 * MIB), refused("fields"))
 
@@ -237,6 +237,13 @@ def _bodies():
                 f"an id of {length} in a header", route, lambda data=request.data: data, expected, request.headers
             )
     yield _raw("a model of 8,000 characters in the path", "/v1/models/" + "x" * 8000, lambda: None, refused("model"))
+
+
+def _gibibyte_of_zeros():
+    """After a full flush, each mebibyte is packed the same way. No reader should get as far as the missing end."""
+    packer = zlib.compressobj(9, wbits=31)
+    first, later = (packer.compress(bytes(MIB)) + packer.flush(zlib.Z_FULL_FLUSH) for _ in range(2))
+    return first + later * 1023
 
 
 def _connections():
