@@ -142,6 +142,9 @@ def _without_command(arguments: list[str]) -> int:
         advice = f"did you mean `kvrelay {meant}`?" if meant else f"the commands are {', '.join(COMMANDS)}"
         parser.error(f"unknown command {word!r}; {advice}")
     parser.parse_known_args(arguments[:1])  # This exits after --help or --version.
+    if word:
+        meant = suggestions.closest_flag(word, ("--help", "--version"))
+        parser.error(f"unknown flag {word}; " + (f"did you mean {meant}?" if meant else "a command must come first"))
     parser.print_help(sys.stderr)
     return 2
 
@@ -164,23 +167,28 @@ def _parse_flags(name: str, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("-h", "--help", action="help", help=argparse.SUPPRESS)
     add_grouped_flags(parser, command.settings, command.common)
     flags, rest = parser.parse_known_args(arguments)
-    if unknown := [word.partition("=")[0] for word in rest if word.startswith("-") and word != "--"]:
+    after_dashes = arguments[arguments.index("--") + 1 :] if "--" in arguments else []  # These are never flags.
+    rest = [word for word in rest if word != "--"]
+    if unknown := [word.partition("=")[0] for word in rest if word.startswith("-") and word not in after_dashes]:
         parser.error("\n".join(f"unknown flag {flag}; {_flag_advice(flag, name)}" for flag in unknown))
-    if command.serves_model and len(rest) == 1 and _names_model(rest[0], is_first=rest[0] == arguments[0]):
+    if command.serves_model and len(rest) == 1 and _names_model(rest[0], [arguments[0], *after_dashes]):
         if flags.model is not None:
             parser.error("give the model as MODEL or with --model, not both")
         flags.model = rest.pop()
     if rest:
+        order = "put MODEL before the flags, " if command.serves_model else ""
+        if after_dashes:
+            order = "put flags before `--`, "
         parser.error(
-            "an argument belongs to no flag; quote text that has spaces, separate a list's items with commas, "
+            f"an argument belongs to no flag; {order}quote text that has spaces, separate a list's items with commas, "
             "and turn a switch off with --no-NAME"
         )
     return flags
 
 
-def _names_model(word: str, is_first: bool) -> bool:
+def _names_model(word: str, outside_flags: list[str]) -> bool:
     """Among the flags, a bare word may be a stray value, as in `--api-key a b`, which must not go to the hub."""
-    return is_first or "/" in word or Path(word).is_dir()
+    return word in outside_flags or "/" in word or Path(word).is_dir()
 
 
 def _flag_advice(flag: str, name: str) -> str:

@@ -1,4 +1,5 @@
 import argparse
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import kvrelay
 from kvrelay.cli import COMMANDS, Command, main
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.settings import setting
+from kvrelay.usage import suggestions
 from kvrelay.usage.help import add_grouped_flags
 
 
@@ -58,7 +60,7 @@ def test_a_misspelt_variable_is_named_and_another_commands_is_not(monkeypatch, c
 def test_the_model_may_be_given_without_its_flag(settings_of, monkeypatch, command):
     monkeypatch.setenv("KVRELAY_MODEL", "from/variable")
     assert settings_of(command).model == "from/variable"
-    assert settings_of(f"{command} gpt2 --port 7").model == "gpt2"
+    assert settings_of(f"{command} gpt2 --port 7").model == settings_of(f"{command} --port 7 -- gpt2").model == "gpt2"
     assert settings_of(f"{command} --port 7 a/b").model == settings_of(f"{command} --model a/b").model == "a/b"
 
 
@@ -71,6 +73,12 @@ def test_the_model_may_be_given_without_its_flag(settings_of, monkeypatch, comma
         ("a/b", "did you mean `kvrelay up MODEL`?"),
         ("--model=a/b", "did you mean `kvrelay up MODEL`?"),
         ("xyzzy", "the commands are up, "),
+        ("--verison", "did you mean --version?"),
+        ("--port 7 up", "a command must come first"),
+        ("up --port 7 gpt2", "put MODEL before the flags"),
+        ("generate -- -x --max-tokens 3", "put flags before `--`"),
+        ("up --quantization awq", "weights cannot be quantized"),
+        ("up --speculative-draft-model-path a/b", "there are no draft models"),
         ("up --modle a/b", "unknown flag --modle; did you mean --model?"),
         ("up --max_model_len 9", "did you mean --max-model-len?"),
         ("up --served-model x", "did you mean --served-model-name?"),
@@ -95,6 +103,12 @@ def test_the_model_may_be_given_without_its_flag(settings_of, monkeypatch, comma
 )
 def test_a_slip_gets_a_suggestion(complaint, line, words):
     assert words in complaint(line)
+
+
+def test_suggestions_name_only_flags_that_exist_and_deny_none():
+    flags = set().union(*(command.flags for command in COMMANDS.values()))
+    assert suggestions._OTHERS_FLAGS.keys() - flags == set()
+    assert flags.isdisjoint(itertools.chain(*suggestions._NEEDLESS_FLAGS.values()))
 
 
 @pytest.mark.parametrize("line", ["up --api-keys=hush", "up --api-keys hush", "up --api-key one hush"])
