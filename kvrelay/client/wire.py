@@ -76,9 +76,15 @@ def _strings(value: str | Sequence[str]) -> Sequence[str]:
 def _message(turn: Mapping[str, Any]) -> pb.ChatMessage:
     fields = {name: value for name, value in turn.items() if value}  # The openai package adds empty fields.
     if isinstance(fields.get("content"), list):
-        fields["content"] = "\n".join(part["text"] for part in fields["content"])
+        fields["content"] = "\n".join(map(_text_of_part, fields["content"]))
     calls = [_call(call) for call in fields.pop("tool_calls", ())]
     return pb.ChatMessage(**fields, tool_calls=calls)
+
+
+def _text_of_part(part: Mapping[str, Any]) -> str:
+    if "text" not in part:
+        raise ValueError("every part of a message's content must have a text; images, audio and files are not read")
+    return part["text"]
 
 
 def _call(call: Mapping[str, Any]) -> pb.ToolCall:

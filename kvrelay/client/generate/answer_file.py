@@ -56,13 +56,16 @@ def earlier_answers(path: Path, jobs: Sequence[Job], keys: Sequence[str]) -> Ite
     """Each whole line of an earlier run, and its bytes. Raises StartupError at one that is not of these jobs."""
     with path.open("rb") as file:
         for index, line in enumerate(file):
-            if not line.endswith(b"\n") and index < len(jobs) and (index > 0 or line.startswith(b"{")):
-                return  # The run was stopped in the middle of this line.
             try:
                 record = json.loads(line)
             except ValueError:
                 record = None
-            if not (isinstance(record, dict) and index < len(jobs) and jobs[index].is_answered_by(record, keys[index])):
+            has_job = index < len(jobs)
+            is_answer = has_job and isinstance(record, dict) and jobs[index].is_answered_by(record, keys[index])
+            is_start_of_answer = has_job and record is None and (index > 0 or line.startswith(b"{"))
+            if not line.endswith(b"\n") and (is_answer or is_start_of_answer):
+                return  # The run was stopped in the middle of this line.
+            if not is_answer:
                 raise StartupError(
                     f"cannot resume: line {index + 1} of {path} is not this input's answer. The input or the sampling "
                     "flags have changed, or the file was edited. Without --resume it is overwritten"

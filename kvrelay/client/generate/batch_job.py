@@ -108,7 +108,7 @@ class EmbeddingJob(BatchJob):
 
 
 def batch_job(row: Row, settings: GenerateSettings) -> BatchJob:
-    """Raises ValueError or TypeError on a row that no request could carry."""
+    """The row's `body` is an object. Raises ValueError or TypeError on a row that no request could carry."""
     custom_id, method, url, given = (with_whole_numbers(row.fields.get(name)) for name in _ROW_FIELDS)
     if not isinstance(custom_id, str | int):
         raise ValueError("custom_id must be a string")
@@ -116,8 +116,6 @@ def batch_job(row: Row, settings: GenerateSettings) -> BatchJob:
         raise ValueError("method must be POST")
     if url not in (_CHAT, _COMPLETIONS, _EMBEDDINGS):
         raise ValueError(f"url must be one of {_CHAT}, {_COMPLETIONS} and {_EMBEDDINGS}")
-    if not isinstance(given, dict):
-        raise ValueError("body must be an object")
     # Each step below takes the fields that it reads out of `body`, and what is left over is ignored.
     body = {name: value for name, value in given.items() if value is not None}
     if settings.model:  # A file that was written for OpenAI names one of its models.
@@ -133,7 +131,10 @@ def _embedding_job(body: Json, common: Json) -> EmbeddingJob:
     inputs = _pop_prompts(body, "input")
     defaults: Json = {"model": "", "dimensions": None, "cache_salt": ""}
     options = {name: body.pop(name, default) for name, default in defaults.items()}
-    embed_request(inputs, **options)
+    try:
+        embed_request(inputs, **options)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"one of body's input, {', '.join(options)} is invalid: {error}") from None
     as_base64 = body.pop("encoding_format", "float") == "base64"
     return EmbeddingJob(**common, prompts=inputs, options=options, as_base64=as_base64, ignored=sorted(body))
 
@@ -146,8 +147,9 @@ def _generation_job(body: Json, common: Json, settings: GenerateSettings, is_cha
     options["max_tokens"] = settings.max_tokens
     prompts: list[Prompt]
     if is_chat:
-        if not isinstance(messages := body.pop("messages", None), list):
-            raise ValueError("body.messages must be a list")
+        messages = body.pop("messages", None)
+        if not isinstance(messages, list) or not all(isinstance(turn, dict) for turn in messages):
+            raise ValueError("body.messages must be a list of objects")
         prompts = [messages]
         num_top = body.pop("top_logprobs", 0)
         if body.pop("logprobs", False):

@@ -1,19 +1,17 @@
 """Turns --input into jobs. A slip anywhere in the file is reported before any prompt is run."""
 
-import difflib
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from kvrelay.client.generate.batch_job import BatchJob, batch_job
 from kvrelay.client.generate.job import Job
+from kvrelay.client.generate.option_names import meant_option, misspelt_option
 from kvrelay.client.generate.prompt_file import Row, read_rows
-from kvrelay.client.generate.prompt_job import KNOWN_FIELDS, PROMPT_FIELDS, PromptJob, prompt_job
+from kvrelay.client.generate.prompt_job import PROMPT_FIELDS, PromptJob, prompt_job
 from kvrelay.client.generate.settings import GenerateSettings
 from kvrelay.shared.errors import StartupError
 
-# These are OpenAI's names for our options, which spelling alone would not find.
-_OPENAI_FIELDS = {"max_completion_tokens": "max_tokens", "response_format": "json_schema", "top_logprobs": "logprobs"}
 _MAX_NAMES_SHOWN = 20
 
 
@@ -23,6 +21,7 @@ def read_jobs(settings: GenerateSettings, name: str) -> list[Job]:
         data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
         jobs = [_job(row, settings) for row in read_rows(data, name, settings.input_format)]
         _check_custom_ids(jobs)
+        _check_columns(jobs, settings.copy_columns)
     except (OSError, ValueError) as error:
         raise StartupError(f"{name}: {getattr(error, 'strerror', error)}") from None
     if name != "-" and settings.output and Path(settings.output).exists() and Path(name).samefile(settings.output):
@@ -33,7 +32,8 @@ def read_jobs(settings: GenerateSettings, name: str) -> list[Job]:
 
 def _job(row: Row, settings: GenerateSettings) -> Job:
     has_prompt = any(row.fields.get(name) is not None for name in PROMPT_FIELDS)
-    is_batch = not has_prompt and row.fields.get("body") is not None
+    # A table of e-mails has a `body` too, but there it is text.
+    is_batch = not has_prompt and isinstance(row.fields.get("body"), dict)
     try:
         return batch_job(row, settings) if is_batch else prompt_job(row, settings)
     except (TypeError, ValueError, RecursionError) as error:
@@ -50,17 +50,34 @@ def _check_custom_ids(jobs: Sequence[Job]) -> None:
             lines[job.custom_id] = job.line
 
 
+def _check_columns(jobs: Sequence[Job], copy_columns: Collection[str]) -> None:
+    """To copy a misspelt option as a column would be to run the whole file without that option."""
+    checked = set(copy_columns)
+    for job in jobs:
+        if not isinstance(job, PromptJob):
+            continue
+        for name in job.columns:
+            if name not in checked and (meant := meant_option(name)):
+                raise ValueError(
+                    f"line {job.line}: unknown option {name!r}; did you mean {meant}? "
+                    f"If it is a column of your own, add --copy-columns {name!r}"
+                )
+            checked.add(name)
+
+
 def _name_unused_fields(jobs: Sequence[Job]) -> None:
-    """A misspelt option looks like any other column, so the user is shown them all."""
-    columns = {name for job in jobs if isinstance(job, PromptJob) for name in job.columns}
+    """A slip may be too far from any option to be noticed, or stand outside `body`, so the user is shown them all."""
+    columns = {name for job in jobs for name in job.columns}
     ignored = {name for job in jobs if isinstance(job, BatchJob) for name in job.ignored}
-    for names, fate in ((columns, "copying these columns to the answers"), (ignored, "ignoring these fields of body")):
-        if names:
-            shown = ", ".join(_with_suggestion(name) for name in sorted(names)[:_MAX_NAMES_SHOWN])
-            print(f"kvrelay generate: {fate}: {shown}", file=sys.stderr)
+    _list_names("copying these columns to the answers", [repr(name) for name in sorted(columns)])
+    _list_names("ignoring these fields of body", [_with_suggestion(name) for name in sorted(ignored)])
+
+
+def _list_names(fate: str, names: Sequence[str]) -> None:
+    if names:
+        print(f"kvrelay generate: {fate}: {', '.join(names[:_MAX_NAMES_SHOWN])}", file=sys.stderr)
 
 
 def _with_suggestion(name: str) -> str:
-    close = difflib.get_close_matches(name.strip().lower(), KNOWN_FIELDS, n=1, cutoff=0.8)
-    meant = _OPENAI_FIELDS.get(name) or next(iter(close), None)
+    meant = misspelt_option(name)
     return f"{name!r} (did you mean {meant}?)" if meant else repr(name)

@@ -14,7 +14,7 @@ from kvrelay.client.wire import generate_request
 from kvrelay.shared.errors import RequestError
 
 PROMPT_FIELDS = {"prompt": str, "messages": list, "token_ids": list}
-KNOWN_FIELDS = {"id", *PROMPT_FIELDS, *Options.__annotations__}
+_KNOWN_FIELDS = {"id", *PROMPT_FIELDS, *Options.__annotations__}
 _ANSWER_FIELDS = {
     *("text", "finish_reason", "prompt_tokens", "completion_tokens", "cached_tokens"),
     *("reasoning_content", "tool_calls", "error", "resume_key"),
@@ -57,8 +57,9 @@ class PromptJob(Job):
 
 def prompt_job(row: Row, settings: GenerateSettings) -> PromptJob:
     """Raises ValueError or TypeError on a row that no request could carry."""
-    columns = {name: value for name, value in row.fields.items() if name not in KNOWN_FIELDS}
-    given = {name: value for name, value in row.fields.items() if name in KNOWN_FIELDS and value is not None}
+    ours = _KNOWN_FIELDS.difference(settings.copy_columns)
+    columns = {name: value for name, value in row.fields.items() if name not in ours}
+    given = {name: value for name, value in row.fields.items() if name in ours and value is not None}
     given = with_whole_numbers(given)
     sources = [name for name in PROMPT_FIELDS if name in given]
     if len(sources) != 1:

@@ -28,6 +28,9 @@ class GenerateSettings(SamplingSettings):
     input_format: str = setting(
         "auto", "How to read --input. `auto` tells from its name and first line.", choices=("auto", "text", "jsonl")
     )
+    copy_columns: tuple[str, ...] = setting(
+        (), "Columns of --input that are only copied to the answers, though named like an option.", metavar="NAME[,…]"
+    )
     output: str | None = setting(None, "Where the answers to --input go, if not to standard output.", metavar="FILE")
     resume: bool = setting(False, "Keep the answers that are in --output, and run only the rest of --input.")
     concurrency: int = setting(64, "How many prompts of --input run at once.", parse=within(1, 4096))

@@ -69,10 +69,23 @@ def test_columns_are_carried_as_they_are_and_never_hide_the_answer(files):
     assert json.loads(answer["text"]) == {"prompt": "Hi", "sampling": {"max_tokens": 256, "n": 1}}
 
 
-def test_a_misspelt_option_is_pointed_out_and_a_real_one_is_used(files):
-    files.write({"prompt": "Hi", "max_token": 3, "top_k": 4.0, "seed": float("nan"), "topic": "x"}).run()
-    assert "'max_token' (did you mean max_tokens?), 'topic'\n" in files.messages
+def test_columns_are_listed_and_options_are_used(files):
+    files.write({"prompt": "Hi", "idx": 3, "prompt_id": 1, "top_k": 4.0, "seed": float("nan"), "topic": "x"}).run()
+    assert "to the answers: 'idx', 'prompt_id', 'topic'\n" in files.messages
     assert json.loads(files.answers[0]["text"])["sampling"] == {"max_tokens": 256, "top_k": 4, "n": 1}
+
+
+def test_a_column_that_is_named_like_an_option_is_copied_on_request(files):
+    columns = {"choices": ["a", "b"], "model": "gpt-4o", "messages": TURNS}
+    (answer,) = files.write({"prompt": "Hi", **columns}).run("--copy-columns=choices,model,messages").answers
+    assert {name: answer[name] for name in columns} == columns
+    assert json.loads(answer["text"]) == {"prompt": "Hi", "sampling": {"max_tokens": 256, "n": 1}}
+
+
+def test_what_a_batch_line_has_in_the_wrong_place_or_misspelt_is_listed(files):
+    files.write(batch("embeddings", input="a", max_tokens=1, temprature=0) | {"dimensions": 2}).run()
+    assert "to the answers: 'dimensions'\n" in files.messages
+    assert "of body: 'max_tokens', 'temprature' (did you mean temperature?)\n" in files.messages
 
 
 def test_cached_tokens_are_reported_for_each_prompt_and_in_all(files):
@@ -134,12 +147,21 @@ def test_a_refused_batch_line_gets_its_status_and_a_busy_server_is_waited_for(fi
     [
         ({"text": "a"}, "expected one of prompt"),
         ({"prompt": "a", "token_ids": [1]}, "expected one of prompt"),
+        ({"body": "Dear Sir"}, "expected one of prompt"),
+        ({"prompt": "a", "max_token": 3}, "unknown option 'max_token'; did you mean max_tokens?"),
+        ({"prompt": "a", "temprature": 0}, "unknown option 'temprature'; did you mean temperature?"),
+        ({"prompt": "a", "Stop": "."}, "unknown option 'Stop'; did you mean stop?"),
+        ({"prompt": "a", "guided_json": {}}, "unknown option 'guided_json'; did you mean json_schema?"),
+        ({"prompt": "a", "n": 2}, "unknown option 'n'"),
         ({"prompt": 5}, "prompt must be a string"),
         ({"prompt": "a", "top_k": "many"}, "top_k is invalid"),
         (batch(custom_id="first", messages=TURNS), "custom_id 'first' is also on line 1"),
         (batch(custom_id=None, messages=TURNS), "custom_id must be"),
         (batch("images/generations"), "url must be one of"),
         (batch(messages="Hi"), "body.messages must be"),
+        (batch(messages=[1, 2]), "body.messages must be"),
+        (batch(messages=[{"role": "user", "content": [{"type": "image_url"}]}]), "prompt is invalid: every part"),
+        (batch("embeddings", input="a", dimensions="few"), "one of body's input, model, dimensions"),
         (batch(messages=TURNS, n=0), "body.n must be"),
         (batch(messages=TURNS, response_format={"type": "json_schema"}), "body.response_format must be"),
         (batch(messages=TURNS, structured_outputs={"grammar": "x"}), "body.structured_outputs must be"),
@@ -201,6 +223,12 @@ def test_another_input_is_refused_and_the_answers_are_left_alone(files, rows, fl
     assert "cannot resume" in files.write(*rows).run("--resume", *flags, status=2).messages
     assert files.output.read_bytes() == kept
     assert len(files.run(*flags).answers) == len(rows)
+
+
+def test_another_programs_json_is_not_taken_for_an_answer_that_was_cut_short(files):
+    files.output.write_text('{"results": [1, 2]}')
+    assert "cannot resume" in files.write("a").run("--resume", status=2).messages
+    assert files.output.read_text() == '{"results": [1, 2]}'
 
 
 def test_an_input_that_was_only_saved_another_way_resumes(files, server):
