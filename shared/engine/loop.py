@@ -62,6 +62,8 @@ class Engine(Hook):
         self._proposer = proposer
         self._metrics = EngineMetrics(registry)
         self._outputs: defaultdict[Sink, list[tuple[int, Output]]] = defaultdict(list)
+        # These sequences have reached their length, but a late mask may yet say that their grammar ended or failed.
+        self._last_outputs: dict[Sequence, Output] = {}
         self._newly_started: list[Sequence] = []
         self._in_flight: _StepInFlight | None = None
         self._collected_at = 0.0
@@ -101,8 +103,9 @@ class Engine(Hook):
             self.scheduler.remove(seq)
 
     def fail_all(self, error: RequestError) -> None:
-        for seq in (*self.scheduler.running, *self.scheduler.waiting.snapshot()):
+        for seq in (*self.scheduler.running, *self.scheduler.waiting.snapshot(), *self._last_outputs):
             self.finish(seq, Output(error=error))
+        self._last_outputs.clear()
 
     def measure_rate(self, num_tokens: int) -> None:
         """Times a step in the empty pool. A worker that only ever hit would not know what a pull is worth."""
@@ -131,13 +134,17 @@ class Engine(Hook):
         if not seq.ended:
             self._metrics.preemptions.inc()
 
+    def planned(self) -> None:
+        if self._last_outputs:
+            self._emit_last_outputs()
+
     # The four phases.
 
     def _receive(self) -> None:
         if self._in_flight or self._collected_at > self.last_turn:
             self.inbox.drain(0)
         else:  # The last turn found nothing to do, and only a message or a deadline can change that.
-            is_idle = not self.scheduler.waiting and not self.scheduler.running
+            is_idle = not (self.scheduler.waiting or self.scheduler.running or self._last_outputs)
             self.inbox.drain(_IDLE_SECONDS if is_idle else _DEADLINE_POLL_SECONDS)
 
     def _may_overlap(self) -> bool:
@@ -233,7 +240,7 @@ class Engine(Hook):
                     sample.token_ids[:count], sample.logprobs and sample.logprobs[:count], finish_reason=reason
                 )
                 break
-        if seq.draft_ids and self._proposer:
+        if seq.draft_ids and self._proposer and sample.token_ids:  # It has none if a late mask ended the grammar.
             self._proposer.observe(seq, len(seq.draft_ids), len(sample.token_ids) - 1)
             self._metrics.count_drafts(len(seq.draft_ids), len(output.token_ids) - 1)
         self.scheduler.advance(seq, len(seq.token_ids) - 1)
@@ -241,8 +248,22 @@ class Engine(Hook):
             self._describe_prompt(seq, output)
         if output.finish_reason:
             self.remove(seq)
+            if seq.grammar and output.finish_reason is FinishReason.LENGTH:
+                self._last_outputs[seq] = output
+                self._emit_last_outputs()
+                return len(output.token_ids)
         self.emit(seq, output)
         return len(output.token_ids)
+
+    def _emit_last_outputs(self) -> None:
+        """Emits those whose mask has come, as they would have been had it come in time."""
+        for seq, output in list(self._last_outputs.items()):
+            assert seq.grammar
+            if seq.grammar.catch_up():
+                del self._last_outputs[seq]
+                if seq.grammar.ended:
+                    output.finish_reason = FinishReason.STOP
+                self.emit(seq, Output(error=seq.grammar.error) if seq.grammar.error else output)
 
     def _end_prompt_only(self, seq: Sequence) -> None:
         """Ends a sequence that samples no token. A hand-off's last output comes later, when its pages are written."""

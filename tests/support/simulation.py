@@ -70,6 +70,7 @@ class SlowGrammar:
     def __init__(self, lateness):
         self._lateness = lateness
         self.looks_left = 0
+        self.ended, self.error = False, None
 
     def advance(self):
         self.looks_left = self._lateness()
@@ -130,7 +131,9 @@ class Device:
             history += _history(new, history)
             for layer in range(len(self.windows)):
                 self._attend(layer, row, start, history)
-            if seq in sampling:
+            if seq in sampling and seq.grammar and seq.grammar.ended:
+                samples[seq] = SimpleNamespace(token_ids=[], logprobs=None, error=None, ended=True)
+            elif seq in sampling:
                 first = len(history) - len(drafts[seq])
                 sampled = [_sample(history[:first])]
                 while len(sampled) <= len(drafts[seq]) and sampled[-1] == drafts[seq][len(sampled) - 1]:
@@ -290,6 +293,7 @@ class Simulation:
         self.run_until(
             lambda: (
                 all(seq.ended for seq in self._seqs)
+                and not self.engine._last_outputs
                 and not self.allocator.states()["used"]
                 and self.offloader.writer.is_idle
                 and not self.prefetcher._interests

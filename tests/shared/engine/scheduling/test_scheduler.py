@@ -10,6 +10,7 @@ from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
 from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.offload import puller, writer
+from kvrelay.shared.request import FinishReason
 from tests.support.simulation import PAGE, Simulation, SlowGrammar, expected_output, layout_of, prompt
 
 # Each layer's window: full attention alone, windows alone, and groups of equal and of unequal sizes.
@@ -244,3 +245,47 @@ def test_a_sequence_sits_out_steps_while_its_mask_is_late(asynchronous):
     slow.grammar.looks_left = 0
     sim.settle()
     assert sim.tokens(slow) == expected_output(prompt(0, 5), 4)
+
+
+def late_after_one_token(sim, tokens, max_tokens):
+    seq = sim.add(tokens, max_tokens)
+    seq.grammar = SlowGrammar(lambda: 10**9)
+    sim.run_until(lambda: seq.grammar.looks_left > 0)
+    sim.turn()
+    return seq
+
+
+def test_a_late_mask_may_end_a_sequence_that_has_drafts():
+    sim, tokens = Simulation(speculative="ngram"), [0, 1, 2, 0, 1, 2, 0, 1, 0, 0, 1, 1, 0, 1]
+    seq = late_after_one_token(sim, tokens, 20)
+    seq.grammar.looks_left, seq.grammar.ended = 0, True
+    sim.settle()
+    assert sim.device.plans[-1].counts[0] > 1
+    assert sim.tokens(seq) == expected_output(tokens, 1) and sim.outputs[seq][-1].finish_reason is FinishReason.STOP
+    sim.assert_conserved()
+
+
+@pytest.mark.parametrize(
+    ("ended", "error", "reason"),
+    [
+        (False, None, FinishReason.LENGTH),
+        (True, None, FinishReason.STOP),
+        (False, RequestError(Code.INVALID_ARGUMENT, "too complex"), None),
+    ],
+)
+def test_the_mask_after_the_last_token_decides_how_a_sequence_ends_even_if_it_is_late(ended, error, reason):
+    sim = Simulation()
+    seq = late_after_one_token(sim, prompt(0, 5), 1)
+    seq.grammar.looks_left, seq.grammar.ended, seq.grammar.error = 0, ended, error
+    sim.settle()
+    [output] = sim.outputs[seq]
+    assert (output.finish_reason, output.error) == (reason, error)
+    assert sim.tokens(seq) == ([] if error else expected_output(prompt(0, 5), 1))
+
+
+def test_a_drain_hands_back_a_sequence_whose_last_mask_is_late():
+    sim, error = Simulation(), RequestError(Code.UNAVAILABLE, "draining")
+    seq = late_after_one_token(sim, prompt(0, 5), 1)
+    sim.engine.fail_all(error)
+    sim.settle()
+    assert [output.error for output in sim.outputs[seq]] == [error]
