@@ -57,6 +57,7 @@ class _Compilation:
     """One matcher process, from its place in the queue until it is killed."""
 
     key: _Key
+    job: "_Job"  # It is charged for the process. While the process has users, it is one of them.
     task: asyncio.Task[None] = field(init=False)  # It holds the process's turn, and cancelling it kills the process.
     finished: asyncio.Event = field(default_factory=asyncio.Event)  # It is set along with `process` or `error`.
     process: MatcherProcess | None = None
@@ -71,11 +72,11 @@ class _Compilation:
 
 @dataclass(eq=False)
 class _Job:
-    """What one request has compiled. It lives as long as the task of any of its compilations."""
+    """The processes that one request is charged for. It lives as long as any of their compilations."""
 
     owner: Owner
     group: ProcessGroup
-    compiled: set[_Compilation] = field(default_factory=set)
+    admitted: set[_Compilation] = field(default_factory=set)  # These were given room, and may still be compiling.
     left_one: asyncio.Event = field(default_factory=asyncio.Event)  # It is set when the job stops using a process.
 
 
@@ -128,23 +129,39 @@ class GrammarCompiler:
         return grammar
 
     async def _replay(self, grammar: Grammar, token_ids: list[int], owner: Owner) -> None:
-        for first in range(0, len(token_ids), _REPLAY_TOKENS):
-            piece = token_ids[first : first + _REPLAY_TOKENS]
+        """While its process is busy with late masks, it lets others use the lane between two tries."""
+        num_replayed = 0
+        while piece := token_ids[num_replayed : num_replayed + _REPLAY_TOKENS]:
             async with self._replay_lane.hold(owner):
-                await asyncio.get_running_loop().run_in_executor(self._threads, grammar.replay, piece)
+                if await asyncio.get_running_loop().run_in_executor(self._threads, grammar.replay, piece):
+                    num_replayed += len(piece)
 
     def _join(self, key: _Key, owner: Owner, vocab_size: int) -> _Compilation:
         if (failure := self._failures.get(hash(key))) and time.monotonic() < failure[0]:
             raise copy.copy(failure[1])
         compilation = self._choose(key, owner)
         if compilation is None:
-            compilation = _Compilation(key)
+            compilation = _Compilation(key, self._job_of(owner))
             compilation.task = spawn(self._run(compilation, owner, vocab_size), "run a matcher process")
             self._compilations.setdefault(key, []).append(compilation)
-        self._idle.pop(compilation, None)
+        elif compilation in self._idle:
+            del self._idle[compilation]
+            self._charge(compilation, owner)
         compilation.users[owner] += 1
         compilation.num_users += 1
         return compilation
+
+    def _job_of(self, owner: Owner) -> _Job:
+        return self._jobs.setdefault(owner, _Job(owner, ProcessGroup(self._limits.memory_bytes_per_job)))
+
+    def _charge(self, compilation: _Compilation, owner: Owner) -> None:
+        """Passes it to a job that uses it. No job may lack room because of a process that only others keep alive."""
+        previous, compilation.job = compilation.job, self._job_of(owner)
+        if compilation in previous.admitted:
+            previous.admitted.remove(compilation)
+            compilation.job.admitted.add(compilation)
+        if compilation.process:
+            compilation.process.move_to(compilation.job.group)
 
     def _choose(self, key: _Key, owner: Owner) -> _Compilation | None:
         """None if the sequence should have a new process. A job's sequences stay together, so it compiles once."""
@@ -166,11 +183,13 @@ class GrammarCompiler:
         compilation.users[owner] -= 1
         if not compilation.users[owner]:
             del compilation.users[owner]
-            if job := self._jobs.get(owner):
-                job.left_one.set()
+            if owner == compilation.job.owner:
+                compilation.job.left_one.set()
+                if compilation.users:
+                    self._charge(compilation, next(iter(compilation.users)))
         if compilation.num_users:
             return
-        if compilation.process is None or not self._is_reusable(compilation):
+        if compilation.process is None or compilation.process.is_late or not self._is_reusable(compilation):
             self._drop(compilation)
             return
         self._idle[compilation] = None
@@ -184,15 +203,15 @@ class GrammarCompiler:
         compilation.task.cancel()
         del compilation.task  # It keeps its CancelledError, whose traceback leads back here and to the socket.
         self._idle.pop(compilation, None)
+        compilation.job.admitted.discard(compilation)
         self._compilations[compilation.key].remove(compilation)
         if not self._compilations[compilation.key]:
             del self._compilations[compilation.key]
 
     async def _run(self, compilation: _Compilation, owner: Owner, vocab_size: int) -> None:
-        job = self._jobs.setdefault(owner, _Job(owner, ProcessGroup(self._limits.memory_bytes_per_job)))
         async with self._process_turns.hold(owner):
             try:
-                compilation.process = await self._compile_in_lanes(compilation.key[1], job, vocab_size)
+                compilation.process = await self._compile_in_lanes(compilation, vocab_size)
             except RequestError as error:
                 compilation.error = copy.copy(error)
                 if error.code is Code.INVALID_ARGUMENT:
@@ -200,19 +219,18 @@ class GrammarCompiler:
                 return
             finally:
                 compilation.finished.set()
-            job.compiled.add(compilation)
+            compilation.process.move_to(compilation.job.group)  # The job may have changed while it compiled.
             try:
                 await asyncio.Event().wait()  # `_drop` cancels this.
             finally:
-                job.compiled.remove(compilation)
                 compilation.process.kill()
 
-    async def _compile_in_lanes(self, grammar: str, job: _Job, vocab_size: int) -> MatcherProcess:
+    async def _compile_in_lanes(self, compilation: _Compilation, vocab_size: int) -> MatcherProcess:
         limits = self._limits
         lanes = ((self._quick_lane, limits.quick_compile_seconds), (self._slow_lane, limits.compile_seconds))
         for lane, seconds in lanes:
             order = CompileOrder(
-                grammar=grammar,
+                grammar=compilation.key[1],
                 mask_bytes=-(-vocab_size // 32) * 4,
                 compile_seconds=seconds,
                 batch_seconds=limits.step_seconds,
@@ -220,7 +238,7 @@ class GrammarCompiler:
                 memory_bytes_per_matcher=limits.memory_bytes_per_sequence,
             )
             try:
-                return await self._compile_when_there_is_room(order, lane, job)
+                return await self._compile_when_there_is_room(compilation, order, lane)
             except LimitExceeded:
                 continue
             except OSError as error:
@@ -231,21 +249,24 @@ class GrammarCompiler:
             f"or more than {limits.memory_bytes >> 20} MiB."
         )
 
-    async def _compile_when_there_is_room(self, order: CompileOrder, lane: Turns, job: _Job) -> MatcherProcess:
+    async def _compile_when_there_is_room(
+        self, compilation: _Compilation, order: CompileOrder, lane: Turns
+    ) -> MatcherProcess:
         while True:
-            async with lane.hold(job.owner):
-                if self._make_room(job):
+            async with lane.hold(compilation.job.owner):
+                job = compilation.job
+                if compilation in job.admitted or self._make_room(job):
+                    job.admitted.add(compilation)
                     return await self._compile(order, job.group)
             job.left_one.clear()
             await job.left_one.wait()
 
     def _make_room(self, job: _Job) -> bool:
         """Whether the job may have another process. Its idle ones are ended if they are in the way."""
-        num_in_use = sum(job.owner in each.users for each in job.compiled)
-        idle = [each for each in job.compiled if each in self._idle]
-        while idle and not job.group.has_room_beside(num_in_use + len(idle)):
+        idle = [each for each in job.admitted if each in self._idle]
+        while idle and not job.group.has_room_beside(len(job.admitted)):
             self._drop(idle.pop())
-        return job.group.has_room_beside(num_in_use)
+        return job.group.has_room_beside(len(job.admitted))
 
     async def _compile(self, order: CompileOrder, group: ProcessGroup) -> MatcherProcess:
         self.num_compiles += 1

@@ -4,7 +4,6 @@ Each ends when its socket closes, so neither outlives the worker. A matcher proc
 dies of SIGPROF, and one that passes its limit of memory aborts.
 """
 
-import contextlib
 import os
 import resource
 import signal
@@ -17,6 +16,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.grammar import protocol
+from kvrelay.shared.grammar.fork_server import kill_children
 from kvrelay.shared.grammar.protocol import Action, Batch, CompileOrder, Greeting, Report
 from kvrelay.shared.grammar.tokenizer import load_grammar_tokenizer
 from kvrelay.shared.models.source import resolve_model
@@ -44,9 +44,7 @@ def serve_forks(control: socket.socket, model: str, revision: str | None) -> Non
                     _become_matcher_process(connection, tokenizer)
             except OSError:  # The worker has hung up, or there is no room for a process. It sees the socket close.
                 continue
-    for child in psutil.Process().children():  # One that the worker had stopped would never see its socket close.
-        with contextlib.suppress(psutil.NoSuchProcess):
-            child.kill()
+    kill_children(os.getpid())
 
 
 def _load(model: str, revision: str | None) -> LLTokenizer | str:

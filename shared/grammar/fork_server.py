@@ -1,15 +1,25 @@
 """The worker's handle on its fork server."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
 
+import psutil
+
 from kvrelay.shared.runtime.children import same_imports
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
+
+
+def kill_children(pid: int) -> None:
+    """Ends a fork server's matcher processes. One that the worker has stopped would never see its socket close."""
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 class ForkServer:
@@ -43,6 +53,8 @@ class ForkServer:
         return ours
 
     def close(self) -> None:
+        if self._process.poll() is None:
+            kill_children(self._process.pid)
         self._control.close()
         self._process.kill()
         self._process.wait()

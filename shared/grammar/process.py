@@ -54,7 +54,7 @@ class Move:
 
 
 class ProcessGroup:
-    """The processes that one request started. Together they may take about what one may. Any thread may use it."""
+    """The processes charged to one request. Together they may take about what one may. Any thread may use it."""
 
     def __init__(self, memory_bytes: int) -> None:
         self.late_turn = threading.Lock()  # Only its holder works on moves that are late.
@@ -75,11 +75,16 @@ class ProcessGroup:
             sizes = [size for each, size in self._sizes.items() if each.is_alive]
         return len(sizes) == 1 or sum(sizes) <= self._memory_bytes
 
+    def discard(self, process: "MatcherProcess") -> None:
+        with self._lock:
+            self._sizes.pop(process, None)
+
 
 class MatcherProcess:
     """Owns the socket to the process of one grammar.
 
-    `compile` and `run_moves` block, on any thread. The other methods return at once, and belong to the event loop.
+    `compile`, `run_if_free` and `run_moves` block, on any thread. The other methods return at once, and belong to the
+    event loop.
     """
 
     # These are set by `compile`.
@@ -88,6 +93,7 @@ class MatcherProcess:
 
     def __init__(self, connection: socket.socket, order: CompileOrder, group: ProcessGroup) -> None:
         self.is_alive = True
+        self.is_late = False  # It has moves that no step waits for, and may be stopped until its turn.
         self.grown_bytes = 0
         self._order = order
         self._group = group
@@ -131,6 +137,19 @@ class MatcherProcess:
         # In this order, no move for the matcher can reach the process after the news that it is closed.
         self._open_matcher_ids.remove(matcher_id)
         self._closed_matcher_ids.append(matcher_id)
+
+    def move_to(self, group: ProcessGroup) -> None:
+        if group is not self._group:
+            previous, self._group = self._group, group
+            previous.discard(self)
+            group.note_size(self)
+
+    def run_if_free(self, move: Move, wait_seconds: float) -> bool:
+        """Runs the move to its end, unless the process stays busy with others for `wait_seconds`."""
+        if not self._exchanging.acquire(timeout=wait_seconds):
+            return False
+        self._finish_exchange(self._send([move]))
+        return True
 
     def kill(self) -> None:
         """Any thread may call it. A thread that waits for the process gets an error."""
@@ -177,16 +196,29 @@ class MatcherProcess:
             return True
         return False
 
+    def _run_when_free(self, moves: list[Move], patience_seconds: float) -> None:
+        self._exchanging.acquire()
+        self._finish_by(time.monotonic() + patience_seconds, self._send(moves))
+
+    def _finish_by(self, deadline: float, moves: list[Move]) -> None:
+        """Ends the exchange, or leaves it to a thread at the deadline."""
+        if not moves or self._reports_by(deadline):
+            self._finish_exchange(moves)
+        else:
+            self.is_late = True
+            spawn_thread(partial(self._finish_late, moves), "late moves")
+
     def _finish_late(self, moves: list[Move]) -> None:
         """Stops the process until its turn, so that one request's slow grammars take one core, and not all."""
-        if not self._group.late_turn.acquire(blocking=False):
+        turn = self._group.late_turn  # The process may move to another group meanwhile.
+        if not turn.acquire(blocking=False):
             self._signal(signal.SIGSTOP)
-            self._group.late_turn.acquire()
+            turn.acquire()
             self._signal(signal.SIGCONT)
         try:
             self._finish_exchange(moves)
         finally:
-            self._group.late_turn.release()
+            turn.release()
 
     def _signal(self, number: signal.Signals) -> None:
         if self._child:
@@ -198,6 +230,7 @@ class MatcherProcess:
             if moves:
                 self._receive(moves)
         finally:
+            self.is_late = False
             self._exchanging.release()
         for move in moves:
             move.is_done = True
@@ -243,7 +276,7 @@ class MatcherProcess:
 def run_moves(moves: list[Move], patience_seconds: float | None = None) -> None:
     """Gives every process its moves before it waits for any, so that they work in parallel. It waits without the GIL.
 
-    Moves that outlast the patience are late. They go on in the background, and each is `done` in its own time.
+    Moves that outlast the patience are late. They go on in the background, and each is done in its own time.
     Only one thread, the step loop, may pass the moves of several processes, or two could wait for each other's locks.
     """
     deadline = None if patience_seconds is None else time.monotonic() + patience_seconds
@@ -252,13 +285,16 @@ def run_moves(moves: list[Move], patience_seconds: float | None = None) -> None:
         by_process[move.process].append(move)
     sent = []
     for process, own_moves in by_process.items():
-        if process._exchanging.acquire(blocking=deadline is None):
+        if process._exchanging.acquire(blocking=patience_seconds is None):
             sent.append((process, process._send(own_moves)))
         # A preview is of no use later, and it could be overtaken by its matcher's next move.
         elif own_moves := [move for move in own_moves if move.action is not Action.PREVIEW]:
-            spawn_thread(partial(run_moves, own_moves), "moves that wait for their process")
+            assert patience_seconds is not None
+            spawn_thread(
+                partial(process._run_when_free, own_moves, patience_seconds), "moves that wait for their process"
+            )
     for process, own_moves in sent:
-        if deadline is None or not own_moves or process._reports_by(deadline):
+        if deadline is None:
             process._finish_exchange(own_moves)
         else:
-            spawn_thread(partial(process._finish_late, own_moves), "late moves")
+            process._finish_by(deadline, own_moves)

@@ -42,7 +42,7 @@ class Totals:
             self._prompt_scores.add(options.n * num_tokens * (1 + options.prompt_logprobs))
 
     def add_grammar(self, options: Options, grammar: str) -> None:
-        """Sequences with the same options and grammar share one copy, on workers too."""
+        """Sequences with the same options and grammar share a copy, on workers too. The caller keeps the options."""
         if (id(options), grammar) not in self._grammars:
             self._grammars.add((id(options), grammar))
             self._grammar_bytes.add(len(grammar))

@@ -65,17 +65,20 @@ class Grammar:
         self._kinds = _token_kinds(vocab_size, greeting.tokenizer_size, tuple(greeting.eos_token_ids), stop_ids)
         self._arrive_at(process.first_mask)
 
-    def replay(self, token_ids: list[int]) -> None:
-        """Moves past output that an earlier worker generated. It blocks, and may be called on any thread."""
+    def replay(self, token_ids: list[int]) -> bool:
+        """Moves past output that an earlier worker generated. It blocks, and may be called on any thread.
+
+        It returns False, and has not moved, if its process is busy for long.
+        """
         move = self._move(Action.REPLAY, token_ids)
         is_known = max(token_ids) < self._process.greeting.tokenizer_size
-        if is_known:
-            run_moves([move])
-        if move.masks:
-            self.error = None  # Where the output passed through no longer matters.
-            self._arrive_at(move.masks[0])
-        else:
+        if is_known and not self._process.run_if_free(move, MASK_PATIENCE_SECONDS):
+            return False
+        if not move.masks:
             raise move.error or invalid("The output so far does not follow the grammar.", "output_token_ids")
+        self.error = None  # Where the output passed through no longer matters.
+        self._arrive_at(move.masks[0])
+        return True
 
     def catch_up(self) -> bool:
         """Takes in the result of its last move. It is False while that is late, and no token may be sampled then."""

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -25,6 +26,11 @@ def endless(number=0):
     return schema(type="integer", multipleOf=99999989 - 2 * number)
 
 
+def hungry(number):
+    """The mask after "a" takes over 16 MiB."""
+    return f"start: /[ab]x{{{40_000 + number}}}/"
+
+
 # It compiles at once. After "!", the next mask spells out a gigabyte.
 TRAP = 'start: /[0-9]+/ | "!" trap\ntrap: %json ' + json.dumps(
     {
@@ -48,6 +54,17 @@ def opening(compiler, grammar, tenant="", job=0, output=()):
 
 def processes(fork_server):
     return psutil.Process(fork_server.pid).children()
+
+
+def stopped(fork_server):
+    return [each for each in processes(fork_server) if each.status() == psutil.STATUS_STOPPED]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def allows(grammar, text):
@@ -176,7 +193,7 @@ async def test_a_step_leaves_slow_masks_behind_and_a_job_works_on_one_of_them_at
     slow = [await opening(compiler, TRAP + "\n" * number, job=1) for number in range(3)]
     advance_all([(grammar, [token("!")]) for grammar in slow], patience_seconds=0)
     assert not any(grammar.catch_up() for grammar in slow)
-    await until(lambda: sum(each.status() == psutil.STATUS_STOPPED for each in processes(fork_server)) == 2)
+    await until(lambda: len(stopped(fork_server)) == 2)
     for process in processes(fork_server):
         process.kill()
     await until(lambda: all(grammar.catch_up() for grammar in slow))
@@ -200,7 +217,7 @@ async def test_late_masks_and_those_that_waited_for_their_process_are_right(fork
 
 async def test_a_jobs_processes_take_turns_once_they_outgrow_its_memory(fork_server):
     compiler = GrammarCompiler(fork_server, 2, GrammarLimits(memory_bytes_per_job=4 << 20))
-    texts = [f"start: /[ab]x{{{40_000 + number}}}/" for number in range(3)]  # The mask after "a" takes over 16 MiB.
+    texts = [hungry(number) for number in range(3)]
     kept, handed_back = [await opening(compiler, text, job=1) for text in texts[:2]]
     advance_all([(handed_back, [token("a")])])
     advance_all([(kept, [token("a")])])
@@ -213,3 +230,81 @@ async def test_a_jobs_processes_take_turns_once_they_outgrow_its_memory(fork_ser
     kept.close()
     assert allows(await resumed, "x")
     await until(lambda: len(processes(fork_server)) == 2)
+
+
+async def test_only_as_many_of_a_jobs_waiting_grammars_start_as_there_is_room_for(fork_server):
+    compiler = GrammarCompiler(fork_server, 16, GrammarLimits(memory_bytes_per_job=4 << 20))
+    first = await opening(compiler, hungry(0), job=1)
+    advance_all([(first, [token("a")])])
+    waiting = {opening(compiler, hungry(number), job=1, output=[token("a")]) for number in (1, 2, 3)}
+    await opening(compiler, DIGITS, job=2)
+    first.close()
+    while waiting:
+        [opened], waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        assert compiler.num_compiles == 5 - len(waiting)
+        advance_all([(opened.result(), [token("x")])])
+        assert opened.result().error is None
+        opened.result().close()
+
+
+@pytest.mark.parametrize("was_idle", [False, True])
+async def test_a_job_is_not_charged_for_a_process_that_only_others_use(fork_server, was_idle):
+    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(memory_bytes_per_job=4 << 20))
+    first = await opening(compiler, hungry(0), job=1)
+    advance_all([(first, [token("a")])])
+    if was_idle:
+        first.close()
+    await opening(compiler, hungry(0), job=2)
+    if not was_idle:
+        first.close()
+    second = await opening(compiler, hungry(1), job=1, output=[token("a")])
+    advance_all([(second, [token("x")])])
+    assert second.error is None
+
+
+@pytest.fixture
+async def stuck(fork_server):
+    """A compiler, and two sequences of one job whose masks never come. Both of their processes are stopped."""
+    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(step_seconds=1000, memory_bytes=1 << 30))
+    working = await opening(compiler, TRAP, job=1)
+    [process] = processes(fork_server)
+    process.suspend()
+    advance_all([(working, [token("!")])], patience_seconds=0)
+    waiting = await opening(compiler, TRAP + "\n", job=1)
+    advance_all([(waiting, [token("!")])], patience_seconds=0)
+    await until(lambda: len(stopped(fork_server)) == 2)
+    children = processes(fork_server)
+    yield compiler, working, waiting
+    for child in children:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            child.kill()
+
+
+async def test_no_stopped_process_outlives_the_fork_server(fork_server, stuck):
+    children = processes(fork_server)
+    fork_server.close()
+    await until(lambda: all(map(has_ended, children)))
+
+
+async def test_work_on_late_masks_stops_when_their_last_client_leaves(fork_server, stuck):
+    _, working, waiting = stuck
+    waiting.close()
+    working.close()
+    await until(lambda: not processes(fork_server))
+
+
+async def test_a_resume_that_waits_for_a_stopped_process_holds_up_no_other(stuck):
+    compiler, _, _ = stuck
+    blocked = opening(compiler, TRAP + "\n", job=2, output=[token("1")])
+    other = opening(compiler, DIGITS, tenant="other", output=[token("1")])
+    await until(other.done)
+    assert allows(other.result(), "2") and not blocked.done()
+    blocked.cancel()
+
+
+async def test_a_slow_mask_that_waited_for_its_process_waits_for_its_jobs_turn_too(fork_server, stuck):
+    compiler, _, _ = stuck
+    slow = await opening(compiler, TRAP + "\n\n", job=1)
+    with slow._process._exchanging:
+        advance_all([(slow, [token("!")])], patience_seconds=0)
+    await until(lambda: len(stopped(fork_server)) == 3)
