@@ -172,7 +172,7 @@ def test_a_busy_workers_profile_ends_at_its_limit_of_steps(locked):
         next(stream)
         trace = json.loads(gzip.decompress(ok(locked, "/admin/profile", {"seconds": 30})))
         stream.close()
-    num_steps = sum(event.get("name") == "aten::argmax" for event in trace["traceEvents"])
+    num_steps = sum(event.get("name") == "aten::cos" for event in trace["traceEvents"])  # RoPE takes one a step.
     assert 80 <= num_steps < 200  # The model has two layers, and a few steps pass while the recording ends.
     locked.assert_clean()
 
