@@ -221,7 +221,7 @@ def test_one_trace_shows_the_request_in_all_four_services(observed, collector):
 
 def test_tracing_that_is_off_imports_nothing():
     program = (
-        "import sys; from kvrelay.shared import tracing; tracing.configure_tracing('x', None); "
+        "import sys; from kvrelay.shared.runtime import tracing; tracing.configure_tracing('x', None); "
         "span = tracing.Span('x', ''); span.end({}); assert span.adopt(sys) is sys; "
         "assert 'opentelemetry' not in sys.modules"
     )

@@ -223,7 +223,7 @@ def test_a_followers_startup_error_reaches_the_user(doomed, tmp_path):
     """The follower starts in a folder that has no model, but has a module that it must not import."""
     (own := tmp_path / "own").mkdir()
     (own / "torch.py").write_text("raise SystemExit(9)")
-    script = f"import os, sys\nos.chdir(r'{own}' if 'kvrelay.shared.parallel' in sys.orig_argv else r'{tiny_model()}')"
+    script = f"import os, sys\nos.chdir(r'{tiny_model()}' if 'decode' in sys.orig_argv else r'{own}')"
     (tmp_path / "sitecustomize.py").write_text(script)
     doomed.env = {**os.environ, "PYTHONPATH": str(tmp_path)}
     assert doomed.start("--model", ".").popen.wait(240) == 2

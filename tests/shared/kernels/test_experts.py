@@ -98,7 +98,8 @@ def test_all_tokens_choose_the_same_experts(shape, tokens):
 
 @pytest.mark.parametrize("tokens", [3, 17])
 def test_tilings_of_smaller_cards(monkeypatch, tokens):
-    monkeypatch.setattr(cuda, "gpu_traits", lambda device: GpuTraits(num_sms=40, hopper=False, chains=False))
+    traits = GpuTraits(num_sms=40, hopper=False, chains=False, shared_bytes=64 << 10)
+    monkeypatch.setattr(cuda, "gpu_traits", lambda device: traits)
     experts.check_layer(Layer("cpu", torch.float16, DENSE), tokens)
 
 
