@@ -1,10 +1,9 @@
 """Cache-aware routing against round-robin, on chats that overflow one pool: `python -m tests.system.routing`."""
 
-import asyncio
 import random
 import tempfile
 
-from kvrelay import AsyncClient
+from kvrelay import Client
 from tests.support.models import tiny_model
 from tests.support.programs import wait_until
 from tests.support.prompts import random_prompt
@@ -15,24 +14,26 @@ NUM_CHATS, NUM_TURNS, CONCURRENCY = 20, 6, 8
 SYSTEM_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 32, 40, 8  # the histories come to 6,400 tokens
 
 
-async def device_hit_rate(address, salt):
-    """Chats take their turns in a seeded random order, so that round-robin does not fall into step with them."""
+def device_hit_rate(address, salt):
+    """Chats take their turns in a seeded random order, so that round-robin does not fall into step with them.
+
+    Turns go in batches, one after another. If each were sent as another ended, the machine's timing would choose the
+    order, and with it how often round-robin happens to send a chat back to the same worker.
+    """
     rng = random.Random(0)
     waiting = [random_prompt(0, SYSTEM_TOKENS) for _ in range(NUM_CHATS)]
     usages = []
-
-    async def user(client):
+    with Client(address) as client:
         while waiting:
-            history = waiting.pop(rng.randrange(len(waiting)))
-            history += random_prompt(rng.random(), QUESTION_TOKENS)
-            answer = await client.generate(history, max_tokens=ANSWER_TOKENS, ignore_eos=True, cache_salt=salt)
-            usages.append(answer.usage)
-            history += answer.token_ids
-            if len(history) < SYSTEM_TOKENS + NUM_TURNS * (QUESTION_TOKENS + ANSWER_TOKENS):
-                waiting.append(history)
-
-    async with AsyncClient(address) as client:
-        await asyncio.gather(*(user(client) for _ in range(CONCURRENCY)))
+            rng.shuffle(waiting)
+            chats, waiting = waiting[:CONCURRENCY], waiting[CONCURRENCY:]
+            prompts = [history + random_prompt(rng.random(), QUESTION_TOKENS) for history in chats]
+            answers = client.generate_batch(prompts, max_tokens=ANSWER_TOKENS, ignore_eos=True, cache_salt=salt)
+            for prompt, answer in zip(prompts, answers, strict=True):
+                usages.append(answer.usage)
+                history = prompt + answer.token_ids
+                if len(history) < SYSTEM_TOKENS + NUM_TURNS * (QUESTION_TOKENS + ANSWER_TOKENS):
+                    waiting.append(history)
     return sum(usage.sources.device for usage in usages) / sum(usage.prompt_tokens for usage in usages)
 
 
@@ -43,7 +44,7 @@ def compare(folder):
     with stack:
         other = doors["round_robin"].wait_ready()
         wait_until(lambda: other.metric("kvrelay_workers", state="ready") == NUM_WORKERS, "the workers to join")
-        return {policy: asyncio.run(device_hit_rate(door.address, policy)) for policy, door in doors.items()}
+        return {policy: device_hit_rate(door.address, policy) for policy, door in doors.items()}
 
 
 if __name__ == "__main__":
