@@ -24,14 +24,16 @@ class PageName(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., parent: _Optional[bytes] = ...) -> None: ...
 
 class BatchExistsRequest(_message.Message):
-    __slots__ = ("keys", "memory_only", "write_page_bytes")
+    __slots__ = ("keys", "memory_only", "write_page_bytes", "check_only")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
     WRITE_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     memory_only: bool
     write_page_bytes: int
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ...) -> None: ...
+    check_only: bool
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ..., check_only: bool = ...) -> None: ...
 
 class BatchExistsResponse(_message.Message):
     __slots__ = ("count", "in_memory", "wants_write")

@@ -50,7 +50,10 @@ class StoreServicer(CacheStoreServiceServicer):
         response = pb.BatchExistsResponse(in_memory=in_memory)
         if page_bytes := request.write_page_bytes:
             response.wants_write.extend(self._memory.wants_write(key, page_bytes) for key in keys)
-        response.count = count_leading(in_memory) if request.memory_only else await self._store.exists(keys)
+        if request.memory_only:
+            response.count = count_leading(in_memory)
+        else:
+            response.count = await self._store.exists(keys, check_only=request.check_only)
         return response
 
     async def BatchSet(

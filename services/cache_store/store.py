@@ -47,15 +47,16 @@ class Store:
         self.write_behind = WriteBehind(self.memory, self.breaker, queue_bytes, self.counts, self.transfers)
         self.loader = Loader(self.memory, self.breaker, self.write_behind, self.transfers)
 
-    async def exists(self, keys: Sequence[bytes]) -> int:
-        """The number of leading keys in either tier."""
+    async def exists(self, keys: Sequence[bytes], *, check_only: bool = False) -> int:
+        """The number of leading keys in either tier. A check saves nobody any computing, so it is no hit or miss."""
         missing = [index for index, key in enumerate(keys) if not self.memory.pages.touch(key)]
         num_in_backend = await self.breaker.count_leading([keys[index] for index in missing])
         count = missing[num_in_backend] if num_in_backend < len(missing) else len(keys)
-        self.counts.memory_hits += count - num_in_backend
-        self.counts.backend_hits += num_in_backend
-        self.counts.misses += len(keys) - count
-        self.hit_ratio.observe(count, len(keys))
+        if not check_only:
+            self.counts.memory_hits += count - num_in_backend
+            self.counts.backend_hits += num_in_backend
+            self.counts.misses += len(keys) - count
+            self.hit_ratio.observe(count, len(keys))
         return count
 
     async def page_sizes(self, keys: Sequence[bytes]) -> list[int]:

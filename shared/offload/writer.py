@@ -200,7 +200,8 @@ class PageWriter:
         self._inbox.post(partial(self._written, batch, arrived))
 
     def _check(self, pages: list[Node]) -> None:
-        count = self._transfer.store.exists([self._group(page).stored_key(page.key) for page in pages]).count
+        keys = [self._group(page).stored_key(page.key) for page in pages]
+        count = self._transfer.store.exists(keys, check_only=True).count
         self._inbox.post(partial(self._checked, pages, count))
 
     def _group(self, page: Node) -> CacheGroup:

@@ -101,8 +101,9 @@ class StoreClient:
         attachment = self._connection.attachment
         return attachment.epoch if attachment else None
 
-    def exists(self, keys: Sequence[bytes]) -> Presence:
-        connection, request = self._connection, pb.BatchExistsRequest(keys=keys)
+    def exists(self, keys: Sequence[bytes], *, check_only: bool = False) -> Presence:
+        """`check_only` is for pages that the caller has. The store then counts no hit or miss."""
+        connection, request = self._connection, pb.BatchExistsRequest(keys=keys, check_only=check_only)
         if not keys:
             reply = None
         elif attachment := connection.attachment:

@@ -192,7 +192,7 @@ class Store:
         self.reads.set()
         self.writes.set()
 
-    def exists(self, keys):
+    def exists(self, keys, *, check_only=False):
         return SimpleNamespace(count=len(list(itertools.takewhile(self.pages.__contains__, keys))))
 
     @contextlib.contextmanager

@@ -77,7 +77,9 @@ def test_stats_and_metrics_agree_with_what_happened(tmp_path):
         tiers(client, entries[:4])
         assert store.metric("kvrelay_cache_hit_ratio") == 0  # that was a hand-off, which no look-up precedes
         client.exists(keys_of(entries[:4]))
+        assert client.exists(keys_of(entries), check_only=True).count == 4  # it counts in no figure below
         store.flush("memory")
+        assert client.exists(keys_of(entries), check_only=True).count == 4
         client.exists(keys_of(entries))
         tiers(client, entries)
         assert store.stub.PinPages(pb.PinPagesRequest(keys=keys_of(entries), seconds=1.5)).count == 4
