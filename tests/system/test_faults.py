@@ -278,30 +278,65 @@ def test_a_killed_store_and_front_door_recover_with_no_other_restart(fleet, clie
         wait_for_handoffs(client)
 
 
-def test_overload_is_refused_at_once(fleet):
+@pytest.fixture
+def occupy(fleet):
+    """Slows the decode workers. Each call adds a long request, and returns when they hold all of its choices.
+
+    The router need not split requests evenly, so a test must not count on which worker takes one.
+    """
     order(fleet.decodes, 0.2)
+    expected = 0
     with contextlib.ExitStack() as connections:
-        for admitted in range(1, 2 * (4 + 8) + 1):
-            connections.enter_context(post(fleet, prompt=fresh_prompt(2), max_tokens=500))
-            if admitted == 2 * 4:
-                wait_until(lambda: total(fleet.decodes, "num_requests_running") == 2 * 4, "full batches")
-        wait_until(lambda: total(fleet.decodes, "num_requests_waiting") == 2 * 8, "full queues")
-        for stream in (False, True):
-            with post(fleet, prompt=[5], max_tokens=1, stream=stream) as connection:
-                assert connection.getresponse().status == 429
+
+        def add_request(choices=1):
+            nonlocal expected
+            expected += choices
+            connections.enter_context(post(fleet, prompt=fresh_prompt(2), max_tokens=500, ignore_eos=True, n=choices))
+            wait_until(lambda: num_held(fleet) == expected, "the workers to take the request")
+
+        yield add_request
 
 
-def test_a_request_that_fills_every_worker_makes_way_for_a_small_one(fleet, client):
-    order(fleet.decodes, 0.2)
-    with post(fleet, prompt=fresh_prompt(2), max_tokens=500, n=2 * 4):
-        wait_until(lambda: total(fleet.decodes, "num_requests_running") == 2 * 4, "full batches")
-        with post(fleet, prompt=fresh_prompt(2), max_tokens=500, n=2 * 8):
-            wait_until(lambda: total(fleet.decodes, "num_requests_waiting") == 2 * 8, "full queues")
-            displaced = total([fleet.door], "failovers_total", reason="displaced")
-            with post(fleet, prompt=[5], max_tokens=1) as small:
-                wait_until(lambda: total([fleet.door], "failovers_total", reason="displaced") > displaced, "room")
-                order(fleet.decodes, "")
-                assert small.getresponse().status == 200
+def num_held(fleet):
+    return total(fleet.decodes, "num_requests_running") + total(fleet.decodes, "num_requests_waiting")
+
+
+def num_displaced(fleet):
+    return total([fleet.door], "failovers_total", reason="displaced")
+
+
+def test_overload_is_refused_at_once(fleet, occupy):
+    for _ in range(2 * (4 + 8)):
+        occupy()
+    for stream in (False, True):
+        with post(fleet, prompt=[5], max_tokens=1, stream=stream) as connection:
+            assert connection.getresponse().status == 429
+
+
+def test_a_request_that_fills_every_worker_makes_way_for_a_small_one(fleet, occupy):
+    """It holds most of a queue, so the worker itself finds room for the small one, and nothing is displaced."""
+    num_singles = 0
+    while total(fleet.decodes, "num_requests_running") < 2 * 4:
+        occupy()
+        num_singles += 1
+    occupy(choices=2 * (4 + 8) - num_singles)
+    before = num_displaced(fleet)
+    with post(fleet, prompt=[5], max_tokens=1) as small:
+        wait_until(lambda: total(fleet.decodes, "num_requests_waiting") == 2 * 8 + 1, "room")
+        assert num_displaced(fleet) == before
+        order(fleet.decodes, "")
+        assert small.getresponse().status == 200
+
+
+def test_a_large_request_is_displaced_for_a_small_one_that_every_worker_refuses(fleet, occupy):
+    occupy(choices=5)  # However they are split, they are large on one worker and fill at most half of its queue.
+    for _ in range(2 * (4 + 8) - 5):
+        occupy()
+    before = num_displaced(fleet)
+    with post(fleet, prompt=[5], max_tokens=1) as small:
+        wait_until(lambda: num_displaced(fleet) > before, "room")
+        order(fleet.decodes, "")
+        assert small.getresponse().status == 200
 
 
 def test_a_client_that_stops_reading_is_set_aside_and_then_gets_everything(fleet, client):
