@@ -65,7 +65,9 @@ class Offloader(Hook):
         if handoff := seq.handoff:
             handoff.cached_pages = min(hit.depth, handoff.cached_pages) if seq.started_at else hit.depth
             self._hand_off(seq, handoff, handoff.stored_pages)
-        elif self._policy != WritePolicy.WRITE_BACK and self.writer.has_room:
+        elif self._policy == WritePolicy.WRITE_THROUGH and self.writer.has_room:
+            self.writer.offer(self._pages_up_to(hit))  # What the store has lost of them is found out at the release.
+        elif self._policy == WritePolicy.WRITE_THROUGH_SELECTIVE and self.writer.has_room:
             self.writer.offer_whole(self._pages_up_to(hit))
 
     def committed(self, seq: Sequence) -> None:
