@@ -185,8 +185,9 @@ class Engine(Hook):
         step, plan = in_flight.step, in_flight.step.plan
         if self._runner.is_asynchronous:
             self._wake_other_threads()
-        # Pulls and hand-offs advance through the inbox, and should not stand still for the whole of a long step.
-        while plan.num_prompt_tokens >= _LONG_STEP_TOKENS and not in_flight.pending.is_done():
+        # Look-ups, pulls and hand-offs advance through the inbox, and would otherwise lose a step at each stage.
+        is_long = plan.num_prompt_tokens >= _LONG_STEP_TOKENS
+        while (is_long or self.scheduler.waiting.has_blocked) and not in_flight.pending.is_done():
             self.inbox.drain(_STEP_POLL_SECONDS)
             self._wake_other_threads()
         self._in_flight, samples = None, in_flight.pending.result()

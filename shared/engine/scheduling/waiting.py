@@ -28,10 +28,16 @@ class WaitingQueue:
         self._cache = cache
         self._shares = shares
         self._sequences: dict[Sequence, None] = {}
+        self._num_in_line = 0
         self._bonuses: dict[Sequence, float] = {}  # Worked out at most once a step.
 
     def __len__(self) -> int:
         return len(self._sequences)
+
+    @property
+    def has_blocked(self) -> bool:
+        """Whether some sequence waits for more than room: for the store, a prefill worker or an adapter's slot."""
+        return self._num_in_line < len(self._sequences)
 
     def snapshot(self) -> list[Sequence]:
         """Any thread may call it."""
@@ -102,12 +108,14 @@ class WaitingQueue:
     def _enter_line(self, seq: Sequence) -> None:
         job = self._shares.job_of[seq]
         bisect.insort(job.ready, seq, key=self._shares.rank)
+        self._num_in_line += 1
         self._place(job)
 
     def _leave_line(self, seq: Sequence) -> None:
         job = self._shares.job_of[seq]
         first_of_its_rank = bisect.bisect_left(job.ready, self._shares.rank(seq), key=self._shares.rank)
         del job.ready[job.ready.index(seq, first_of_its_rank)]
+        self._num_in_line -= 1
         self._place(job)
 
     def _place(self, job: Job) -> None:

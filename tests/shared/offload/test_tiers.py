@@ -278,16 +278,23 @@ def test_equal_prompts_pull_once(warm_store):
     assert sim.metric("kvrelay_pages_pulled_total", result="memory") == 10
 
 
-def test_the_inbox_is_served_during_a_long_step():
+@pytest.mark.parametrize(
+    ("num_tokens", "is_blocked", "first"), [(300, False, "inbox"), (2, True, "inbox"), (2, False, "next step")]
+)
+def test_the_inbox_is_served_during_a_step_that_is_long_or_that_a_blocked_request_waits_out(
+    num_tokens, is_blocked, first
+):
     sim, served = Simulation(200, batch=512), []
-    sim.add(prompt(0, 300))
+    sim.add(prompt(0, num_tokens))
+    if is_blocked:
+        sim.add(prompt(2, 9), held=True)
     sim.run_until(lambda: sim.device.plans)
     forward, sample = sim.device.forward, sim.device.sample
     sim.add(prompt(1, 2))
     sim.device.forward = lambda plan: sim.engine.inbox.post(lambda: served.append("inbox")) or forward(plan)
     sim.device.sample = lambda *args: served.append("next step") or sample(*args)
-    sim.settle()
-    assert served[:2] == ["inbox", "next step"]
+    sim.run_until(lambda: served)
+    assert served[0] == first
 
 
 @pytest.mark.parametrize("windows", [(0,), (9,), (9, 9, 0)])
