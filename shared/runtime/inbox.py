@@ -2,11 +2,15 @@
 
 import contextlib
 import queue
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# One request of thousands of sequences posts a second of work, and the other streams must step meanwhile.
+MAX_DRAIN_SECONDS = 0.05
 
 
 class Inbox:
@@ -47,9 +51,15 @@ class Inbox:
         return run
 
     def drain(self, wait_seconds: float) -> None:
-        """Runs what has been posted, after waiting up to `wait_seconds` if nothing has."""
+        """Runs what has been posted, after waiting up to `wait_seconds` if nothing has.
+
+        What it has no time for stays in order for the next call.
+        """
         if wait_seconds:
             with contextlib.suppress(queue.Empty):
                 self._queue.get(timeout=wait_seconds)()
+        ends_at = time.monotonic() + MAX_DRAIN_SECONDS
         for _ in range(self._queue.qsize()):
             self._queue.get_nowait()()
+            if time.monotonic() > ends_at:
+                return
