@@ -15,7 +15,7 @@ from kvrelay.shared.kernels.step_input import HostStep, Staged, StepInput, StepS
 
 FP8_MAX = 448.0
 _BUNDLE_KEYS = 2048  # Single tokens attend together until their gathered KV outgrows the CPU's cache.
-_BUNDLE_QUERIES = 512  # This bounds a span's mask.
+_BUNDLE_QUERIES = 512  # A longer span attends in parts, each only to the keys that it can see.
 
 
 def rotations(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
@@ -47,9 +47,11 @@ def rotate_and_store(
 class _Bundle(NamedTuple):
     """Sequences that attend in one call, with the same number of queries each."""
 
-    tokens: Tensor  # [sequences, queries]
+    tokens: Tensor  # [sequences, queries], the last query first
     vectors: Tensor  # [2, sequences, KV heads, keys]: a slab's first K and V, in the pool seen as [-1, head size]
-    mask: Tensor | None  # [sequences, 1, queries, keys]. It is None where a lone query sees every key.
+    mask: (
+        Tensor | None
+    )  # [sequences, 1, queries, keys], added to the scores. It is None where a lone query sees every key.
 
 
 class Queries:
@@ -59,9 +61,9 @@ class Queries:
         self._spans = spans
         self._by_table: dict[int, list[_Bundle]] = {}
 
-    def bundles(self, window: int, kv: LayerKv) -> list[_Bundle]:
+    def bundles(self, window: int, kv: LayerKv, dtype: torch.dtype) -> list[_Bundle]:
         if (table := kv.page_table.data_ptr()) not in self._by_table:
-            self._by_table[table] = [self._bundle(*members, window, kv) for members in self._members(window)]
+            self._by_table[table] = [self._bundle(*members, window, kv, dtype) for members in self._members(window)]
         return self._by_table[table]
 
     def _members(self, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -69,7 +71,7 @@ class Queries:
         starts, counts = self._spans.starts, self._spans.counts
         for span in np.flatnonzero(counts > 1):
             for first in range(0, counts[span], _BUNDLE_QUERIES):
-                yield np.array([span]), np.arange(first, min(first + _BUNDLE_QUERIES, counts[span]))
+                yield np.array([span]), np.arange(min(first + _BUNDLE_QUERIES, counts[span]) - 1, first - 1, -1)
         singles = np.flatnonzero(counts == 1)
         singles = singles[np.argsort(-starts[singles])]
         while len(singles):
@@ -78,22 +80,35 @@ class Queries:
             yield singles[:size], np.arange(1)
             singles = singles[size:]
 
-    def _bundle(self, spans: np.ndarray, steps: np.ndarray, window: int, kv: LayerKv) -> _Bundle:
+    def _bundle(self, spans: np.ndarray, steps: np.ndarray, window: int, kv: LayerKv, dtype: torch.dtype) -> _Bundle:
         device = kv.slabs.device
         rows, starts, _, offsets = (torch.as_tensor(column[spans, None], device=device) for column in self._spans)
         within = torch.as_tensor(steps, device=device)
         queries = starts + within
-        first = (queries[:, :1] - window + 1).clamp(min=0) if window else torch.zeros_like(starts)
-        last = queries[:, -1:]
+        first = (queries[:, -1:] - window + 1).clamp(min=0) if window else torch.zeros_like(starts)
+        last = queries[:, :1]
         keys = first + torch.arange(int((last - first).max()) + 1, device=device)
-        distance = queries[:, None, :, None].int() - keys[:, None, None, :].int()
-        mask = (distance >= 0) & (distance < window) if window else distance >= 0
+        mask = _mask(last - first, len(steps), keys.shape[1], window, dtype)
 
         keys = keys.minimum(last)  # Shorter sequences repeat their last key, since what lies past it may be NaN.
         slab_vectors, head_vectors = (kv.slabs.stride(dim) // kv.head_dim for dim in (0, 1))
         vectors = kv.page_table[rows, keys // kv.page_size].long() * slab_vectors + keys % kv.page_size
         vectors = vectors[:, None] + torch.arange(kv.num_heads, device=device)[:, None] * head_vectors
-        return _Bundle(offsets + within, torch.stack((vectors, vectors + kv.page_size)), None if mask.all() else mask)
+        return _Bundle(offsets + within, torch.stack((vectors, vectors + kv.page_size)), mask)
+
+
+def _mask(farthest: Tensor, num_queries: int, num_keys: int, window: int, dtype: torch.dtype) -> Tensor | None:
+    """`farthest` [sequences, 1] is the distance from each sequence's last query to its first key.
+
+    With the last query first, each row is the one before it moved by a key. So the rows are views of one line, where a
+    whole mask deep into a long prompt would take hundreds of megabytes.
+    """
+    distance = farthest - torch.arange(num_queries + num_keys - 1, device=farthest.device)
+    is_hidden = (distance < 0) | (distance >= window) if window else distance < 0
+    if not is_hidden.any():
+        return None
+    line = torch.zeros_like(distance, dtype=dtype).masked_fill_(is_hidden, -torch.inf)
+    return line.unfold(1, num_keys, 1)[:, None]
 
 
 class _QueriesInput(StepInput):
@@ -121,7 +136,7 @@ def attend(q: Tensor, queries: Queries, args: AttentionArgs, kv: LayerKv) -> Ten
     k_scale, v_scale = args.kv_scales(kv)
     scale = args.scale * k_scale
     out = q.new_empty(q.shape)
-    for tokens, indices, mask in queries.bundles(args.window, kv):
+    for tokens, indices, mask in queries.bundles(args.window, kv, q.dtype):
         k, v = vectors.index_select(0, indices.view(-1)).view(*indices.shape, kv.head_dim).to(q.dtype)
         own = q[tokens]  # [sequences, queries, heads, head size]
         if own.shape[1] == 1:  # The heads that share a KV head act as its queries, so that it is read once.

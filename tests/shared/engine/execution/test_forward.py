@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from kvrelay.shared.engine.scheduling.plan import StepPlan
@@ -48,6 +49,19 @@ def test_long_spans_match_transformers(page_size):
     folder = tiny_model("gemma3")
     stepper = Stepper(load(folder), page_size=page_size, num_pages=4096 // page_size, max_batch_tokens=4096)
     assert error_against_transformers(folder, stepper, (1300, 1201, 3), chunks=(1, 600, 1200)) < 1e-3
+
+
+def test_a_chunks_mask_takes_memory_for_its_keys_and_not_for_each_pair(monkeypatch):
+    sizes, attend = [], F.scaled_dot_product_attention
+
+    def measured(q, k, v, mask, **options):
+        sizes.append(0 if mask is None else mask.untyped_storage().nbytes())
+        return attend(q, k, v, mask, **options)
+
+    stepper = Stepper(load(tiny_model()), num_pages=256, max_batch_tokens=4096)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", measured)
+    stepper.step([(0, [5] * 1024, 1)])
+    assert max(sizes) == (1024 + 511) * 4
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.15), (torch.bfloat16, 1.0)])
