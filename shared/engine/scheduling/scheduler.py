@@ -32,6 +32,9 @@ _MAX_RESERVED_TOKENS = 2048  # A large max_tokens mostly means "no limit", and s
 # is alone taper off: each leaves a sixth of what remains, which takes about as long to compute as it takes to travel.
 _TAPER, _TAIL_TOKENS = 6, 512
 _MAX_LEAD_STEPS = 4  # A tenant's lead over the others is counted up to the tokens of so many full steps.
+# A prompt of more than so many full steps is long. It leaves up to half of each step to prompts that are several times
+# shorter, which would otherwise wait for all of it.
+_LONG_PROMPT_STEPS, _SHORTER_FACTOR = 4, 4
 # Matching a sequence, and mapping its pages, takes time for each page. So that a burst of sequences delays no stream, a
 # step's admission stops once it has looked at so many pages, where each sequence counts as a few more than it has.
 _MAX_ADMISSION_PAGES, _PAGES_PER_CANDIDATE = 16384, 16
@@ -111,11 +114,7 @@ class Scheduler:
 
         self.waiting.begin_step()
         self._admission_pages = _MAX_ADMISSION_PAGES
-        for seq in sorted(prompts, key=self._shares.served):
-            if len(self._shares.tenants) > 1:
-                budget = self._admit(step, budget, served_below=self._shares.served(seq))
-            budget = self._add_chunk(step, seq, budget)
-        self._admit(step, budget)
+        self._admit(step, self._add_prompts(step, prompts, budget))
         if not step.seqs:
             return None
         self._shares.charge(step.seqs, step.plan.counts)
@@ -191,11 +190,11 @@ class Scheduler:
 
     # Admission.
 
-    def _admit(self, step: Step, budget: int, served_below: float = float("inf")) -> int:
-        """Starts those first in line, of tenants served less than `served_below`. Returns the rest of the budget."""
+    def _admit(self, step: Step, budget: int, may_start: Callable[[Sequence], bool] | None = None) -> int:
+        """Starts those first in line, up to the first that `may_start` rejects. Returns the rest of the budget."""
         reserved = None
         while self._admission_pages > 0 and not self.may_preempt and (seq := self.waiting.first()):
-            if self._shares.served(seq) >= served_below:
+            if may_start and not may_start(seq):
                 break
             # Streams in every row may take all of each step's tokens, and must give way all the same.
             if not budget and step.plan.num_decodes < self._limits.max_rows:
@@ -284,6 +283,30 @@ class Scheduler:
             seq.num_scheduled += 1
             if seq.allocation.changes:
                 _map_pages(plan, seq)
+
+    def _add_prompts(self, step: Step, prompts: list[Sequence], budget: int) -> int:
+        """Adds the running prompts, and waiting ones that go before them. Returns the rest of the budget."""
+        line = deque(sorted(prompts, key=self._shares.served))
+        while line:
+            seq = line.popleft()
+            if len(self._shares.tenants) > 1:
+                budget = self._admit(step, budget, partial(self._is_served_less, than=seq))
+            if len(seq.token_ids) > _LONG_PROMPT_STEPS * self._limits.max_batch_tokens:
+                may_overtake, share = partial(self._may_overtake, long=seq), budget // 2
+                budget -= share
+                for short in list(filter(may_overtake, line)):
+                    line.remove(short)
+                    share = self._add_chunk(step, short, share)
+                budget += self._admit(step, share, may_overtake)
+            budget = self._add_chunk(step, seq, budget)
+        return budget
+
+    def _is_served_less(self, seq: Sequence, than: Sequence) -> bool:
+        return self._shares.served(seq) < self._shares.served(than)
+
+    def _may_overtake(self, seq: Sequence, long: Sequence) -> bool:
+        is_as_urgent = self._shares.rank(seq)[0] <= self._shares.rank(long)[0]
+        return is_as_urgent and len(seq.token_ids) * _SHORTER_FACTOR <= len(long.token_ids)
 
     def _add_chunk(self, step: Step, seq: Sequence, budget: int) -> int:
         """Adds up to `budget` of its known tokens, and returns what is left of the budget."""

@@ -37,6 +37,29 @@ def test_a_large_request_that_holds_everything_gives_way_to_a_small_one(owner, n
     assert all(sim.tokens(seq) == expected_output(seq.request.prompt.token_ids, 60) for seq in large)
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_short_prompts_pass_a_long_one_of_their_tenant_which_keeps_half_of_each_step(asynchronous):
+    sim = simulation(asynchronous=asynchronous, rows=32)
+    long = sim.add(prompt(0, 1600), 2, job=1)
+    sim.run_until(lambda: long.num_computed)
+    assert steps_to_finish(sim, sim.add(prompt(1, 40), 2, job=2)) < 8
+    shorts = [sim.add(prompt(job, 100), 1, job=job) for job in range(3, 33)]
+    assert steps_to_finish(sim, long) <= 1600 // 12  # Half of a step is 16 tokens, and it is cut to whole pages.
+    assert shorts[5].ended and not shorts[-1].ended
+    sim.settle()
+    assert sim.tokens(long) == expected_output(prompt(0, 1600), 2)
+
+
+@pytest.mark.parametrize(("length", "priority"), [(800, 0), (40, 1)], ids=["nearly as long", "less urgent"])
+def test_other_prompts_wait_for_a_long_one(length, priority):
+    sim = simulation()
+    long = sim.add(prompt(0, 1600), 1, job=1)
+    sim.run_until(lambda: long.num_computed)
+    other = sim.add(prompt(1, length), 1, job=2, priority=priority)
+    sim.run_until(lambda: other.started_at)
+    assert long.num_scheduled == 1600
+
+
 def test_streams_that_take_all_of_a_steps_tokens_give_way_too():
     sim = simulation(rows=4, batch=4)
     large = flood(sim, count=4, length=1)
