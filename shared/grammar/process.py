@@ -26,6 +26,7 @@ _GREETING_SECONDS = 120  # The fork server may still be downloading the tokenize
 _FROZEN_FACTOR = 10
 _MIN_FROZEN_SECONDS = 5
 _PEEK_BYTES = 4096
+_MEASURE_SECONDS = 0.02  # A process reports its size only with its masks, so a late one is measured this often.
 
 
 class LimitExceeded(Exception):
@@ -75,6 +76,10 @@ class ProcessGroup:
             sizes = [size for each, size in self._sizes.items() if each.is_alive]
         return len(sizes) == 1 or sum(sizes) <= self._memory_bytes
 
+    def others_than(self, process: "MatcherProcess") -> list["MatcherProcess"]:
+        with self._lock:
+            return [each for each in self._sizes if each is not process]
+
     def discard(self, process: "MatcherProcess") -> None:
         with self._lock:
             self._sizes.pop(process, None)
@@ -100,6 +105,8 @@ class MatcherProcess:
         self._connection = connection
         self._stream = connection.makefile("rb")
         self._child: psutil.Process | None = None
+        self._bytes_at_fork = 0
+        self._has_made_room = False  # It was killed for another's sake, so none of its sequences is at fault.
         self._exchanging = threading.Lock()  # It is held from sending a batch until its report has been read.
         self._num_started = 0  # The pieces of work that the process has begun in this exchange.
         self._matcher_ids = itertools.count()
@@ -118,6 +125,7 @@ class MatcherProcess:
             raise RequestError(Code.FAILED_PRECONDITION, message)
         with contextlib.suppress(psutil.NoSuchProcess):
             self._child = psutil.Process(self.greeting.pid)
+            self._bytes_at_fork = self._child.memory_info().vms
         self._expect_work_of(self._order.compile_seconds)
         protocol.send_message(self._connection, self._order)
         try:
@@ -213,12 +221,32 @@ class MatcherProcess:
         turn = self._group.late_turn  # The process may move to another group meanwhile.
         if not turn.acquire(blocking=False):
             self._signal(signal.SIGSTOP)
+            self._measure()
             turn.acquire()
             self._signal(signal.SIGCONT)
         try:
+            self._watch_until_it_reports()
             self._finish_exchange(moves)
         finally:
             turn.release()
+
+    def _watch_until_it_reports(self) -> None:
+        """Ends the request's other processes if this one outgrows the memory that they share."""
+        frozen_at = time.monotonic() + (self._connection.gettimeout() or 0)
+        while not self._reports_by(time.monotonic() + _MEASURE_SECONDS):
+            if time.monotonic() > frozen_at:
+                self.kill()
+            elif not self._measure():
+                for other in self._group.others_than(self):
+                    other._has_made_room = True
+                    other.kill()
+
+    def _measure(self) -> bool:
+        """Returns whether its group is within its limit."""
+        if self._child:
+            with contextlib.suppress(psutil.Error):  # It has ended already.
+                self.grown_bytes = max(self.grown_bytes, self._child.memory_info().vms - self._bytes_at_fork)
+        return self._group.note_size(self)
 
     def _signal(self, number: signal.Signals) -> None:
         if self._child:
@@ -251,7 +279,7 @@ class MatcherProcess:
                 f"or more than {self._order.memory_bytes >> 20} MiB."
             )
         self._give_up(moves)
-        if self._num_started:
+        if self._num_started and not self._has_made_room:
             moves[self._num_started - 1].error = invalid(reason)
 
     def _give_up(self, moves: list[Move]) -> None:

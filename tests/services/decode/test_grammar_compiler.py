@@ -232,6 +232,18 @@ async def test_a_jobs_processes_take_turns_once_they_outgrow_its_memory(fork_ser
     await until(lambda: len(processes(fork_server)) == 2)
 
 
+async def test_a_process_that_grows_without_reporting_ends_its_jobs_others_and_blames_none_of_them(fork_server):
+    limits = GrammarLimits(step_seconds=1000, memory_bytes=128 << 20, memory_bytes_per_job=16 << 20)
+    compiler = GrammarCompiler(fork_server, 2, limits)
+    growing, waiting = [await opening(compiler, TRAP + "\n" * number, job=1) for number in range(2)]
+    bystander = await opening(compiler, DIGITS, job=2)
+    advance_all([(growing, [token("!")]), (waiting, [token("!")])], patience_seconds=0)
+    await until(lambda: growing.catch_up() and waiting.catch_up())
+    assert {growing.error.code, waiting.error.code} == {Code.INVALID_ARGUMENT, Code.UNAVAILABLE}
+    advance_all([(bystander, [token("1")])])
+    assert bystander.error is None
+
+
 async def test_only_as_many_of_a_jobs_waiting_grammars_start_as_there_is_room_for(fork_server):
     compiler = GrammarCompiler(fork_server, 16, GrammarLimits(memory_bytes_per_job=4 << 20))
     first = await opening(compiler, hungry(0), job=1)
@@ -265,7 +277,9 @@ async def test_a_job_is_not_charged_for_a_process_that_only_others_use(fork_serv
 @pytest.fixture
 async def stuck(fork_server):
     """A compiler, and two sequences of one job whose masks never come. Both of their processes are stopped."""
-    compiler = GrammarCompiler(fork_server, 2, GrammarLimits(step_seconds=1000, memory_bytes=1 << 30))
+    compiler = GrammarCompiler(
+        fork_server, 2, GrammarLimits(step_seconds=1000, memory_bytes=1 << 30, memory_bytes_per_job=1 << 31)
+    )
     working = await opening(compiler, TRAP, job=1)
     [process] = processes(fork_server)
     process.suspend()

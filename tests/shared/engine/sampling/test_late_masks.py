@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import threading
 
 import pytest
 import torch
@@ -61,11 +62,12 @@ def loaded(request):
 
 
 def test_late_masks_change_no_output(loaded, monkeypatch):
+    step_loop = threading.get_ident()
     with BlockingCompiler(tiny_model(), VOCAB_SIZE) as compiler:
         monkeypatch.setattr(MatcherProcess, "_reports_by", lambda self, deadline: True)
         tokens, logprobs, reasons = generate(loaded, compiler)
         assert reasons[3] is reasons[4] is FinishReason.STOP
-        monkeypatch.setattr(MatcherProcess, "_reports_by", lambda self, deadline: False)
+        monkeypatch.setattr(MatcherProcess, "_reports_by", lambda self, deadline: threading.get_ident() != step_loop)
         for overlaps in (False, True):
             loaded.engine._runner.is_asynchronous = overlaps
             assert generate(loaded, compiler) == (tokens, pytest.approx(logprobs, abs=1e-4), reasons)
