@@ -9,7 +9,7 @@ import ssl
 
 import pytest
 import uvloop
-from aiohttp import web
+from aiohttp import StreamReader, web
 
 from kvrelay.shared.rpc import http_port as http_port_module
 from kvrelay.shared.rpc.http_connection import Phase
@@ -181,6 +181,22 @@ async def test_a_compressed_body_counts_as_it_is_unpacked():
         fitting, bomb = gzip.compress(bytes(900 * KIB)), gzip.compress(bytes(4096 * KIB))
         assert await (await rig.connect(post(len(fitting), "Content-Encoding: gzip") + fitting)).status() == 200
         assert await (await rig.connect(post(len(bomb) + 1, "Content-Encoding: gzip") + bomb)).status() == 429
+
+
+@pytest.mark.parametrize(("path", "status"), [(b"upload", 413), (b"absent", 404)])
+@on_uvloop
+async def test_the_rest_of_a_refused_compressed_body_is_not_unpacked(path, status, monkeypatch):
+    unpacked, feed_data = [], StreamReader.feed_data
+    monkeypatch.setattr(
+        StreamReader, "feed_data", lambda self, data, *rest: unpacked.append(len(data)) or feed_data(self, data, *rest)
+    )
+    bomb = gzip.compress(bytes(128 << 20), 1)
+    async with serving(upload_bytes=1 << 30) as rig:
+        head = post(len(bomb), "Content-Encoding: gzip").replace(b"upload", path)
+        client = await rig.connect(head + bomb + HEALTH)
+        assert await client.status() == status
+        assert await client.reader.read(1) == b""
+    assert 0 < sum(unpacked) < 40 << 20
 
 
 @on_uvloop

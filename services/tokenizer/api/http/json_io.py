@@ -68,15 +68,25 @@ async def read_body(request: web.Request, kind: type[B]) -> B:
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     try:
-        data = (await request.read()).removeprefix(b"\xef\xbb\xbf")
+        data = await _read_bytes(request)
     except web.RequestPayloadError:
         raise invalid("the body is cut short, or not encoded as its headers say") from None
-    return await run_steps(_parse(data, kind))
+    return await run_steps(_parse(data.removeprefix(b"\xef\xbb\xbf"), kind))
+
+
+async def _read_bytes(request: web.Request) -> bytes:
+    """`request.read` would unpack a compressed body in pieces as large as the limit, and hold several at once."""
+    body = bytearray()
+    async for piece in request.content.iter_any():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, len(body))
+    return bytes(body)
 
 
 async def convert(request: web.Request, read_from_body: Callable[[], T]) -> T:
     """Runs code that copies from a body that `read_body` gave, off the event loop if the body is large."""
-    return await run_step(len(await request.read()) // _BYTES_PER_SIZE, read_from_body)
+    return await run_step(request.content.total_bytes // _BYTES_PER_SIZE, read_from_body)
 
 
 def _parse(data: bytes, kind: type[B]) -> Steps[B]:

@@ -23,7 +23,6 @@ from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.api.http.replies import ChatReply, CompletionReply, Json, Reply, timing_json, usage_json
 from kvrelay.services.tokenizer.auth import Access, Audience
 from kvrelay.services.tokenizer.job import Caller, Delta
-from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES
 from kvrelay.services.tokenizer.requests.choice import Choice
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import detokenize, tokenize
@@ -36,7 +35,7 @@ _NUMBERS_PER_SIZE = 4  # Writing this many numbers is a step of size 1.
 
 
 def make_app(access: Access) -> web.Application:
-    app = web.Application(middlewares=[render_errors], client_max_size=MAX_BODY_BYTES + 1)
+    app = web.Application(middlewares=[render_errors])
     access.protect(app)
     app.on_response_prepare.append(add_request_id)
     return app
