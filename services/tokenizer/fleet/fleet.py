@@ -13,6 +13,7 @@ from kvrelay.services.tokenizer.fleet.generation import Generation
 from kvrelay.services.tokenizer.fleet.identity import PromptKeys
 from kvrelay.services.tokenizer.fleet.metrics import FleetMetrics
 from kvrelay.services.tokenizer.fleet.prompt_calls import PromptCalls, WarmResult
+from kvrelay.services.tokenizer.fleet.prompt_window import PromptWindow
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
 from kvrelay.services.tokenizer.fleet.roster import Roster
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
@@ -78,11 +79,12 @@ class Fleet:
     def submit(self, requests: list[Request]) -> list[Generation]:
         """Accepts all the sequences of one client request, or raises RequestError and accepts none."""
         ticket = self._admit(requests[0].owner, len(requests))
+        window = PromptWindow(len(self._roster.usable(Role.DECODE)))
         generations = []
         for prompt, choices in itertools.groupby(requests, key=lambda request: request.prompt):
             prompt_keys = PromptKeys(prompt)
             for request in choices:
-                supervisor = Supervisor(request, ticket, prompt_keys, self._dispatcher, on_end=self._forget)
+                supervisor = Supervisor(request, ticket, prompt_keys, window, self._dispatcher, on_end=self._forget)
                 self._supervisors.add(supervisor)
                 generations.append(supervisor.generation)
         self._dispatcher.waiting_room.serve()

@@ -15,6 +15,7 @@ from kvrelay.services.tokenizer.fleet.identity import Identity, PromptKeys
 from kvrelay.services.tokenizer.fleet.metrics import FailoverReason
 from kvrelay.services.tokenizer.fleet.placement import Placement
 from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
+from kvrelay.services.tokenizer.fleet.prompt_window import PromptWindow
 from kvrelay.services.tokenizer.fleet.quarantine import Suspicion
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
 from kvrelay.services.tokenizer.fleet.waiting_room import Line
@@ -32,7 +33,7 @@ _MAX_DISPLACEMENTS = 3
 class Stage(StrEnum):
     """Where a sequence is. The values are the names of the queues in metrics and the status."""
 
-    WAITING = "no_worker"  # It is in the waiting room.
+    WAITING = "no_worker"  # It is in the waiting room, or its job's window holds it back.
     ON_WORKER = "decode"  # It is on a decode worker, which holds it while a prefill worker has its prompt.
     PAUSED = "paused"  # It is on no worker, because its client has stopped reading.
     ENDED = "ended"
@@ -56,16 +57,18 @@ class Supervisor:
         request: Request,
         ticket: Ticket,
         prompt_keys: PromptKeys,
+        window: PromptWindow,
         dispatcher: Dispatcher,
         on_end: Callable[["Supervisor"], None],
     ) -> None:
-        """The sequence joins the waiting room at once."""
+        """The sequence joins the waiting room as soon as the window lets it."""
         self.generation = Generation(request, self.end)
         self.ticket = ticket
         self.priority = request.priority
         self.stage = Stage.WAITING
         self.outage_seconds = 0.0
         self._prompt_keys = prompt_keys
+        self._window = window
         self._dispatcher = dispatcher
         self._on_end = on_end
         self._identity: Identity | None = None  # That of the workers that it has been on.
@@ -74,11 +77,14 @@ class Supervisor:
         self._prefill: PrefillCall | None = None
         self._suspicion = Suspicion(ticket, dispatcher.settings.max_retries)
         self._refusals = _Refusals()
-        self._wait()
+        window.enter(self, request.prompt)
 
     @property
     def num_tokens(self) -> int:
         return len(self.generation.request.prompt.token_ids) + len(self.generation.token_ids)
+
+    def start(self) -> None:
+        self._wait()
 
     def try_place(self) -> bool:
         """Called in its turn in the waiting room. Returns False if it must go on waiting."""
@@ -131,6 +137,7 @@ class Supervisor:
         self.generation.on_read = self.generation.on_cancel = None
         self._leave_worker()
         self._leave_prefill()
+        self._window.leave(self)
         self._on_end(self)
 
     def _wait(self) -> None:
@@ -203,6 +210,7 @@ class Supervisor:
         if placement.has_output:
             return
         placement.note_output()
+        self._window.leave(self)
         self.ticket.may_wait = True
         self.outage_seconds = 0.0
         self._refusals = _Refusals()

@@ -1,10 +1,12 @@
 """Fair shares wherever work queues at the front door."""
 
 import asyncio
+import dataclasses
 from collections import Counter
 
 import pytest
 
+from kvrelay.services.tokenizer.fleet import prompt_window
 from kvrelay.services.tokenizer.fleet.prompt_calls import PROMPTS_PER_CALL
 from kvrelay.services.tokenizer.fleet.waiting_room import SEQUENCES_PER_TURN, TOKENS_PER_TURN
 from kvrelay.shared.errors import Code, RequestError
@@ -136,6 +138,25 @@ async def test_after_an_outage_a_small_request_does_not_wait_behind_a_large_one(
         await until(lambda: len(worker.submissions) == 302)
         assert {submission.owner.job for submission in worker.submissions[:3]} == {1, 2, 3}
         cancel(generations)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_large_requests_prompts_reach_the_worker_a_window_at_a_time(monkeypatch, is_cancelled):
+    monkeypatch.setattr(prompt_window, "TOKENS_PER_WORKER", 1000)
+    worker = SmallWorker(100)
+    firsts = [request([number] * 200) for number in range(10)]
+    async with fleet_of(worker) as fleet:
+        large = fleet.submit([dataclasses.replace(first) for first in firsts for _ in range(3)])
+        await finish(fleet.submit([request(max_tokens=2)]))
+        assert [bool(each.trail.decode) for each in large] == [True] * 6 + [False] * 24
+        worker.is_slow = False
+        if is_cancelled:
+            cancel(large)
+        else:
+            await finish(large)
+        await until(lambda: not worker.sequences)
+        assert fleet.metric("queue_depth", queue="no_worker") == 0
+        assert bool(large[-1].trail.decode) is not is_cancelled
 
 
 @pytest.mark.parametrize(("length", "per_turn"), [(4, SEQUENCES_PER_TURN), (8000, TOKENS_PER_TURN // 8000 + 1)])
