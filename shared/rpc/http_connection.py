@@ -62,7 +62,6 @@ class HttpConnection:
         self._grpc_port = grpc_port
         self._deadline = self.phase_began + limits.header_seconds
         self._body: StreamReader | None = None
-        self._is_compressed = False
         self._is_new = True
         self._wrong_port: WrongPortResponder | None = None
 
@@ -103,15 +102,11 @@ class HttpConnection:
     def begin_request(self, request: web.Request) -> None:
         if self.phase is not Phase.CLOSED:
             self._body = request.content if request.body_exists else None
-            self._is_compressed = "Content-Encoding" in request.headers
             self._enter(Phase.BODY, self._limits.body_stall_seconds)
             self.count_body()
 
     def end_request(self) -> None:
-        if self.phase is Phase.BODY and self._is_compressed:
-            # To keep the connection, aiohttp would unpack all the rest on the event loop, only to throw it away.
-            self.refuse(web.HTTPBadRequest(reason="the body was not read"))
-        elif self.phase in (Phase.BODY, Phase.HANDLING):
+        if self.phase in (Phase.BODY, Phase.HANDLING):
             self._enter(Phase.IDLE, self._limits.http_idle_seconds)
             self._hold(0, 0)
 

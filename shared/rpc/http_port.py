@@ -193,8 +193,8 @@ class HttpPort:
             response = await handler(request)
         except RequestError as error:  # An application without middleware of its own has not rendered it.
             response = web.Response(text=f"{error.message}\n", status=429, headers={"Retry-After": "1"})
-        except web.HTTPClientError as error:
-            response = web.Response(text=f"{error.reason}\n", status=error.status, headers=error.headers)
+        except web.HTTPRequestTimeout as error:
+            response = web.Response(text=f"{error.reason}\n", status=error.status)
         finally:
             connection.end_request()
         if connection.refusal:

@@ -32,9 +32,9 @@ _MAX_RESERVED_TOKENS = 2048  # A large max_tokens mostly means "no limit", and s
 # is alone taper off: each leaves a sixth of what remains, which takes about as long to compute as it takes to travel.
 _TAPER, _TAIL_TOKENS = 6, 512
 _MAX_LEAD_STEPS = 4  # A tenant's lead over the others is counted up to the tokens of so many full steps.
-# A prompt of more than so many full steps is long. It leaves up to half of each step to prompts that are several times
-# shorter, which would otherwise wait for all of it.
-_LONG_PROMPT_STEPS, _SHORTER_FACTOR = 4, 4
+# A prompt of more than so many full steps is long. It leaves up to half of each step to its tenant's short prompts,
+# which would otherwise wait for all of it. Those have at most this share of its length to compute.
+_LONG_PROMPT_STEPS, _SHORT_PROMPT_SHARE = 4, 1 / 4
 # Matching a sequence, and mapping its pages, takes time for each page. So that a burst of sequences delays no stream, a
 # step's admission stops once it has looked at so many pages, where each sequence counts as a few more than it has.
 _MAX_ADMISSION_PAGES, _PAGES_PER_CANDIDATE = 16384, 16
@@ -190,7 +190,9 @@ class Scheduler:
 
     # Admission.
 
-    def _admit(self, step: Step, budget: int, may_start: Callable[[Sequence], bool] | None = None) -> int:
+    def _admit(
+        self, step: Step, budget: int, may_start: Callable[[Sequence], bool] | None = None, *, may_displace: bool = True
+    ) -> int:
         """Starts those first in line, up to the first that `may_start` rejects. Returns the rest of the budget."""
         reserved = None
         while self._admission_pages > 0 and not self.may_preempt and (seq := self.waiting.first()):
@@ -199,7 +201,7 @@ class Scheduler:
             # Streams in every row may take all of each step's tokens, and must give way all the same.
             if not budget and step.plan.num_decodes < self._limits.max_rows:
                 break
-            if not self._free_rows and not self._victim_for(seq):
+            if not self._free_rows and not (may_displace and self._victim_for(seq)):
                 break
             self._admission_pages -= _PAGES_PER_CANDIDATE + len(seq.keys)
             if (match := self._match_if_ready(seq)) is not None:
@@ -209,7 +211,8 @@ class Scheduler:
                 if reserved is None:
                     reserved = sum(map(self._expected_growth, self.running))
                 if (shortfall := self._shortfall(seq, match, reserved)) > 0:
-                    self._make_room_for(seq, shortfall)
+                    if may_displace:
+                        self._make_room_for(seq, shortfall)
                     break  # Those behind it wait too, or a large request would starve.
                 if all(hook.may_allocate(seq, match) for hook in self._hooks):
                     reserved += self._expected_growth(seq)
@@ -292,21 +295,32 @@ class Scheduler:
             if len(self._shares.tenants) > 1:
                 budget = self._admit(step, budget, partial(self._is_served_less, than=seq))
             if len(seq.token_ids) > _LONG_PROMPT_STEPS * self._limits.max_batch_tokens:
-                may_overtake, share = partial(self._may_overtake, long=seq), budget // 2
-                budget -= share
-                for short in list(filter(may_overtake, line)):
-                    line.remove(short)
-                    share = self._add_chunk(step, short, share)
-                budget += self._admit(step, share, may_overtake)
+                half = budget // 2
+                budget += self._add_overtakers(step, seq, line, half) - half
             budget = self._add_chunk(step, seq, budget)
         return budget
+
+    def _add_overtakers(self, step: Step, long: Sequence, line: deque[Sequence], budget: int) -> int:
+        """Adds the short prompts that go before `long`, and takes them out of `line`. Returns the budget's rest."""
+        may_overtake = partial(self._may_overtake, long=long)
+        for short in list(filter(may_overtake, line)):
+            line.remove(short)
+            budget = self._add_chunk(step, short, budget)
+        # The victim could be the long prompt itself, which might then start again for every newcomer.
+        return self._admit(step, budget, may_overtake, may_displace=False)
 
     def _is_served_less(self, seq: Sequence, than: Sequence) -> bool:
         return self._shares.served(seq) < self._shares.served(than)
 
     def _may_overtake(self, seq: Sequence, long: Sequence) -> bool:
-        is_as_urgent = self._shares.rank(seq)[0] <= self._shares.rank(long)[0]
-        return is_as_urgent and len(seq.token_ids) * _SHORTER_FACTOR <= len(long.token_ids)
+        is_less_urgent = self._shares.rank(seq)[0] > self._shares.rank(long)[0]
+        if is_less_urgent or seq.request.owner.tenant != long.request.owner.tenant:
+            return False
+        if seq.state is State.RUNNING:
+            num_known = seq.num_scheduled
+        else:
+            num_known = self._cache.match(seq.reusable_keys).edge * self._page_size
+        return len(seq.token_ids) - num_known <= _SHORT_PROMPT_SHARE * len(long.token_ids)
 
     def _add_chunk(self, step: Step, seq: Sequence, budget: int) -> int:
         """Adds up to `budget` of its known tokens, and returns what is left of the budget."""

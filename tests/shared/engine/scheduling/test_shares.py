@@ -60,6 +60,33 @@ def test_other_prompts_wait_for_a_long_one(length, priority):
     assert long.num_scheduled == 1600
 
 
+def test_a_chats_next_turn_passes_a_long_prompt_however_much_of_it_is_cached():
+    sim = simulation()
+    sim.add(prompt(1, 600), 1)
+    sim.settle()
+    long = sim.add(prompt(0, 1600), 1, job=1)
+    sim.run_until(lambda: long.num_computed)
+    assert steps_to_finish(sim, sim.add(prompt(1, 600) + prompt(2, 8), 1, job=2)) < 5
+
+
+def test_a_short_prompt_does_not_displace_the_long_one_that_it_would_pass():
+    sim = simulation(rows=2)
+    sim.add(prompt(1, 5), 200, job=1)
+    long = sim.add(prompt(0, 1600), 1, job=1, cacheable=False)
+    sim.run_until(lambda: long.num_computed > 100)
+    sim.add(prompt(2, 8), 1, job=2)
+    sim.run_until(lambda: long.num_scheduled > 1500)
+    assert not sim.metric("kvrelay_retractions_total")
+
+
+def test_another_tenants_short_prompts_get_no_more_than_its_weight_beside_a_long_one():
+    sim = simulation(rows=32)
+    long = sim.add(prompt(0, 3200), 1, tenant="heavy", weight=9)
+    shorts = flood(sim, count=200, length=16, max_tokens=1, tenant="light")
+    steps_to_finish(sim, long)
+    assert 16 * sum(seq.ended for seq in shorts) == pytest.approx(3200 / 9, rel=0.15)
+
+
 def test_streams_that_take_all_of_a_steps_tokens_give_way_too():
     sim = simulation(rows=4, batch=4)
     large = flood(sim, count=4, length=1)
