@@ -129,9 +129,14 @@ class HttpConnection:
             self.close()
             return
         self.refusal = error
-        self._enter(Phase.REFUSED, _LINGER_SECONDS)
-        self._hold(0, 0)
+        self.drop_further_data()
         self._body.set_exception(error)
+
+    def drop_further_data(self) -> None:
+        """Keeps all that still arrives from aiohttp, and closes the connection once the client has had its reply."""
+        if self.phase not in (Phase.REFUSED, Phase.CLOSED):
+            self._enter(Phase.REFUSED, _LINGER_SECONDS)
+            self._hold(0, 0)
 
     def close(self) -> None:
         """Does not wait for unsent bytes, since the client may never read them."""

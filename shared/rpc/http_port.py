@@ -82,6 +82,7 @@ class HttpPort:
         app.middlewares.insert(0, self._track_request)
         # This comes after the application's own middleware, which checks keys first and gives errors its own shape.
         app.middlewares.append(self._admit_request)
+        app.on_response_prepare.append(_drop_unread_compressed_body)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
 
     @contextlib.asynccontextmanager
@@ -223,6 +224,14 @@ class HttpPort:
 
 def _age(connection: HttpConnection) -> float:
     return time.monotonic() - connection.phase_began
+
+
+async def _drop_unread_compressed_body(request: web.Request, response: web.StreamResponse) -> None:
+    """To keep the connection, aiohttp would unpack all the rest of it on the event loop, only to throw that away."""
+    if request.headers.get("Content-Encoding", "identity") != "identity" and not request.content.is_eof():
+        response.force_close()
+        response.headers["Connection"] = "close"
+        cast(_Protocol, request.protocol).connection.drop_further_data()
 
 
 async def _reply_and_linger(request: web.Request, response: web.StreamResponse) -> NoReturn:

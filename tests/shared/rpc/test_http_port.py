@@ -11,6 +11,7 @@ import pytest
 import uvloop
 from aiohttp import StreamReader, web
 
+from kvrelay.shared.rpc import http_connection
 from kvrelay.shared.rpc import http_port as http_port_module
 from kvrelay.shared.rpc.http_connection import Phase
 from kvrelay.shared.rpc.http_port import HttpPort
@@ -183,16 +184,19 @@ async def test_a_compressed_body_counts_as_it_is_unpacked():
         assert await (await rig.connect(post(len(bomb) + 1, "Content-Encoding: gzip") + bomb)).status() == 429
 
 
-@pytest.mark.parametrize(("path", "status"), [(b"upload", 413), (b"absent", 404)])
+@pytest.mark.parametrize(
+    ("path", "headers", "status"), [(b"upload", [], 413), (b"absent", [], 404), (b"upload", ["Expect: other"], 417)]
+)
 @on_uvloop
-async def test_the_rest_of_a_refused_compressed_body_is_not_unpacked(path, status, monkeypatch):
+async def test_the_rest_of_a_refused_compressed_body_is_not_unpacked(path, headers, status, monkeypatch):
+    monkeypatch.setattr(http_connection, "_LINGER_SECONDS", 1)
     unpacked, feed_data = [], StreamReader.feed_data
     monkeypatch.setattr(
         StreamReader, "feed_data", lambda self, data, *rest: unpacked.append(len(data)) or feed_data(self, data, *rest)
     )
     bomb = gzip.compress(bytes(128 << 20), 1)
     async with serving(upload_bytes=1 << 30) as rig:
-        head = post(len(bomb), "Content-Encoding: gzip").replace(b"upload", path)
+        head = post(len(bomb), "Content-Encoding: gzip", *headers).replace(b"upload", path)
         client = await rig.connect(head + bomb + HEALTH)
         assert await client.status() == status
         assert await client.reader.read(1) == b""

@@ -75,7 +75,7 @@ async def read_body(request: web.Request, kind: type[B]) -> B:
 
 
 async def _read_bytes(request: web.Request) -> bytes:
-    """`request.read` would unpack a compressed body in pieces as large as the limit, and hold several at once."""
+    """Reads in small pieces. `request.read` unpacks a compressed body in pieces as large as the limit."""
     body = bytearray()
     async for piece in request.content.iter_any():
         body += piece
