@@ -46,7 +46,8 @@ async def run_cases(stack, cases, is_verbose):
             print(row(title, results[first:]), *(f"  {miss}" for miss in _misses(results[first:])), sep="\n")
     misses = _misses(results)
     # Memory that one case leaves with the allocator hides the growth of the next, so the whole run has a bound too.
-    allowed = allowed_growth(max(result.request_bytes for result in results))
+    # It is twice a case's: once for what earlier cases left in caches and with the allocator, once for the case itself.
+    allowed = 2 * allowed_growth(max(result.request_bytes for result in results))
     growth = ", ".join(f"{service} {size // MIB}" for service, size in runner.total_growth.items())
     print(f"MiB from the start to the highest peak: {growth}")
     misses += [f"{name} grew too much over the run" for name, size in runner.total_growth.items() if size > allowed]
