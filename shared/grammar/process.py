@@ -106,7 +106,7 @@ class MatcherProcess:
         self._stream = connection.makefile("rb")
         self._child: psutil.Process | None = None
         self._bytes_at_fork = 0
-        self._has_made_room = False  # It was killed for another's sake, so none of its sequences is at fault.
+        self._has_made_room = False
         self._exchanging = threading.Lock()  # It is held from sending a batch until its report has been read.
         self._num_started = 0  # The pieces of work that the process has begun in this exchange.
         self._matcher_ids = itertools.count()
@@ -165,6 +165,11 @@ class MatcherProcess:
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
         self._signal(signal.SIGKILL)
+
+    def make_room(self) -> None:
+        """Kills it for another process's sake. Its sequences are all handed back, and none is blamed."""
+        self._has_made_room = True
+        self.kill()
 
     def _expect_work_of(self, cpu_seconds: float) -> None:
         self._connection.settimeout(max(_MIN_FROZEN_SECONDS, _FROZEN_FACTOR * cpu_seconds))
@@ -232,14 +237,15 @@ class MatcherProcess:
 
     def _watch_until_it_reports(self) -> None:
         """Ends the request's other processes if this one outgrows the memory that they share."""
-        frozen_at = time.monotonic() + (self._connection.gettimeout() or 0)
+        heard_at, num_started = time.monotonic(), self._num_started
         while not self._reports_by(time.monotonic() + _MEASURE_SECONDS):
-            if time.monotonic() > frozen_at:
+            if self._num_started > num_started:
+                heard_at, num_started = time.monotonic(), self._num_started
+            if time.monotonic() - heard_at > (self._connection.gettimeout() or 0):
                 self.kill()
             elif not self._measure():
                 for other in self._group.others_than(self):
-                    other._has_made_room = True
-                    other.kill()
+                    other.make_room()
 
     def _measure(self) -> bool:
         """Returns whether its group is within its limit."""

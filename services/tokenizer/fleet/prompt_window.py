@@ -9,7 +9,8 @@ from typing import Protocol
 
 from kvrelay.shared.request import Prompt
 
-TOKENS_PER_WORKER = 1 << 20  # This is many seconds of work for a GPU, so no worker runs dry.
+# So many tokens keep a GPU busy for seconds: as distinct prompts to compute, or as many choices to decode.
+TOKENS_PER_WORKER = 1 << 20
 
 
 class Entrant(Protocol):
@@ -19,7 +20,8 @@ class Entrant(Protocol):
 class PromptWindow:
     """Bounds the prompt tokens of one job's sequences that have started and have no output yet.
 
-    The choices of one prompt start together, since they share its transfer and its prefill.
+    Each choice counts in full, since the worker matches each against its cache. But the choices of one prompt start
+    together, so that they share its transfer and its prefill.
     """
 
     def __init__(self, num_workers: int) -> None:
@@ -29,19 +31,23 @@ class PromptWindow:
         self._last_prompt: Prompt | None = None
 
     def enter(self, entrant: Entrant, prompt: Prompt) -> None:
-        """Starts it now if there is room, and otherwise in its turn."""
+        """Starts the sequence now if there is room, and otherwise in its turn."""
         self._held[entrant] = prompt
         self._start_next()
 
     def leave(self, entrant: Entrant) -> None:
-        """Says that it has had an output, or has ended."""
+        """Frees the room of a sequence that has had an output, or has ended."""
         self._held.pop(entrant, None)
         self._free_tokens += self._started.pop(entrant, 0)
         self._start_next()
 
     def _start_next(self) -> None:
-        while self._held and (self._free_tokens > 0 or next(iter(self._held.values())) is self._last_prompt):
-            entrant, self._last_prompt = self._held.popitem(last=False)
-            self._started[entrant] = len(self._last_prompt.token_ids)
-            self._free_tokens -= self._started[entrant]
+        while self._held:
+            entrant, prompt = next(iter(self._held.items()))
+            if self._free_tokens <= 0 and prompt is not self._last_prompt:
+                return
+            del self._held[entrant]
+            self._started[entrant] = len(prompt.token_ids)
+            self._free_tokens -= len(prompt.token_ids)
+            self._last_prompt = prompt
             entrant.start()

@@ -49,9 +49,8 @@ class _Bundle(NamedTuple):
 
     tokens: Tensor  # [sequences, queries], the last query first
     vectors: Tensor  # [2, sequences, KV heads, keys]: a slab's first K and V, in the pool seen as [-1, head size]
-    mask: (
-        Tensor | None
-    )  # [sequences, 1, queries, keys], added to the scores. It is None where a lone query sees every key.
+    # [sequences, 1, queries, keys], added to the scores. It is None where a lone query sees every key.
+    mask: Tensor | None
 
 
 class Queries:
