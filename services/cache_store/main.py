@@ -16,6 +16,7 @@ from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.cache_store.store import Store
 from kvrelay.shared.rpc.server import Server, run_service
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.memory import share_one_heap_among_threads
 from kvrelay.shared.runtime.metrics import gauge, labelled_gauge, queue_depths
 from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.shared.settings import format_size
@@ -25,6 +26,7 @@ log = Logger(__name__)
 
 
 def main(settings: StoreSettings) -> None:
+    share_one_heap_among_threads()
     run_service("cache-store", settings, _serve(settings))
     os._exit(0)  # An ordinary exit would wait for any thread that is stuck in the backend.
 

@@ -11,7 +11,7 @@ import psutil
 from kvrelay.shared.runtime.cgroups import MEMBERSHIP, MOUNT, cgroup_folders, read_value
 
 # These are glibc's numbers for the options of mallopt.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _LARGE_BLOCK_BYTES = 4 << 20
 
 
@@ -32,9 +32,18 @@ def host_memory(proc: Path = MEMBERSHIP, mount: Path = MOUNT) -> HostMemory:
 
 def release_large_blocks_when_freed() -> None:
     """By default glibc comes to keep freed blocks of up to 32 MiB, in a separate heap for each thread."""
+    for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
+        _set_malloc_option(option, _LARGE_BLOCK_BYTES)
+
+
+def share_one_heap_among_threads() -> None:
+    """Call it before threads start. By default each thread of a pool comes to keep as much as it has ever needed."""
+    _set_malloc_option(_M_ARENA_MAX, 1)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, _LARGE_BLOCK_BYTES)
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def _cgroup_limits(proc: Path, mount: Path) -> Iterator[tuple[int, int]]:

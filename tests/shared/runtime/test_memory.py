@@ -1,4 +1,9 @@
+import platform
+import subprocess
+import sys
+
 import psutil
+import pytest
 
 from kvrelay.shared.runtime.memory import HostMemory, host_memory
 
@@ -31,3 +36,19 @@ def test_version_1_in_a_container_that_sees_only_its_own_group(tmp_path):
         "memory/memory.stat": "total_inactive_file 100",
     }
     assert measure(tmp_path, "5:cpu:/docker/abc\n4:memory:/docker/abc", files) == HostMemory(1000, 0)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps a heap for each thread")
+@pytest.mark.parametrize(("call", "num_heaps"), [("", 2), ("share_one_heap_among_threads()", 1)])
+def test_threads_can_share_one_heap(call, num_heaps):
+    program = f"""
+import ctypes, threading
+from kvrelay.shared.runtime.memory import share_one_heap_among_threads
+{call}
+thread = threading.Thread(target=bytearray, args=(50_000,))
+thread.start()
+thread.join()
+ctypes.CDLL(None).malloc_stats()
+"""
+    report = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stderr
+    assert report.count("Arena ") == num_heaps
