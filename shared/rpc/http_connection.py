@@ -133,7 +133,7 @@ class HttpConnection:
         self._body.set_exception(error)
 
     def drop_further_data(self) -> None:
-        """Keeps all that still arrives from aiohttp, and closes the connection once the client has had its reply."""
+        """Gives aiohttp nothing more that arrives, and closes the connection once the client has had its reply."""
         if self.phase not in (Phase.REFUSED, Phase.CLOSED):
             self._enter(Phase.REFUSED, _LINGER_SECONDS)
             self._hold(0, 0)
