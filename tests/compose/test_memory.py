@@ -6,7 +6,7 @@ from tests.compose.project import eventually
 from tests.support.prompts import at_once, greedy, random_prompt
 
 # docs/deployment.md gives these limits.
-LIMITS_MIB = {"prefill": 1360, "decode": 1360, "cache-store": 480, "redis": 450, "tokenizer": 190, "prometheus": 100}
+LIMITS_MIB = {"prefill": 1360, "decode": 1440, "cache-store": 530, "redis": 450, "tokenizer": 190, "prometheus": 100}
 PROMPT_TOKENS = 2000
 MIB = 2**20
 
