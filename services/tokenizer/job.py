@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Protocol
 
+from kvrelay.services.tokenizer.ignored import Ignored
 from kvrelay.shared.request import TokenLogprob
 
 SCORE_SIZE = 64  # This is the size of a step that writes one token's logprob with its top ones. See steps.py.
@@ -15,12 +16,14 @@ class Caller:
     tenant: str
     request_id: str
     traceparent: str = field(default="", compare=False)
+    ignored: Ignored = field(default_factory=Ignored, compare=False)  # The protocol reports it with the first byte.
 
 
 class ConstraintKind(StrEnum):
     JSON = "json"  # The value is a JSON schema.
     REGEX = "regex"
     CHOICE = "choice"  # The value is a list of strings.
+    LARK = "lark"  # The value is the text of a grammar in Lark's form.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,7 @@ class Constraint:
     kind: ConstraintKind
     value: Any
     param: str  # Errors name this field.
+    strict: bool = False  # A keyword of the schema that cannot be enforced is refused, rather than reported.
 
 
 @dataclass(slots=True)
@@ -55,6 +59,10 @@ class Options:
     prompt_logprobs: int | None = None
     constraint: Constraint | None = None
     skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    allowed_token_ids: list[int] = field(default_factory=list)  # Empty allows every token.
+    bad_words: list[str] = field(default_factory=list)
+    thinking_budget: int | None = None  # Thinking is closed after this many tokens of it.
     default_max_tokens: int | None = None  # Some protocols have a default of their own.
 
 
@@ -64,6 +72,8 @@ class Tool:
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False  # Its arguments follow the schema even when the call is not forced.
+    is_custom: bool = False  # It takes free text, which is the `arguments` of its calls, and has no parameters.
+    input_constraint: Constraint | None = None  # A custom tool's text follows this regex or Lark grammar.
 
 
 @dataclass(slots=True)
@@ -73,7 +83,8 @@ class ToolCall:
     index: int
     id: str = ""
     name: str = ""
-    arguments: str = ""
+    arguments: str = ""  # This is a JSON object, or for a custom tool its free text.
+    is_custom: bool = False  # Every part of a custom tool's call has it.
 
 
 @dataclass(slots=True)
@@ -96,6 +107,9 @@ class Chat:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool | None = None  # None means yes, unless the final message is continued.
     continue_final_message: bool = False
+    allowed_tools: frozenset[str] | None = None  # The prompt shows all the tools, but only these may be called.
+    thinking: bool | None = None  # None leaves it to the template.
+    reasoning_effort: str | None = None  # It is "minimal", "low", "medium", "high", "xhigh" or "max".
 
     @property
     def offered_tools(self) -> list[Tool]:
@@ -117,6 +131,7 @@ class Job:
     cache_salt: str = ""
     add_special_tokens: bool = True  # This applies only to a source that is text.
     param: str = ""  # Errors about the source name this field. Empty means `prompt` or `messages`.
+    truncate_prompt_tokens: int | None = None  # Only this many of the last tokens are kept; -1 keeps all that fit.
 
 
 class Finish(StrEnum):
@@ -144,6 +159,8 @@ class Delta:
     tool_calls: list[ToolCall] | None = None
     finish: Finish | None = None  # Only the last delta has this.
     is_first: bool = False
+    stop_string: str | None = None  # The last delta has the stop string that ended the choice, if one did.
+    num_reasoning_tokens: int = 0  # This many of `token_ids` are thinking.
 
     @property
     def size(self) -> int:
@@ -156,7 +173,9 @@ class Delta:
         self.text += later.text
         self.token_ids += later.token_ids
         self.reasoning += later.reasoning
+        self.num_reasoning_tokens += later.num_reasoning_tokens
         self.finish = later.finish
+        self.stop_string = later.stop_string
         for part in later.tool_calls or ():
             self.tool_calls = self.tool_calls or []
             if part.id or not self.tool_calls:

@@ -11,6 +11,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from kvrelay import __version__
+from kvrelay.services.tokenizer.ignored import Ignored, Reason
 from kvrelay.services.tokenizer.job import Finish
 from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS, HitRatio
 
@@ -63,3 +64,9 @@ class DoorMetrics:
         self.requests.labels("ok")
         finishes = counter("kvrelay_finished_total", "Choices that have ended, by why.", "reason")
         self.finished = {reason: finishes.labels(reason) for reason in (*Finish, ABORTED, FAILED)}
+        ignored = counter("kvrelay_ignored_total", "Requests of which something was ignored, by why.", "reason")
+        self._ignored = {reason: ignored.labels(reason) for reason in Reason}
+
+    def count_ignored(self, ignored: Ignored) -> None:
+        for reason in ignored.reasons():
+            self._ignored[reason].inc()

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.auth import tenant_salt
+from kvrelay.services.tokenizer.ignored import Ignored
 from kvrelay.services.tokenizer.job import Chat, Job
 from kvrelay.services.tokenizer.requests.grammars import GrammarBuilder
 from kvrelay.services.tokenizer.requests.model import ServedModel
@@ -46,9 +47,11 @@ class Prepared:
     grammar: str
 
 
-async def prepare(model: ServedModel, jobs: list[Job], tenant: str, max_len: int) -> list[Prepared]:
-    """All the jobs, or an error."""
-    return await run_steps(_Preparation(model, jobs, tenant, max_len).steps())
+async def prepare(
+    model: ServedModel, jobs: list[Job], tenant: str, max_len: int, ignored: Ignored | None = None
+) -> list[Prepared]:
+    """All the jobs, or an error. What they will be served without is added to `ignored`."""
+    return await run_steps(_Preparation(model, jobs, tenant, max_len, ignored or Ignored()).steps())
 
 
 async def tokenize(model: ServedModel, job: Job) -> list[int]:
@@ -93,11 +96,12 @@ def in_batch(place: int, count: int) -> Iterator[None]:
 class _Preparation:
     """Prepares the jobs of one request. Its steps run on any thread, one at a time."""
 
-    def __init__(self, model: ServedModel, jobs: list[Job], tenant: str, max_len: int) -> None:
+    def __init__(self, model: ServedModel, jobs: list[Job], tenant: str, max_len: int, ignored: Ignored) -> None:
         self._model = model
         self._jobs = jobs
         self._tenant = tenant
         self._max_len = max_len
+        self._ignored = ignored
         self._totals = Totals()
         self._stops: dict[int, StopStrings] = {}  # The keys are the ids of the Options that have been checked.
         # These are keyed by a job's place in the batch.

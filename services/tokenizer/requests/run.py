@@ -80,7 +80,7 @@ class Run:
         """Sends all the jobs to workers, or raises. A worker may still refuse one, in place of its first delta."""
         # An `n` that is out of range is refused by name in `prepare`.
         self._reserve(sum(job.options.n for job in jobs if 0 < job.options.n <= limits.MAX_CHOICES))
-        items = await prepare(self._model, jobs, self.caller.tenant, self._max_len)
+        items = await prepare(self._model, jobs, self.caller.tenant, self._max_len, self.caller.ignored)
         requests = await run_steps(self._requests(items, streamed=streamed))
         self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
         generations = iter(self._fleet.submit(requests))
@@ -108,6 +108,7 @@ class Run:
         else:
             choice, delta = ready
         self.usage.completion_tokens += len(delta.token_ids)
+        self.usage.reasoning_tokens += delta.num_reasoning_tokens
         self._tenant.spend_tokens(len(delta.token_ids))
         if delta.is_first:
             self.usage.count_prompt(choice.place, len(choice.item.prompt.token_ids), choice.sources)
@@ -178,6 +179,7 @@ class Run:
         )
         status = code.name.lower() if code else "ok"
         metrics.requests.labels(status).inc()
+        metrics.count_ignored(self.caller.ignored)
         metrics.embedded_tokens.inc(self._embedded_tokens)
         if usage.prompt_tokens:
             metrics.prompt_tokens.inc(usage.prompt_tokens)

@@ -16,6 +16,7 @@ class Usage:
     def __init__(self) -> None:
         self.prompt_tokens = 0
         self.completion_tokens = 0
+        self.reasoning_tokens = 0  # These are among the completion tokens.
         self.sources = TokenSources()
         self._counted: dict[int, TokenSources] = {}  # The keys are the prompts' places in their batch.
 

@@ -10,6 +10,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from kvrelay.services.tokenizer import ignored
 from kvrelay.services.tokenizer.api.grpc.encoding import count_fields, malformed
 from kvrelay.services.tokenizer.auth import Access, Audience
 from kvrelay.services.tokenizer.job import Caller
@@ -52,8 +53,11 @@ class Call:
         return await run_step(self.size, read_request)
 
     async def announce(self, caller: Caller) -> None:
+        metadata = [("x-request-id", caller.request_id)]
+        if names := caller.ignored.header():
+            metadata.append((ignored.HEADER, names))
         try:
-            await self._context.send_initial_metadata((("x-request-id", caller.request_id),))
+            await self._context.send_initial_metadata(metadata)
         except grpc.aio.BaseError as error:
             raise ConnectionError from error
 

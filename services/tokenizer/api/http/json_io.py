@@ -12,7 +12,10 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
 from kvrelay.services.tokenizer.api.http.long_json import encode, encode_in_chunks
+from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.bounded_json import parse_body
+from kvrelay.services.tokenizer.ignored import HEADER, Ignored
+from kvrelay.services.tokenizer.job import Caller
 from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES, ContextLengthError
 from kvrelay.services.tokenizer.requests.pipeline import checked_request_id
 from kvrelay.services.tokenizer.steps import Steps, run_step, run_steps
@@ -26,6 +29,7 @@ B = TypeVar("B", bound=BaseModel)
 
 _BYTES_PER_SIZE = 4  # Validating or converting this many bytes of a body is a step of size 1.
 _MAX_SIZE_IN_ONE_PIECE = 1 << 16
+_IGNORED = web.RequestKey("ignored", Ignored)
 _STATUS = {
     Code.CANCELLED: (499, "cancelled"),
     Code.INVALID_ARGUMENT: (400, "invalid_request_error"),
@@ -124,9 +128,21 @@ def _explain(error: ValidationError, content: Any) -> RequestError:
     return invalid(f"{path} {reasons.get(problem['type'], 'is invalid: ' + problem['msg'])}", path)
 
 
-async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+def ignored_of(request: web.Request) -> Ignored:
+    """The list that the response's header will name."""
+    return request.setdefault(_IGNORED, Ignored())
+
+
+def caller_of(request: web.Request, access: Access) -> Caller:
+    tenant = access.tenant(request.headers.get("Authorization"))
+    return Caller(tenant, request_id.get(), request.headers.get("traceparent", ""), ignored_of(request))
+
+
+async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
     if request_id.get():
         response.headers["X-Request-Id"] = request_id.get()
+    if names := ignored_of(request).header():
+        response.headers[HEADER] = names
 
 
 def error_body(error: RequestError) -> dict[str, Any]:

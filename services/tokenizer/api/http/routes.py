@@ -9,20 +9,20 @@ from kvrelay import __version__
 from kvrelay.services.tokenizer.api.http import bodies
 from kvrelay.services.tokenizer.api.http.event_stream import EventStream
 from kvrelay.services.tokenizer.api.http.json_io import (
-    add_request_id,
+    add_headers,
+    caller_of,
     convert,
     internal_error,
     json_response,
     read_body,
     render_errors,
-    request_id,
     send_json,
 )
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.api.http.replies import ChatReply, CompletionReply, Json, Reply, timing_json, usage_json
 from kvrelay.services.tokenizer.auth import Access, Audience
-from kvrelay.services.tokenizer.job import Caller, Delta
+from kvrelay.services.tokenizer.job import Delta
 from kvrelay.services.tokenizer.requests.choice import Choice
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import detokenize, tokenize
@@ -37,7 +37,7 @@ _NUMBERS_PER_SIZE = 4  # Writing this many numbers is a step of size 1.
 def make_app(access: Access) -> web.Application:
     app = web.Application(middlewares=[render_errors])
     access.protect(app)
-    app.on_response_prepare.append(add_request_id)
+    app.on_response_prepare.append(add_headers)
     return app
 
 
@@ -82,7 +82,7 @@ class HttpApi:
 
     async def embeddings(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request, bodies.EmbeddingBody)
-        async with self._pipeline.admit(self._caller(request)) as run:
+        async with self._pipeline.admit(caller_of(request, self._access)) as run:
             vectors, num_tokens = await run.embed(await convert(request, body.jobs), body.dimensions)
         rows = (base64.b64encode(row).decode() for row in vectors) if body.encoding_format == "base64" else vectors
         data = ({"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows))
@@ -119,12 +119,8 @@ class HttpApi:
         parent = {} if name == self._model.name else {"parent": self._model.name}
         return card | parent | {"max_model_len": self._pipeline.max_len}
 
-    def _caller(self, request: web.Request) -> Caller:
-        tenant = self._access.tenant(request.headers.get("Authorization"))
-        return Caller(tenant, request_id.get(), request.headers.get("traceparent", ""))
-
     async def _generate(self, request: web.Request, body: GenerationBody, reply: Reply) -> web.StreamResponse:
-        caller = self._caller(request)
+        caller = caller_of(request, self._access)
         head = {
             "id": reply.id_prefix + caller.request_id,
             "object": reply.chunk_object if body.stream else reply.whole_object,
