@@ -113,7 +113,7 @@ class _Preparation:
         yield from self._tokenize_jobs()
         model = self._model
         tool_format = model.template.tool_format if model.template else HERMES
-        grammars = GrammarBuilder(tool_format, model.vocabulary.added_ids)
+        grammars = GrammarBuilder(tool_format, model.vocabulary.added_ids, self._ignored)
         prepared = []
         for place, job in enumerate(self._jobs):
             yield _JOB_SIZE

@@ -16,9 +16,10 @@ from kvrelay import Code, RequestError
 from kvrelay.services.tokenizer import bounded_json, limits, steps
 from kvrelay.services.tokenizer.api.grpc import encoding
 from kvrelay.services.tokenizer.api.http import bodies, long_json
+from kvrelay.services.tokenizer.grammar import check as grammar_check
+from kvrelay.services.tokenizer.grammar import writer as grammar_writer
+from kvrelay.services.tokenizer.grammar.check import GrammarChecker
 from kvrelay.services.tokenizer.job import Chat, Message
-from kvrelay.services.tokenizer.requests import grammar_check, grammars
-from kvrelay.services.tokenizer.requests.grammar_check import GrammarChecker
 from kvrelay.services.tokenizer.text.long_text import WINDOW_CHARS
 from kvrelay.services.tokenizer.text.templates import ChatTemplate
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
@@ -182,7 +183,7 @@ async def test_a_prompt_that_is_too_long_has_its_code_also_in_a_batch(door):
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 async def test_what_sequences_have_in_common_is_built_once_and_shared(door, monkeypatch, protocol):
-    find_problem = spy(monkeypatch, grammars, "_find_problem")
+    find_problem = spy(monkeypatch, grammar_writer, "_find_problem")
     options = {"logit_bias": {"9": 1.0}, "stop_token_ids": [8], "stop": ["x"], "max_tokens": 1}
     if protocol == "http":
         await post(door, "/v1/completions", options | {"prompt": [[400], [400]], "n": 3, "guided_regex": "a+"})
@@ -275,7 +276,7 @@ async def test_a_slow_grammar_check_holds_up_no_other_request_and_a_skipped_chec
         may_go_on.wait()
         return start_helper()
 
-    grammars._checker._stop_helper()
+    grammar_writer._checker._stop_helper()
     monkeypatch.setattr(grammar_check, "_start_helper", start_slowly)
     mistakes = [{"prompt": "a", "guided_regex": f"held up ({number}"} for number in range(4)]
     slow = asyncio.create_task(post(door, "/v1/completions", mistakes[0]))
