@@ -79,6 +79,9 @@ class AttentionArgs:
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     norm_eps: float = 0.0
+    has_gates: bool = False  # In the projection's result, each head of Q is followed by a gate of the same size.
+    sinks: Tensor | None = None  # float32 [heads]: a score that joins each softmax, and that has no value.
+    score_cap: float = 0.0  # Scaled scores are soft-capped at this, unless it is 0.
     fp8_scales: tuple[float, float] = (1.0, 1.0)
 
     def kv_scales(self, kv: LayerKv) -> tuple[float, float]:

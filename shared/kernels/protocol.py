@@ -39,18 +39,24 @@ class Kernels(Protocol):
         """`gate(linear(…))`, in one kernel where that pays."""
 
     def rotations(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
-        """Cos and sin of each token's angles: float32 [tokens, 2, head size / 2]."""
+        """Cos and sin of each token's angles: float32 [tokens, 2, frequencies]."""
 
     def rotate_and_store(
-        self, parts: Tensor, rotation: Tensor, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
+        self, parts: Tensor, rotation: Tensor | None, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
     ) -> Tensor:
-        """Norms and rotates Q and K, writes K and V to their pages, and returns Q: [tokens, heads, head size]."""
+        """Norms and rotates Q and K, writes K and V to their pages, and returns Q: [tokens, heads, head size].
+
+        The dimensions of a head that lie past those of the `rotation` are not rotated.
+        """
 
     def attention_input(self, group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
         """What makes the `queries` of `attend`, where `group` heads share each KV head."""
 
     def attend(self, q: Tensor, queries: Any, args: AttentionArgs, kv: LayerKv) -> Tensor:
         """Causal attention over the pages: [tokens, heads × head size]. Tokens outside `queries` get garbage."""
+
+    def gate_heads(self, attended: Tensor, parts: Tensor, head_dim: int) -> Tensor:
+        """The result of `attend`, times the sigmoid of the gates in `parts`; see `AttentionArgs.has_gates`."""
 
     def route(self, router_logits: Tensor, rows: Tensor | None, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights."""

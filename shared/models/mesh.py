@@ -21,6 +21,16 @@ class Mesh:
         shard = self.shard(width)
         return shard.stop - shard.start
 
+    def heads(self, num_heads: int) -> slice:
+        """This rank's heads. Where there are more ranks than heads, neighbouring ranks hold copies of one."""
+        own = self.shard(num_heads)
+        return slice(own.start, max(own.stop, own.start + 1))
+
+    def num_heads(self, num_heads: int) -> int:
+        """How many of so many heads this rank holds."""
+        own = self.heads(num_heads)
+        return own.stop - own.start
+
     def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 

@@ -1,5 +1,6 @@
 """Rotary position embeddings as config.json sets them, in one form whatever the spelling."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from enum import StrEnum
@@ -15,6 +16,7 @@ class RopeKind(StrEnum):
     LINEAR = "linear"
     LLAMA3 = "llama3"
     YARN = "yarn"
+    PROPORTIONAL = "proportional"  # The frequencies are those of the whole head, but only the fastest of them turn.
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,30 @@ class Rope:
     fast_turns: float = 0.0
     whole_dimensions: bool = False  # YaRN rounds the ends of the blend outwards.
     amplitude: float = 1.0  # It multiplies cos and sin.
+    fraction: float = 1.0  # The share of a head's dimensions that turn.
+
+    def width(self, head_dim: int) -> int:
+        """How many leading dimensions of a head are rotated. The first half of them is paired with the second."""
+        return head_dim if self.kind is RopeKind.PROPORTIONAL else int(head_dim * self.fraction)
 
 
 def parse_rope(settings: Settings, default_theta: float, context: int) -> Rope:
     """Reads a `rope_parameters` or `rope_scaling` object."""
+    if (fraction := number(settings, "partial_rotary_factor", 1)) > 1:
+        raise ValueError(f"partial_rotary_factor is {fraction}, which is more than 1")
+    return dataclasses.replace(_parse_scaling(settings, default_theta, context), fraction=fraction)
+
+
+def _parse_scaling(settings: Settings, default_theta: float, context: int) -> Rope:
     kind = settings.get("rope_type") or settings.get("type") or RopeKind.DEFAULT
     theta = number(settings, "rope_theta", default_theta)
     original = count(settings, "original_max_position_embeddings", context)
-    if settings.get("partial_rotary_factor") not in (None, 1):
-        raise StartupError("partial rotary embeddings are not supported")
     if kind == RopeKind.DEFAULT:
         return Rope(RopeKind.DEFAULT, theta)
     if kind == RopeKind.LINEAR:
         return Rope(RopeKind.LINEAR, theta, factor=number(settings, "factor"))
+    if kind == RopeKind.PROPORTIONAL:
+        return Rope(RopeKind.PROPORTIONAL, theta, factor=number(settings, "factor", 1))
     if kind == RopeKind.LLAMA3:
         slow, fast = number(settings, "low_freq_factor"), number(settings, "high_freq_factor")
         if fast < slow:
@@ -62,7 +75,7 @@ def parse_rope(settings: Settings, default_theta: float, context: int) -> Rope:
             whole_dimensions=switch(settings, "truncate", True),
             amplitude=_yarn_amplitude(settings, factor),
         )
-    raise StartupError(f"RoPE scaling {kind!r} is not supported; linear, llama3 and yarn are")
+    raise StartupError(f"RoPE scaling {kind!r} is not supported; linear, llama3, yarn and proportional are")
 
 
 def _yarn_amplitude(settings: Settings, factor: float) -> float:

@@ -83,19 +83,24 @@ def check_projections(device, dtype, tokens, outputs, inputs, activation, biased
     assert_close(cuda.gated_linear(x, weight, bias, activation), expected, TOLERANCE[dtype])
 
 
-def check_rotate_and_store(device, dtype, kv_dtype, head_dim, normed, spare_pages=3):
+def check_rotate_and_store(device, dtype, kv_dtype, head_dim, normed, spare_pages=3, *, pairs=None, gated=False):
+    """`pairs` of each head are rotated: by default, all."""
     _, batch = make_batch(device, [(14, 5), (0, 1), (40, 2)], 3, 16, head_dim, kv_dtype, spare_pages)
-    parts = randn(device, torch.float32, 2, 8, (15 + 2 * 3) * head_dim)
-    rotation = randn(device, torch.float32, 8, 2, head_dim // 2)
+    parts = randn(device, torch.float32, 2, 8, ((30 if gated else 15) + 2 * 3) * head_dim)
+    rotation = None if pairs == 0 else randn(device, torch.float32, 8, 2, pairs or head_dim // 2)
     q_norm, k_norm = randn(device, torch.float32, 2, head_dim) if normed else (None, None)
     scales = 0.5, 0.005  # V saturates in fp8
-    args = AttentionArgs(scale=1.0, q_norm=q_norm, k_norm=k_norm, norm_eps=0.01, fp8_scales=scales)
+    args = AttentionArgs(scale=1.0, q_norm=q_norm, k_norm=k_norm, norm_eps=0.01, has_gates=gated, fp8_scales=scales)
     [kv] = batch.kv
     real_kv = LayerKv(kv.slabs.clone(), kv.page_table, kv.layer)
     real = dataclasses.replace(batch, rows=batch.rows[:-1].clone(), positions=batch.positions[:-1])
     batch.rows[-1] = PADDING_ROW
     found = cuda.rotate_and_store(parts, rotation, args, kv, batch, dtype)
-    expected = reference.rotate_and_store(parts[:, :-1], rotation[:-1], args, real_kv, real, dtype)
+    if gated:
+        arguments = (found.flatten(1), parts, head_dim)
+        assert_close(cuda.gate_heads(*arguments), reference.gate_heads(*arguments), TOLERANCE[dtype])
+    real_rotation = None if rotation is None else rotation[:-1]
+    expected = reference.rotate_and_store(parts[:, :-1], real_rotation, args, real_kv, real, dtype)
     assert_close(found[:-1], expected, TOLERANCE[dtype])
     assert kv.slabs[:3].float().isnan().all()
     found, expected = (each.slabs[spare_pages:].float() for each in (kv, real_kv))
@@ -104,13 +109,17 @@ def check_rotate_and_store(device, dtype, kv_dtype, head_dim, normed, spare_page
 
 
 def check_attention(
-    device, dtype, spans, *, kv_dtype=None, group=4, head_dim=32, page_size=64, window=0, spare_pages=3
-):
+    device, dtype, spans, *, kv_dtype=None, group=4, head_dim=32, page_size=64, window=0, spare_pages=3, sinks=False,
+    score_cap=0.0,
+):  # fmt: skip
     """Returns how many tiles were split."""
     spans, batch = make_batch(device, spans, 2, page_size, head_dim, kv_dtype or dtype, spare_pages, window)
     [kv] = batch.kv
     q = randn(device, dtype, len(batch.rows), 2 * group, head_dim)
-    args = AttentionArgs(scale=2 * head_dim**-0.5, window=window, fp8_scales=(0.5, 3.0))
+    sinks = 3 * randn(device, torch.float32, 2 * group) if sinks else None
+    args = AttentionArgs(
+        scale=2 * head_dim**-0.5, window=window, sinks=sinks, score_cap=score_cap, fp8_scales=(0.5, 3.0)
+    )
     queries = []
     for shape, kept in zip(tile_shapes(group, dtype, kv), (spans.counts == 1, spans.counts > 1), strict=True):
         tiles = np.pad(cut(spans.where(kept), shape), ((0, 1), (0, 0)))  # with an unused tile, as in a graph
@@ -130,6 +139,8 @@ ATTENTION_CASES = {
     "odd sizes": {"group": 7, "head_dim": 80},
     "no groups": {"group": 1, "head_dim": 256},
     "fp8": {"kv_dtype": FP8},
+    "sinks": {"sinks": True, "window": 128, "group": 8, "head_dim": 64},
+    "capped scores": {"score_cap": 2.0, "kv_dtype": FP8},
 }
 
 

@@ -16,6 +16,7 @@ from kvrelay.shared.kernels.step_input import HostStep, Staged, StepInput, StepS
 FP8_MAX = 448.0
 _BUNDLE_KEYS = 2048  # Single tokens attend together until their gathered KV outgrows the CPU's cache.
 _BUNDLE_QUERIES = 512  # A longer span attends in parts, each only to the keys that it can see.
+_MAX_SCORES = 1 << 24  # Where torch has no fused attention for a layer, so many scores are held at a time.
 
 
 def rotations(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
@@ -23,17 +24,26 @@ def rotations(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tenso
     return torch.stack((angles.cos(), angles.sin()), 1) * amplitude
 
 
+def rotate(first: Tensor, second: Tensor, rotation: Tensor) -> Tensor:
+    """Turns the pairs of [tokens, heads, pairs]. The result has all their first members, then all their second."""
+    cos, sin = rotation[:, :1], rotation[:, 1:]
+    return torch.cat(((first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)), -1)
+
+
 def rotate_and_store(
-    parts: Tensor, rotation: Tensor, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
+    parts: Tensor, rotation: Tensor | None, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
 ) -> Tensor:
     qkv = sum_parts(parts).to(dtype).unflatten(1, (-1, kv.head_dim))
+    if args.has_gates:
+        qkv = torch.cat((qkv[:, : -2 * kv.num_heads : 2], qkv[:, -2 * kv.num_heads :]), 1)
     heads = qkv.shape[1] - 2 * kv.num_heads
-    qk, cos, sin = qkv[:, : -kv.num_heads], rotation[:, :1], rotation[:, 1:]
+    qk = qkv[:, : -kv.num_heads]
     if args.q_norm is not None and args.k_norm is not None:
         for vectors, weight in ((qk[:, :heads], args.q_norm), (qk[:, heads:], args.k_norm)):
             vectors.copy_(rms_norm(vectors, weight, args.norm_eps))
-    first, second = qk.chunk(2, -1)
-    qk.copy_(torch.cat(((first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)), -1))
+    if rotation is not None:
+        turning = qk[..., : 2 * rotation.shape[2]]
+        turning.copy_(rotate(*turning.chunk(2, -1), rotation))
 
     new = qkv[:, heads:].unflatten(1, (2, kv.num_heads))
     if kv.is_fp8:
@@ -42,6 +52,11 @@ def rotate_and_store(
     slabs = kv.page_table[batch.rows, batch.positions // kv.page_size]
     kv.slabs[slabs, :, kv.layer, :, batch.positions % kv.page_size] = new.transpose(1, 2)
     return qkv[:, :heads]
+
+
+def gate_heads(attended: Tensor, parts: Tensor, head_dim: int) -> Tensor:
+    gates = sum_parts(parts)[:, : 2 * attended.shape[1]].unflatten(1, (-1, 2, head_dim))[:, :, 1]
+    return attended * gates.flatten(1).sigmoid().to(attended.dtype)
 
 
 class _Bundle(NamedTuple):
@@ -138,10 +153,31 @@ def attend(q: Tensor, queries: Queries, args: AttentionArgs, kv: LayerKv) -> Ten
     for tokens, indices, mask in queries.bundles(args.window, kv, q.dtype):
         k, v = vectors.index_select(0, indices.view(-1)).view(*indices.shape, kv.head_dim).to(q.dtype)
         own = q[tokens]  # [sequences, queries, heads, head size]
-        if own.shape[1] == 1:  # The heads that share a KV head act as its queries, so that it is read once.
+        if args.sinks is not None or args.score_cap:
+            out[tokens] = _attend_unfused(own.float() * scale, k.float(), v.float(), mask, args).to(q.dtype)
+        elif own.shape[1] == 1:  # The heads that share a KV head act as its queries, so that it is read once.
             shared = own.view(len(own), kv.num_heads, -1, kv.head_dim)
             out[tokens] = F.scaled_dot_product_attention(shared, k, v, mask, scale=scale).reshape(own.shape)
         else:
             result = F.scaled_dot_product_attention(own.transpose(1, 2), k, v, mask, scale=scale, enable_gqa=True)
             out[tokens] = result.transpose(1, 2)
     return out.flatten(1) if v_scale == 1 else out.flatten(1) * v_scale
+
+
+def _attend_unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, args: AttentionArgs) -> Tensor:
+    """Attention with sinks or capped scores. `q` is already scaled: [sequences, queries, heads, head size]."""
+    sequences, queries, heads, _ = q.shape
+    step = max(1, _MAX_SCORES // (sequences * heads * k.shape[2]))
+    results = []
+    for first in range(0, queries, step):
+        grouped = q[:, first : first + step].unflatten(2, (k.shape[1], -1))
+        scores = torch.einsum("sqhgd,shkd->shgqk", grouped, k)
+        if args.score_cap:
+            scores = scores.div_(args.score_cap).tanh_().mul_(args.score_cap)
+        if mask is not None:
+            scores += mask[:, :, None, first : first + step]
+        log_mass = scores.logsumexp(-1, keepdim=True)
+        if args.sinks is not None:
+            log_mass = log_mass.logaddexp(args.sinks.view(k.shape[1], -1, 1, 1))
+        results.append(torch.einsum("shgqk,shkd->sqhgd", scores.sub_(log_mass).exp_(), v).flatten(2, 3))
+    return torch.cat(results, 1)

@@ -17,6 +17,7 @@ from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launc
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _LOG2_E = 1.4426950408889634  # Scores are kept in base 2, the base of the hardware's exponential.
+_SINK_SCALE = tl.constexpr(_LOG2_E)
 
 
 def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv) -> tuple[TileShape, TileShape]:
@@ -76,7 +77,7 @@ def _find_pages(pages, first_key, last_key, PAGE: tl.constexpr, KEYS: tl.constex
 
 @triton.jit
 def _scan(
-    total, top, mass, q, positions, begin, end, kv, kv_tiles, pages, base, oldest_key, last_key, scale,
+    total, top, mass, q, positions, begin, end, kv, kv_tiles, pages, base, oldest_key, last_key, scale, squash,
     WINDOW: tl.constexpr, PAGE_VECTORS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
     MASKED: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
@@ -101,6 +102,8 @@ def _scan(
         page = _find_pages(pages, first_key + KEYS, last_key, PAGE, KEYS)
 
         scores = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
+        if squash is not None:  # This is tanh(scores × squash), and `scale` is then the cap.
+            scores = 2 * tl.sigmoid(scores * (2 * squash)) - 1
         if MASKED:
             distance = positions[:, None] - (first_key + steps[None, :])
             scores = tl.where(distance >= 0, scores, -float("inf"))
@@ -115,7 +118,7 @@ def _scan(
 
 @triton.jit(do_not_specialize=["layer"])
 def _attend(
-    out, queries, kv, kv_tiles, page_table, tiles, partials, log_masses, scale, v_scale, layer,
+    out, queries, kv, kv_tiles, page_table, tiles, partials, log_masses, sinks, scale, squash, v_scale, layer,
     WINDOW: tl.constexpr, TABLE_WIDTH: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LAYERS: tl.constexpr,
     PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
     KEYS: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
@@ -142,6 +145,9 @@ def _attend(
 
     total, mass = tl.zeros((ROWS, BLOCK_DIM), tl.float32), tl.zeros((ROWS,), tl.float32)
     top = tl.full((ROWS,), -1e30, tl.float32)  # With -inf, a block that a row cannot see would give inf - inf.
+    if sinks is not None:  # A sink is the first key of the first split, and its value is 0.
+        top = tl.where(split == 0, tl.load(sinks + head * GROUP + rows % GROUP) * _SINK_SCALE, top)
+        mass = tl.where(split == 0, 1.0, mass)
     pages, base = page_table + row * TABLE_WIDTH, (head * LAYERS + layer) * 2 * PAGE
     PAGE_VECTORS: tl.constexpr = KV_HEADS * LAYERS * 2 * PAGE
     if TOKENS > 1:  # Spans are bound by arithmetic, so the blocks that every row sees whole skip the masks.
@@ -149,18 +155,18 @@ def _attend(
             edge = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(last_key - WINDOW + 1, 0), KEYS), begin), end)
             total, top, mass = _scan(
                 total, top, mass, q, positions, begin, edge, kv, kv_tiles, pages, base, oldest_key, last_key, scale,
-                WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, True, 1,
+                squash, WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, True, 1,
             )  # fmt: skip
             begin = edge
         edge = tl.minimum(tl.maximum((start + 1) // KEYS, begin), end)
         total, top, mass = _scan(
             total, top, mass, q, positions, begin, edge, kv, kv_tiles, pages, base, oldest_key, last_key, scale,
-            WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, False, STAGES,
+            squash, WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, False, STAGES,
         )  # fmt: skip
         begin = edge
     total, top, mass = _scan(
         total, top, mass, q, positions, begin, end, kv, kv_tiles, pages, base, oldest_key, last_key, scale,
-        WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, True, 1 if TOKENS > 1 else STAGES,
+        squash, WINDOW, PAGE_VECTORS, PAGE, DIM, KEYS, True, 1 if TOKENS > 1 else STAGES,
     )  # fmt: skip
 
     mass = tl.where(mass == 0, 1.0, mass)  # A split may hold no key that this row sees.
@@ -202,6 +208,9 @@ def attend(q: Tensor, queries: list[Tiles], args: AttentionArgs, kv: LayerKv) ->
     kv_heads, head_dim = kv.num_heads, kv.head_dim
     group, block_dim = q.shape[1] // kv_heads, max(16, triton.next_power_of_2(head_dim))
     k_scale, v_scale = args.kv_scales(kv)
+    scale, squash = args.scale * k_scale, None
+    if args.score_cap:
+        scale, squash = args.score_cap, scale / args.score_cap
     out = torch.empty_like(q)
     for shape, table, num_split in queries:
         partial_rows = max(num_split, 1) * kv_heads * shape.tokens * group
@@ -214,7 +223,7 @@ def attend(q: Tensor, queries: list[Tiles], args: AttentionArgs, kv: LayerKv) ->
         launch(
             _attend, (len(table) * kv_heads,),
             out, q, kv.slabs, kv_tiles, kv.page_table, table, partials, log_masses,
-            args.scale * k_scale * _LOG2_E, v_scale, kv.layer,
+            args.sinks, scale * _LOG2_E, squash, v_scale, kv.layer,
             args.window, kv.page_table.shape[1], kv_heads, group, kv.num_layers, kv.page_size, head_dim, block_dim,
             shape.tokens, shape.rows, shape.keys, shape.stages, num_warps=shape.warps,
         )  # fmt: skip

@@ -124,62 +124,97 @@ def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float
 def _rotate_and_store(
     q, parts, rotation, q_norm, k_norm, kv, page_table, rows, positions, eps, k_scale, v_scale, tokens, layer,
     TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr,
-    DIM: tl.constexpr, PARTS: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, GATES: tl.constexpr, PARTS: tl.constexpr, BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """One token's Q, K and V heads lie in a row. A program takes some of them, each as two halves."""
+    """One token's Q, K and V heads lie in a row. A program takes some of them, each as two halves.
+
+    The halves begin with the first and the second members of the `PAIRS` that turn, and share the other dimensions.
+    """
     HALF: tl.constexpr = DIM // 2
     ALL: tl.constexpr = HEADS + 2 * KV_HEADS
     blocks: tl.constexpr = (ALL + BLOCK_HEADS - 1) // BLOCK_HEADS
     token = (tl.program_id(0) // blocks).to(tl.int64)
     heads = tl.program_id(0) % blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     columns = tl.arange(0, BLOCK_HALF)[None, :]
-    inside = columns < HALF
+    inside, turns = columns < HALF, columns < PAIRS
+    low, high = columns, columns + HALF
+    if PAIRS < HALF:
+        low, high = columns + tl.where(turns, 0, PAIRS), columns + tl.where(turns, PAIRS, HALF)
     mask, is_q, is_v = (heads < ALL) & inside, heads < HEADS, heads >= HEADS + KV_HEADS
     row, position = tl.load(rows + token), tl.load(positions + token)
     page = tl.load(page_table + row * TABLE_WIDTH + position // PAGE, row >= 0, other=0).to(tl.int64)
     if q_norm is not None:
-        first_gain = tl.where(is_q, tl.load(q_norm + columns, inside), tl.load(k_norm + columns, inside))
-        second_gain = tl.where(is_q, tl.load(q_norm + HALF + columns, inside), tl.load(k_norm + HALF + columns, inside))
+        first_gain = tl.where(is_q, tl.load(q_norm + low, inside), tl.load(k_norm + low, inside))
+        second_gain = tl.where(is_q, tl.load(q_norm + high, inside), tl.load(k_norm + high, inside))
+    sources = (heads + tl.minimum(heads, GATES)) * DIM if GATES else heads * DIM
 
     await_inputs(CHAINED)
-    first = _load_total(parts, token, tokens, heads * DIM + columns, mask, ALL * DIM, PARTS)
-    second = _load_total(parts, token, tokens, heads * DIM + HALF + columns, mask, ALL * DIM, PARTS)
-    cos = tl.load(rotation + token * DIM + columns, inside)
-    sin = tl.load(rotation + token * DIM + HALF + columns, inside)
+    first = _load_total(parts, token, tokens, sources + low, mask, (ALL + GATES) * DIM, PARTS)
+    second = _load_total(parts, token, tokens, sources + high, mask, (ALL + GATES) * DIM, PARTS)
+    if rotation is not None:
+        cos = tl.load(rotation + token * 2 * PAIRS + columns, turns, other=1.0)
+        sin = tl.load(rotation + token * 2 * PAIRS + PAIRS + columns, turns, other=0.0)
     if q_norm is not None:
         inverse = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
         first = tl.where(is_v, first, first * inverse * first_gain)
         second = tl.where(is_v, second, second * inverse * second_gain)
-    first, second = (
-        tl.where(is_v, first, first * cos - second * sin),
-        tl.where(is_v, second, second * cos + first * sin),
-    )
+    if rotation is not None:
+        first, second = (
+            tl.where(is_v, first, first * cos - second * sin),
+            tl.where(is_v, second, second * cos + first * sin),
+        )
 
-    target = q + (token * HEADS + heads) * DIM + columns
-    tl.store(target, first, mask & is_q)
-    tl.store(target + HALF, second, mask & is_q)
+    target = q + (token * HEADS + heads) * DIM
+    tl.store(target + low, first, mask & is_q)
+    tl.store(target + high, second, mask & is_q)
     if kv.dtype.element_ty == tl.float8e4nv:
         scale = tl.where(is_v, v_scale, k_scale)
         first = tl.clamp(first / scale, -_FP8_MAX, _FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
         second = tl.clamp(second / scale, -_FP8_MAX, _FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
     kv_heads = heads - tl.where(is_v, HEADS + KV_HEADS, HEADS)
     plane = ((page * KV_HEADS + kv_heads) * LAYERS + layer) * 2 + is_v.to(tl.int32)
-    target = kv + (plane * PAGE + position % PAGE) * DIM + columns
+    target = kv + (plane * PAGE + position % PAGE) * DIM
     mask &= (heads >= HEADS) & (row >= 0)
-    tl.store(target, first, mask)
-    tl.store(target + HALF, second, mask)
+    tl.store(target + low, first, mask)
+    tl.store(target + high, second, mask)
 
 
 def rotate_and_store(
-    parts: Tensor, rotation: Tensor, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
+    parts: Tensor, rotation: Tensor | None, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
 ) -> Tensor:
     tokens, all_heads, block_heads = parts.shape[1], parts.shape[2] // kv.head_dim, 16
+    gates = (all_heads - 2 * kv.num_heads) // 2 if args.has_gates else 0
+    all_heads -= gates
+    pairs = 0 if rotation is None else rotation.shape[2]
     q = parts.new_empty(tokens, all_heads - 2 * kv.num_heads, kv.head_dim, dtype=dtype)
     launch(
         _rotate_and_store, (tokens * triton.cdiv(all_heads, block_heads),),
         q, parts, rotation, args.q_norm, args.k_norm, kv.slabs, kv.page_table, batch.rows, batch.positions,
         args.norm_eps, *args.fp8_scales, tokens, kv.layer,
-        kv.page_table.shape[1], q.shape[1], kv.num_heads, kv.num_layers, kv.page_size, kv.head_dim, len(parts),
-        block_heads, triton.next_power_of_2(kv.head_dim // 2),
+        kv.page_table.shape[1], q.shape[1], kv.num_heads, kv.num_layers, kv.page_size, kv.head_dim, pairs, gates,
+        len(parts), block_heads, triton.next_power_of_2(kv.head_dim // 2),
     )  # fmt: skip
     return q
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gate_heads(
+    out, attended, parts, tokens,
+    WIDTH: tl.constexpr, PARTS_WIDTH: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    await_inputs(CHAINED)
+    gates = _load_total(parts, token, tokens, columns + (columns // DIM + 1) * DIM, mask, PARTS_WIDTH, PARTS)
+    values = tl.load(attended + token * WIDTH + columns, mask).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, values * tl.sigmoid(gates), mask)
+
+
+def gate_heads(attended: Tensor, parts: Tensor, head_dim: int) -> Tensor:
+    (tokens, width), block = attended.shape, 1024
+    out = torch.empty_like(attended)
+    arguments = (attended, parts, tokens, width, parts.shape[2], head_dim, len(parts), block)
+    launch(_gate_heads, (tokens, triton.cdiv(width, block)), out, *arguments)
+    return out

@@ -2,7 +2,7 @@
 
 from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
 from kvrelay.shared.kernels.triton.attention import attend, attention_input
-from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, rotate_and_store, rotations
+from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, gate_heads, rotate_and_store, rotations
 from kvrelay.shared.kernels.triton.experts import route, run_experts
 from kvrelay.shared.kernels.triton.launch import compile_only
 from kvrelay.shared.kernels.triton.matmul import gated_linear, linear, pack
@@ -16,6 +16,7 @@ __all__ = [
     "embed",
     "experts_scratch_bytes",
     "gate",
+    "gate_heads",
     "gated_linear",
     "linear",
     "pack",

@@ -48,21 +48,31 @@ def read_windows(settings: Settings, slides: Callable[[int], bool] = lambda laye
     return [window if kind == "sliding_attention" else 0 for kind in kinds]
 
 
-def read_attention(settings: Settings, window: int, **differences: Any) -> AttentionConfig:
-    """`differences` are fields of AttentionConfig."""
+def read_attention(
+    settings: Settings,
+    window: int,
+    variant: type[AttentionConfig] = AttentionConfig,
+    *,
+    partial_rope: bool = False,
+    **differences: Any,
+) -> AttentionConfig:
+    """`differences` are fields of the variant. `partial_rope` says that the family honours `partial_rotary_factor`."""
     num_heads = count(settings, "num_attention_heads")
     head_dim = count(settings, "head_dim", count(settings, "hidden_size") // num_heads)
-    config = AttentionConfig(
-        num_heads=num_heads,
-        num_kv_heads=count(settings, "num_key_value_heads", num_heads),
-        head_dim=head_dim,
-        scale=number(settings, "query_pre_attn_scalar", head_dim) ** -0.5,
-        rope=_read_rope(settings, is_sliding=window > 0),
-        window=window,
-        qkv_bias=switch(settings, "attention_bias"),
-        out_bias=switch(settings, "attention_bias"),
-    )
-    return dataclasses.replace(config, **differences)
+    rope = read_rope(settings, is_sliding=window > 0)
+    if rope.width(head_dim) < head_dim and not partial_rope:
+        raise StartupError(f"partial rotary embeddings are not supported for model type {settings['model_type']!r}")
+    usual = {
+        "num_heads": num_heads,
+        "num_kv_heads": count(settings, "num_key_value_heads", num_heads),
+        "head_dim": head_dim,
+        "scale": number(settings, "query_pre_attn_scalar", head_dim) ** -0.5,
+        "rope": rope,
+        "window": window,
+        "qkv_bias": switch(settings, "attention_bias"),
+        "out_bias": switch(settings, "attention_bias"),
+    }
+    return variant(**(usual | differences))
 
 
 def read_mlp(settings: Settings) -> MlpConfig:
@@ -77,7 +87,7 @@ def read_activation(settings: Settings) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def _read_rope(settings: Settings, *, is_sliding: bool) -> Rope:
+def read_rope(settings: Settings, *, is_sliding: bool = False) -> Rope:
     """Newer configs have `rope_parameters`, perhaps by layer type. Older ones have `rope_theta` and `rope_scaling`."""
     context = count(settings, "max_position_embeddings")
     new: dict[str, Any] = settings.get("rope_parameters") or {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvrelay.shared.cache.groups import EveryPage, LayerCache, Window
 from kvrelay.shared.errors import StartupError
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from kvrelay.shared.kernels.batch import Batch, LayerKv
     from kvrelay.shared.kernels.step_input import StepInput
+    from kvrelay.shared.models.weights.checkpoint import Checkpoint
     from kvrelay.shared.models.weights.loader import WeightLoader
 
 MAX_HEAD_DIM = 256
@@ -36,6 +37,8 @@ class AttentionConfig(MixerConfig):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False  # Each head of Q and K is normed before it is rotated.
+    sinks: bool = False  # Each head has a learned score that joins its softmax, and so can attend to nothing.
+    score_cap: float = 0.0  # Scaled scores are soft-capped at this, unless it is 0.
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -44,6 +47,8 @@ class AttentionConfig(MixerConfig):
             raise StartupError(
                 f"head size {self.head_dim} is not supported; it must be even and at most {MAX_HEAD_DIM}"
             )
+        if (width := self.rope.width(self.head_dim)) % 2 or not width:
+            raise StartupError(f"partial_rotary_factor leaves {width} dimensions of a head, which cannot turn in pairs")
 
     @property
     def cache(self) -> LayerCache:
@@ -62,12 +67,15 @@ class AttentionConfig(MixerConfig):
 
 
 class Attention(Mixer):
-    """Owns one rank's shard of a layer's projections, its QK norms and its RoPE frequencies. The KV is the pool's."""
+    """Owns one rank's shard of a layer's projections, its QK norms and its RoPE frequencies. The KV is the pool's.
+
+    A variant overrides one of the steps of `mix`.
+    """
 
     def __init__(self, config: AttentionConfig, weights: WeightLoader, layer: int) -> None:
         super().__init__(config, weights)
         self._config, self._layer, self._dtype = config, layer, weights.dtype
-        self._frequencies = weights.frequencies(config.rope, config.head_dim)
+        self._rotary = Rotary(config.rope, config.head_dim, weights)
         self._queries_key = "attention", config.num_heads, config.num_kv_heads, config.head_dim
         self.kv_scales = weights.kv_scale("self_attn", "k"), weights.kv_scale("self_attn", "v")
         self._args = AttentionArgs(
@@ -76,17 +84,20 @@ class Attention(Mixer):
             q_norm=weights.norm("self_attn.q_norm", config.head_dim) if config.qk_norm else None,
             k_norm=weights.norm("self_attn.k_norm", config.head_dim) if config.qk_norm else None,
             norm_eps=weights.norm_eps,
+            sinks=_load_sinks(config.num_heads, weights) if config.sinks else None,
+            score_cap=config.score_cap,
             fp8_scales=self.kv_scales,
         )
 
     def mix(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
-        kv, rotation, queries = batch.kv[self._layer], self._rotation(batch), batch.inputs[self._queries_key]
-        q = self.kernels.rotate_and_store(self.linears["qkv"](x, batch), rotation, self._args, kv, batch, self._dtype)
+        rotation, queries = self._rotary.rotation(batch), batch.inputs[self._queries_key]
+        parts = self.linears["qkv"](x, batch)
+        q = self._store(parts, rotation, batch)
         if wanted is None:
-            return self.kernels.attend(q, queries.all_tokens, self._args, kv)
+            return self._attend(q, queries.all_tokens, parts, batch)
         if not len(wanted):
             return q[:0].flatten(1)
-        return self.kernels.attend(q, queries.outputs, self._args, kv).index_select(0, wanted)
+        return self._attend(q, queries.outputs, parts, batch).index_select(0, wanted)
 
     def project(self, mixed: Tensor, batch: Batch) -> Tensor:
         return self.linears["out"](mixed, batch)
@@ -96,12 +107,37 @@ class Attention(Mixer):
         return {self._queries_key: self.kernels.attention_input(group, self._dtype, kv, max_rows)}
 
     def scratch_bytes(self, num_tokens: int) -> int:
-        qkv_width = (self._config.num_heads + 2 * self._config.num_kv_heads) * self._config.head_dim
+        qkv_width = sum(self._config.projections(1)["qkv"].segments.values())
         return 3 * num_tokens * qkv_width * self._dtype.itemsize
 
-    def _rotation(self, batch: Batch) -> Tensor:
+    def _store(self, parts: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
+        """Takes the projection's result, writes K and V to their pages, and returns Q."""
+        return self.kernels.rotate_and_store(parts, rotation, self._args, batch.kv[self._layer], batch, self._dtype)
+
+    def _attend(self, q: Tensor, queries: Any, parts: Tensor, batch: Batch) -> Tensor:
+        return self.kernels.attend(q, queries, self._args, batch.kv[self._layer])
+
+
+class Rotary:
+    """Owns one layer's RoPE frequencies."""
+
+    def __init__(self, rope: Rope, head_dim: int, weights: WeightLoader) -> None:
+        self._kernels, self._amplitude, self._key = weights.kernels, rope.amplitude, (rope, head_dim)
+        self._frequencies = weights.frequencies(rope, head_dim)
+
+    def rotation(self, batch: Batch) -> Tensor:
         """The step's cos and sin. The first layer that has this RoPE works them out for the others."""
-        rope = self._config.rope
-        if (key := (rope, self._config.head_dim)) not in batch.shared:
-            batch.shared[key] = self.kernels.rotations(batch.positions, self._frequencies, rope.amplitude)
-        return batch.shared[key]
+        if self._key not in batch.shared:
+            batch.shared[self._key] = self._kernels.rotations(batch.positions, self._frequencies, self._amplitude)
+        return batch.shared[self._key]
+
+
+def _load_sinks(num_heads: int, weights: WeightLoader) -> Tensor:
+    own, name = weights.mesh.shard(num_heads), f"{weights.prefix}self_attn.sinks"
+    sinks = weights.empty(own.stop - own.start).float()
+
+    def load(checkpoint: Checkpoint) -> None:
+        sinks.copy_(checkpoint.read(name, (num_heads,), (own,)))
+
+    weights.on_load(load)
+    return sinks

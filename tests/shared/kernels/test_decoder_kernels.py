@@ -62,6 +62,11 @@ def test_rotate_and_store(dtype, kv_dtype, head_dim, normed):
     kernels.check_rotate_and_store("cpu", dtype, kv_dtype, head_dim, normed)
 
 
+@pytest.mark.parametrize(("pairs", "gated"), [(0, False), (10, True)])
+def test_rotate_and_store_with_dimensions_that_do_not_turn(pairs, gated):
+    kernels.check_rotate_and_store("cpu", torch.float32, torch.float32, 80, True, pairs=pairs, gated=gated)
+
+
 @pytest.mark.parametrize("case", kernels.ATTENTION_CASES)
 def test_attention(case):
     kernels.check_attention("cpu", torch.float16, kernels.RAGGED, **kernels.ATTENTION_CASES[case])
@@ -70,7 +75,7 @@ def test_attention(case):
 @both_dtypes
 @pytest.mark.parametrize("window", [0, 70])
 def test_attention_with_split_keys(dtype, window):
-    assert min(kernels.check_attention("cpu", dtype, [(700, 1), (5, 1), (600, 5)], window=window)) > 1
+    assert min(kernels.check_attention("cpu", dtype, [(700, 1), (5, 1), (600, 5)], window=window, sinks=window > 0)) > 1
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes garbage

@@ -177,14 +177,15 @@ def test_the_kv_fields_of_experts_and_multipliers_never_change(tmp_path):
 def test_a_new_field_enters_the_keys_unless_it_is_at_its_default(tmp_path):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class AttentionConfig(attention.AttentionConfig):
-        sinks: int = 0
+        registers: int = 0
 
-    def with_sinks(sinks):
+    def with_registers(registers):
         layers = [
-            dataclasses.replace(layer, mixer=AttentionConfig(**vars(layer.mixer), sinks=sinks)) for layer in old.layers
+            dataclasses.replace(layer, mixer=AttentionConfig(**vars(layer.mixer), registers=registers))
+            for layer in old.layers
         ]
         return kv_fields(dataclasses.replace(old, layers=tuple(layers)))
 
     old = config_of(tmp_path, LLAMA)
-    assert with_sinks(0) == kv_fields(old)
-    assert with_sinks(4) == kv_fields(old) | {"AttentionConfig.sinks": "4"}
+    assert with_registers(0) == kv_fields(old)
+    assert with_registers(4) == kv_fields(old) | {"AttentionConfig.registers": "4"}
