@@ -34,6 +34,9 @@ class AdaptedLinear(Linear):
             return self._base.gated(x, activation, batch)
         return super().gated(x, activation, batch)
 
+    def dequantized(self) -> Tensor:
+        return self._base.dequantized()
+
 
 def wrap_linears(decoder: Decoder, layout: ShardLayout, add: AddAdapters) -> None:
     targets = list(layout.targets.values())

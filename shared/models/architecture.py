@@ -1,10 +1,12 @@
 """A model as a family describes it: a stack of layers of blocks, between an embedding and an output layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvrelay.shared.cache.groups import CacheLayout
 from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
 from kvrelay.shared.models.projection import Projection
+from kvrelay.shared.models.quantization.rules import Quantization
+from kvrelay.shared.models.tensor_names import TensorNames
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # Logits are soft-capped at this, unless it is 0.
     overflows_float16: bool = False  # The trained model's activations are too large for float16.
+    quantization: Quantization = field(default_factory=Quantization)  # `load_config` sets it, and not the family.
+    tensor_names: TensorNames = field(default_factory=TensorNames)
 
     @property
     def num_layers(self) -> int:

@@ -4,11 +4,13 @@ transformers is not used for this: importing it takes seconds, and what it retur
 page keys must not.
 """
 
+import dataclasses
 from pathlib import Path
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config_values import Settings
+from kvrelay.shared.models.quantization.spellings import read_quantization
 from kvrelay.shared.models.registry import FAMILIES, TEXT_MODELS, Family, find_family
 from kvrelay.shared.models.source import read_json
 
@@ -22,7 +24,8 @@ def load_config(folder: Path) -> ModelConfig:
     try:
         settings = _text_settings(read_json(path))
         family = _family(settings)
-        return family.describe({**family.DEFAULTS, **settings})
+        quantization = read_quantization(path.parent, settings)
+        return dataclasses.replace(family.describe({**family.DEFAULTS, **settings}), quantization=quantization)
     except KeyError as error:
         raise StartupError(f"{path} lacks the setting {error}") from error
     except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -44,10 +47,6 @@ def _family(settings: Settings) -> Family:
         name = (settings.get("architectures") or ["unknown architecture"])[0]
         supported = ", ".join(sorted([*FAMILIES, *TEXT_MODELS]))
         raise StartupError(f"model type {model_type!r} ({name}) is not supported; these are: {supported}")
-    quantization = settings.get("quantization_config") or settings.get("quantization")
-    if quantization and (quantization.get("config_groups") or not quantization.get("kv_cache_scheme")):
-        method = quantization.get("quant_method", "unknown method")
-        raise StartupError(f"quantized checkpoints ({method}) are not supported; use the unquantized model")
     if settings.get("use_bidirectional_attention") or settings.get("is_causal") is False:
         raise StartupError("models with bidirectional attention are not supported")
     if settings.get("attn_logit_softcapping"):

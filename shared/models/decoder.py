@@ -144,7 +144,7 @@ def load_decoder(
     if dummy:
         checkpoint: Checkpoint = DummyCheckpoint(device, dtype, config.norm_offset, has_head=not config.tied_embeddings)
     else:
-        checkpoint = Checkpoint(Path(folder))
+        checkpoint = Checkpoint(Path(folder), config.tensor_names)
     weights = WeightLoader(
         checkpoint=checkpoint,
         kernels=kernels or kernels_for(device),
@@ -154,6 +154,7 @@ def load_decoder(
         hidden_size=config.hidden_size,
         norm_eps=config.norm_eps,
         norm_offset=config.norm_offset,
+        quantization=config.quantization,
     )
     try:
         decoder = Decoder(config, weights)

@@ -19,6 +19,8 @@ _EXEMPT = {
     "ModelConfig.logit_scale",
     "ModelConfig.logit_cap",
     "ModelConfig.overflows_float16",
+    "ModelConfig.tensor_names",
+    "ModelConfig.quantization",  # It enters the keys beside the weights, so a front door need not know it.
     "LayerConfig.input_norms",
     "ExpertsConfig.layouts",
 }

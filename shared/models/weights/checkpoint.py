@@ -1,66 +1,71 @@
 """Where weights come from: safetensors files, or a seed. Tensors go by their names in the base model."""
 
 import math
-import re
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.source import weight_files
+from kvrelay.shared.models.tensor_names import TensorNames
+from kvrelay.shared.models.weights.tensor_file import Entry, TensorFile
 
 DUMMY_SEED = 0
 Region = tuple[slice, ...]  # A slice for each leading dimension of a tensor.
+FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
-_PREFIX = re.compile(r"^(model\.|language_model\.)+")
-_IRRELEVANT = re.compile(r"^(vision_tower|multi_modal_projector)\.|\.rotary_emb\.|\.(q|prob)_scale$|\.[kv]_zero_point$")
-_KV_SCALE = re.compile(r"\.self_attn\.(?:\w+\.)?(k|v|kv)_scale$")
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+_USUAL_NAMES = TensorNames()
+_RESIDENT_BYTES = 64 << 20  # The files' pages are given back each time so much has been read.
 
 
 class Checkpoint:
-    """Owns the mapped files. What it returns is a view of them, which would change if they were overwritten."""
+    """Owns the mapped files. What it returns is a view of them, which must not be written to or kept."""
 
-    def __init__(self, folder: Path) -> None:
+    is_dummy = False
+
+    def __init__(self, folder: Path, names: TensorNames = _USUAL_NAMES) -> None:
         self._folder = folder
-        self._tensors: dict[str, tuple[Any, str]] = {}  # Each tensor's file, and the name that it has there.
-        for path in weight_files(folder):
-            try:
-                file = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
-            for stored in file.keys():  # noqa: SIM118 (it is not a dict)
-                name = _KV_SCALE.sub(r".self_attn.\1_scale", _PREFIX.sub("", stored))
-                if not _IRRELEVANT.search(name):
-                    self._tensors[name] = (file, stored)
+        self._files = [TensorFile(path) for path in weight_files(folder)]
+        self._tensors: dict[str, tuple[TensorFile, Entry]] = {}
+        for file in self._files:
+            for entry in file.entries:
+                if name := names.base_name(entry.name):
+                    self._tensors[name] = (file, entry)
         self._unread = {name for name in self._tensors if name != "lm_head.weight"}
+        self._resident_bytes = 0
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, shape: tuple[int, ...], region: Region = (slice(None),)) -> torch.Tensor:
-        """Reads a region of a tensor, which must have this shape."""
-        if name not in self._tensors:
-            raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        file, stored = self._tensors[name]
-        tensor = file.get_slice(stored)
-        if tensor.get_dtype() not in _FLOAT_TYPES:
-            raise StartupError(f"{stored} is stored as {tensor.get_dtype()}; quantized checkpoints are not supported")
-        if tuple(tensor.get_shape()) != shape:
-            raise StartupError(f"{stored} has shape {tensor.get_shape()}, but config.json implies {list(shape)}")
+    def holds_floats(self, name: str) -> bool:
+        return name in self and self._tensors[name][1].dtype in FLOAT_TYPES
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._find(name)[1].shape
+
+    def read(
+        self, name: str, shape: tuple[int, ...], region: Region = (), dtypes: tuple[str, ...] = FLOAT_TYPES
+    ) -> torch.Tensor:
+        """Reads a region of a tensor, which must have this shape and one of these types, as safetensors spells them."""
+        file, entry = self._find(name)
+        if entry.dtype not in dtypes:
+            expected = "floats" if dtypes == FLOAT_TYPES else " or ".join(dtypes)
+            raise StartupError(f"{entry.name} is stored as {entry.dtype}, but config.json implies {expected}")
+        if entry.shape != tuple(shape):
+            raise StartupError(f"{entry.name} has shape {list(entry.shape)}, but config.json implies {list(shape)}")
         self._unread.discard(name)
-        return tensor[region]
+        if self._resident_bytes > _RESIDENT_BYTES:
+            self._release_pages()
+        self._resident_bytes += entry.size
+        return file.view(entry)[region]
 
     def read_scale(self, name: str) -> float:
-        file, stored = self._tensors[name]
-        scale = file.get_tensor(stored).float()
+        scale = self.read(name, self.shape(name)).float()
         if scale.numel() != 1 or not 0 < scale.item() < math.inf:
-            raise StartupError(f"{stored} is not one positive number; only per-tensor KV scales are supported")
-        self._unread.discard(name)
+            stored = self._find(name)[1].name
+            raise StartupError(f"{stored} is not one positive number; only per-tensor scales are supported for it")
         return scale.item()
 
     def are_equal(self, name: str, other: str, shape: tuple[int, ...]) -> bool:
@@ -69,7 +74,7 @@ class Checkpoint:
 
     def close(self) -> None:
         """Lets go of the files. Blocks keep the loader that they were built with."""
-        self._tensors = {}
+        self._tensors, self._files = {}, []
 
     def check_all_read(self) -> None:
         """A tensor that the decoder has no place for means that it would compute some other model."""
@@ -79,13 +84,28 @@ class Checkpoint:
                 f"the checkpoint in {self._folder} has tensors that its config does not explain: {names}"
             )
 
+    def _find(self, name: str) -> tuple[TensorFile, Entry]:
+        if name not in self._tensors:
+            module = name.rpartition(".")[0] + "."
+            found = ", ".join(sorted(each for each in self._tensors if each.startswith(module))[:4])
+            hint = f"; it has {found}" if found else ""
+            raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}{hint}")
+        return self._tensors[name]
+
+    def _release_pages(self) -> None:
+        for file in self._files:
+            file.release_pages()
+        self._resident_bytes = 0
+
 
 class DummyCheckpoint(Checkpoint):
     """Normal(0, 0.02) weights and unit norms, the same on every device and for every rank.
 
     Devices' generators differ, so values are sampled once on the host. Each tensor repeats them from its own offset.
+    It has only floats: the reader of a packed format quantizes them.
     """
 
+    is_dummy = True
     _PERIOD = 1_048_583  # It is a prime, so that no two rows are alike.
 
     def __init__(self, device: torch.device, dtype: torch.dtype, norm_offset: float, *, has_head: bool) -> None:
@@ -97,8 +117,14 @@ class DummyCheckpoint(Checkpoint):
     def __contains__(self, name: str) -> bool:
         return name == "lm_head.weight" and self._has_head
 
-    def read(self, name: str, shape: tuple[int, ...], region: Region = (slice(None),)) -> torch.Tensor:
+    def read(
+        self, name: str, shape: tuple[int, ...], region: Region = (), dtypes: tuple[str, ...] = FLOAT_TYPES
+    ) -> torch.Tensor:
         if name.endswith("norm.weight"):
             return torch.full(shape, 1 - self._norm_offset)[region]
-        size, offset = math.prod(shape), zlib.crc32(name.encode()) % self._PERIOD
-        return self._values.repeat((offset + size) // self._PERIOD + 1)[offset : offset + size].view(shape)[region]
+        # Only the wanted indices of the first dimension are made.
+        first, last, step = (region[0] if region else slice(None)).indices(shape[0])
+        stride = math.prod(shape[1:])
+        size, offset = (last - first) * stride, (zlib.crc32(name.encode()) + first * stride) % self._PERIOD
+        values = self._values.repeat((offset + size) // self._PERIOD + 1)[offset : offset + size]
+        return values.view(last - first, *shape[1:])[(slice(None, None, step), *region[1:])]

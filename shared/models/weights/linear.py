@@ -1,15 +1,24 @@
 """A matmul that hides the format of its weights."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, Batch
 from kvrelay.shared.kernels.protocol import Kernels
-from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.models.projection import Projection, Split
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from kvrelay.shared.models.weights.loader import WeightLoader
+
+_CHUNK_WEIGHTS = 1 << 22  # About so many are read at a time, which bounds the memory that converting them takes.
+_CHUNK_ROWS = 128  # A chunk has a multiple of this many rows.
 
 
 class Linear(ABC):
@@ -26,44 +35,66 @@ class Linear(ABC):
         """The activation of the result's first half, times its second half."""
         return self.kernels.gate(self(x, batch), activation, x.dtype)
 
+    @abstractmethod
+    def dequantized(self) -> Tensor:
+        """The shard's loaded weight in the model's dtype, without adapters: [outputs, inputs]. Do not write to it."""
 
-class DenseLinear(Linear):
-    """Owns the shard's weight and bias, unquantized and in the model's dtype."""
 
-    def __init__(
-        self,
-        projection: Projection,
-        prefix: str,
-        mesh: Mesh,
-        kernels: Kernels,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        super().__init__(kernels)
-        self._projection, self._prefix, self._mesh = projection, prefix, mesh
-        self._inputs = (mesh if projection.split is Split.INPUTS else Mesh()).shard(projection.inputs)
-        self._output_mesh = mesh if projection.split is Split.OUTPUTS else Mesh()
-        self._widths = [self._output_mesh.shard_size(width) for width in projection.segments.values()]
-        self.weight = torch.empty(sum(self._widths), self._inputs.stop - self._inputs.start, device=device, dtype=dtype)
-        self._bias = self.weight.new_empty(len(self.weight)) if projection.bias else None
+class StoredLinear(Linear):
+    """A shard whose weights come from a checkpoint. It owns the bias, and a subclass owns the weights."""
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.kernels.linear(x, self.weight, self._bias)
-
-    def gated(self, x: Tensor, activation: Activation, batch: Batch) -> Tensor:
-        return self.kernels.gated_linear(x, self.weight, self._bias, activation)
+    def __init__(self, projection: Projection, weights: WeightLoader) -> None:
+        super().__init__(weights.kernels)
+        self.projection, self.shard = projection, projection.shard(weights.mesh.rank, weights.mesh.size)
+        self.device, self.dtype, self._prefix = weights.device, weights.dtype, weights.prefix
+        self.bias = weights.empty(self.shard.outputs) if projection.bias else None
+        self._adds_bias = (
+            projection.split is not Split.INPUTS or weights.mesh.rank == 0
+        )  # The ranks' results are summed.
 
     def load(self, checkpoint: Checkpoint) -> None:
-        projection, first = self._projection, 0
+        self._load_weights(checkpoint)
+        if self.bias is None:
+            return
+        for module, (outputs, _), rows, target in self._chunks():
+            self.bias[target] = checkpoint.read(f"{module}.bias", (outputs,), (rows,))
+        if not self._adds_bias:
+            self.bias.zero_()
+
+    @abstractmethod
+    def _load_weights(self, checkpoint: Checkpoint) -> None: ...
+
+    def _chunks(self) -> Iterator[tuple[str, tuple[int, int], slice, slice]]:
+        """Yields a module's name, its whole shape, some of its rows, and the rows of the shard that they become."""
+        inputs, done = self.projection.inputs, 0
+        step = max(1, _CHUNK_WEIGHTS // inputs // _CHUNK_ROWS) * _CHUNK_ROWS
+        for segment, rows in self.shard.pieces:
+            shape = self.projection.segments[segment], inputs
+            for first in range(rows.start, rows.stop, step):
+                count = min(step, rows.stop - first)
+                yield self._prefix + segment, shape, slice(first, first + count), slice(done, done + count)
+                done += count
+
+
+class DenseLinear(StoredLinear):
+    """Owns the shard's weight, unquantized and in the model's dtype."""
+
+    def __init__(self, projection: Projection, weights: WeightLoader) -> None:
+        super().__init__(projection, weights)
+        self.weight = weights.empty(self.shard.outputs, self.shard.inputs)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.kernels.linear(x, self.weight, self.bias)
+
+    def gated(self, x: Tensor, activation: Activation, batch: Batch) -> Tensor:
+        return self.kernels.gated_linear(x, self.weight, self.bias, activation)
+
+    def dequantized(self) -> Tensor:
+        return self.weight.to_dense()
+
+    def _load_weights(self, checkpoint: Checkpoint) -> None:
         # A weight that was packed for the CPU cannot be written to. No graph holds its address.
         weight = torch.empty(self.weight.shape, dtype=self.weight.dtype) if self.weight.is_mkldnn else self.weight
-        for (name, outputs), width in zip(projection.segments.items(), self._widths, strict=True):
-            name = self._prefix + name
-            own, rows = self._output_mesh.shard(outputs), slice(first, first + width)
-            weight[rows] = checkpoint.read(f"{name}.weight", (outputs, projection.inputs), (own, self._inputs))
-            if self._bias is not None:
-                self._bias[rows] = checkpoint.read(f"{name}.bias", (outputs,), (own,))
-            first += width
-        if self._bias is not None and projection.split is Split.INPUTS and self._mesh.rank > 0:
-            self._bias.zero_()  # The all-reduce must add the bias only once.
+        for module, shape, rows, target in self._chunks():
+            weight[target] = checkpoint.read(f"{module}.weight", shape, (rows, self.shard.columns))
         self.weight = self.kernels.pack(weight)

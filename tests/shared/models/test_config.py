@@ -123,7 +123,7 @@ def test_float16_is_refused_where_it_would_overflow(tmp_path):
     ("change", "reason"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "'gpt2'.*GPT2LMHeadModel"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized.*hqq"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_scaling": {"rope_type": "linear"}}, "lacks the setting 'factor'"),
         ({"partial_rotary_factor": 0.5}, "partial rotary"),
@@ -142,7 +142,7 @@ def test_float16_is_refused_where_it_would_overflow(tmp_path):
         ({"rms_norm_eps": float("inf")}, "rms_norm_eps is inf"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'"),
         ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
-        ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"quant_method": "hqq"}}, "quantized"),
     ],
 )
 def test_what_would_be_misread_is_refused(tmp_path, change, reason):

@@ -1,0 +1,198 @@
+"""Reads `quantization_config` as each tool writes it. What could be misread is refused by name."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.config_values import Settings, count, switch
+from kvrelay.shared.models.quantization.formats import (
+    FP8_BLOCK,
+    Format,
+    Fp8Format,
+    Int4Format,
+    Mxfp4Format,
+    Packing,
+    Rounding,
+    Scaling,
+)
+from kvrelay.shared.models.quantization.rules import Quantization, Rule, checked_pattern, name_pattern
+from kvrelay.shared.models.source import read_json
+
+_EVERY_MODULE = ""
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+# Older tools leave config.json as it was, and describe their work in a file of their own.
+_SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
+_MODELOPT_FORMATS = {
+    "FP8": Fp8Format(scaling=Scaling.TENSOR, activations=Rounding.STATIC),
+    "FP8_PER_CHANNEL_PER_TOKEN": Fp8Format(scaling=Scaling.CHANNEL, activations=Rounding.DYNAMIC),
+    "FP8_PB_WO": Fp8Format(scaling=Scaling.BLOCK, activations=Rounding.NONE),
+}
+_AT_LOAD = Fp8Format(scaling=Scaling.CHANNEL, activations=Rounding.DYNAMIC, at_load=True)
+
+
+def read_quantization(folder: Path, settings: Settings) -> Quantization:
+    """`settings` are those of config.json. Raises KeyError or ValueError for a setting that is missing or malformed."""
+    config = settings.get("quantization_config") or settings.get("compression_config") or settings.get("quantization")
+    for name, method in _SIDE_FILES.items():
+        if not config and (folder / name).is_file():
+            config = {"quant_method": method, **read_json(folder / name)}
+    if not config:
+        return Quantization()
+    if not isinstance(config, dict):
+        raise ValueError(f"quantization_config is {config!r}, not an object")
+    config = config | (config.get("quantization") or {})  # ModelOpt nests its settings.
+    method = str(config.get("quant_method", "modelopt" if "quant_algo" in config else "an unnamed method")).lower()
+    if method not in _METHODS:
+        _refuse(method)
+    rules = _METHODS[method](config)
+    skipped = [Rule(name_pattern(entry), None) for name in _SKIP_LISTS for entry in _entries(config, name)]
+    return Quantization((*skipped, *rules)) if rules else Quantization()
+
+
+def with_fp8_at_load(stored: Quantization) -> Quantization:
+    """What `--quantization fp8` makes of a checkpoint."""
+    if others := [each for each in stored.formats if not isinstance(each, Fp8Format)]:
+        raise StartupError(f"--quantization fp8 is for float checkpoints, and this one is {others[0]}: leave it out")
+    return stored if stored.formats else Quantization((Rule(_EVERY_MODULE, _AT_LOAD),))
+
+
+def _refuse(what: str) -> NoReturn:
+    raise StartupError(
+        f"checkpoints quantized with {what} are not supported; these are: fp8 (plain, compressed-tensors, ModelOpt), "
+        "int4 (GPTQ, AWQ, compressed-tensors) and MXFP4 experts"
+    )
+
+
+def _entries(config: Settings, name: str) -> list[Any]:
+    entries = config.get(name) or []
+    if not isinstance(entries, list):
+        raise ValueError(f"{name} is {entries!r}, not a list")
+    return entries
+
+
+def _one_of(config: Settings, method: str, name: str, *allowed: Any) -> Any:
+    """A setting's value. The first of those that are allowed also stands in for null."""
+    value = config.get(name)
+    value = allowed[0] if value is None else value.lower() if isinstance(value, str) else value
+    if value not in allowed:
+        _refuse(f"{method} and {name} {config[name]!r}")
+    return value
+
+
+def _group_size(config: Settings) -> int:
+    return 0 if config.get("group_size") == -1 else count(config, "group_size", 128)
+
+
+def _plain_fp8(config: Settings) -> list[Rule]:
+    _one_of(config, "fp8", "fmt", "e4m3", "float8_e4m3fn")
+    block = _one_of(config, "fp8", "weight_block_size", None, [FP8_BLOCK, FP8_BLOCK])
+    activations = Rounding(_one_of(config, "fp8", "activation_scheme", "dynamic", "static"))
+    return [Rule(_EVERY_MODULE, Fp8Format(scaling=Scaling.BLOCK if block else Scaling.TENSOR, activations=activations))]
+
+
+def _modelopt(config: Settings) -> list[Rule]:
+    if (algorithm := config["quant_algo"]) is None:  # Only the KV cache has scales.
+        return []
+    if str(algorithm).upper() not in _MODELOPT_FORMATS:
+        _refuse(f"ModelOpt's {algorithm}")
+    return [Rule(_EVERY_MODULE, _MODELOPT_FORMATS[algorithm.upper()])]
+
+
+def _gptq(config: Settings) -> list[Rule]:
+    """`dynamic` skips the modules that match `-:PATTERN`, and gives other settings to those that match the rest."""
+    rules = []
+    for pattern, changes in (config.get("dynamic") or {}).items():
+        if pattern.startswith("-:"):
+            rules.append(Rule(checked_pattern(pattern.removeprefix("-:")), None))
+        elif isinstance(changes, dict):
+            rules.append(Rule(checked_pattern(pattern.removeprefix("+:")), _gptq_format({**config, **changes})))
+    weight_format = _gptq_format(config)
+    if steps := _entries(config, "modules_in_block_to_quantize"):
+        return [*rules, *(Rule(name_pattern(module), weight_format) for step in steps for module in step)]
+    return [*rules, Rule(_EVERY_MODULE, weight_format)]
+
+
+def _gptq_format(config: Settings) -> Int4Format:
+    if count(config, "bits") != 4:
+        _refuse(f"gptq in {config['bits']} bits")
+    _one_of(config, "gptq", "is_marlin_format", False)
+    _one_of(config, "gptq", "lm_head", False)
+    _one_of(config, "gptq", "pack_dtype", "int32", "torch.int32")
+    layout = "checkpoint_format" if config.get("checkpoint_format") else "format"
+    return Int4Format(
+        packing=Packing(_one_of(config, "gptq", layout, "gptq", "gptq_v2")),
+        group_size=_group_size(config),
+        symmetric=switch(config, "sym", True),
+        act_order=switch(config, "desc_act") and _group_size(config) > 0,
+    )
+
+
+def _awq(config: Settings) -> list[Rule]:
+    if count(config, "bits", 4) != 4:
+        _refuse(f"awq in {config['bits']} bits")
+    _one_of(config, "awq", "version", "gemm")
+    _one_of(config, "awq", "format", "gemm")
+    symmetric = not switch(config, "zero_point", True)
+    return [Rule(_EVERY_MODULE, Int4Format(packing=Packing.AWQ, group_size=_group_size(config), symmetric=symmetric))]
+
+
+def _compressed_tensors(config: Settings) -> list[Rule]:
+    """A target that names modules goes before one that names their class."""
+    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
+        _refuse(f"compressed-tensors and the sparse format {config['sparsity_config']['format']!r}")
+    if config.get("transform_config"):
+        _refuse("compressed-tensors and transform_config (rotated weights)")
+    by_name, by_class = [], []
+    for group in (config.get("config_groups") or {}).values():
+        weight_format = _compressed_format({**group, "format": group.get("format") or config.get("format")})
+        for target in _entries(group, "targets"):
+            if target == "Linear":
+                by_class.append(Rule(_EVERY_MODULE, weight_format))
+            else:
+                by_name.append(Rule(name_pattern(target), weight_format))
+    return by_name + by_class
+
+
+def _compressed_format(group: Settings) -> Format:
+    method, weights, inputs = "compressed-tensors", group.get("weights") or {}, group.get("input_activations")
+    kind = _number_kind(weights) + (f" weights and {_number_kind(inputs)} activations" if inputs else " weights")
+    if kind == "int4 weights":
+        _one_of(group, method, "format", "pack-quantized")
+        strategy = _one_of(weights, method, "strategy", "group", "channel")
+        order = _one_of(weights, method, "actorder", False, "weight", "static", True, "group", "dynamic")
+        return Int4Format(
+            packing=Packing.COMPRESSED_TENSORS,
+            group_size=_group_size(weights) if strategy == "group" else 0,
+            symmetric=switch(weights, "symmetric", True),
+            act_order=order in (True, "group", "dynamic"),
+        )
+    if kind not in ("float8 weights", "float8 weights and float8 activations"):
+        _refuse(f"{method} in {kind}")
+    _one_of(group, method, "format", "float-quantized", "naive-quantized")
+    _one_of(weights, method, "symmetric", True)
+    scaling = Scaling(_one_of(weights, method, "strategy", *Scaling))
+    if scaling is Scaling.BLOCK:
+        _one_of(weights, method, "block_structure", [FP8_BLOCK, FP8_BLOCK], f"{FP8_BLOCK}x{FP8_BLOCK}")
+    if not inputs:
+        return Fp8Format(scaling=scaling, activations=Rounding.NONE)
+    _one_of(inputs, method, "symmetric", True)
+    return Fp8Format(scaling=scaling, activations=Rounding.DYNAMIC if switch(inputs, "dynamic") else Rounding.STATIC)
+
+
+def _number_kind(arguments: Settings) -> str:
+    return f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}" if arguments else "unquantized"
+
+
+def _mxfp4(config: Settings) -> list[Rule]:
+    return [Rule(name_pattern("experts"), Mxfp4Format())]
+
+
+_METHODS: dict[str, Callable[[Settings], list[Rule]]] = {
+    "awq": _awq,
+    "compressed-tensors": _compressed_tensors,
+    "fp8": _plain_fp8,
+    "gptq": _gptq,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}
