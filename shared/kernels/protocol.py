@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, LayerKv, Update
+from kvrelay.shared.kernels.routing import RouterArgs
 from kvrelay.shared.kernels.step_input import StepInput
 
 
@@ -59,6 +60,7 @@ class Kernels(Protocol):
         """The result of `attend`, times the sigmoid of the gates in `parts`; see `AttentionArgs.has_gates`."""
 
     def route(self, router_logits: Tensor, rows: Tensor | None, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+    def route(self, router_logits: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights."""
 
     def run_experts(

@@ -6,6 +6,7 @@ import torch
 
 from kvrelay.shared.kernels.batch import PADDING_ROW
 from kvrelay.shared.kernels.reference import experts as reference
+from kvrelay.shared.kernels.routing import RouterArgs
 from kvrelay.shared.kernels.triton import experts as cuda
 from kvrelay.shared.kernels.triton import routing
 from tests.support.kernels import TOLERANCE, assert_close, randn
@@ -39,7 +40,7 @@ class Layer:
         return x, logits, torch.arange(tokens, dtype=torch.int32, device=self.device)
 
     def run(self, ops, x, logits, rows):
-        expert_ids, weights = ops.route(logits, rows, self.shape.top_k, True)
+        expert_ids, weights = ops.route(logits, rows, RouterArgs(top_k=self.shape.top_k, renormalize=True))
         return ops.run_experts(x, expert_ids, weights, self.gate_up, self.down, self.activation)
 
     def assert_matches_reference(self, parts, x, logits, rows):
@@ -61,8 +62,8 @@ def check_route(device, dtype, experts, top_k, parts, renormalize):
     logits[:, 6:8] = torch.nan
     padded = torch.tensor([0] * 7 + [PADDING_ROW] * 2, dtype=torch.int32, device=device)
     for rows in (None, padded):
-        expert_ids, weights = cuda.route(logits, rows, top_k, renormalize)
-        expected_ids, expected_weights = reference.route(logits, rows, top_k, renormalize)
+        expert_ids, weights = cuda.route(logits, rows, RouterArgs(top_k=top_k, renormalize=renormalize))
+        expected_ids, expected_weights = reference.route(logits, rows, RouterArgs(top_k=top_k, renormalize=renormalize))
         torch.testing.assert_close(weights, expected_weights, rtol=1e-5, atol=1e-7, equal_nan=True)
         has_order = ~weights.isnan().any(1)
         torch.testing.assert_close(expert_ids[has_order], expected_ids[has_order])
@@ -75,7 +76,7 @@ def check_group(device, tokens, experts, top_k, tile_size, padding):
     torch.manual_seed(tokens)
     skewed = randn(device, torch.float32, 1, tokens, experts) + 2 * randn(device, torch.float32, experts)
     rows = torch.where(torch.rand(tokens, device=device) < padding, PADDING_ROW, 0)
-    expert_ids, _ = reference.route(skewed, rows, top_k, True)
+    expert_ids, _ = reference.route(skewed, rows, RouterArgs(top_k=top_k, renormalize=True))
     tiles = routing.group(expert_ids, experts, tile_size)
     assert set(tiles.experts.tolist()) <= {reference.NO_EXPERT, *range(experts)}
     for expert in range(experts):

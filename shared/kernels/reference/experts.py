@@ -9,30 +9,50 @@ from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.reference.decoder import gated_linear, linear
+from kvrelay.shared.kernels.routing import ExpertGroups, RouterArgs, Scoring
 
 NO_EXPERT = -1  # This is the expert id of a padding token.
+LEAST_TOTAL = 1e-20  # It is added to the sum that weights are divided by, since sigmoids may all round to 0.
 _INDEX_BYTES_PER_PAIR = 64
 _TILE_TABLE_BYTES = 1 << 20  # The Triton kernels keep one spare tile for each expert. This is room for 2,000 experts.
 _MAX_PADDING_TOKENS = 32  # `linear` adds up to this many tokens to its input.
 
 
-def route(router_logits: Tensor, rows: Tensor | None, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    """Each token's likeliest experts (int32) and their weights (float32), both [tokens, top_k].
+def route(router_logits: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
+    """Each token's best experts (int32) and their weights (float32), both [tokens, top_k].
 
-    `router_logits` is parts, [parts, tokens, experts]. Of equally likely experts, the lowest id comes first. A token
+    `router_logits` is parts, [parts, tokens, experts]. Of equally good experts, the lowest id comes first. A token
     whose entry in `rows` is negative is padding, and gets NO_EXPERT with weight 0. A token with a NaN among its logits
-    gets valid experts with NaN weights.
+    gets valid experts, and NaN among its weights.
     """
-    probabilities = router_logits.sum(0, dtype=torch.float32).softmax(-1)
-    ranked, ranked_ids = probabilities.sort(dim=-1, descending=True, stable=True)
-    expert_ids, weights = ranked_ids[:, :top_k].int(), ranked[:, :top_k].contiguous()
-    if renormalize:
-        weights /= weights.sum(-1, keepdim=True)
+    logits = router_logits.sum(0, dtype=torch.float32)
+    scores = logits.softmax(-1) if router.scoring is Scoring.SOFTMAX else logits.sigmoid()
+    merits = scores if router.choice_bias is None else scores + router.choice_bias
+    if router.groups is not None:
+        merits = _within_best_groups(merits, router.groups)
+    chosen = _best(merits, router.top_k)
+    expert_ids, weights = chosen.int(), scores.gather(1, chosen)
+    if router.renormalize:
+        weights /= weights.sum(-1, keepdim=True) + LEAST_TOTAL
+    weights *= router.scale
+    if router.expert_scales is not None:
+        weights *= router.expert_scales[chosen]
     if rows is not None:
         is_padding = rows[:, None] < 0
         expert_ids.masked_fill_(is_padding, NO_EXPERT)
         weights.masked_fill_(is_padding, 0.0)
     return expert_ids, weights
+
+
+def _best(merits: Tensor, count: int) -> Tensor:
+    return merits.argsort(dim=-1, descending=True, stable=True)[:, :count].contiguous()
+
+
+def _within_best_groups(merits: Tensor, groups: ExpertGroups) -> Tensor:
+    by_group = merits.unflatten(1, (groups.count, -1))
+    kept = _best(by_group.topk(groups.ranked_by).values.sum(-1), groups.kept)
+    is_dropped = merits.new_ones(len(merits), groups.count, dtype=torch.bool).scatter_(1, kept, False)
+    return by_group.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
 
 
 def run_experts(

@@ -12,10 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.shared.kernels.reference import experts as reference
+from kvrelay.shared.kernels.routing import RouterArgs, Scoring
 from kvrelay.shared.kernels.triton.launch import await_inputs, launch
 
 NO_EXPERT = tl.constexpr(reference.NO_EXPERT)
 NO_PAIR = tl.constexpr(-1)
+_NO_KEY = tl.constexpr(1 - 2**31)  # It is below the sort key of any float.
+_LEAST_TOTAL = tl.constexpr(reference.LEAST_TOTAL)
 _SCAN_TOKENS = 1024  # The grouping kernel reads the expert ids of this many tokens at a time.
 
 
@@ -26,10 +29,42 @@ class PairTiles(NamedTuple):
     pairs: Tensor  # This is int32 [tiles, tile size]. An expert's last tile is filled up with NO_PAIR.
 
 
+@triton.jit
+def _sort_keys(merits):
+    """Integers in the order of these floats, with NaN on top. A maximum of floats might equal none of them."""
+    bits = tl.where(merits == merits, merits, float("inf")).to(tl.int32, bitcast=True)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _first_best(keys, indices):
+    return tl.min(tl.where(keys == tl.max(keys), indices, keys.shape[0]))
+
+
+@triton.jit
+def _in_best_groups(merits, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr, RANKED_BY: tl.constexpr):
+    """Says of each expert whether its group is among the best."""
+    experts = tl.arange(0, merits.shape[0])
+    groups = experts // (EXPERTS // GROUPS)
+    group_merits = tl.zeros_like(merits)  # Each expert holds that of its group.
+    for group in tl.static_range(GROUPS):
+        keys, total = tl.where(groups == group, _sort_keys(merits), _NO_KEY), 0.0
+        for _ in tl.static_range(RANKED_BY):
+            is_best = experts == _first_best(keys, experts)
+            total += tl.sum(tl.where(is_best, merits, 0.0))
+            keys = tl.where(is_best, _NO_KEY, keys)
+        group_merits = tl.where(groups == group, total, group_merits)
+    keys = tl.where(experts < EXPERTS, _sort_keys(group_merits), _NO_KEY)
+    for _ in tl.static_range(KEPT):
+        keys = tl.where(groups == _first_best(keys, groups), _NO_KEY, keys)
+    return keys == _NO_KEY
+
+
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["rows"])
 def _route(
-    expert_ids, weights, logit_parts, rows, tokens,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, PARTS: tl.constexpr, RENORMALIZE: tl.constexpr,
+    expert_ids, weights, logit_parts, rows, choice_bias, expert_scales, scale, tokens,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, PARTS: tl.constexpr, RENORMALIZE: tl.constexpr, SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr, KEPT: tl.constexpr, RANKED_BY: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr, BLOCK_RANKS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program routes one token."""
@@ -42,23 +77,30 @@ def _route(
     for part in tl.static_range(PARTS):
         at = logit_parts + (part * tokens + token) * EXPERTS + experts
         logits += tl.load(at, exists, other=float("-inf")).to(tl.float32)
-    exponentials = tl.exp(logits - tl.max(logits))
-    probabilities = exponentials / tl.sum(exponentials)
+    if SIGMOID:
+        scores = tl.sigmoid(logits)
+    else:
+        exponentials = tl.exp(logits - tl.max(logits))
+        scores = exponentials / tl.sum(exponentials)
+    merits = scores
+    if choice_bias is not None:
+        merits += tl.load(choice_bias + experts, exists, other=0.0)
+    if GROUPS > 1:
+        exists &= _in_best_groups(merits, EXPERTS, GROUPS, KEPT, RANKED_BY)
 
-    # Without their sign bit, floats are in the order of their bits, with NaN on top. So the choice among integer keys
-    # always finds an expert, where one among floats would find none that equals a maximum of NaN.
-    keys = tl.where(exists, probabilities.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    chosen_ids, chosen_keys = tl.zeros((BLOCK_RANKS,), tl.int32), tl.zeros((BLOCK_RANKS,), tl.int32)
+    keys = tl.where(exists, _sort_keys(merits), _NO_KEY)
+    chosen_ids = tl.zeros((BLOCK_RANKS,), tl.int32)
     for rank in tl.static_range(TOP_K):
-        best_key = tl.max(keys)
-        best_id = tl.min(tl.where(keys == best_key, experts, EXPERTS))
+        best_id = _first_best(keys, experts)
         chosen_ids = tl.where(ranks == rank, best_id, chosen_ids)
-        chosen_keys = tl.where(ranks == rank, best_key, chosen_keys)
-        keys = tl.where(experts == best_id, -1, keys)
+        keys = tl.where(experts == best_id, _NO_KEY, keys)
 
-    chosen_weights = chosen_keys.to(tl.float32, bitcast=True)
+    chosen_weights = tl.where(ranks < TOP_K, tl.gather(scores, chosen_ids, 0), 0.0)
     if RENORMALIZE:
-        chosen_weights /= tl.sum(chosen_weights)
+        chosen_weights /= tl.sum(chosen_weights) + _LEAST_TOTAL
+    chosen_weights *= scale
+    if expert_scales is not None:
+        chosen_weights *= tl.load(expert_scales + chosen_ids)
     if rows is not None:
         chosen_ids = tl.where(is_padding, NO_EXPERT, chosen_ids)
         chosen_weights = tl.where(is_padding, 0.0, chosen_weights)
@@ -66,15 +108,16 @@ def _route(
     tl.store(weights + token * TOP_K + ranks, chosen_weights, ranks < TOP_K)
 
 
-def route(router_logits: Tensor, rows: Tensor | None, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
-    parts, tokens, experts = router_logits.shape
+def route(router_logits: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
+    (parts, tokens, experts), top_k = router_logits.shape, router.top_k
     expert_ids = router_logits.new_empty(tokens, top_k, dtype=torch.int32)
     weights = router_logits.new_empty(tokens, top_k, dtype=torch.float32)
     if tokens:
         launch(
-            _route, (tokens,), expert_ids, weights, router_logits, rows, tokens,
-            experts, top_k, parts, renormalize, triton.next_power_of_2(experts), triton.next_power_of_2(top_k),
-            num_warps=1,
+            _route, (tokens,), expert_ids, weights, router_logits, rows,
+            router.choice_bias, router.expert_scales, router.scale, tokens,
+            experts, top_k, parts, router.renormalize, router.scoring is Scoring.SIGMOID, *(router.groups or (1, 1, 1)),
+            triton.next_power_of_2(experts), triton.next_power_of_2(top_k), num_warps=1,
         )  # fmt: skip
     return expert_ids, weights
 

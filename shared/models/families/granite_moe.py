@@ -3,7 +3,8 @@
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
 from kvrelay.shared.models.config_values import Settings, count, number
 from kvrelay.shared.models.families.common import read_activation, read_attention, read_model, read_windows
-from kvrelay.shared.models.layers.experts import ExpertsConfig, StackedExperts
+from kvrelay.shared.models.layers.expert_layouts import StackedExperts
+from kvrelay.shared.models.layers.experts import ExpertsConfig
 
 DEFAULTS = {"max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2}
 _PUBLISHED_LAYOUT = StackedExperts(

@@ -3,7 +3,8 @@
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
 from kvrelay.shared.models.config_values import Settings, count
 from kvrelay.shared.models.families.common import read_activation, read_attention, read_model, read_windows
-from kvrelay.shared.models.layers.experts import TRANSFORMERS_LAYOUT, ExpertsConfig, SeparateExperts
+from kvrelay.shared.models.layers.expert_layouts import MIXTRAL_LAYOUT, TRANSFORMERS_LAYOUT
+from kvrelay.shared.models.layers.experts import ExpertsConfig
 
 DEFAULTS = {
     "max_position_embeddings": 131072,
@@ -13,12 +14,6 @@ DEFAULTS = {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
 }
-_PUBLISHED_LAYOUT = SeparateExperts(
-    router="block_sparse_moe.gate",
-    gate="block_sparse_moe.experts.{}.w1.weight",
-    up="block_sparse_moe.experts.{}.w3.weight",
-    down="block_sparse_moe.experts.{}.w2.weight",
-)
 
 
 def describe(settings: Settings) -> ModelConfig:
@@ -28,7 +23,7 @@ def describe(settings: Settings) -> ModelConfig:
         inner_size=count(settings, "intermediate_size"),
         activation=read_activation(settings),
         renormalize=True,
-        layouts=(_PUBLISHED_LAYOUT, TRANSFORMERS_LAYOUT),
+        layouts=(MIXTRAL_LAYOUT, TRANSFORMERS_LAYOUT),
     )
     windows = read_windows(settings, slides=lambda layer: True)
     return read_model(settings, [LayerConfig(read_attention(settings, window), experts) for window in windows])

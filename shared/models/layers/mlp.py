@@ -23,12 +23,13 @@ class MlpConfig(FeedForwardConfig):
     inner_size: int
     activation: Activation
     bias: bool = False
+    name: str = "mlp"  # This is its module's name within the layer.
 
     def projections(self, hidden_size: int) -> dict[str, Projection]:
-        segments = {"mlp.gate_proj": self.inner_size, "mlp.up_proj": self.inner_size}
+        segments = {f"{self.name}.gate_proj": self.inner_size, f"{self.name}.up_proj": self.inner_size}
         return {
             "gate_up": Projection(hidden_size, segments, Split.OUTPUTS, self.bias),
-            "down": Projection(self.inner_size, {"mlp.down_proj": hidden_size}, Split.INPUTS, self.bias),
+            "down": Projection(self.inner_size, {f"{self.name}.down_proj": hidden_size}, Split.INPUTS, self.bias),
         }
 
     def build(self, weights: WeightLoader) -> Mlp:

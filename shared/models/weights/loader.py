@@ -40,6 +40,10 @@ class WeightLoader:
     def within(self, name: str) -> "WeightLoader":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
 
+    def in_float32(self) -> "WeightLoader":
+        """A loader whose tensors are float32, whatever the model's dtype."""
+        return dataclasses.replace(self, dtype=torch.float32)
+
     def has(self, name: str) -> bool:
         return self.prefix + name in self.checkpoint
 

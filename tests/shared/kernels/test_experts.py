@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 
 from kvrelay.shared.kernels.batch import PADDING_ROW
 from kvrelay.shared.kernels.reference import experts as reference
+from kvrelay.shared.kernels.routing import RouterArgs
 from kvrelay.shared.kernels.triton import experts as cuda
 from kvrelay.shared.kernels.triton import routing
 from kvrelay.shared.kernels.triton.launch import GpuTraits
@@ -34,13 +35,15 @@ def test_reference_matches_a_loop_over_tokens(activation, renormalize):
         for weight, expert in zip(weights / weights.sum() if renormalize else weights, chosen, strict=True):
             gate, up = (layer.gate_up[expert] @ x[token]).chunk(2)
             expected[token] += weight * (layer.down[expert] @ (ACTIVATIONS[activation](gate) * up))
-    routed = reference.route(logit_parts, None, ODD.top_k, renormalize)
+    routed = reference.route(logit_parts, None, RouterArgs(top_k=ODD.top_k, renormalize=renormalize))
     torch.testing.assert_close(reference.run_experts(x, *routed, layer.gate_up, layer.down, activation)[0], expected)
 
 
 def test_reference_routes_ties_nan_and_padding():
     logits = torch.tensor([[[0.0, 1, 1, 1], [0, torch.nan, 0, 0], [torch.nan] * 4]])
-    expert_ids, weights = reference.route(logits, torch.tensor([3, 0, PADDING_ROW]), 2, True)
+    expert_ids, weights = reference.route(
+        logits, torch.tensor([3, 0, PADDING_ROW]), RouterArgs(top_k=2, renormalize=True)
+    )
     assert expert_ids.tolist() == [[1, 2], [0, 1], [-1, -1]]
     torch.testing.assert_close(weights, torch.tensor([[0.5, 0.5], [torch.nan, torch.nan], [0, 0]]), equal_nan=True)
 
@@ -125,7 +128,7 @@ def test_only_the_experts_of_real_tokens_are_read_and_each_once(monkeypatch, tok
     rows[real_tokens:] = PADDING_ROW
     logits[..., 4] += 20  # All tokens share this expert.
     layer.run(cuda, x, logits, rows)
-    in_use = reference.route(logits, rows, SPARSE.top_k, True)[0][:real_tokens].unique()
+    in_use = reference.route(logits, rows, RouterArgs(top_k=SPARSE.top_k, renormalize=True))[0][:real_tokens].unique()
     expected = [matrices[expert].data_ptr() for matrices in (layer.gate_up, layer.down) for expert in in_use]
     assert sorted(matrices_read) == sorted(expected)
 
@@ -139,7 +142,7 @@ def test_scratch_bytes_bounds_the_peak(monkeypatch, ops, tokens):
     layer = Layer("cpu", torch.float32, shape)
     x, logits, rows = layer.inputs(tokens)
     logits[..., 0] += 20  # The reference needs most when one expert has every token.
-    routed = reference.route(logits, rows, shape.top_k, True)
+    routed = reference.route(logits, rows, RouterArgs(top_k=shape.top_k, renormalize=True))
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         ops.run_experts(x, *routed, layer.gate_up, layer.down, "silu")
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
