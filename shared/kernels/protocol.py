@@ -59,7 +59,6 @@ class Kernels(Protocol):
     def gate_heads(self, attended: Tensor, parts: Tensor, head_dim: int) -> Tensor:
         """The result of `attend`, times the sigmoid of the gates in `parts`; see `AttentionArgs.has_gates`."""
 
-    def route(self, router_logits: Tensor, rows: Tensor | None, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     def route(self, router_logits: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights."""
 
