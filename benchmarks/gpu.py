@@ -38,7 +38,13 @@ ALL_PLANS = (
     "llama-3.1-8b mixed reuse --kv-cache-dtype fp8",
     "llama-3.1-8b mixed --speculative ngram",
     "llama-3.1-8b mixed lora",
+    "llama-3.1-8b single mixed prefill --quantization fp8",
+    "llama-3.1-8b-int4 single mixed prefill",
     "qwen3-30b-a3b single mixed prefill",
+    "gpt-oss-20b single mixed prefill",
+    "qwen3.5-35b-a3b-fp8 single mixed prefill agent",
+    "gemma-4-26b-a4b single mixed",
+    "glm-4.7-flash single mixed",
     "qwen3-0.6b single mixed",
     "qwen3-0.6b single mixed --prefill-workers 1",
 )
@@ -47,6 +53,7 @@ _SMOKE_FLAGS = shlex.split("--device cpu --threads 1 --kv-cache-tokens 8192 --me
 _SMOKE_LENGTH_SCALE = 0.075
 _SMOKE_COUNT_SCALE = 0.25
 _NUM_ADAPTERS, _ADAPTER_RANK = 8, 16
+_LARGE_ARENAS = {"reuse": "88GiB", "agent": "64GiB"}  # Pinning takes time, so only these rows get one.
 _FAILURES = (BenchmarkError, TargetError, OSError)
 
 
@@ -94,8 +101,7 @@ class Benchmark:
             for number in range(_NUM_ADAPTERS if "lora" in plan.rows else 0):
                 folder = write_adapter(SHAPES / shape, Path(adapters, str(number)), _ADAPTER_RANK, seed=number)
                 flags += ["--lora", f"adapter-{number}={folder}"]
-            # Pinning takes time, so only `reuse` gets the large arena.
-            arena = "88GiB" if "reuse" in plan.rows else "32GiB"
+            arena = next((size for row, size in _LARGE_ARENAS.items() if row in plan.rows), "32GiB")
             flags += ["--prefill-workers", "0", "--memory-bytes", arena, "--backend-bytes", "32GiB"]
             flags += _SMOKE_FLAGS if self._options.smoke else shlex.split("--device cuda --dtype bfloat16")
             flags += plan.flags

@@ -1,21 +1,14 @@
 """The GPU benchmark's figures as text, each beside what it is judged against."""
 
+import re
 from dataclasses import dataclass, field
 
+from benchmarks.references import REFERENCES, Reference
 from benchmarks.rows import ROWS
 from kvrelay.bench.summary import Figures, median
 from kvrelay.bench.table import format_tiers
 from kvrelay.shared.settings import format_size
 
-# On an H100 80GB: (mini-sglang, the card's floor, our target). docs/benchmarking.md says where they come from.
-REFERENCES = {
-    ("llama-3.1-8b", "single"): (158, 201, 165),
-    ("llama-3.1-8b", "mixed"): (8245, 10419, 8650),
-    ("llama-3.1-8b", "prefill"): (34574, 49546, 36600),
-    ("llama-3.1-8b", "reuse"): (12.6, 1.9, 3.5),
-    ("qwen3-0.6b", "single"): (605, 2446, 750),
-    ("qwen3-0.6b", "mixed"): (18673, 25948, 19500),
-}
 HANDOFF_TARGET = 1.15
 _SHARES_OF_MIXED = {"burst": 1, "lora": 0.8}  # These rows' targets are shares of `mixed`.
 
@@ -51,10 +44,9 @@ def describe(outcome: Outcome, everything: list[Outcome]) -> str:
 
 def _comparisons(outcome: Outcome, everything: list[Outcome]) -> list[str]:
     lines = []
-    if reference := REFERENCES.get((outcome.shape, outcome.row)):
-        peer, floor, target = reference
-        met = outcome.figure >= target if floor > target else outcome.figure <= target
-        lines.append(f"on an H100: peer {peer:,}, floor {floor:,}, target {target:,}: {_verdict(met)}")
+    model = " ".join([outcome.shape, *re.findall(r"--quantization[ =](\S+)", outcome.flags)])
+    if reference := REFERENCES.get(model, {}).get(outcome.row):
+        lines.append(_beside(outcome.figure, reference))
     alike = [other for other in everything if other.shape == outcome.shape and other.runs and other is not outcome]
     same_row = [other for other in alike if other.row == outcome.row]
     if outcome.row == "handoff" and outcome.has_prefill:
@@ -71,6 +63,15 @@ def _comparisons(outcome: Outcome, everything: list[Outcome]) -> list[str]:
     return lines
 
 
+def _beside(figure: float, reference: Reference) -> str:
+    floor, target = reference.floor, reference.target
+    known = {"mini-sglang": reference.mini_sglang, "vLLM": reference.vllm, "floor": floor, "target": target}
+    text = "on an H100: " + ", ".join(f"{name} {value:,}" for name, value in known.items() if value)
+    if target is None:
+        return text
+    return f"{text}: {_verdict(figure >= target if floor > target else figure <= target)}"
+
+
 def _details(outcome: Outcome) -> list[str]:
     figures = median([{name: value for name, value in run.items() if name != "rss_bytes"} for run in outcome.runs])
     share = "none were full" if figures["arena_share"] is None else f"{figures['arena_share']:.1%}"
@@ -84,6 +85,8 @@ def _details(outcome: Outcome) -> list[str]:
         if latency
     ]
     lines = [f"tokens: {format_tiers(figures['tokens_by_tier'])}; {pages}", "ms, p50/p99/max: " + ", ".join(spreads)]
+    if figures.get("hit_rate"):
+        lines.append(f"hit rate: {figures['hit_rate']:.1%}")
     if samples := outcome.runs[0].get("rss_bytes"):
         fifths = [samples[(len(samples) - 1) * fifth // 5] for fifth in range(6)]
         lines.append("RSS without the arena, start to end: " + ", ".join(format_size(sum(s.values())) for s in fifths))

@@ -132,6 +132,9 @@ ROWS = {
         40,
     ),
     "reuse": Row(lambda run: run.measure(run.workloads.reuse(run.count(72))), "s", lambda f: f["seconds"], 120),
+    "agent": Row(
+        lambda run: run.measure(run.workloads.agent(run.count(288))), "s", lambda f: f["seconds"], 180, runs=1
+    ),
     "handoff": Row(_handoff, "ms to first token", lambda f: f["ttft_seconds"]["p50"] * 1000, 10),
     "interference": Row(_interference, "ms between tokens, p99", lambda f: f["itl_seconds"]["p99"] * 1000, 30),
     "long": Row(

@@ -7,7 +7,7 @@ from kvrelay.client.settings import ClientSettings
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.settings import seconds, setting, within
 
-WORKLOADS = ("single", "mixed", "prefill", "reuse", "handoff", "trace")
+WORKLOADS = ("single", "mixed", "prefill", "reuse", "agent", "handoff", "trace")
 
 _positive = within(0.0001, kind=float)
 

@@ -11,6 +11,7 @@ import numpy as np
 from kvrelay.bench.trace import BLOCK_TOKENS, TraceLine
 
 TOKEN_ID_LIMIT = 10_000  # Prompts use the ids below this, which any real vocabulary has.
+_AGENT_TURNS = 6
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,19 @@ class Workloads:
             return [replace(doc, prompt=np.concatenate([doc.prompt, self._scaled_ids(64)])) for doc in documents]
 
         return Workload(ask(), concurrency=8, untimed=ask())
+
+    def agent(self, count: int = 288) -> Workload:
+        """Measures the cache, with sessions that share a system prompt, take turns, and grow with each turn."""
+        system = self._scaled_ids(4096)
+        sessions = [np.concatenate([system, self._scaled_ids(8192)]) for _ in range(-(-count // _AGENT_TURNS))]
+        prompts: list[np.ndarray] = []
+        for _ in range(_AGENT_TURNS):
+            prompts += sessions
+            sessions = [np.concatenate([session, self._scaled_ids(512)]) for session in sessions]
+        # A session keeps to one model, or its turns would not hit.
+        models = itertools.cycle(itertools.islice(itertools.cycle(self.models), len(sessions)))
+        requests = [Request(prompt, self._scaled(100), model=next(models)) for prompt in prompts[:count]]
+        return Workload(requests, concurrency=min(16, len(sessions)))
 
     def trace(self, lines: Sequence[TraceLine], time_scale: float) -> Workload:
         block = functools.cache(lambda _hash_id: self._scaled_ids(BLOCK_TOKENS))

@@ -43,6 +43,10 @@ def test_verdicts_know_which_way_is_better(row, figure, verdict):
     assert f": {verdict}" in describe(outcome(row, figure), [])
 
 
+def test_a_quantized_server_has_targets_of_its_own():
+    assert "target 10,800: MISSED" in describe(outcome("mixed", 8700, "--quantization fp8"), [])
+
+
 def test_a_handoff_is_judged_against_the_fastest_lone_worker():
     rows = [outcome("handoff", 250), outcome("handoff", 200, "--x"), outcome("handoff", 240, "--prefill-workers 1")]
     text = describe(rows[2], rows)

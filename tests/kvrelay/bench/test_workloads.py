@@ -18,6 +18,7 @@ def workloads():
         ("prefill", 32, 32 * 8192, 32, 0),
         ("handoff", 1, 8192, 1, 0),
         ("reuse", 72, 72 * 8256, 72 * 16, 0),
+        ("agent", 288, 48 * (6 * 12288 + 15 * 512), 288 * 100, 0),
     ],
 )
 def test_lengths(workloads, name, count, tokens_in, tokens_out, temperature):
@@ -35,6 +36,16 @@ def test_reuse_asks_new_questions_of_the_same_documents(workloads):
         assert (first.prompt[:8192] == second.prompt[:8192]).all()
         assert (first.prompt[8192:] != second.prompt[8192:]).any()
     assert len({request.prompt[:16].tobytes() for request in workload.requests}) == 72
+
+
+def test_an_agents_turn_extends_its_last_and_shares_only_the_system_prompt_with_others(workloads):
+    workload = workloads.agent()
+    prompts = [request.prompt for request in workload.requests]
+    assert workload.concurrency == 16
+    for earlier, later in zip(prompts, prompts[48:], strict=False):
+        assert (later[:-512] == earlier).all()
+    assert len({prompt[:4096].tobytes() for prompt in prompts}) == 1
+    assert len({prompt[4096:4112].tobytes() for prompt in prompts}) == 48
 
 
 def test_poisson_arrivals_have_the_rate(workloads):
