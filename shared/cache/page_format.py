@@ -31,10 +31,11 @@ class PageFormat:
     num_layers: int
     page_size: int
     head_dim: int
+    parts: int = 2  # K and V. A latent or a recurrent state has one part.
 
     @cached_property
     def head_bytes(self) -> int:
-        return self.num_layers * 2 * self.page_size * self.head_dim * _DTYPES[self.dtype][1]
+        return self.num_layers * self.parts * self.page_size * self.head_dim * _DTYPES[self.dtype][1]
 
     @property
     def layer_bytes(self) -> int:

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 PADDING_ROW = -1
 """The row of a token that only fills a CUDA graph's batch. It writes no KV, and its hidden state is garbage."""
 
+NO_STATE = -1
+"""Stands for a state of zeros where one is read, and for none where one is written."""
+
 
 class Activation(StrEnum):
     SILU = "silu"
@@ -24,11 +27,25 @@ class LayerKv:
     """One layer's view of the pool. It may use only the slabs that its page table names."""
 
     def __init__(self, slabs: Tensor, page_table: Tensor, layer: int) -> None:
-        self.slabs = slabs  # [slabs, KV heads, layers, K and V, page size, head size]
+        self.slabs = slabs  # [slabs, KV heads, layers, K and V or one latent, page size, head size]
         self.page_table = page_table  # int32 [rows, pages of the longest sequence]
         self.layer = layer  # This is its index among the layers of a slab.
         _, self.num_heads, self.num_layers, _, self.page_size, self.head_dim = slabs.shape
         self.is_fp8 = slabs.element_size() == 1
+
+
+class LayerState:
+    """One recurrent layer's view of the pool. A state has a cell for each head and layer, and is spread over slabs."""
+
+    def __init__(self, cells: Tensor, table: Tensor, cell_numbers: Tensor) -> None:
+        self.cells = cells  # float32 [slabs, cells in a slab, cell size]. Mind its first stride.
+        self.table = table  # int32 [slabs, slabs of a state]. The row of a state's first slab lists all its slabs.
+        self.cell_numbers = cell_numbers  # int32 [heads]: where this layer's cells are among those of a state.
+
+    def locate(self, state: int) -> tuple[Tensor, Tensor]:
+        """The index into `cells` of each head of that state."""
+        per_slab = self.cells.shape[1]
+        return self.table[state, self.cell_numbers // per_slab], self.cell_numbers % per_slab
 
 
 class Bound(NamedTuple):
@@ -47,7 +64,8 @@ class Batch:
     rows: Tensor  # [tokens]
     outputs: Tensor | None  # Which tokens' hidden states are wanted; None for all.
     last_tokens: Tensor  # [rows]
-    kv: list[LayerKv]  # Each layer has one.
+    kv: dict[int, LayerKv]  # By layer, for those of attention.
+    states: dict[int, LayerState] = field(default_factory=dict)  # By layer, for the recurrent ones.
     inputs: dict[Hashable, Bound]  # What each step input has bound, unless the step has no use for it.
     shared: dict[Hashable, Tensor] = field(default_factory=dict)  # What one layer has worked out for later ones.
     has_outputs_only: bool = False  # The activations have been narrowed to `outputs`.
@@ -87,3 +105,22 @@ class AttentionArgs:
     def kv_scales(self, kv: LayerKv) -> tuple[float, float]:
         """The pool holds K and V divided by these."""
         return self.fp8_scales if kv.is_fp8 else (1.0, 1.0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeltaArgs:
+    """The constants of one gated delta net, for each of this rank's value heads. Weights are float32.
+
+    A head's cell holds its matrix, [key_dim, value_dim], and then its convolution's last inputs, [taps - 1, channels],
+    oldest first. The channels are those of its q, k and v. Value heads that share a key head each have their own copy
+    of its inputs, so that a head reads and writes nothing but its own cell.
+    """
+
+    key_dim: int
+    value_dim: int
+    columns: Tensor  # int32 [heads, 6]: where its q, k, v and z begin in `qkvz`, and where its b and a are in `ba`.
+    conv: Tensor  # [heads, taps, channels]. The last tap weighs the token's own input.
+    decay_rate: Tensor  # [heads]: -exp(A_log).
+    dt_bias: Tensor  # [heads]
+    norm: Tensor  # [value_dim]
+    norm_eps: float

@@ -10,8 +10,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, LayerKv, Update
+from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, DeltaArgs, LayerKv, LayerState, Update
 from kvrelay.shared.kernels.routing import RouterArgs
+from kvrelay.shared.kernels.state_steps import StateSteps
 from kvrelay.shared.kernels.step_input import StepInput
 
 
@@ -58,6 +59,14 @@ class Kernels(Protocol):
 
     def gate_heads(self, attended: Tensor, parts: Tensor, head_dim: int) -> Tensor:
         """The result of `attend`, times the sigmoid of the gates in `parts`; see `AttentionArgs.has_gates`."""
+
+    def gated_delta(
+        self, qkvz: Tensor, ba: Tensor, steps: StateSteps, args: DeltaArgs, state: LayerState, dtype: torch.dtype
+    ) -> Tensor:
+        """A delta net between its projections, which it takes as parts: [tokens, heads × value size].
+
+        It reads and writes the states that `steps` name. Tokens outside `steps` get garbage.
+        """
 
     def route(self, router_logits: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights."""

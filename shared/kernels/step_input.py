@@ -23,6 +23,14 @@ class StepShape(NamedTuple):
     decodes_only: bool
 
 
+class SpanStates(NamedTuple):
+    """The recurrent states that a step's spans read and write; see `StepPlan`. Empty if the model has none."""
+
+    sources: np.ndarray = NOTHING
+    targets: np.ndarray = NOTHING
+    stops: np.ndarray = NOTHING  # [stops, 3]
+
+
 class HostStep(NamedTuple):
     """A step's plan as arrays."""
 
@@ -31,6 +39,7 @@ class HostStep(NamedTuple):
     wanted: Spans  # The tokens whose hidden states are wanted.
     rows: np.ndarray  # Each token's row in the page tables.
     outputs: np.ndarray  # The indices of the wanted tokens; empty if it only decodes.
+    states: SpanStates = SpanStates()
 
 
 class Section(NamedTuple):

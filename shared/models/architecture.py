@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvrelay.shared.cache.groups import CacheLayout
+from kvrelay.shared.cache.groups import CacheLayout, SharedCache
 from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
 from kvrelay.shared.models.projection import Projection
 from kvrelay.shared.models.quantization.rules import Quantization
@@ -49,10 +49,11 @@ class ModelConfig:
     @property
     def num_kv_heads(self) -> int:
         """The KV heads of the layer that has the fewest. The number of ranks must divide this."""
-        return min(layer.mixer.cache.num_heads for layer in self.layers)
+        caches = [layer.mixer.cache for layer in self.layers]
+        return min(cache.num_heads for cache in caches if not isinstance(cache, SharedCache))
 
-    def cache_layout(self, kv_dtype: str, page_size: int) -> CacheLayout:
-        return CacheLayout([layer.mixer.cache for layer in self.layers], kv_dtype, page_size)
+    def cache_layout(self, kv_dtype: str, page_size: int, num_ranks: int = 1) -> CacheLayout:
+        return CacheLayout([layer.mixer.cache for layer in self.layers], kv_dtype, page_size, num_ranks)
 
     def num_parameters(self, tp_size: int = 1) -> int:
         """The parameters of rank 0, which has the most."""

@@ -31,6 +31,10 @@ class Mesh:
         own = self.heads(num_heads)
         return own.stop - own.start
 
+    def is_first_holder(self, num_heads: int) -> bool:
+        """Whether no lower rank holds a copy of this rank's heads."""
+        return self.rank % max(1, self.size // num_heads) == 0
+
     def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 

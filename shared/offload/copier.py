@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.cache.arrivals import NO_SLAB
-from kvrelay.shared.cache.groups import CacheLayout, PageKind
+from kvrelay.shared.cache.groups import CacheLayout, CheckpointGroup, PageKind
 from kvrelay.shared.cache.radix import Slabs
 from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.kernels.reference import checksum
@@ -37,16 +38,35 @@ class _Run(NamedTuple):
     in_page: slice
 
 
-class _Shape:
-    """How this rank's heads of one kind of page lie in the pool and in a stored page."""
+class _Shape(ABC):
+    """How this rank's heads of one kind of page lie in the pool and in a stored page. All tensors are of int32."""
 
-    def __init__(self, kind: PageKind, pool: Pool) -> None:
-        page, heads = kind.format, pool.mesh.shard(kind.format.num_heads)
+    def __init__(self, kind: PageKind, pool: Pool, slabs: Tensor, dtype: torch.dtype) -> None:
+        page, heads = kind.format, pool.mesh.heads(kind.format.num_heads)
         self.offset, self.num_bytes = page.head_offset(heads.start), (heads.stop - heads.start) * page.head_bytes
-        self.slabs = pool.view(kind).flatten(3).view(torch.int32)  # [slabs, heads, layers, words]
-        self.page_shape = self.slabs.shape[1], page.num_layers, self.slabs.shape[3]
+        self.slabs = slabs
+        self.page_shape = heads.stop - heads.start, page.num_layers, page.head_bytes // page.num_layers // 4
         self.is_one_slab = _is_one_slab(kind)
         self.weights = checksum.position_weights(page.head_bytes // 4).to(pool.device)
+        self.masks = checksum.NON_FINITE_MASKS[dtype]
+
+    @abstractmethod
+    def pieces(self, slabs: Slabs, page: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each piece of the page in these slabs, and its place in `page`, which is [heads, layers, words]."""
+
+
+class _SnapshotShape(_Shape):
+    def __init__(self, group: CheckpointGroup, pool: Pool) -> None:
+        super().__init__(group, pool, pool.cells(group).view(torch.int32), torch.float32)
+
+    def pieces(self, slabs: Slabs, page: Tensor) -> list[tuple[Tensor, Tensor]]:
+        by_slab = page.flatten(0, 1).split(self.slabs.shape[1])
+        return [(self.slabs[slab, : len(cells)], cells) for slab, cells in zip(slabs, by_slab, strict=True)]
+
+
+class _KvShape(_Shape):
+    def __init__(self, kind: PageKind, pool: Pool) -> None:
+        super().__init__(kind, pool, pool.view(kind).flatten(3).view(torch.int32), pool.dtype)
         self.runs: list[_Run] = []
         for index, (slab, layer, _) in enumerate(kind.places):
             first_layer, first_index = layer, index
@@ -54,6 +74,10 @@ class _Shape:
                 previous = self.runs.pop()
                 first_layer, first_index = previous.in_slab.start, previous.in_page.start
             self.runs.append(_Run(slab, slice(first_layer, layer + 1), slice(first_index, index + 1)))
+
+    def pieces(self, slabs: Slabs, page: Tensor) -> list[tuple[Tensor, Tensor]]:
+        wanted = [run for run in self.runs if slabs[run.slab] != NO_SLAB]
+        return [(self.slabs[slabs[run.slab], :, run.in_slab], page[:, run.in_page]) for run in wanted]
 
 
 class _Direction:
@@ -77,8 +101,10 @@ class PageCopier:
 
     def __init__(self, pool: Pool) -> None:
         self._device = pool.device
-        self._shapes = {kind: _Shape(kind, pool) for kind in pool.layout.kinds}
-        self._masks = checksum.NON_FINITE_MASKS[pool.dtype]
+        self._shapes = {
+            kind: _SnapshotShape(kind, pool) if isinstance(kind, CheckpointGroup) else _KvShape(kind, pool)
+            for kind in pool.layout.kinds
+        }
         self._out, self._in = _Direction(pool), _Direction(pool)
         self._page_checksums = checksum.page_checksums
         if pool.device.type == "cuda":
@@ -158,9 +184,8 @@ class PageCopier:
         bounce = self._bounce_pages(shape, direction)
         for first in range(0, len(pages), len(bounce)):
             some = pages[first : first + len(bounce)]
-            pieces = [(i, slabs[run.slab], run) for i, slabs in enumerate(some) for run in shape.runs]
-            in_pool = [shape.slabs[slab, :, run.in_slab] for _, slab, run in pieces if slab != NO_SLAB]
-            in_bounce = [bounce[i, :, run.in_page] for i, slab, run in pieces if slab != NO_SLAB]
+            pieces = [piece for i, slabs in enumerate(some) for piece in shape.pieces(slabs, bounce[i])]
+            in_pool, in_bounce = [piece for piece, _ in pieces], [place for _, place in pieces]
             if direction is self._out:
                 _copy_all(in_bounce, in_pool)
             self._copy_whole(shape, bounce, range(len(some)), buffers[first : first + len(some)], direction)
@@ -173,7 +198,7 @@ class PageCopier:
         return direction.bounce[: len(direction.bounce) // words * words].view(-1, *shape.page_shape)
 
     def _checksums(self, shape: _Shape, pages: Tensor, indices: Tensor) -> Tensor:
-        return self._page_checksums(pages.flatten(2), indices, shape.weights, self._masks)
+        return self._page_checksums(pages.flatten(2), indices, shape.weights, shape.masks)
 
     def _indices(self, pages: Sequence[int]) -> Tensor:
         return torch.tensor(pages, pin_memory=self._device.type == "cuda").to(self._device, non_blocking=True)
@@ -193,6 +218,8 @@ def bounce_bytes(layout: CacheLayout) -> int:
 
 
 def _is_one_slab(kind: PageKind) -> bool:
+    if isinstance(kind, CheckpointGroup):
+        return False
     return kind.num_slabs == 1 and kind.places[0].layers_per_slab == kind.format.num_layers
 
 

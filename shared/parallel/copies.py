@@ -1,5 +1,7 @@
 """A copy of pages on all ranks. Each copies and checksums its own heads; rank 0 alone holds the lease and judges.
 
+A head that several ranks hold is saved by the first of them, and loaded by all.
+
 rank 0                                           follower
 pages, and their arena offsets              ->
                                             <-   whether it has mapped that arena
@@ -44,8 +46,9 @@ class ParallelCopier:
         self, kind: PageKind, pages: Sequence[Slabs], buffers: Sequence[memoryview], arena: ArenaOffsets
     ) -> list[list[int] | None]:
         with self._saving:
-            unmapped = self._announce(list(self._saves), kind, pages, arena)
-            by_rank = [self._own.save(kind, pages, buffers), *(pipe.receive()["checksums"] for pipe in self._saves)]
+            pipes = [pipe for pipe, mesh in self._saves.items() if mesh.is_first_holder(kind.format.num_heads)]
+            unmapped = self._announce(pipes, kind, pages, arena)
+            by_rank = [self._own.save(kind, pages, buffers), *(pipe.receive()["checksums"] for pipe in pipes)]
             for pipe in unmapped:
                 for buffer in buffers:
                     pipe.receive_into(buffer[_head_bytes(kind.format, self._saves[pipe])])
@@ -59,7 +62,7 @@ class ParallelCopier:
                 for buffer in buffers:
                     pipe.send_bytes(buffer[_head_bytes(kind.format, self._loads[pipe])])
             by_rank = [self._own.load(kind, pages, buffers), *(pipe.receive()["checksums"] for pipe in self._loads)]
-        return [list(chain(*checksums)) for checksums in zip(*by_rank, strict=True)]
+        return [_agreed(checksums, kind.format.num_heads) for checksums in zip(*by_rank, strict=True)]
 
     def _announce(
         self, pipes: list[RankPipe], kind: PageKind, pages: Sequence[Slabs], arena: ArenaOffsets
@@ -108,7 +111,15 @@ class CopyFollower:
             buffers.clear()  # An arena that still has views cannot be unmapped.
 
 
+def _agreed(by_rank: Sequence[list[int]], num_heads: int) -> list[int]:
+    """Each head's checksum. If the ranks that hold a head disagree, it is changed so that the page fails."""
+    checksums = list(chain(*by_rank))
+    num_copies = len(checksums) // num_heads
+    copies = [checksums[first : first + num_copies] for first in range(0, len(checksums), num_copies)]
+    return [each[0] if len(set(each)) == 1 else each[0] + 1 for each in copies]
+
+
 def _head_bytes(page_format: PageFormat, mesh: Mesh) -> slice:
     """Where a rank's heads lie in a stored page."""
-    heads = mesh.shard(page_format.num_heads)
+    heads = mesh.heads(page_format.num_heads)
     return slice(page_format.head_offset(heads.start), page_format.head_offset(heads.stop))

@@ -8,6 +8,7 @@ from kvrelay.shared.cache.groups import CacheLayout, EveryPage, LayerCache
 from kvrelay.shared.engine.execution.forward import Forward
 from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, StepPlan
+from kvrelay.shared.kernels.batch import NO_STATE
 from kvrelay.shared.lora.linear import INPUT_KEY
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import load_decoder
@@ -30,9 +31,10 @@ class Stepper:
         self, decoder, *, page_size=16, num_pages=128, kv_dtype=None, max_rows=16, max_batch_tokens=1024, slots=None
     ):
         self.decoder = decoder
-        self.layout = decoder.config.cache_layout(kv_dtype or str(decoder.dtype).removeprefix("torch."), page_size)
+        kv_dtype = kv_dtype or str(decoder.dtype).removeprefix("torch.")
+        self.layout = decoder.config.cache_layout(kv_dtype, page_size, decoder.mesh.size)
         sizes = {"max_rows": max_rows, "max_tokens": decoder.config.max_position}
-        num_slabs = num_pages * self.layout.num_tables
+        num_slabs = num_pages * self.layout.num_tables + 2 * max_rows * self.layout.state_slabs
         self.pool = Pool(self.layout, decoder.mesh, decoder.device, num_slabs=num_slabs, **sizes)
         self.forward = Forward(decoder, self.pool, max_batch_tokens, {INPUT_KEY: slots} if slots else None)
         self.reset()
@@ -40,7 +42,7 @@ class Stepper:
     def reset(self):
         self.pool.slabs.fill_(torch.nan)
         self._free = random.Random(0).sample(range(len(self.pool.slabs)), len(self.pool.slabs))
-        self._lengths, self._held = {}, {}
+        self._lengths, self._held, self._states = {}, {}, {}
 
     def step(self, spans):
         """Runs spans of (row, tokens, number of outputs), each after what its row has. Returns float32 logprobs."""
@@ -50,6 +52,8 @@ class Stepper:
             self._lengths[row] = end = start + len(tokens)
             plan.num_decodes += plan.num_decodes == len(plan.rows) and len(tokens) == num_outputs == 1
             plan.add_span(row, start, tokens, num_outputs)
+            if layout.checkpoint:
+                self._route_state(plan, row)
             for group in layout.groups:
                 for table in group.tables:
                     held = self._held.setdefault((table, row), {})
@@ -61,6 +65,17 @@ class Stepper:
         hidden = self.forward.run(plan)
         assert hidden.shape == (sum(plan.num_outputs), self.decoder.config.hidden_size)
         return self.decoder.logits(hidden).float().log_softmax(-1).cpu() if self.decoder.can_generate else hidden
+
+    def _route_state(self, plan, row):
+        """A row's state is updated in place after an even number of tokens, and otherwise moves to its other one."""
+        if row not in self._states:
+            states = [[self._free.pop() for _ in range(self.layout.state_slabs)] for _ in range(2)]
+            plan.new_states += states[0] + states[1]
+            self._states[row] = [slabs[0] for slabs in states]
+        plan.state_sources.append(self._states[row][0] if plan.starts[-1] else NO_STATE)
+        if plan.starts[-1] % 2:
+            self._states[row].reverse()
+        plan.state_targets.append(self._states[row][0])
 
     def ragged(self, sequences, *, chunks=(1, 1, 2, 7, 30, 64), seed=0):
         """Feeds the sequences in random chunks, side by side. Returns {(sequence, position): logprobs}."""
@@ -89,7 +104,7 @@ def pool_of(content, mesh=Mesh()):
     """A pool with this rank's heads of `content`: [pages, heads, layers, 2, page size, head size]."""
     num_pages, num_heads, num_layers, _, page_size, head_dim = content.shape
     name = "fp8" if content.element_size() == 1 else str(content.dtype).removeprefix("torch.")
-    layout = CacheLayout([LayerCache(EveryPage(), num_heads, head_dim)] * num_layers, name, page_size)
+    layout = CacheLayout([LayerCache(EveryPage(), num_heads, head_dim)] * num_layers, name, page_size, mesh.size)
     pool = Pool(layout, mesh, content.device, num_slabs=num_pages, max_rows=1, max_tokens=1)
-    pool.view(layout.chain).copy_(content[:, mesh.shard(num_heads)])
+    pool.view(layout.chain).copy_(content[:, mesh.heads(num_heads)])
     return pool

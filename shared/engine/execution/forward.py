@@ -22,7 +22,8 @@ from kvrelay.shared.engine.execution.threads import ThreadShare
 from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.kernels.batch import PADDING_ROW, Batch
 from kvrelay.shared.kernels.spans import Spans, integers, ranges
-from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, Staged, StepInput, StepShape
+from kvrelay.shared.kernels.state_steps import STATE_STEPS, StateStepsInput
+from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, SpanStates, Staged, StepInput, StepShape
 from kvrelay.shared.models.decoder import Decoder
 
 _NUM_TOKEN_SECTIONS = 4
@@ -43,14 +44,19 @@ class Forward:
         self._max_rows = pool.page_tables.shape[1]
         self._max_tokens = max(max_batch_tokens, self._max_rows)
         self.last_tokens = torch.zeros(self._max_rows, dtype=torch.int32, device=pool.device)
-        self._kv = [pool.layer(index) for index in range(len(decoder.layers))]
+        self._states, self._state_table = pool.layer_states(), pool.state_table
+        self._kv = {index: pool.layer(index) for index in range(len(decoder.layers)) if index not in self._states}
         self._inputs: dict[Hashable, StepInput] = {}
-        for layer, kv in zip(decoder.layers, self._kv, strict=True):
-            self._inputs |= layer.mixer.step_inputs(kv, self._max_rows)
+        for index, kv in self._kv.items():
+            self._inputs |= decoder.layers[index].mixer.step_inputs(kv, self._max_rows)
+        if self._states:
+            self._inputs[STATE_STEPS] = StateStepsInput(self._max_rows)
         self._inputs |= inputs or {}
         padded = most_padded_tokens(self._max_tokens)
         input_words = sum(each.reserve(padded) for each in self._inputs.values())
-        self._staging = Staging(_NUM_TOKEN_SECTIONS * padded + input_words + 2 * pool.page_tables.numel(), pool.device)
+        # Each row may bring a snapshot that others have too, and all other new states have slabs of their own.
+        table_words = 2 * pool.page_tables.numel() + self._max_rows * pool.layout.state_slabs + len(pool.slabs)
+        self._staging = Staging(_NUM_TOKEN_SECTIONS * padded + input_words + table_words, pool.device)
         self._shapes = GraphShapes(self._max_rows, self._max_tokens)
         self._graphs: dict[GraphKey, Graph] = {}
         self._threads = ThreadShare() if pool.device.type == "cpu" else None
@@ -73,6 +79,8 @@ class Forward:
             for rows in range(self._max_rows, 0, -1):
                 self._decoder.logits(hidden[:rows])  # cuBLAS takes milliseconds to choose a kernel for a new shape.
         self._change_tables(self._page_tables.new_zeros(1), self._page_tables[0, 0, :1].clone())
+        if self._states:
+            self._learn_states(self._state_table[0].clone())
         if graphs:
             self._graphs = capture(self.idle_steps(self._shapes.all))
 
@@ -100,7 +108,10 @@ class Forward:
         positions = spans.starts if shape.decodes_only else ranges(spans.starts, spans.counts)
         sections = _token_sections(shape, step.rows, integers(plan.token_ids), positions, step.outputs)
         changes = self._change_sections(plan)
-        slices = self._staging.send(sections + _sections_of(staged) + changes)
+        new_states = [Section(integers(plan.new_states), len(plan.new_states))] if plan.new_states else []
+        slices = self._staging.send(sections + _sections_of(staged) + changes + new_states)
+        if new_states:
+            self._learn_states(*self._staging.views([slices.pop()]))
         if changes:
             self._change_tables(*self._staging.views(slices[-len(changes) :]))
         if not plan.rows:
@@ -131,6 +142,7 @@ class Forward:
             outputs=None if shape.decodes_only else outputs,
             last_tokens=self.last_tokens,
             kv=self._kv,
+            states=self._states,
             inputs=inputs,
         )
 
@@ -144,16 +156,24 @@ class Forward:
     def _change_tables(self, cells: Tensor, slabs: Tensor) -> None:
         self._page_tables.view(-1).index_put_((cells,), slabs)
 
+    def _learn_states(self, slabs: Tensor) -> None:
+        states = slabs.view(-1, self._state_table.shape[1])
+        self._state_table.index_put_((states[:, 0],), states)
+
 
 def _host_step(plan: StepPlan) -> HostStep:
     counts, num_tokens = integers(plan.counts), len(plan.token_ids)
     spans = Spans(integers(plan.rows), integers(plan.starts), counts, counts.cumsum() - counts)
+    states = SpanStates()
+    if plan.state_sources:
+        stops = integers(plan.state_stops).reshape(-1, 3)
+        states = SpanStates(integers(plan.state_sources), integers(plan.state_targets), stops)
     if plan.num_decodes == num_tokens:  # Most steps only decode, so it pays to skip the general arithmetic.
-        return HostStep(StepShape(num_tokens, 0, decodes_only=True), spans, spans, spans.rows, NOTHING)
+        return HostStep(StepShape(num_tokens, 0, decodes_only=True), spans, spans, spans.rows, NOTHING, states)
     wanted = spans.tails(integers(plan.num_outputs))
     outputs = ranges(wanted.offsets, wanted.counts)
     shape = StepShape(num_tokens, len(outputs), decodes_only=False)
-    return HostStep(shape, spans, wanted, spans.rows.repeat(counts), outputs)
+    return HostStep(shape, spans, wanted, spans.rows.repeat(counts), outputs, states)
 
 
 def _token_sections(

@@ -23,6 +23,13 @@ class StepPlan:
     # No cell appears twice. The cells of pages that a sequence does not hold are stale, and so are the positions past
     # its end in its last page.
     table_changes: list[int] = field(default_factory=list)
+    # The rest is empty unless the model has recurrent layers. A state is named by its first slab. Each span starts from
+    # its source, and leaves the state after its last token in its target. Either may be NO_STATE.
+    state_sources: list[int] = field(default_factory=list)
+    state_targets: list[int] = field(default_factory=list)
+    # States that are written in mid-span. Three integers each: the span, after how many of its tokens, and the state.
+    state_stops: list[int] = field(default_factory=list)
+    new_states: list[int] = field(default_factory=list)  # All slabs of each state that the device has yet to learn.
 
     @property
     def num_prompt_tokens(self) -> int:

@@ -4,6 +4,7 @@ import contextlib
 
 from kvrelay.shared.kernels.reference.attention import attend, attention_input, gate_heads, rotate_and_store, rotations
 from kvrelay.shared.kernels.reference.decoder import add_norm, embed, gate, gated_linear, linear, pack
+from kvrelay.shared.kernels.reference.delta_net import gated_delta
 from kvrelay.shared.kernels.reference.experts import route, run_experts
 from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
 
@@ -17,6 +18,7 @@ __all__ = [
     "experts_scratch_bytes",
     "gate",
     "gate_heads",
+    "gated_delta",
     "gated_linear",
     "linear",
     "pack",

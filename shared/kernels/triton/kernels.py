@@ -1,5 +1,6 @@
 """The `Kernels` protocol in Triton."""
 
+from kvrelay.shared.kernels.reference.delta_net import gated_delta
 from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
 from kvrelay.shared.kernels.triton.attention import attend, attention_input
 from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, gate_heads, rotate_and_store, rotations
@@ -17,6 +18,7 @@ __all__ = [
     "experts_scratch_bytes",
     "gate",
     "gate_heads",
+    "gated_delta",
     "gated_linear",
     "linear",
     "pack",

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from kvrelay.shared.cache.groups import LayerCache
+from kvrelay.shared.cache.groups import CacheSpec
 from kvrelay.shared.models.projection import Projection
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class MixerConfig(BlockConfig):
 
     @property
     @abstractmethod
-    def cache(self) -> LayerCache: ...
+    def cache(self) -> CacheSpec: ...
 
     @abstractmethod
     def build(self, weights: WeightLoader, layer: int) -> Mixer: ...
@@ -65,9 +65,9 @@ class Mixer(Block):
 
     kv_scales = (1.0, 1.0)  # The checkpoint's scales of K and V in an fp8 pool.
 
-    @abstractmethod
     def step_inputs(self, kv: LayerKv, max_rows: int) -> dict[Hashable, StepInput]:
-        """What it needs of each step, by the keys that it will ask the batch for. Equal keys are staged once."""
+        """What attention needs of each step, by the keys that it asks the batch for. Equal keys are staged once."""
+        return {}
 
     @abstractmethod
     def mix(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:

@@ -80,7 +80,7 @@ def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, pe
 def build_rank(settings: WorkerSettings, decoder: Decoder, limits: Limits, dialer: Dialer, peers: Peers) -> Rank:
     config, device = decoder.config, decoder.device
     device_slots = add_slots(decoder, settings, limits.max_rows)
-    layout = config.cache_layout(settings.kv_cache_dtype, settings.page_size)
+    layout = config.cache_layout(settings.kv_cache_dtype, settings.page_size, peers.mesh.size)
 
     graph_sets = (2 if device_slots else 1) if device.type == "cuda" and settings.cuda_graphs else 0
     other_bytes = working_bytes(decoder, limits.max_batch_tokens, limits.max_rows, graph_sets)

@@ -118,3 +118,13 @@ def test_a_page_that_is_not_finite_on_a_follower_alone_is_not_stored(worker, are
     entries = chain(f"nan {arenas}", 3)
     assert many.write(entries, ALL[:3], durable=False) == [True, True, False]
     assert many.transfer.store.exists(keys_of(entries)).count == 2
+
+
+@pytest.mark.parametrize("arenas", [(True,) * 4, (True, False, False, True)])
+def test_heads_that_several_ranks_hold_are_stored_once_and_loaded_by_all(worker, arenas):
+    content, entries = PAGES[:, :2], chain(f"copies {arenas}", len(ALL))
+    assert all(worker(arenas, content).write(entries, ALL, durable=False))
+    one, many = worker([True], content * 0), worker(arenas, content * 0)
+    assert len(one.pull(keys_of(entries), ALL)) == len(many.pull(keys_of(entries), ALL)) == len(ALL)
+    assert torch.equal(one.content(), content)
+    assert torch.equal(many.content(), content.repeat_interleave(2, dim=1))
