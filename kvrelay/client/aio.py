@@ -23,12 +23,15 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
 
     async def sample(self, prompt: Prompt, n: int, **options: Unpack[Options]) -> list[Completion]:
         request = pb.CompleteRequest(request=wire.generate_request(prompt, options, n))
-        return [wire.completion(reply) for reply in (await self._call(self._stub.Complete, request)).choices]
+        with wire.request_errors(self._address):
+            answer = await (call := self._stub.Complete(request, **self._call_options))
+        metadata = await call.initial_metadata()
+        return [wire.completion(reply, metadata) for reply in answer.choices]
 
     async def stream(self, prompt: Prompt, n: int = 1, **options: Unpack[Options]) -> AsyncGenerator[Completion, None]:
         async with aclosing(self._replies(self._stub.Generate, wire.generate_request(prompt, options, n))) as replies:
-            async for reply in replies:
-                yield wire.completion(reply)
+            async for reply, metadata in replies:
+                yield wire.completion(reply, metadata)
 
     async def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Options]) -> list[Completion]:
         replies = self._replies(self._stub.CompleteBatch, wire.batch_request(prompts, options))
@@ -44,8 +47,10 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         model: str = "",
         dimensions: int | None = None,
         cache_salt: str = "",
+        truncate_prompt_tokens: int | None = None,
     ) -> list[list[float]]:
-        reply = await self._call(self._stub.Embed, wire.embed_request(inputs, model, dimensions, cache_salt))
+        request = wire.embed_request(inputs, model, dimensions, cache_salt, truncate_prompt_tokens)
+        reply = await self._call(self._stub.Embed, request)
         return [embedding.values[:] for embedding in reply.embeddings]
 
     async def tokenize(
@@ -87,11 +92,11 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         with wire.request_errors(self._address):
             return await method(request, **self._call_options)
 
-    async def _replies(self, method: Any, request: Any) -> AsyncGenerator[Any, None]:
+    async def _replies(self, method: Any, request: Any) -> AsyncGenerator[tuple[Any, wire.Metadata], None]:
         call = method(request, **self._call_options)
         try:
             with wire.request_errors(self._address):
                 async for reply in call:
-                    yield reply
+                    yield reply, await call.initial_metadata()
         finally:
             call.cancel()

@@ -26,6 +26,9 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
     ignore_eos: bool | None
     skip_special_tokens: bool | None
     logprobs: int | None
@@ -34,12 +37,19 @@ class Options(TypedDict, total=False):
     json_object: bool | None
     regex: str | None
     choice: Sequence[str] | None
+    lark: str | None
+    strict_schema: bool | None
     tools: Sequence[Mapping[str, Any]] | None  # Tools are given in OpenAI's form.
     tool_choice: str | Mapping[str, Any] | None
+    allowed_tools: Sequence[str] | None
     parallel_tool_calls: bool | None
+    enable_thinking: bool | None
+    reasoning_effort: str | None
+    thinking_budget: int | None
     chat_template_kwargs: Mapping[str, Any] | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
+    truncate_prompt_tokens: int | None
     model: str | None
     priority: int | None
     cache_salt: str | None
@@ -54,6 +64,11 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+    is_custom: bool = False  # The arguments are then free text.
+
+    def as_openai(self) -> dict[str, Any]:
+        kind, key = ("custom", "input") if self.is_custom else ("function", "arguments")
+        return {"id": self.id, "type": kind, kind: {"name": self.name, key: self.arguments}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +85,12 @@ class Usage:
     completion_tokens: int
     cached_tokens: int
     sources: TokenSources
+    reasoning_tokens: int = 0  # These are among the completion tokens.
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
-    """A whole answer, or in a stream what is new. Only the last of a stream has the last three fields."""
+    """A whole answer, or in a stream what is new. Only the last of a stream has `finish_reason` and what follows it."""
 
     text: str
     token_ids: list[int]
@@ -86,15 +102,16 @@ class Completion:
     finish_reason: str | None  # It is "stop", "length" or "tool_calls".
     usage: Usage | None
     timing: Timing | None
+    stop_string: str | None = None
+    ignored: tuple[str, ...] = ()  # The request was served without these, such as a keyword of its schema.
 
     def as_message(self) -> dict[str, Any]:
         """This answer as the next turn of its conversation."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
         if self.tool_calls:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in self.tool_calls
-            ]
+            message["tool_calls"] = [call.as_openai() for call in self.tool_calls]
         return message
 
 
@@ -107,6 +124,7 @@ class ModelInfo:
     has_chat_template: bool
     adapters: list[str]
     version: str = ""  # This is the server's. It is empty if the server is too old to say.
+    aliases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

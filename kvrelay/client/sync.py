@@ -24,12 +24,14 @@ class Client(BaseClient[grpc.Channel]):
     def sample(self, prompt: Prompt, n: int, **options: Unpack[Options]) -> list[Completion]:
         """`n` answers to one prompt."""
         request = pb.CompleteRequest(request=wire.generate_request(prompt, options, n))
-        return [wire.completion(reply) for reply in self._call(self._stub.Complete, request).choices]
+        with wire.request_errors(self._address):
+            answer, call = self._stub.Complete.with_call(request, **self._call_options)
+        return [wire.completion(reply, call.initial_metadata()) for reply in answer.choices]
 
     def stream(self, prompt: Prompt, n: int = 1, **options: Unpack[Options]) -> Generator[Completion, None, None]:
         """The answer as it is made. Closing or dropping the generator stops the request."""
-        for reply in self._replies(self._stub.Generate, wire.generate_request(prompt, options, n)):
-            yield wire.completion(reply)
+        for reply, metadata in self._replies(self._stub.Generate, wire.generate_request(prompt, options, n)):
+            yield wire.completion(reply, metadata)
 
     def generate_batch(self, prompts: Sequence[Prompt], **options: Unpack[Options]) -> list[Completion]:
         """An answer to each prompt, in order. One bad prompt refuses them all."""
@@ -46,8 +48,10 @@ class Client(BaseClient[grpc.Channel]):
         model: str = "",
         dimensions: int | None = None,
         cache_salt: str = "",
+        truncate_prompt_tokens: int | None = None,
     ) -> list[list[float]]:
-        reply = self._call(self._stub.Embed, wire.embed_request(inputs, model, dimensions, cache_salt))
+        request = wire.embed_request(inputs, model, dimensions, cache_salt, truncate_prompt_tokens)
+        reply = self._call(self._stub.Embed, request)
         return [embedding.values[:] for embedding in reply.embeddings]
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], *, add_special_tokens: bool = True) -> list[int]:
@@ -88,10 +92,11 @@ class Client(BaseClient[grpc.Channel]):
         with wire.request_errors(self._address):
             return method(request, **self._call_options)
 
-    def _replies(self, method: Any, request: Any) -> Generator[Any, None, None]:
+    def _replies(self, method: Any, request: Any) -> Generator[tuple[Any, wire.Metadata], None, None]:
         call = method(request, **self._call_options)
         try:
             with wire.request_errors(self._address):
-                yield from call
+                for reply in call:
+                    yield reply, call.initial_metadata()
         finally:
             call.cancel()

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -13,9 +14,15 @@ from kvrelay.shared.rpc.wire import sources_from_wire, timing_from_wire
 from kvrelay.v1 import adapters_pb2, common_pb2
 from kvrelay.v1 import inference_pb2 as pb
 
-_REQUEST_FIELDS = ("model", "priority", "cache_salt", "request_id")
-_CHAT_FIELDS = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message")
-_CONSTRAINTS = ("json_schema", "json_object", "regex", "choice")
+_REQUEST_FIELDS = ("model", "priority", "cache_salt", "request_id", "truncate_prompt_tokens")
+_CHAT_FIELDS = (
+    *("parallel_tool_calls", "add_generation_prompt", "continue_final_message"),
+    *("enable_thinking", "reasoning_effort", "allowed_tools"),
+)
+_CONSTRAINTS = ("json_schema", "json_object", "regex", "choice", "lark")
+_IGNORED_KEY = "x-kvrelay-ignored"
+
+Metadata = Iterable[tuple[str, Any]]
 
 
 def generate_request(prompt: Prompt, options: Options, n: int = 1) -> pb.GenerateRequest:
@@ -47,9 +54,9 @@ def _fields(name: str, value: Any) -> dict[str, Any]:
         case "prompt":
             return {"token_ids": value}
         case "tools":
-            return {"chat": {"tools": [_tool(tool.get("function", tool)) for tool in value]}}
+            return {"chat": {"tools": [_tool(tool) for tool in value]}}
         case "tool_choice":
-            return {"chat": {name: value} if isinstance(value, str) else {"required_tool": value["function"]["name"]}}
+            return {"chat": _tool_choice(value)}
         case "chat_template_kwargs":
             return {"chat": {"template_kwargs": json.dumps(value)}}
         case "json_object" if value is False:
@@ -58,7 +65,11 @@ def _fields(name: str, value: Any) -> dict[str, Any]:
             value = _json_text(value)
         case "choice":
             value = {"values": _strings(value)}
-        case "stop":
+        case "allowed_tools" | "allowed_token_ids" if not len(value):  # The message would take it for no limit.
+            raise ValueError("it is empty")
+        case "strict_schema":
+            return {"sampling": {"constraint": {name: value}}}
+        case "stop" | "bad_words" | "allowed_tools":
             value = _strings(value)
         case "logit_bias":
             value = {int(token_id): bias for token_id, bias in value.items()}
@@ -77,6 +88,8 @@ def _message(turn: Mapping[str, Any]) -> pb.ChatMessage:
     fields = {name: value for name, value in turn.items() if value}  # The openai package adds empty fields.
     if isinstance(fields.get("content"), list):
         fields["content"] = "\n".join(map(_text_of_part, fields["content"]))
+    if reasoning := fields.pop("reasoning", None):
+        fields.setdefault("reasoning_content", reasoning)
     calls = [_call(call) for call in fields.pop("tool_calls", ())]
     return pb.ChatMessage(**fields, tool_calls=calls)
 
@@ -89,6 +102,8 @@ def _text_of_part(part: Mapping[str, Any]) -> str:
 
 def _call(call: Mapping[str, Any]) -> pb.ToolCall:
     """Its arguments are JSON text, as OpenAI has them, or an object, as transformers has."""
+    if custom := call.get("custom"):
+        return pb.ToolCall(id=call.get("id"), name=custom["name"], arguments=custom.get("input"), is_custom=True)
     function = call["function"]
     return pb.ToolCall(id=call.get("id"), name=function["name"], arguments=_json_text(function.get("arguments", "")))
 
@@ -97,7 +112,25 @@ def _json_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _tool(function: Mapping[str, Any]) -> pb.Tool:
+def _tool_choice(choice: str | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(choice, str):
+        return {"tool_choice": choice}
+    if allowed := choice.get("allowed_tools"):
+        names = _fields("allowed_tools", [_tool_name(tool) for tool in allowed["tools"]])["chat"]
+        return names | {"tool_choice": allowed.get("mode", "auto")}
+    return {"required_tool": _tool_name(choice)}
+
+
+def _tool_name(tool: Mapping[str, Any]) -> str:
+    return (tool.get("custom") or tool["function"])["name"]
+
+
+def _tool(tool: Mapping[str, Any]) -> pb.Tool:
+    if custom := tool.get("custom"):
+        grammar = (custom.get("format") or {}).get("grammar")
+        constraint = {f"input_{grammar['syntax']}": grammar["definition"]} if grammar else {}
+        return pb.Tool(name=custom["name"], description=custom.get("description"), is_custom=True, **constraint)
+    function = tool.get("function", tool)
     schema = function.get("parameters")
     return pb.Tool(**{**function, "parameters": "" if schema is None else json.dumps(schema)})
 
@@ -113,13 +146,23 @@ def tokenize_request(prompt: str | Sequence[Mapping[str, Any]], add_special_toke
 
 
 def embed_request(
-    inputs: Sequence[str | Sequence[int]], model: str, dimensions: int | None, cache_salt: str
+    inputs: Sequence[str | Sequence[int]],
+    model: str,
+    dimensions: int | None,
+    cache_salt: str,
+    truncate_prompt_tokens: int | None,
 ) -> pb.EmbedRequest:
     items = [
         pb.EmbedInput(text=item) if isinstance(item, str) else pb.EmbedInput(token_ids=item)
         for item in _not_text(inputs)
     ]
-    return pb.EmbedRequest(inputs=items, model=model, dimensions=dimensions, cache_salt=cache_salt)
+    return pb.EmbedRequest(
+        inputs=items,
+        model=model,
+        dimensions=dimensions,
+        cache_salt=cache_salt,
+        truncate_prompt_tokens=truncate_prompt_tokens,
+    )
 
 
 def _not_text(items: Sequence[Any]) -> Sequence[Any]:
@@ -128,29 +171,43 @@ def _not_text(items: Sequence[Any]) -> Sequence[Any]:
     return items
 
 
-def completion(reply: pb.GenerateResponse) -> Completion:
+def completion(reply: pb.GenerateResponse, metadata: Metadata = ()) -> Completion:
+    """`metadata` is the call's initial metadata."""
     finish_reason = usage = timing = None
+    ignored: tuple[str, ...] = ()
     if reply.finish_reason:
         finish_reason = common_pb2.FinishReason.Name(reply.finish_reason).removeprefix("FINISH_REASON_").lower()
         used = reply.usage
-        usage = Usage(used.prompt_tokens, used.completion_tokens, used.cached_tokens, sources_from_wire(used.sources))
+        usage = Usage(
+            used.prompt_tokens,
+            used.completion_tokens,
+            used.cached_tokens,
+            sources_from_wire(used.sources),
+            used.reasoning_tokens,
+        )
+        ignored = tuple(unquote(name) for key, names in metadata if key == _IGNORED_KEY for name in names.split(", "))
         timing = timing_from_wire(reply.timing)
     return Completion(
         text=reply.text,
         token_ids=reply.token_ids[:],
         choice=reply.choice,
         reasoning_content=reply.reasoning_content,
-        tool_calls=[ToolCall(call.index, call.id, call.name, call.arguments) for call in reply.tool_calls],
+        tool_calls=[
+            ToolCall(call.index, call.id, call.name, call.arguments, call.is_custom) for call in reply.tool_calls
+        ],
         logprobs=_logprobs(reply.logprobs),
         prompt_logprobs=_logprobs(reply.prompt_logprobs),
         finish_reason=finish_reason,
         usage=usage,
         timing=timing,
+        stop_string=reply.stop_string or None,
+        ignored=ignored,
     )
 
 
-def batch_completions(replies: Iterable[pb.CompleteBatchResponse]) -> list[Completion]:
-    return [completion(reply.choices[0]) for reply in sorted(replies, key=lambda reply: reply.index)]
+def batch_completions(replies: Iterable[tuple[pb.CompleteBatchResponse, Metadata]]) -> list[Completion]:
+    by_index = {reply.index: completion(reply.choices[0], metadata) for reply, metadata in replies}
+    return [by_index[index] for index in sorted(by_index)]
 
 
 def _logprobs(scores: Iterable[pb.TokenLogprob]) -> list[Logprob]:
@@ -166,6 +223,7 @@ def model_info(info: pb.GetModelInfoResponse) -> ModelInfo:
         has_chat_template=info.has_chat_template,
         adapters=info.adapters[:],
         version=info.version,
+        aliases=tuple(info.aliases),
     )
 
 

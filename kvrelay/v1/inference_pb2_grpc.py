@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class InferenceServiceStub(object):
     """Served by the front door. A request that cannot be served is refused before its first message. Cancelling a call,
-    or letting its deadline pass, stops its work.
+    or letting its deadline pass, stops its work. The initial metadata x-kvrelay-ignored names what a request is served
+    without.
     """
 
     def __init__(self, channel):
@@ -80,7 +81,8 @@ class InferenceServiceStub(object):
 
 class InferenceServiceServicer(object):
     """Served by the front door. A request that cannot be served is refused before its first message. Cancelling a call,
-    or letting its deadline pass, stops its work.
+    or letting its deadline pass, stops its work. The initial metadata x-kvrelay-ignored names what a request is served
+    without.
     """
 
     def Generate(self, request, context):
@@ -192,7 +194,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
     """Served by the front door. A request that cannot be served is refused before its first message. Cancelling a call,
-    or letting its deadline pass, stops its work.
+    or letting its deadline pass, stops its work. The initial metadata x-kvrelay-ignored names what a request is served
+    without.
     """
 
     @staticmethod

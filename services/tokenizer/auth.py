@@ -60,7 +60,7 @@ class Access:
             # A request that matched none is told so only if it has a key.
             route = request.match_info.route
             audience = self._routes[_route_name(route)] if route.resource else Audience.TENANT
-            self._check(audience, request.headers.get("Authorization"), from_web_page="Origin" in request.headers)
+            self._check(audience, self.authorization(request.headers), from_web_page="Origin" in request.headers)
             return await handler(request)
 
         async def refuse_undeclared(app: web.Application) -> None:
@@ -75,6 +75,13 @@ class Access:
         """Checks a gRPC call. A tenant is told that a method does not exist only if it would be of its own service."""
         undeclared = Audience.TENANT if method.startswith(_TENANTS_SERVICE) else Audience.ADMIN
         self._check(self._rpcs.get(method, undeclared), metadata.get("authorization"), from_web_page=False)
+
+    def authorization(self, headers: Mapping[str, str]) -> str | None:
+        """An HTTP request's key, as an Authorization header. Anthropic's clients send x-api-key, or both headers."""
+        given, keys = headers.get("Authorization"), self.key_ring.keys
+        if "x-api-key" not in headers or (key := _bearer(given)) in keys.tenants or key == keys.admin:
+            return given
+        return f"Bearer {headers['x-api-key']}"
 
     def tenant(self, authorization: str | None) -> str:
         """The tenant whose key is in this Authorization header."""

@@ -3,6 +3,7 @@
 import contextlib
 from array import array
 from collections.abc import Sequence, Sized
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,8 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGIT_BIASES = 4096
+MAX_ALLOWED_TOKEN_IDS = 1 << 18
+MAX_BAD_WORDS = 1024
 MAX_SCHEMA_BYTES = 256 << 10  # This holds for a regex, a list of choices and template variables too.
 MAX_SCHEMA_DEPTH = 64
 MAX_ID_CHARS = 256
@@ -51,9 +54,19 @@ MAX_TEMPLATE_CPU_SECONDS = 10
 class ContextLengthError(RequestError):
     """A prompt and its output do not fit the context. Clients know this error by its code or by its first words."""
 
+    # Anthropic's clients read these numbers in other words. Each is 0 if it is not known, or is not at fault.
+    max_len = num_prompt_tokens = max_tokens = 0
+
     @classmethod
-    def of(cls, max_len: int, but: str, param: str) -> "ContextLengthError":
-        return cls(Code.INVALID_ARGUMENT, f"this model's maximum context length is {max_len} tokens, but {but}", param)
+    def of(
+        cls, max_len: int, but: str, param: str, *, num_prompt_tokens: int = 0, max_tokens: int = 0
+    ) -> "ContextLengthError":
+        error = cls(Code.INVALID_ARGUMENT, f"This model's maximum context length is {max_len} tokens, but {but}", param)
+        error.max_len, error.num_prompt_tokens, error.max_tokens = max_len, num_prompt_tokens, max_tokens
+        return error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), vars(self)
 
 
 def check_count(items: Sized, limit: int, param: str, unit: str = "items") -> None:

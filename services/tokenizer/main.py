@@ -50,7 +50,7 @@ def main(settings: TokenizerSettings) -> None:
 
 def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     access = Access(settings)
-    app = make_app(access)
+    app = make_app(access, settings)
     limits = limits_for(settings.max_requests, settings.max_upload_bytes)
     if limits.http_requests < settings.max_requests:
         log.warning(
@@ -76,7 +76,7 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
         adapters_pb2: AdapterServicer(catalog),
     }.items():
         (service,) = proto.DESCRIPTOR.services_by_name.values()
-        add_servicer(server, access, service, servicer)
+        add_servicer(server, access, service, servicer, strict_fields=settings.strict_fields)
     export_build_info(server.registry, model.name)
     _follow_key_files(app, server, access.key_ring)
     server.is_ready = lambda: fleet.ready and catalog.ready

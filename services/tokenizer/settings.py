@@ -1,5 +1,6 @@
 """Settings of the front door."""
 
+import re
 from dataclasses import dataclass
 
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
@@ -33,8 +34,34 @@ class AdapterSettings:
     )
 
 
+def _origin(text: str) -> str:
+    """As browsers send it: in lower case, and without a path or the scheme's usual port."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+        raise ValueError("expected * or an origin such as https://chat.example.com or http://localhost:3000")
+    if usual_port := {"http": ":80", "https": ":443"}.get(origin.partition(":")[0]):
+        return origin.removesuffix(usual_port)
+    return origin
+
+
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(AdapterSettings, FleetSettings, ModelSettings, TenantSettings, AuthSettings):
+class CompatibilitySettings:
+    model_alias: tuple[str, ...] = setting(
+        (), "More names for the model in requests. A `*` matches any text, as in `claude-*`.", metavar="NAME[,…]"
+    )
+    clamp_max_tokens: bool = setting(
+        False, "Lower a `max_tokens` that does not fit the context, rather than refuse it."
+    )
+    strict_fields: bool = setting(False, "Refuse unknown fields and hints in requests, rather than ignore them.")
+    cors_origin: tuple[str, ...] = setting(
+        (), "Origins whose web pages may call the HTTP API, or `*` for all.", parse=_origin, metavar="ORIGIN[,…]"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(
+    CompatibilitySettings, AdapterSettings, FleetSettings, ModelSettings, TenantSettings, AuthSettings
+):
     served_model_name: str | None = setting(None, "The model's name in requests. By default, --model as given.")
     chat_template: str | None = setting(
         None,

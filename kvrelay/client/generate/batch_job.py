@@ -24,7 +24,13 @@ _ROW_FIELDS = ("custom_id", "method", "url", "body")
 _ANSWER_FIELDS = ("id", "response", "error")
 _COMPLETIONS_MAX_TOKENS = 16  # This is the default of OpenAI's route. A chat's is the rest of the context.
 _BODY_OPTIONS = [name for name in Options.__annotations__ if name != "prompt_logprobs"]  # A choice has no place for it.
-_VLLM_CONSTRAINTS = {"json": "json_schema", "json_object": "json_object", "regex": "regex", "choice": "choice"}
+_VLLM_CONSTRAINTS = {
+    "json": "json_schema",
+    "json_object": "json_object",
+    "regex": "regex",
+    "choice": "choice",
+    "grammar": "lark",
+}
 _UNSUPPORTED = ("echo", "suffix", "functions")  # To ignore one of these would be to answer another question.
 _HTTP_STATUSES = {Code.INVALID_ARGUMENT: 400, Code.NOT_FOUND: 404, Code.RESOURCE_EXHAUSTED: 429}
 
@@ -129,7 +135,7 @@ def batch_job(row: Row, settings: GenerateSettings) -> BatchJob:
 
 def _embedding_job(body: Json, common: Json) -> EmbeddingJob:
     inputs = _pop_prompts(body, "input")
-    defaults: Json = {"model": "", "dimensions": None, "cache_salt": ""}
+    defaults: Json = {"model": "", "dimensions": None, "cache_salt": "", "truncate_prompt_tokens": None}
     options = {name: body.pop(name, default) for name, default in defaults.items()}
     try:
         embed_request(inputs, **options)
@@ -185,14 +191,18 @@ def _pop_constraints(body: Json) -> Json:
     """OpenAI's `response_format`, and vLLM's `structured_outputs` and `guided_*`, as the client's options."""
     options = {}
     match body.pop("response_format", {"type": "text"}):
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+        case {"type": "json_schema", "json_schema": {"schema": schema} as form}:
             options["json_schema"] = schema
+            if form.get("strict"):
+                options["strict_schema"] = True
+        case {"type": "grammar", "grammar": grammar}:
+            options["lark"] = grammar
         case {"type": "json_object"}:
             options["json_object"] = True
         case {"type": "text"}:
             pass
         case _:
-            raise ValueError("body.response_format must be of the type text, json_object, or json_schema with a schema")
+            raise ValueError("body.response_format must be of the type text, json_object, json_schema or grammar")
     outputs = body.pop("structured_outputs", {})
     if not isinstance(outputs, dict) or any(outputs[name] for name in outputs.keys() - _VLLM_CONSTRAINTS):
         raise ValueError(f"body.structured_outputs must be an object with one of {', '.join(_VLLM_CONSTRAINTS)}")

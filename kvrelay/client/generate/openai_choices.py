@@ -12,8 +12,6 @@ def chat_choice(completion: Completion) -> Json:
     message = completion.as_message()
     if completion.tool_calls and not completion.text:
         message["content"] = None
-    if completion.reasoning_content:
-        message["reasoning_content"] = completion.reasoning_content
     scores = [
         _scored_token(score) | {"top_logprobs": [_scored_token(other) for other in score.top]}
         for score in completion.logprobs

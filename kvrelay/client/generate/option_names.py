@@ -7,12 +7,14 @@ from kvrelay.client.records import Options
 # These are the names that OpenAI and vLLM have for our options, which spelling alone would not find.
 _OTHERS_NAMES = {
     "guided_choice": "choice",
+    "guided_grammar": "lark",
     "guided_json": "json_schema",
     "guided_regex": "regex",
     "max_completion_tokens": "max_tokens",
     "n": "OpenAI's batch format, which has n",
     "response_format": "json_schema",
     "structured_outputs": "json_schema",
+    "thinking_token_budget": "thinking_budget",
     "top_logprobs": "logprobs",
 }
 

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from kvrelay.services.tokenizer.adapters.catalog import Catalog
 from kvrelay.services.tokenizer.api.grpc.calls import Call, rpc
-from kvrelay.services.tokenizer.api.http.fields import Body
+from kvrelay.services.tokenizer.api.http.fields import AdminBody
 from kvrelay.services.tokenizer.api.http.json_io import json_response, read_body
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.auth import Audience
@@ -13,7 +13,7 @@ from kvrelay.shared.lora.registry import Entry
 from kvrelay.v1 import adapters_pb2 as pb
 
 
-class LoadAdapterBody(Body):
+class LoadAdapterBody(AdminBody):
     """Admin: gives a LoRA adapter a name on the whole fleet, in place of whatever had that name."""
 
     labels = ("load_inplace",)
@@ -23,7 +23,7 @@ class LoadAdapterBody(Body):
     pinned: bool = Field(False, description="Once it has a device slot, it keeps it.")
 
 
-class UnloadAdapterBody(Body):
+class UnloadAdapterBody(AdminBody):
     """Admin: removes an adapter's name. Running requests finish with it."""
 
     labels = ("lora_int_id", "lora_path")

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from kvrelay.services.tokenizer.admin.calls import Admin
 from kvrelay.services.tokenizer.api.http.bodies import TokenizeBody
-from kvrelay.services.tokenizer.api.http.fields import Body, TokenIds
+from kvrelay.services.tokenizer.api.http.fields import AdminBody, TokenIds
 from kvrelay.services.tokenizer.api.http.json_io import convert, json_response, read_body, request_id
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.auth import Audience
@@ -15,13 +15,13 @@ from kvrelay.services.tokenizer.job import Job
 from kvrelay.shared.rpc.proto_json import to_json_value
 
 
-class FlushBody(Body):
+class FlushBody(AdminBody):
     """Empties a tier of the cache, for all tenants."""
 
     tier: str = Field(description="device, memory, backend or all.")
 
 
-class WarmBody(TokenizeBody):
+class WarmBody(AdminBody, TokenizeBody):
     """Computes and stores the pages of a prompt or a conversation."""
 
     prompt: TokenIds | str | None = None  # type: ignore[assignment]
@@ -38,7 +38,7 @@ class PinBody(WarmBody):
     seconds: float = Field(description="Up to 30 days. 0 lifts the pin.")
 
 
-class ProfileBody(Body):
+class ProfileBody(AdminBody):
     """Records a torch profile of one worker. The reply is a gzipped Chrome trace."""
 
     seconds: float = Field(description="Up to 30.")

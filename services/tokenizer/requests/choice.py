@@ -26,6 +26,7 @@ class Choice:
         self.index = generation.request.sampling.choice
         self.generation = generation
         self.num_tokens = 0
+        self.num_reasoning_tokens = 0
         self.sources = TokenSources()  # These are zero until the first delta.
         self.timing = Timing()
         self.finish: Finish | None = None
@@ -66,6 +67,7 @@ class Choice:
             self._metrics.between_tokens.observe(now - self._last_at, gaps)
         self._last_at = now
         self.num_tokens += count
+        self.num_reasoning_tokens += delta.num_reasoning_tokens
         if delta.finish:
             self.finish = delta.finish
             self.timing.decode = now - self._first_at

@@ -1,7 +1,9 @@
 """What the front door knows about the model that it serves."""
 
+import glob
 import json
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.models.tokenizer import load_tokenizer
 from kvrelay.shared.request import Adapter
 
+_MAX_ALIAS_CHARS = 256  # A longer name is not matched against patterns.
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -36,6 +40,8 @@ class ServedModel:
     config: ModelConfig
     kind: ModelKind
     adapters: Registry = field(default_factory=Registry)
+    aliases: tuple[str, ...] = ()  # These names and patterns stand for the base model, unless an adapter has the name.
+    clamps_max_tokens: bool = False
 
     def names(self) -> list[str]:
         """What a request may give as its `model`, the base model first."""
@@ -47,6 +53,8 @@ class ServedModel:
             return None
         if (entry := self.adapters.get(name)).id:
             return Adapter(entry.id, entry.path)
+        if len(name) <= _MAX_ALIAS_CHARS and any(fnmatchcase(name, _only_stars(alias)) for alias in self.aliases):
+            return None
         raise RequestError(Code.NOT_FOUND, f"the model {name[:200]!r} is not served here; {self.name!r} is", "model")
 
 
@@ -72,7 +80,14 @@ def load_model(settings: TokenizerSettings) -> ServedModel:
         embedding=read_recipe(lambda name: _read_json(folder / name)),
         config=config,
         kind=read_kind(folder, settings),
+        aliases=settings.model_alias,
+        clamps_max_tokens=settings.clamp_max_tokens,
     )
+
+
+def _only_stars(alias: str) -> str:
+    """A pattern in which nothing but `*` is special. Names such as `opus[1m]` have brackets of their own."""
+    return "*".join(map(glob.escape, alias.split("*")))
 
 
 def _defaults(generation: dict[str, Any], vocab_size: int) -> Options:

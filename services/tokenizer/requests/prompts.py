@@ -106,6 +106,7 @@ class _Preparation:
         self._stops: dict[int, StopStrings] = {}  # The keys are the ids of the Options that have been checked.
         # These are keyed by a job's place in the batch.
         self._token_ids: dict[int, list[int]] = {}
+        self._truncated: set[int] = set()
         self._thinking: dict[int, Thinking] = {}
 
     def steps(self) -> Steps[list[Prepared]]:
@@ -125,7 +126,8 @@ class _Preparation:
                 prompt = Prompt(self._token_ids[place], salt, model.resolve(job.model))
             self._totals.add_grammar(job.options, grammar)
             stop = self._stops[id(job.options)]
-            if not isinstance(job.source, str | Chat):  # The ids as they came need not be kept as well.
+            # The ids as they came need not be kept as well, and a text that was cut is no longer the prompt.
+            if not chat and (place in self._truncated or not isinstance(job.source, str)):
                 job = dataclasses.replace(job, source=prompt.token_ids)
             tool_names = frozenset(tool.name for tool in chat.tools) if chat else frozenset()
             prepared.append(Prepared(job, prompt, stop, tool_names=tool_names, thinking=thinking, grammar=grammar))
@@ -143,6 +145,8 @@ class _Preparation:
                     self._stops[id(options)] = StopStrings(options.stop)
                 limits.check_range(job.priority, -INT32_MAX - 1, INT32_MAX, "priority")
                 limits.check_count(job.cache_salt, limits.MAX_SALT_CHARS, "cache_salt", "characters")
+                if job.truncate_prompt_tokens != -1:
+                    limits.check_range(job.truncate_prompt_tokens, 1, INT32_MAX, "truncate_prompt_tokens")
                 if not job.source:
                     raise invalid("the prompt is empty", _param(job))
             self._totals.add_choices(options)
@@ -174,9 +178,13 @@ class _Preparation:
     def _tokenize_long_text(self, place: int, text: str) -> Steps[None]:
         job = self._jobs[place]
         with self._naming(place):
-            token_ids = yield from _encode(self._model, job, text, self._max_len)
+            most = self._max_len if job.truncate_prompt_tokens is None else limits.MAX_TOKENIZE_TOKENS
+            token_ids = yield from _encode(self._model, job, text, most)
             if token_ids is None:
-                raise limits.ContextLengthError.of(self._max_len, "the prompt has more", _param(job))
+                but = "the prompt has more" + (
+                    "" if most == self._max_len else f" than the {most} that can be truncated"
+                )
+                raise limits.ContextLengthError.of(self._max_len, but, _param(job))
         self._count_prompt(place, len(token_ids))
         yield from self._keep_ids(place, token_ids)
 
@@ -191,17 +199,30 @@ class _Preparation:
 
     def _count_prompt(self, place: int, num_tokens: int) -> None:
         job = self._jobs[place]
+        num_tokens = self._num_kept(job, num_tokens)
         with self._naming(place):
             if not num_tokens:
                 raise invalid("the prompt is empty", _param(job))
             if num_tokens > self._max_len:
-                raise limits.ContextLengthError.of(self._max_len, f"the prompt has {num_tokens}", _param(job))
+                but = f"the prompt has {num_tokens}"
+                raise limits.ContextLengthError.of(self._max_len, but, _param(job), num_prompt_tokens=num_tokens)
         self._totals.add_prompt(job.options, num_tokens)
 
     def _keep_ids(self, place: int, token_ids: Sequence[int]) -> Steps[None]:
         yield len(token_ids) // _IDS_PER_SIZE
+        if (num_kept := self._num_kept(self._jobs[place], len(token_ids))) < len(token_ids):
+            token_ids = token_ids[-num_kept:]
+            self._truncated.add(place)
         with self._naming(place):
             self._token_ids[place] = _checked_ids(self._model, token_ids, _param(self._jobs[place]))
+
+    def _num_kept(self, job: Job, num_tokens: int) -> int:
+        """How many of a prompt's last tokens `truncate_prompt_tokens` leaves."""
+        most = job.truncate_prompt_tokens or num_tokens
+        if most == -1:
+            wanted = job.options.max_tokens
+            most = max(1, self._max_len - ((job.options.default_max_tokens or 1) if wanted is None else wanted))
+        return min(most, num_tokens)
 
     def _naming(self, place: int) -> contextlib.AbstractContextManager[None]:
         return in_batch(place, len(self._jobs))

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.fleet import Fleet
-from kvrelay.services.tokenizer.job import Caller, Delta, Job
+from kvrelay.services.tokenizer.ignored import Reason
+from kvrelay.services.tokenizer.job import Caller, Delta, Job, Options
 from kvrelay.services.tokenizer.metrics import ABORTED, FAILED, DoorMetrics
 from kvrelay.services.tokenizer.requests.answer import Answer
 from kvrelay.services.tokenizer.requests.choice import Choice
@@ -204,7 +205,12 @@ class Run:
                 stop_ids[id(options)] = resolve_stop_ids(options, model.eos_ids)
             with in_batch(place, len(items)):
                 sampling = resolve_sampling(
-                    options, model.defaults, stop_ids[id(options)], length, self._max_len, item.grammar
+                    self._clamped(options, length),
+                    model.defaults,
+                    stop_ids[id(options)],
+                    length,
+                    self._max_len,
+                    item.grammar,
                 )
             if not streamed:
                 # Most outputs end long before max_tokens, so only what is sure to come is refused ahead.
@@ -216,6 +222,14 @@ class Run:
                 request = Request(self.caller.request_id, item.prompt, params, item.job.priority, owner=self._owner)
                 requests.append(self._span.adopt(request))
         return requests
+
+    def _clamped(self, options: Options, num_prompt_tokens: int) -> Options:
+        """With --clamp-max-tokens, the options with a max_tokens that fits, if there is room for any output."""
+        room = self._max_len - num_prompt_tokens
+        if not (self._model.clamps_max_tokens and 0 < room < (options.max_tokens or 0)):
+            return options
+        self.caller.ignored.add(Reason.CLAMPED, "max_tokens")
+        return dataclasses.replace(options, max_tokens=room)
 
     def _reserve(self, num_sequences: int) -> None:
         """Checks the tenant's limits before any work is done for the request."""

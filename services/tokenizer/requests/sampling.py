@@ -86,7 +86,10 @@ def _max_tokens(options: Options, defaults: Options, num_prompt_tokens: int, max
         wanted = max(1, options.min_tokens, min(usual, room))
     if wanted > room:
         but = f"the prompt has {num_prompt_tokens} and the output may have {wanted} more"
-        raise limits.ContextLengthError.of(max_len, f"{but}; shorten the prompt or lower max_tokens", "max_tokens")
+        but += "; shorten the prompt or lower max_tokens"
+        raise limits.ContextLengthError.of(
+            max_len, but, "max_tokens", num_prompt_tokens=num_prompt_tokens, max_tokens=wanted
+        )
     return wanted
 
 

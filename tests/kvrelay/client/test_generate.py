@@ -164,7 +164,7 @@ def test_a_refused_batch_line_gets_its_status_and_a_busy_server_is_waited_for(fi
         (batch("embeddings", input="a", dimensions="few"), "one of body's input, model, dimensions"),
         (batch(messages=TURNS, n=0), "body.n must be"),
         (batch(messages=TURNS, response_format={"type": "json_schema"}), "body.response_format must be"),
-        (batch(messages=TURNS, structured_outputs={"grammar": "x"}), "body.structured_outputs must be"),
+        (batch(messages=TURNS, structured_outputs={"structural_tag": "x"}), "body.structured_outputs must be"),
         (batch("completions", prompt="a", echo=True), "body.echo is not supported"),
         (batch("embeddings", input=[]), "body.input must be"),
     ],

@@ -14,6 +14,7 @@ _CHAT_FIELDS = {
     *("messages", "chat", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message"),
 }
+_NAMED_AFTER_TYPE = {"custom", "allowed_tools", "grammar"}  # These are read only if `type` has their name.
 _SOURCES = {"prompt", "token_ids"}
 
 
@@ -53,10 +54,14 @@ def field_cases(openapi, adapter):
 def _with_value(field, probe, adapter):
     body = node = _ordinary_body(field, adapter)
     for name in field.path[:-1]:
+        if name in _NAMED_AFTER_TYPE:
+            node["type"] = name
         if not isinstance(node.get(name), dict | list):
             node[name] = copy.deepcopy(_ordinary_part(field.route, name))
         node = node[name][0] if isinstance(node[name], list) else node[name]
     node.update(probe.beside)
+    if field.path[-2:] == ("response_format", "grammar"):
+        node["type"] = "grammar"
     node[field.path[-1]] = probe.value() if callable(probe.value) else probe.value
     return [encode(field.route, body)]
 
@@ -85,7 +90,7 @@ def _ordinary_body(field, adapter):
         source = {"messages": [{"role": "assistant" if "tool_calls" in names else "user"}]}
         if "continue_final_message" in names:
             source["messages"][0]["content"] = "Hi"
-        if names & {"tool_choice", "required_tool"}:
+        if names & {"tool_choice", "required_tool", "allowed_tools"}:
             tools = {"tools": [tool(route, "f")]}
             source |= {"chat": tools} if route in RPCS else tools
     else:
@@ -129,6 +134,9 @@ def _ordinary_part(route, name):
         "tool_calls": [tool(route, "")],
         "tools": [tool(route, "f")],
         "tool_choice": tool(route, "f"),
+        "custom": {"name": "f"},
+        "grammar": {"syntax": "lark", "definition": 'start: "a"'},
+        "allowed_tools": {"tools": [tool(route, "f")]},
         "response_format": {"type": "json_schema"},
         "json_schema": {"schema": {}},
     }

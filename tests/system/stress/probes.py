@@ -58,7 +58,9 @@ def probes_for(target, adapter):
         return []
     name, route = target.path[-1], target.route
     if {"messages", "tools", "chat", "tool_choice", "chat_template_kwargs"} & set(target.path):
-        return _conversation(route, target.path)
+        return _custom_tools(route, target.path) or _conversation(route, target.path)
+    if probes := _thinking(route, target.path):
+        return probes
     for table in (_sampling, _constraints, _sources, _others):
         if probes := table(route, name):
             return probes
@@ -125,6 +127,18 @@ def _sampling(route, name):
             room = CONTEXT - (10 if "chat" in route else 1)
             ends_at_once = {"stop_token_ids": [5], "logit_bias": {5: 100}}
             return [Probe("below", -1, refused(name)), *_bounded(room, int, TOO_LONG.words, **ends_at_once)]
+        case "truncate_prompt_tokens":
+            return [Probe("all that fit", -1, SERVED), *_range(route, name, 1, INT32_MAX)]
+        case "allowed_token_ids":
+            return [
+                *_bounded(limits.MAX_ALLOWED_TOKEN_IDS, [5].__mul__, name),
+                *_bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], name, label="id "),
+            ]
+        case "bad_words":
+            return [
+                *_bounded(limits.MAX_BAD_WORDS, lambda count: [f"word{number}" for number in range(count)], name),
+                Probe("fills the body", lambda: ["x" * FULL_BODY], refused(name)),
+            ]
         case "best_of":
             return _bounded(limits.MAX_CHOICES, int, name, n=limits.MAX_CHOICES)
         case "logit_bias":
@@ -155,8 +169,52 @@ def _constraints(route, name):
         case "choice" | "guided_choice" | "values":
             choices = [f"{number:029}" for number in range(size // 32 - 1)]
             return _bounded(size, lambda size: [*choices, "x" * (size - 32 * len(choices) - 4)], words)
+        case "grammar" | "guided_grammar" | "lark":
+            return _lark()
         case "type":
             return _one_of(name, "text", "json_object")
+
+
+def _lark():
+    size = limits.MAX_SCHEMA_BYTES  # As JSON, the grammar has two quotes and two backslashes more.
+    return _bounded(size, lambda size: 'start: "a" //'.ljust(size - 4, "x"), f"the limit is {size}")
+
+
+def _thinking(route, path):
+    """gRPC has these in `chat`, and HTTP beside the messages."""
+    match path:
+        case [*_, "reasoning_effort" | "effort" | "think"]:
+            return _one_of(path[-1], "none", "low", "max")
+        case [*_, "thinking", "type"]:
+            return _one_of("type", "enabled", "disabled")
+        case ["thinking"]:
+            return [Probe("true", True, SERVED)]
+        case _ if "budget" in path[-1] or path == ("reasoning", "max_tokens"):
+            probes = _range(route, path[-1], -1, INT32_MAX)
+            generates = route not in (*TOKENIZE_ROUTES, *PREFIX_ROUTES)  # The others never read a budget.
+            return probes if generates else [probe for probe in probes if probe.expected is SERVED]
+
+
+def _custom_tools(route, path):
+    """The fields of tools that take free text, and those that narrow the choice of tools."""
+    match path:
+        case [*_, "allowed_tools"] if route in RPCS:
+            return _bounded(limits.MAX_TOOLS, ["f"].__mul__, "allowed_tools")
+        case [*_, "allowed_tools", "tools"]:
+            return _bounded(limits.MAX_TOOLS, [tool(route, "f")].__mul__, "tools")
+        case [*_, "allowed_tools", "mode"]:
+            return _one_of("mode", "auto", "required")
+        case [*_, "allowed_tools", "tools", _, "name"]:
+            return _one_of("allowed_tools|tool_choice", "f")
+        case [*_, "format", "type"]:
+            return _one_of("type", "text")
+        case [*_, "syntax"]:
+            return _one_of("syntax", "lark", "regex")
+        case [*_, "definition" | "input_lark" | "input_regex"]:
+            small = "a+" if path[-1] == "input_regex" else 'start: "a"'
+            return [Probe("small", small, SERVED), _full_body(refused(f"the limit is {limits.MAX_SCHEMA_BYTES}"))]
+        case [*_, "reasoning_effort"]:
+            return _thinking(route, path)
 
 
 def _json_object(route, at_size_limit=SERVED):
@@ -232,11 +290,9 @@ def _adapters(name, adapter):
 
 
 def _conversation(route, path):
-    """Inside `tool_choice`, HTTP takes a whole tool and reads only its name."""
-    is_ignored = "tool_choice" in path[:-1]
     too_many_tokens = refused(f"{limits.MAX_TOKENIZE_TOKENS} tokens|the prompt has more")
     too_many_chars = f"may have {limits.MAX_CHAT_CHARS}"
-    match [name for name in path if name != "function"]:
+    match [name for name in path if name not in ("function", "custom")]:
         case [*_, "messages"]:
             return _bounded(limits.MAX_MESSAGES, [{"role": "user"}].__mul__, "messages", _fills_context(route))
         case [*_, "tool_calls"]:
@@ -253,13 +309,12 @@ def _conversation(route, path):
             return _one_of("type", "text", "refusal")
         case [*_, "type"]:
             return _one_of("type", "function")
-        case [*_, "description" | "parameters"] if is_ignored:
-            schema = Probe("fills the body", lambda: {"title": "x" * FULL_BODY}, SERVED)
-            return [_full_body(SERVED) if "description" in path else schema]
-        case [*_, "content" | "text" | "refusal" | "arguments" | "description"] | [*_, "tool_calls", "name"]:
+        case [*_, "content" | "text" | "refusal" | "arguments" | "input" | "description"] | [*_, "tool_calls", "name"]:
             return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, too_many_tokens)
-        case [*_, "messages", "name"] | [*_, "id" | "tool_call_id" | "reasoning_content"]:  # The template omits these.
-            return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars)
+        case [*_, "messages", "name"] | [*_, "id" | "tool_call_id" | "reasoning_content" | "reasoning"]:
+            return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars)  # The template omits these.
+        case [*_, "content", "thinking"]:
+            return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, type="thinking")
         case [*_, "tools", "name"]:
             return [*_bounded(128, "f".__mul__, "name"), _full_body(refused("name"))]
         case [*_, "tool_choice", "name"] | [*_, "required_tool"]:

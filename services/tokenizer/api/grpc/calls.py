@@ -10,12 +10,13 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from kvrelay.services.tokenizer import ignored
 from kvrelay.services.tokenizer.api.grpc.encoding import count_fields, malformed
 from kvrelay.services.tokenizer.auth import Access, Audience
+from kvrelay.services.tokenizer.ignored import HEADER, Ignored, Reason
 from kvrelay.services.tokenizer.job import Caller
 from kvrelay.services.tokenizer.requests.pipeline import checked_request_id
 from kvrelay.services.tokenizer.steps import Steps, run_step, run_steps
+from kvrelay.shared.errors import invalid
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.server import Server
 
@@ -34,10 +35,13 @@ _audiences: dict[Callable[..., Any], Audience] = {}
 class Call:
     """One call in progress, as a servicer's method sees it."""
 
-    def __init__(self, context: grpc.aio.ServicerContext, access: Access, num_bytes: int) -> None:
+    def __init__(self, context: grpc.aio.ServicerContext, access: Access, num_bytes: int, unknown: list[str]) -> None:
         self.size = num_bytes // _BYTES_PER_SIZE  # This is the size of a step that reads the whole request.
         self._context = context
         self._access = access
+        self._ignored = Ignored()
+        for name in unknown:
+            self._ignored.add(Reason.UNKNOWN, name)
         self._metadata = dict(context.invocation_metadata() or ())
 
     def request_id(self, given: str = "") -> str:
@@ -46,7 +50,7 @@ class Call:
 
     def caller(self, request_id: str) -> Caller:
         tenant = self._access.tenant(self._metadata.get("authorization"))
-        return Caller(tenant, self.request_id(request_id), self._metadata.get("traceparent", ""))
+        return Caller(tenant, self.request_id(request_id), self._metadata.get("traceparent", ""), self._ignored)
 
     async def convert(self, read_request: Callable[[], T]) -> T:
         """Runs code that copies from the request, off the event loop if the request is large."""
@@ -55,7 +59,7 @@ class Call:
     async def announce(self, caller: Caller) -> None:
         metadata = [("x-request-id", caller.request_id)]
         if names := caller.ignored.header():
-            metadata.append((ignored.HEADER, names))
+            metadata.append((HEADER, names))
         try:
             await self._context.send_initial_metadata(metadata)
         except grpc.aio.BaseError as error:
@@ -78,7 +82,9 @@ def rpc(audience: Audience) -> Callable[[Method], Method]:
     return declare
 
 
-def add_servicer(server: Server, access: Access, service: ServiceDescriptor, servicer: object) -> None:
+def add_servicer(
+    server: Server, access: Access, service: ServiceDescriptor, servicer: object, *, strict_fields: bool = False
+) -> None:
     """Serves every RPC of the service. Raises TypeError if one has no method that is declared with `rpc`."""
     handlers = {}
     for method in service.methods:
@@ -86,7 +92,7 @@ def add_servicer(server: Server, access: Access, service: ServiceDescriptor, ser
         if audience is None:
             raise TypeError(f"{method.full_name} does not declare who may call it")
         access.declare_rpc(f"/{service.full_name}/{method.name}", audience)
-        handlers[method.name] = _handler(method, getattr(servicer, method.name), access)
+        handlers[method.name] = _handler(method, getattr(servicer, method.name), access, strict_fields)
 
     def add_to_server(_: object, grpc_server: grpc.aio.Server) -> None:
         grpc_server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
@@ -95,7 +101,7 @@ def add_servicer(server: Server, access: Access, service: ServiceDescriptor, ser
 
 
 def _handler(
-    method: MethodDescriptor, serve: Callable[[Any, Call], Awaitable[Reply | None]], access: Access
+    method: MethodDescriptor, serve: Callable[[Any, Call], Awaitable[Reply | None]], access: Access, strict_fields: bool
 ) -> grpc.RpcMethodHandler:
     """The handler takes bytes, because gRPC would parse a request on the event loop, whatever it held."""
     parse = functools.partial(_parse, GetMessageClass(method.input_type))
@@ -103,7 +109,10 @@ def _handler(
     async def handle(data: bytes, context: grpc.aio.ServicerContext) -> Reply | None:
         async with as_status(context, method=method.name):
             with contextlib.suppress(ConnectionError):  # The client has left.
-                return await serve(await run_steps(parse(data)), Call(context, access, len(data)))
+                request, unknown = await run_steps(parse(data))
+                if unknown and strict_fields:
+                    raise invalid(f"the field {unknown[0]} is not supported, and --strict-fields is on")
+                return await serve(request, Call(context, access, len(data), unknown))
         return None
 
     if method.server_streaming:
@@ -111,10 +120,19 @@ def _handler(
     return grpc.unary_unary_rpc_method_handler(handle, response_serializer=_encode)
 
 
-def _parse(kind: type[Any], data: bytes) -> Steps[Message]:
-    if len(data) > _MAX_UNCOUNTED_BYTES:
-        yield from count_fields(data, kind.DESCRIPTOR)
-        yield len(data) // _BYTES_PER_SIZE
+def _parse(kind: type[Any], data: bytes) -> Steps[tuple[Message, list[str]]]:
+    """The request, and the names of the fields in it that this release does not know."""
+    if len(data) <= _MAX_UNCOUNTED_BYTES:
+        request = _decode(kind, data)
+        request.DiscardUnknownFields()
+        if request.ByteSize() == len(data):  # Nothing was discarded.
+            return request, []
+    unknown = yield from count_fields(data, kind.DESCRIPTOR)
+    yield len(data) // _BYTES_PER_SIZE
+    return _decode(kind, data), unknown
+
+
+def _decode(kind: type[Any], data: bytes) -> Message:
     try:
         return kind.FromString(data)
     except DecodeError:

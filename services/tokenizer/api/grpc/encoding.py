@@ -10,6 +10,7 @@ from enum import IntEnum
 from google.protobuf.descriptor import Descriptor
 
 from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.ignored import MAX_NAMES
 from kvrelay.services.tokenizer.steps import Steps
 from kvrelay.shared.errors import RequestError, invalid
 
@@ -40,18 +41,25 @@ def malformed() -> RequestError:
     return invalid("the request is not a valid protobuf message of this method's type")
 
 
-def count_fields(data: bytes, descriptor: Descriptor) -> Steps[None]:
-    """Raises RequestError if the encoded message has too many fields, inner messages or token ids, at any depth."""
+def count_fields(data: bytes, descriptor: Descriptor) -> Steps[list[str]]:
+    """Raises RequestError if the encoded message has too many fields, inner messages or token ids, at any depth.
+
+    Returns the first of the fields that this release does not know, named like `Sampling.99`.
+    """
+    unknown: dict[str, None] = {}
     num_fields = num_messages = num_ids = 0
     unread = [(0, len(data), descriptor)]
     while unread:
         at, end, descriptor = unread.pop()
         inner_types, id_fields = _inner_types(descriptor), _id_fields(descriptor)
+        known = _numbers(descriptor)
         while at < end:
             if num_fields % _FIELDS_PER_STEP == 0:
                 yield _FIELDS_PER_STEP * _FIELD_SIZE
             num_fields += 1
             tag, at = _read_varint(data, at)
+            if tag >> 3 not in known and len(unknown) <= MAX_NAMES:
+                unknown[f"{descriptor.name}.{tag >> 3}"] = None
             wire_type = tag & 7
             if wire_type == _WireType.LENGTH_DELIMITED:
                 length, at = _read_varint(data, at)
@@ -73,6 +81,7 @@ def count_fields(data: bytes, descriptor: Descriptor) -> Steps[None]:
             _check(num_fields, limits.MAX_PROTOBUF_FIELDS, "fields")
             _check(num_messages, limits.MAX_PROTOBUF_MESSAGES, "inner messages")
             _check(num_ids, limits.MAX_PROTOBUF_IDS, "token ids")
+    return list(unknown)
 
 
 def _check(count: int, limit: int, what: str) -> None:
@@ -84,6 +93,11 @@ def as_field(number: int, parts: list[bytes]) -> list[bytes]:
     """The parts of an encoded message, as a field of another message."""
     header = _varint(number << 3 | _WireType.LENGTH_DELIMITED) + _varint(sum(map(len, parts)))
     return [header, *parts]
+
+
+@functools.cache
+def _numbers(descriptor: Descriptor) -> frozenset[int]:
+    return frozenset(descriptor.fields_by_number)
 
 
 @functools.cache

@@ -88,4 +88,5 @@ class InferenceServicer:
             has_chat_template=self._model.template is not None,
             adapters=self._model.names()[1:],
             version=__version__,
+            aliases=self._model.aliases,
         )

@@ -27,12 +27,16 @@ def plain_reply(choice: Choice, delta: Delta) -> pb.GenerateResponse:
     if delta.reasoning:
         reply.reasoning_content = delta.reasoning
     for call in delta.tool_calls or ():
-        reply.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+        reply.tool_calls.add(
+            index=call.index, id=call.id, name=call.name, arguments=call.arguments, is_custom=call.is_custom
+        )
     if delta.finish:
         reply.finish_reason = _FINISH[delta.finish]
+        reply.stop_string = delta.stop_string or ""
         reply.timing.CopyFrom(timing_to_wire(choice.timing))
         reply.usage.prompt_tokens = len(choice.item.prompt.token_ids)
         reply.usage.completion_tokens = choice.num_tokens
+        reply.usage.reasoning_tokens = choice.num_reasoning_tokens
         reply.usage.cached_tokens = choice.sources.cached
         reply.usage.sources.CopyFrom(sources_to_wire(choice.sources))
     return reply

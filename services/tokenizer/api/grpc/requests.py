@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.api.effort import thinking_and_effort, thinking_budget
 from kvrelay.services.tokenizer.bounded_json import ValueBudget
 from kvrelay.services.tokenizer.job import (
     Chat,
@@ -46,12 +47,13 @@ def batch_jobs(batch: pb.CompleteBatchRequest, size: int) -> Steps[list[Job]]:
 def embed_jobs(request: pb.EmbedRequest) -> list[Job]:
     limits.check_batch(request.inputs, "inputs")
     # Each read of a string field makes a copy of it.
-    options, model, cache_salt = Options(), request.model, request.cache_salt
+    options, model, cache_salt = Options(max_tokens=0), request.model, request.cache_salt
+    most = optional(request, "truncate_prompt_tokens")
     jobs = []
     for item in request.inputs:
         if (text := item.text) and item.token_ids:
             raise invalid("an input has both text and token_ids", "inputs")
-        jobs.append(Job(text or item.token_ids, options, model, cache_salt=cache_salt))
+        jobs.append(Job(text or item.token_ids, options, model, cache_salt=cache_salt, truncate_prompt_tokens=most))
     return jobs
 
 
@@ -73,7 +75,8 @@ class RequestReader:
 
     def job(self, request: pb.GenerateRequest) -> Job:
         source = self.source(request, request.token_ids)
-        return Job(source, self._options(request.sampling), request.model, request.priority, request.cache_salt)
+        options, most = self._options(request.sampling), optional(request, "truncate_prompt_tokens")
+        return Job(source, options, request.model, request.priority, request.cache_salt, truncate_prompt_tokens=most)
 
     def source(
         self, request: pb.GenerateRequest | pb.TokenizeRequest | CachedPrompt, token_ids: Sequence[int]
@@ -88,6 +91,8 @@ class RequestReader:
         chat = request.chat
         limits.check_count(request.messages, limits.MAX_MESSAGES, "messages")
         limits.check_count(chat.tools, limits.MAX_TOOLS, "tools")
+        limits.check_count(chat.allowed_tools, limits.MAX_TOOLS, "allowed_tools")
+        thinking, effort = thinking_and_effort(optional(chat, "enable_thinking"), optional(chat, "reasoning_effort"))
         return Chat(
             [_message(message) for message in request.messages],
             tools=[self._tool(tool) for tool in chat.tools],
@@ -97,17 +102,28 @@ class RequestReader:
             template_kwargs=self._json.parse_object(chat.template_kwargs or "{}", "template_kwargs"),
             add_generation_prompt=optional(chat, "add_generation_prompt"),
             continue_final_message=chat.continue_final_message,
+            allowed_tools=frozenset(chat.allowed_tools) or None,
+            thinking=thinking,
+            reasoning_effort=effort,
         )
 
     def _tool(self, tool: pb.Tool) -> Tool:
         text = tool.parameters
         parameters = self._json.parse_object(text, "tools.parameters") if text else None
-        return Tool(tool.name, tool.description or None, parameters, tool.strict)
+        constraint = None
+        if field := tool.WhichOneof("input"):
+            constraint = Constraint(ConstraintKind(field.removeprefix("input_")), getattr(tool, field), "tools")
+        is_custom = tool.is_custom or constraint is not None
+        if is_custom and text:
+            raise invalid("a custom tool takes free text, and has no parameters", "tools")
+        return Tool(tool.name, tool.description or None, parameters, tool.strict, is_custom, constraint)
 
     def _options(self, sampling: pb.Sampling) -> Options:
         limits.check_count(sampling.logit_bias, limits.MAX_LOGIT_BIASES, "logit_bias")
         limits.check_count(sampling.stop_token_ids, limits.MAX_STOP_TOKEN_IDS, "stop_token_ids")
         limits.check_count(sampling.stop, limits.MAX_STOP_STRINGS, "stop")
+        limits.check_count(sampling.allowed_token_ids, limits.MAX_ALLOWED_TOKEN_IDS, "allowed_token_ids")
+        limits.check_count(sampling.bad_words, limits.MAX_BAD_WORDS, "bad_words")
         encoding = sampling.SerializeToString(deterministic=True)
         if encoding not in self._options_by_encoding:
             given: dict[str, Any] = {}
@@ -116,6 +132,8 @@ class RequestReader:
                     given[field.name] = self._constraint(value)
                 elif field.name == "logit_bias":
                     given[field.name] = dict(value)
+                elif field.name == "thinking_budget":
+                    given[field.name] = thinking_budget(value, field.name)
                 else:
                     given[field.name] = value if isinstance(value, int | float) else list(value)
             self._options_by_encoding[encoding] = Options(**given)
@@ -125,17 +143,22 @@ class RequestReader:
         match message.WhichOneof("kind"):
             case "json_schema":
                 schema = self._json.parse_object(message.json_schema, "json_schema")
-                return Constraint(ConstraintKind.JSON, schema, "json_schema")
+                return Constraint(ConstraintKind.JSON, schema, "json_schema", message.strict_schema)
             case "json_object" if message.json_object:
                 return Constraint(ConstraintKind.JSON, {"type": "object"}, "json_object")
             case "regex":
                 return Constraint(ConstraintKind.REGEX, message.regex, "regex")
             case "choice":
                 return Constraint(ConstraintKind.CHOICE, message.choice.values[:], "choice")
+            case "lark":
+                return Constraint(ConstraintKind.LARK, message.lark, "lark")
         return None
 
 
 def _message(message: pb.ChatMessage) -> Message:
     limits.check_count(message.tool_calls, limits.MAX_TOOL_CALLS, "messages", "tool calls")
-    calls = [ToolCall(index, call.id, call.name, call.arguments) for index, call in enumerate(message.tool_calls)]
+    calls = [
+        ToolCall(index, call.id, call.name, call.arguments, call.is_custom)
+        for index, call in enumerate(message.tool_calls)
+    ]
     return Message(message.role, message.content, calls, message.tool_call_id, message.reasoning_content, message.name)

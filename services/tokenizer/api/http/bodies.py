@@ -13,40 +13,81 @@ from kvrelay.services.tokenizer.requests.sampling import INT32_MAX
 from kvrelay.shared.errors import invalid
 from kvrelay.shared.request import MAX_TOP_LOGPROBS
 
+_TRUNCATION = "Keep only this many of the last tokens. -1 keeps all that fit."
+
 
 class StreamOptions(Body):
     neutral = {"include_obfuscation": (False,)}
+    hints = ("include_obfuscation",)
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class JsonSchemaFormat(Body):
-    labels = ("name", "description", "strict")  # A schema is always enforced.
+    labels = ("name", "description")
 
     schema_: JsonObject = Field(alias="schema")
+    strict: bool = Field(False, description="Refuse a keyword that cannot be enforced, rather than report it.")
 
 
 class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
+    neutral = {"schema": ()}
+
+    type: Literal["text", "json_object", "json_schema", "grammar"]
     json_schema: JsonSchemaFormat | None = None
+    grammar: str | None = Field(None, description="In Lark's form.")
+
+    def constraint(self) -> job.Constraint | None:
+        param = "response_format"
+        if self.type == "text":
+            return None
+        for name, value in {"json_schema": self.json_schema, "grammar": self.grammar}.items():
+            if (self.type == name) != (value is not None):
+                raise invalid(f"{param}.{name} goes with the type {name}", param)
+        if self.grammar is not None:
+            return job.Constraint(ConstraintKind.LARK, self.grammar, param)
+        if self.json_schema:
+            return job.Constraint(ConstraintKind.JSON, self.json_schema.schema_, param, self.json_schema.strict)
+        return job.Constraint(ConstraintKind.JSON, {"type": "object"}, param)
 
 
 class StructuredOutputs(Body):
+    neutral = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+    }
+    hints = ("disable_fallback",)
+
     json_: JsonObject | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Strings | None = None
+    grammar: str | None = Field(None, description="In Lark's form.")
 
 
 class GenerationBody(Body):
-    labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
+    labels = ("user", "safety_identifier", "metadata")
+    hints = (
+        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
+        *("store", "service_tier", "verbosity", "prediction", "guided_decoding_backend", "session_id"),
+    )
     neutral = {
         "store": (False,),
         "service_tier": ("auto", "default"),
         "use_beam_search": (False,),
         "length_penalty": (1,),
-        "include_stop_str_in_output": (False,),
+        "truncation_side": ("left",),
+        "return_tokens_as_token_ids": (False,),
+        # Other servers have these samplers and constraints.
+        "typical_p": (1,),
+        "repeat_penalty": (1,),
+        "mirostat": (0,),
+        "logits_processors": ([],),
+        **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structural_tag", "guided_whitespace_pattern"), ()),
+        **dict.fromkeys(("logprob_token_ids", "prompt_embeds", "lora_path", "moderation"), ()),
     }
 
     model: str = Field("", description="The served model or an adapter.")
@@ -68,6 +109,9 @@ class GenerationBody(Body):
     best_of: int | None = Field(None, description="Must be 1 or equal n.")
     stop: str | Strings = []
     stop_token_ids: TokenIds = []
+    include_stop_str_in_output: bool = False
+    allowed_token_ids: TokenIds | None = None
+    bad_words: Strings = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     response_format: ResponseFormat | None = None
@@ -75,16 +119,21 @@ class GenerationBody(Body):
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
     guided_choice: Strings | None = None
+    guided_grammar: str | None = Field(None, description="In Lark's form.")
+    truncate_prompt_tokens: int | None = Field(None, description=_TRUNCATION)
+    prompt_logprobs: int | None = Field(None, description="Scores the prompt, with this many of the best tokens.")
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     priority: int = Field(0, description="Lower goes first.")
     cache_salt: str = Field("", description="Requests share cached pages only if their salts are equal.")
-    return_token_ids: bool = Field(False, description="Adds token_ids to each choice.")
+    return_token_ids: bool = Field(False, description="Adds token_ids and prompt_token_ids to the reply.")
 
     def options(self, **more: Any) -> job.Options:
         if self.best_of not in (None, 1, self.n):
             raise invalid("best_of is not supported, other than 1 or equal to n", "best_of")
         limits.check_range(self.max_completion_tokens, 0, INT32_MAX, "max_completion_tokens")
+        if self.allowed_token_ids == []:
+            raise invalid("allowed_token_ids is empty", "allowed_token_ids")
         return job.Options(
             max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
             temperature=self.temperature,
@@ -103,14 +152,22 @@ class GenerationBody(Body):
             ignore_eos=self.ignore_eos,
             constraint=self._constraint(),
             skip_special_tokens=self.skip_special_tokens,
+            include_stop_str_in_output=self.include_stop_str_in_output,
+            allowed_token_ids=self.allowed_token_ids or [],
+            bad_words=self.bad_words,
             **more,
         )
+
+    def _job(self, source: job.Source, options: job.Options, **more: Any) -> job.Job:
+        most = self.truncate_prompt_tokens
+        return job.Job(source, options, self.model, self.priority, self.cache_salt, truncate_prompt_tokens=most, **more)
 
     def _constraint(self) -> job.Constraint | None:
         given = [
             job.Constraint(ConstraintKind.JSON, self.guided_json, "guided_json"),
             job.Constraint(ConstraintKind.REGEX, self.guided_regex, "guided_regex"),
             job.Constraint(ConstraintKind.CHOICE, self.guided_choice, "guided_choice"),
+            job.Constraint(ConstraintKind.LARK, self.guided_grammar, "guided_grammar"),
         ]
         if outputs := self.structured_outputs:
             param = "structured_outputs"
@@ -119,12 +176,10 @@ class GenerationBody(Body):
                 job.Constraint(ConstraintKind.JSON, {"type": "object"} if outputs.json_object else None, param),
                 job.Constraint(ConstraintKind.REGEX, outputs.regex, param),
                 job.Constraint(ConstraintKind.CHOICE, outputs.choice, param),
+                job.Constraint(ConstraintKind.LARK, outputs.grammar, param),
             ]
-        if (form := self.response_format) and form.type != "text":
-            if (form.type == "json_schema") != bool(form.json_schema):
-                raise invalid("response_format.json_schema goes with the type json_schema", "response_format")
-            schema = form.json_schema.schema_ if form.json_schema else {"type": "object"}
-            given.append(job.Constraint(ConstraintKind.JSON, schema, "response_format"))
+        if self.response_format and (form := self.response_format.constraint()):
+            given.append(form)
         given = [constraint for constraint in given if constraint.value is not None]
         if not given:
             return None
@@ -148,33 +203,49 @@ class CompletionBody(GenerationBody):
 
     def jobs(self) -> list[job.Job]:
         top = None if self.logprobs is False else self.logprobs
-        options = self.options(logprobs=top, prompt_logprobs=top if self.echo else None, default_max_tokens=16)
-        return [
-            job.Job(source, options, self.model, self.priority, self.cache_salt, self.add_special_tokens)
-            for source in _sources(self.prompt, "prompt")
-        ]
+        prompt_top = top if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
+        options = self.options(logprobs=top, prompt_logprobs=prompt_top, default_max_tokens=16)
+        sources = _sources(self.prompt, "prompt")
+        return [self._job(source, options, add_special_tokens=self.add_special_tokens) for source in sources]
 
 
 class ChatBody(GenerationBody, Conversation):
     """Answers a conversation. max_tokens is the rest of the context by default."""
 
-    neutral = GenerationBody.neutral | {"modalities": (["text"],), "echo": (False,), "functions": ([],)}
+    neutral = (
+        GenerationBody.neutral
+        | Conversation.neutral
+        | {
+            "modalities": (["text"],),
+            "echo": (False,),
+            "add_special_tokens": (False,),
+            "audio": (),
+            "web_search_options": (),
+        }
+    )
 
     logprobs: bool = False
     top_logprobs: int = 0
+    include_reasoning: bool = Field(True, description="False leaves the thinking out of the reply.")
+
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning and not (self.reasoning and self.reasoning.exclude)
 
     def jobs(self) -> list[job.Job]:
         limits.check_range(self.top_logprobs, 0, MAX_TOP_LOGPROBS, "top_logprobs")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs needs logprobs to be true", "top_logprobs")
-        options = self.options(logprobs=self.top_logprobs if self.logprobs else None)
-        return [job.Job(self.chat(), options, self.model, self.priority, self.cache_salt)]
+        top = self.top_logprobs if self.logprobs else None
+        options = self.options(logprobs=top, prompt_logprobs=self.prompt_logprobs, thinking_budget=self.budget())
+        return [self._job(self.chat(), options)]
 
 
 class EmbeddingBody(Body):
     """Returns a vector for each input."""
 
     labels = ("user",)
+    neutral = {"truncation_side": ("left",), "embed_dtype": ("float32",), "normalize": (), "use_activation": ()}
 
     model: str = ""
     input: Prompts
@@ -182,11 +253,12 @@ class EmbeddingBody(Body):
     dimensions: int | None = Field(None, description="Keep this many leading dimensions, before normalizing.")
     add_special_tokens: bool = True
     cache_salt: str = ""
+    truncate_prompt_tokens: int | None = Field(None, description=_TRUNCATION)
 
     def jobs(self) -> list[job.Job]:
-        options = job.Options()
+        options, most = job.Options(max_tokens=0), self.truncate_prompt_tokens
         return [
-            job.Job(source, options, self.model, 0, self.cache_salt, self.add_special_tokens, "input")
+            job.Job(source, options, self.model, 0, self.cache_salt, self.add_special_tokens, "input", most)
             for source in _sources(self.input, "input")
         ]
 

@@ -47,7 +47,9 @@ class EventStream:
     async def _finish_event(self, run: Run, choice: Choice, delta: Delta, fields: Json) -> bytes:
         """Returns what is left to write of the delta's event, which is all of it unless it is long."""
         content = fields.copy()
-        if self._wanted.continuous_usage_stats:
+        if delta.is_first:
+            content |= self._reply.prompt_fields(choice, delta)
+        if self._wanted.include_usage and self._wanted.continuous_usage_stats:
             content["usage"] = usage_json(run)
         elif self._wanted.include_usage:
             content["usage"] = None

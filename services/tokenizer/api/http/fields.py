@@ -1,11 +1,16 @@
 """What all request bodies are made of: the base class, and types whose validation has a bounded cost."""
 
 import functools
+import re
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from kvrelay.services.tokenizer import limits
+from kvrelay.services.tokenizer.ignored import MAX_NAMES, Ignored, Reason
+from kvrelay.shared.errors import invalid
 
 T = TypeVar("T")
 
@@ -21,10 +26,14 @@ Prompts = Annotated[
 ]
 JsonObject = dict[str, Any]
 
+_INDEX = re.compile(r"\[\d+\]")
 _MAX_ITEMS = {
+    "allowed_token_ids": limits.MAX_ALLOWED_TOKEN_IDS,
+    "bad_words": limits.MAX_BAD_WORDS,
     "logit_bias": limits.MAX_LOGIT_BIASES,
     "messages": limits.MAX_MESSAGES,
     "stop": limits.MAX_STOP_STRINGS,
+    "stop_sequences": limits.MAX_STOP_STRINGS,
     "stop_token_ids": limits.MAX_STOP_TOKEN_IDS,
     "tokens": limits.MAX_TOKENIZE_TOKENS,
     "tool_calls": limits.MAX_TOOL_CALLS,
@@ -33,11 +42,16 @@ _MAX_ITEMS = {
 
 
 class Body(BaseModel):
-    """Null is absent, and 3.0 is 3. A field that is not declared is refused, unless its value asks for nothing."""
+    """Null is absent, and 3.0 is 3. A field that is not declared is skipped, unless `neutral` says to refuse it."""
 
-    model_config = ConfigDict(extra="forbid", strict=True)
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # We lack these fields, and accept only these values of them.
-    labels: ClassVar[tuple[str, ...]] = ()  # These fields could not change an answer.
+    model_config = ConfigDict(extra="forbid", strict=True, json_schema_extra={"additionalProperties": True})
+    # We lack these fields, and they would change an answer. Only these values of them, if any, ask for nothing.
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    hints: ClassVar[tuple[str, ...]] = ()  # These cannot change an answer. They are reported, but for neutral values.
+    labels: ClassVar[tuple[str, ...]] = ()  # These ask for nothing, so they are dropped without a report.
+    refuses_unknown: ClassVar[bool] = False  # In an operator's call, a misspelt field could do harm.
+
+    skipped_: SkipJsonSchema[tuple[str, ...]] = ()  # The first of the hints and unknown fields that were given.
 
     @model_validator(mode="before")
     @classmethod
@@ -46,22 +60,47 @@ class Body(BaseModel):
         if not isinstance(given, dict):
             return given
         declared = _field_names(cls)
-        kept = {}
-        has_unknown_field = False
+        kept: dict[str, Any] = {}
         for name, value in given.items():
             if value is None or name in cls.labels or value in cls.neutral.get(name, ()):
                 continue
-            if name not in declared:
-                if has_unknown_field:
-                    continue
-                has_unknown_field = True
-            elif name in _MAX_ITEMS and isinstance(value, list | dict):
+            if name not in declared and (name in cls.hints or name not in cls.neutral):
+                if len(skipped := kept.get("skipped_", ())) <= MAX_NAMES:
+                    kept["skipped_"] = (*skipped, name)
+                continue
+            if name in _MAX_ITEMS and isinstance(value, list | dict):
                 limits.check_count(value, _MAX_ITEMS[name], name)
             is_whole_float = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
             kept[name] = int(value) if is_whole_float else value
         return kept
 
+    def report_skipped(self, ignored: Ignored, *, strict: bool) -> None:
+        """Adds the fields that were skipped, at any depth, to `ignored`. If `strict`, raises RequestError instead."""
+        for path, inner in self._inner_bodies(""):
+            for name in inner.skipped_:
+                reason = Reason.HINT if name in inner.hints else Reason.UNKNOWN
+                if strict or (self.refuses_unknown and reason is Reason.UNKNOWN):
+                    param = path + name[:100]
+                    raise invalid(
+                        f"{param} is not supported" + (", and --strict-fields is on" if strict else ""), param
+                    )
+                ignored.add(reason, _INDEX.sub("[]", path) + name)
+
+    def _inner_bodies(self, path: str) -> Iterator[tuple[str, "Body"]]:
+        """This body and those inside it, each with what precedes its fields' names."""
+        yield path, self
+        for name, value in vars(self).items():
+            if isinstance(value, Body):
+                yield from value._inner_bodies(f"{path}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], Body):
+                for place, item in enumerate(value):
+                    yield from item._inner_bodies(f"{path}{name}[{place}].")
+
+
+class AdminBody(Body):
+    refuses_unknown = True
+
 
 @functools.cache
 def _field_names(kind: type[Body]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in kind.model_fields.items())
+    return frozenset(field.alias or name for name, field in kind.model_fields.items()) - {"skipped_"}

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from kvrelay.services.tokenizer.api.http.fields import Body
 from kvrelay.services.tokenizer.api.http.long_json import encode, encode_in_chunks
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.bounded_json import parse_body
@@ -25,10 +26,11 @@ from kvrelay.shared.runtime.logs import Logger
 log = Logger(__name__)
 
 T = TypeVar("T")
-B = TypeVar("B", bound=BaseModel)
+B = TypeVar("B", bound=Body)
 
 _BYTES_PER_SIZE = 4  # Validating or converting this many bytes of a body is a step of size 1.
 _MAX_SIZE_IN_ONE_PIECE = 1 << 16
+STRICT_FIELDS = web.AppKey("strict_fields", bool)
 _IGNORED = web.RequestKey("ignored", Ignored)
 _STATUS = {
     Code.CANCELLED: (499, "cancelled"),
@@ -75,7 +77,10 @@ async def read_body(request: web.Request, kind: type[B]) -> B:
         data = await _read_bytes(request)
     except web.RequestPayloadError:
         raise invalid("the body is cut short, or not encoded as its headers say") from None
-    return await run_steps(_parse(data.removeprefix(b"\xef\xbb\xbf"), kind))
+    body = await run_steps(_parse(data.removeprefix(b"\xef\xbb\xbf"), kind))
+    ignored, strict = ignored_of(request), request.app[STRICT_FIELDS]
+    await convert(request, lambda: body.report_skipped(ignored, strict=strict))
+    return body
 
 
 async def _read_bytes(request: web.Request) -> bytes:
@@ -116,7 +121,7 @@ def _explain(error: ValidationError, content: Any) -> RequestError:
     problems = [problem for problem in problems if problem["loc"][0] == problems[0]["loc"][0]]
     problem = max(problems, key=lambda each: len(each["loc"]))
     path, node = "", content
-    for step in problem["loc"]:
+    for step in problem["loc"][:-1] if problem["type"] == "missing" else problem["loc"]:
         if isinstance(node, list) and isinstance(step, int):
             path, node = f"{path}[{step}]", node[step]
         elif isinstance(node, dict) and step in node:  # Other steps name branches of unions.
@@ -134,7 +139,7 @@ def ignored_of(request: web.Request) -> Ignored:
 
 
 def caller_of(request: web.Request, access: Access) -> Caller:
-    tenant = access.tenant(request.headers.get("Authorization"))
+    tenant = access.tenant(access.authorization(request.headers))
     return Caller(tenant, request_id.get(), request.headers.get("traceparent", ""), ignored_of(request))
 
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kvrelay.services.tokenizer.api.http.bodies import ChatBody, CompletionBody
+from kvrelay.services.tokenizer.api.http.bodies import ChatBody, CompletionBody, GenerationBody
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray
 from kvrelay.services.tokenizer.job import SCORE_SIZE, Delta, ToolCall
 from kvrelay.services.tokenizer.requests.choice import Choice
@@ -28,6 +28,7 @@ def usage_json(run: Run) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.sources.cached, "sources": usage.sources},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 
@@ -51,9 +52,12 @@ class CompletionReply:
     def size(self, choice: Choice, delta: Delta) -> int:
         """The size of the steps that write this delta."""
         num_echoed = len(choice.item.prompt.token_ids) if self._body.echo and delta.is_first else 0
-        if self._scored:
-            return _CHOICE_SIZE + (num_echoed + len(delta.token_ids)) * SCORE_SIZE
-        return _CHOICE_SIZE + num_echoed + len(delta.token_ids)
+        size = (num_echoed + len(delta.token_ids)) * (SCORE_SIZE if self._scored else 1)
+        return _CHOICE_SIZE + size + _prompt_fields_size(self._body, choice, delta)
+
+    def prompt_fields(self, choice: Choice, delta: Delta) -> Json:
+        """What goes beside `choices`. Nothing does, since each choice may have a prompt of its own."""
+        return {}
 
     def choice(self, choice: Choice, delta: Delta) -> Json:
         body = self._body
@@ -63,6 +67,10 @@ class CompletionReply:
         reply: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": delta.finish}
         if body.return_token_ids:
             reply["token_ids"] = delta.token_ids
+        if delta.is_first:
+            reply |= _prompt_fields(body, self._vocabulary, choice, delta)
+        if delta.stop_string:
+            reply["stop_reason"] = delta.stop_string
         if self._scored:
             reply["logprobs"] = self._logprobs(choice, delta, echo)
         return reply
@@ -127,14 +135,18 @@ class ChatReply:
 
     def size(self, choice: Choice, delta: Delta) -> int:
         """The size of the steps that write this delta."""
-        return _CHOICE_SIZE + delta.size
+        return _CHOICE_SIZE + delta.size + _prompt_fields_size(self._body, choice, delta)
+
+    def prompt_fields(self, choice: Choice, delta: Delta) -> Json:
+        """What goes beside `choices`, given a choice's first delta."""
+        return _prompt_fields(self._body, self._vocabulary, choice, delta)
 
     def choice(self, choice: Choice, delta: Delta) -> Json:
         body = self._body
         message: Json = {"content": delta.text}
         if delta.is_first:  # The role goes with the first token, since load tools count every chunk as a token.
             message["role"] = "assistant"
-        if delta.reasoning:
+        if delta.reasoning and body.shows_reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
             message["tool_calls"] = [self._call(call) for call in delta.tool_calls]
@@ -146,12 +158,15 @@ class ChatReply:
             reply["logprobs"] = {"content": _array(map(self._score, scores), len(scores)), "refusal": None}
         if body.return_token_ids:
             reply["token_ids"] = delta.token_ids
+        if delta.stop_string:
+            reply["stop_reason"] = delta.stop_string
         return reply
 
     def _call(self, call: ToolCall) -> Json:
-        part: Json = {"function": {"arguments": call.arguments}}
+        kind, key = ("custom", "input") if call.is_custom else ("function", "arguments")
+        part: Json = {kind: {key: call.arguments}}
         if call.id:
-            part = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            part = {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
         return part | {"index": call.index} if self._body.stream else part
 
     def _score(self, score: TokenLogprob) -> Json:
@@ -164,6 +179,35 @@ class ChatReply:
 
 
 Reply = CompletionReply | ChatReply
+
+
+def _prompt_fields(body: GenerationBody, vocabulary: Vocabulary, choice: Choice, delta: Delta) -> Json:
+    """The prompt's ids and logprobs, if they were asked for, in vLLM's form."""
+
+    def by_token_id(score: TokenLogprob) -> Json:
+        ranked: dict[int, tuple[float, int | None]] = {score.token_id: (score.logprob, None)}
+        ranked |= {token_id: (logprob, rank) for rank, (token_id, logprob) in enumerate(score.top, start=1)}
+        return {
+            str(token_id): {
+                "logprob": max(_LEAST_LOGPROB, logprob),
+                "rank": rank,
+                "decoded_token": _token_name(vocabulary, token_id),
+            }
+            for token_id, (logprob, rank) in ranked.items()
+        }
+
+    token_ids = choice.item.prompt.token_ids
+    fields: Json = {"prompt_token_ids": token_ids} if body.return_token_ids else {}
+    if body.prompt_logprobs is not None:  # Nothing comes before the first token, so it has no score.
+        scores = itertools.chain([None], map(by_token_id, delta.prompt_logprobs or ()))
+        fields["prompt_logprobs"] = _array(scores, len(token_ids))
+    return fields
+
+
+def _prompt_fields_size(body: GenerationBody, choice: Choice, delta: Delta) -> int:
+    if not delta.is_first or (body.prompt_logprobs is None and not body.return_token_ids):
+        return 0
+    return len(choice.item.prompt.token_ids) * (1 if body.prompt_logprobs is None else SCORE_SIZE)
 
 
 def _array(items: Iterable[Any], count: int) -> list[Any] | LazyArray:

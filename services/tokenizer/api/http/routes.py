@@ -7,8 +7,10 @@ from aiohttp import web
 
 from kvrelay import __version__
 from kvrelay.services.tokenizer.api.http import bodies
+from kvrelay.services.tokenizer.api.http.cors import allow_origins
 from kvrelay.services.tokenizer.api.http.event_stream import EventStream
 from kvrelay.services.tokenizer.api.http.json_io import (
+    STRICT_FIELDS,
     add_headers,
     caller_of,
     convert,
@@ -27,6 +29,7 @@ from kvrelay.services.tokenizer.requests.choice import Choice
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import detokenize, tokenize
 from kvrelay.services.tokenizer.requests.run import Run
+from kvrelay.services.tokenizer.settings import CompatibilitySettings
 from kvrelay.shared.errors import RequestError
 
 GenerationBody = bodies.CompletionBody | bodies.ChatBody
@@ -34,8 +37,11 @@ GenerationBody = bodies.CompletionBody | bodies.ChatBody
 _NUMBERS_PER_SIZE = 4  # Writing this many numbers is a step of size 1.
 
 
-def make_app(access: Access) -> web.Application:
+def make_app(access: Access, settings: CompatibilitySettings) -> web.Application:
     app = web.Application(middlewares=[render_errors])
+    app[STRICT_FIELDS] = settings.strict_fields
+    if settings.cors_origin:
+        allow_origins(app, settings.cors_origin)  # This goes ahead of the check of keys, which a preflight lacks.
     access.protect(app)
     app.on_response_prepare.append(add_headers)
     return app
@@ -95,8 +101,9 @@ class HttpApi:
         return await send_json(request, content, vectors.size // _NUMBERS_PER_SIZE)
 
     async def models(self, request: web.Request) -> web.Response:
-        """Lists the served model and its adapters."""
-        return json_response({"object": "list", "data": [self._card(name) for name in self._model.names()]})
+        """Lists the served model, its adapters and its aliases."""
+        names = dict.fromkeys([*self._model.names(), *(alias for alias in self._model.aliases if "*" not in alias)])
+        return json_response({"object": "list", "data": [self._card(name) for name in names]})
 
     async def model(self, request: web.Request) -> web.Response:
         """Describes the served model or one adapter."""
@@ -150,5 +157,6 @@ async def _send_whole(
 ) -> web.StreamResponse:
     answers.sort(key=lambda answer: (answer[0].place, answer[0].index))
     choices = LazyArray((reply.choice(choice, delta) for choice, delta in answers), batch=1)
-    content = head | {"choices": choices, "usage": usage_json(run), "timing": timing_json(run)}
+    content = head | reply.prompt_fields(*answers[0])
+    content |= {"choices": choices, "usage": usage_json(run), "timing": timing_json(run)}
     return await send_json(request, content, sum(reply.size(choice, delta) for choice, delta in answers))

@@ -84,8 +84,11 @@ async def test_bad_fields_are_refused_by_name_before_any_chunk(door, route):
         {"guided_regex": "("},
         {"guided_json": "{"},
         {"guided_choice": ["a"], "guided_regex": "a"},
-        {"stream_options": {"novel": 1}},
-        {"novel": 1},
+        {"stream_options": {"include_usage": 1}},
+        *({"truncate_prompt_tokens": bad} for bad in (0, -2)),
+        {"allowed_token_ids": []},
+        {"use_beam_search": True},
+        {"grammar": 'root ::= "a"'},
     ]
     own = [{"logprobs": 50_000}, {"suffix": "x"}, *({"prompt": bad} for bad in ("", [], [[]], [-1], [512], [1, "a"]))]
     own += [{"prompt": bad} for bad in (None, [1] * 4097, "ab " * 10**6, ["a"] * 2049, [True])]
@@ -157,10 +160,10 @@ async def test_usage_gives_tiers_and_counts_a_prompt_as_its_least_cached_choice(
     usage = (await (await door.http.post("/v1/completions", json=body)).json())["usage"]
     tiers = dict.fromkeys(("device", "memory", "backend", "handoff", "computed"), 2)
     assert (usage["prompt_tokens"], usage["prompt_tokens_details"]) == (10, {"cached_tokens": 6, "sources": tiers})
-    body |= {"stream": True, "stream_options": {"continuous_usage_stats": True}}
+    body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     sent = 0
     for chunk in await events(await door.http.post("/v1/completions", json=body)):
-        sent += len(chunk["choices"][0]["token_ids"])
+        sent += sum(len(choice["token_ids"]) for choice in chunk["choices"])
         assert chunk["usage"]["completion_tokens"] == sent
     assert chunk["usage"] == usage
 
