@@ -14,7 +14,7 @@ _FP8_MAX = tl.constexpr(FP8_MAX)
 
 
 @triton.jit
-def _load_total(parts, token, tokens, columns, mask, WIDTH: tl.constexpr, PARTS: tl.constexpr):
+def load_total(parts, token, tokens, columns, mask, WIDTH: tl.constexpr, PARTS: tl.constexpr):
     """Sums these columns of one token over [PARTS, tokens, WIDTH], in float32."""
     total = tl.load(parts + token * WIDTH + columns, mask, other=0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
@@ -79,8 +79,8 @@ def _gate(
     token = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     await_inputs(CHAINED)
-    gates = _load_total(parts, token, tokens, columns, columns < WIDTH, 2 * WIDTH, PARTS)
-    values = _load_total(parts, token, tokens, WIDTH + columns, columns < WIDTH, 2 * WIDTH, PARTS)
+    gates = load_total(parts, token, tokens, columns, columns < WIDTH, 2 * WIDTH, PARTS)
+    values = load_total(parts, token, tokens, WIDTH + columns, columns < WIDTH, 2 * WIDTH, PARTS)
     tl.store(out + token * WIDTH + columns, activate(gates, ACTIVATION) * values, columns < WIDTH)
 
 
@@ -102,7 +102,7 @@ def _add_norm(
     await_inputs(CHAINED)
     x = tl.load(residual + token * WIDTH + columns, mask, other=0.0).to(tl.float32)
     if parts is not None:
-        update = _load_total(parts, token, tokens, columns, mask, WIDTH, PARTS)
+        update = load_total(parts, token, tokens, columns, mask, WIDTH, PARTS)
         if parts_norm is not None:
             update *= tl.rsqrt(tl.sum(update * update) / WIDTH + eps) * tl.load(parts_norm + columns, mask, other=0.0)
         x += update * parts_scale
@@ -150,8 +150,8 @@ def _rotate_and_store(
     sources = (heads + tl.minimum(heads, GATES)) * DIM if GATES else heads * DIM
 
     await_inputs(CHAINED)
-    first = _load_total(parts, token, tokens, sources + low, mask, (ALL + GATES) * DIM, PARTS)
-    second = _load_total(parts, token, tokens, sources + high, mask, (ALL + GATES) * DIM, PARTS)
+    first = load_total(parts, token, tokens, sources + low, mask, (ALL + GATES) * DIM, PARTS)
+    second = load_total(parts, token, tokens, sources + high, mask, (ALL + GATES) * DIM, PARTS)
     if rotation is not None:
         cos = tl.load(rotation + token * 2 * PAIRS + columns, turns, other=1.0)
         sin = tl.load(rotation + token * 2 * PAIRS + PAIRS + columns, turns, other=0.0)
@@ -207,7 +207,7 @@ def _gate_heads(
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask = columns < WIDTH
     await_inputs(CHAINED)
-    gates = _load_total(parts, token, tokens, columns + (columns // DIM + 1) * DIM, mask, PARTS_WIDTH, PARTS)
+    gates = load_total(parts, token, tokens, columns + (columns // DIM + 1) * DIM, mask, PARTS_WIDTH, PARTS)
     values = tl.load(attended + token * WIDTH + columns, mask).to(tl.float32)
     tl.store(out + token * WIDTH + columns, values * tl.sigmoid(gates), mask)
 
