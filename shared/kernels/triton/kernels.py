@@ -1,8 +1,8 @@
 """The `Kernels` protocol in Triton."""
 
-from kvrelay.shared.kernels.reference.delta_net import gated_delta
 from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
 from kvrelay.shared.kernels.triton.attention import attend, attention_input
+from kvrelay.shared.kernels.triton.delta_net import gated_delta
 from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, gate_heads, rotate_and_store, rotations
 from kvrelay.shared.kernels.triton.experts import route, run_experts
 from kvrelay.shared.kernels.triton.launch import compile_only
