@@ -24,26 +24,30 @@ class PageName(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., parent: _Optional[bytes] = ...) -> None: ...
 
 class BatchExistsRequest(_message.Message):
-    __slots__ = ("keys", "memory_only", "write_page_bytes", "check_only")
+    __slots__ = ("keys", "memory_only", "write_page_bytes", "check_only", "find_first")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
     WRITE_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    FIND_FIRST_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     memory_only: bool
     write_page_bytes: int
     check_only: bool
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ..., check_only: bool = ...) -> None: ...
+    find_first: bool
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ..., check_only: bool = ..., find_first: bool = ...) -> None: ...
 
 class BatchExistsResponse(_message.Message):
-    __slots__ = ("count", "in_memory", "wants_write")
+    __slots__ = ("count", "in_memory", "wants_write", "first_found")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     IN_MEMORY_FIELD_NUMBER: _ClassVar[int]
     WANTS_WRITE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FOUND_FIELD_NUMBER: _ClassVar[int]
     count: int
     in_memory: _containers.RepeatedScalarFieldContainer[bool]
     wants_write: _containers.RepeatedScalarFieldContainer[bool]
-    def __init__(self, count: _Optional[int] = ..., in_memory: _Optional[_Iterable[bool]] = ..., wants_write: _Optional[_Iterable[bool]] = ...) -> None: ...
+    first_found: int
+    def __init__(self, count: _Optional[int] = ..., in_memory: _Optional[_Iterable[bool]] = ..., wants_write: _Optional[_Iterable[bool]] = ..., first_found: _Optional[int] = ...) -> None: ...
 
 class BatchSetRequest(_message.Message):
     __slots__ = ("page", "page_bytes", "data")

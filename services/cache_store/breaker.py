@@ -92,6 +92,15 @@ class Breaker:
                 return count_leading(await self.exists(keys, leading=True))
         return 0
 
+    async def find_first(self, keys: Sequence[bytes]) -> int | None:
+        """The index of the first key in the backend, or None if it finds none within the budget."""
+        with contextlib.suppress(TimeoutError, BackendUnavailable):
+            async with asyncio.timeout(BUDGET_SECONDS):
+                for start in range(0, len(keys), _LOOKUP_KEYS):
+                    if any(found := await self.exists(keys[start : start + _LOOKUP_KEYS], leading=False)):
+                        return start + found.index(True)
+        return None
+
     async def page_size(self, key: bytes) -> int | Miss:
         """While the backend is unavailable, every page is absent."""
         try:

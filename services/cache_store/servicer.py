@@ -50,7 +50,10 @@ class StoreServicer(CacheStoreServiceServicer):
         response = pb.BatchExistsResponse(in_memory=in_memory)
         if page_bytes := request.write_page_bytes:
             response.wants_write.extend(self._memory.wants_write(key, page_bytes) for key in keys)
-        if request.memory_only:
+        if request.find_first:
+            if (index := await self._store.find_first(keys)) is not None:
+                response.first_found = index
+        elif request.memory_only:
             response.count = count_leading(in_memory)
         else:
             response.count = await self._store.exists(keys, check_only=request.check_only)

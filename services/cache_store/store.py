@@ -59,6 +59,17 @@ class Store:
             self.hit_ratio.observe(count, len(keys))
         return count
 
+    async def find_first(self, keys: Sequence[bytes]) -> int | None:
+        """The index of the first key that is in either tier. Those before it do not count as misses."""
+        in_memory = next((index for index, key in enumerate(keys) if self.memory.pages.get(key)), None)
+        if (in_backend := await self.breaker.find_first(keys[:in_memory])) is not None:
+            self.counts.backend_hits += 1
+            return in_backend
+        if in_memory is not None:
+            self.memory.pages.touch(keys[in_memory])
+            self.counts.memory_hits += 1
+        return in_memory
+
     async def page_sizes(self, keys: Sequence[bytes]) -> list[int]:
         """The sizes of as many leading keys as the budget allows. Zero means that the page cannot be read."""
         sizes = []

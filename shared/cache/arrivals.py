@@ -33,18 +33,18 @@ class Gaps:
         self.positions: dict[CacheGroup, Collection[int]] = {}
         if layout.chain:
             self.positions[layout.chain] = range(node.depth, end)
-        for group in layout.windows:
+        for group in layout.leaf_groups:
             first = group.first_needed(edge)
             present = {each.depth - 1 for each in node.path(first) if group in each.children}
             self.positions[group] = dict.fromkeys(at for at in range(first, end) if at not in present)
-        self.num_slabs = sum(len(group.tables) * len(positions) for group, positions in self.positions.items())
+        self.num_slabs = sum(group.num_slabs * len(positions) for group, positions in self.positions.items())
 
     def __len__(self) -> int:
         """In stored pages."""
         return len(self._all_positions()) if self._shared_kind else sum(map(len, self.positions.values()))
 
     def __iter__(self) -> Iterator[MissingPage]:
-        """In the order in which they must land: the chain's page at a position comes before any window's."""
+        """In the order in which they must land: the chain's page at a position comes before any other's."""
         if self._shared_kind:
             for at in sorted(self._all_positions()):
                 groups = tuple(group for group, positions in self.positions.items() if at in positions)
@@ -74,7 +74,7 @@ class Arrival:
         self._path = [self._tree.root, *end.path()]  # By depth. Its last node is locked.
         self._leaves = [
             node.children[group]
-            for group in cache.layout.windows
+            for group in cache.layout.leaf_groups
             for node in end.path(group.first_needed(edge))
             if group in node.children
         ]
@@ -88,9 +88,7 @@ class Arrival:
         if self.num_slabs > allocator.num_available:
             return False
         for group, positions in self._positions.items():
-            self._slabs[group] = dict(
-                zip(positions, allocator.allocate(len(positions), len(group.tables)), strict=True)
-            )
+            self._slabs[group] = dict(zip(positions, allocator.allocate(len(positions), group.num_slabs), strict=True))
         return True
 
     def targets(self, number: int) -> Slabs:

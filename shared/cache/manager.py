@@ -8,6 +8,8 @@ is likely to resume from, which are *kept* like any other:
 - at the end of the output;
 - where this sequence resumed, and where it branched off a longer prefix that had lost its window;
 - at a coarse interval, which bounds what any other branch must compute again.
+
+Recurrent state has rules of its own; see `checkpoints`.
 """
 
 from collections import deque
@@ -16,6 +18,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvrelay.shared.cache.allocator import SlabAllocator
+from kvrelay.shared.cache.checkpoints import Checkpoints, StateTrack, StateUse
 from kvrelay.shared.cache.groups import CacheGroup, CacheLayout
 from kvrelay.shared.cache.radix import Node, Slabs
 
@@ -25,7 +28,7 @@ _INTERVAL_WINDOWS, _MIN_INTERVAL_TOKENS = 8, 8192
 
 class Match(NamedTuple):
     node: Node  # The end of the hit.
-    chain_depth: int  # How far the key chain matched, which is further if a window's pages are missing.
+    chain_depth: int  # How far the key chain matched, which is further if a window or a snapshot is missing.
 
     @property
     def edge(self) -> int:
@@ -56,6 +59,7 @@ class Allocation:
     windows: list[_Track]
     hit_edge: int
     branch_edge: int  # As far as some cache had its key chain when it started.
+    state: StateTrack | None = None
     capacity: int = 0  # How many tokens all groups have pages for.
     # The cells of its page tables that the device has yet to learn: a slab for each (table, page index).
     changes: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -76,6 +80,9 @@ class CacheManager:
         self.allocator = SlabAllocator(num_slabs)
         self.tree = self.allocator.tree
         self._page_size = layout.page_size
+        self.checkpoints = (
+            Checkpoints(layout.checkpoint, self.allocator, layout.page_size) if layout.checkpoint else None
+        )
 
     def match(self, keys: list[bytes]) -> Match:
         end = node = self.tree.match(keys)
@@ -83,14 +90,15 @@ class CacheManager:
             node = gap.parent
         return Match(node, end.depth)
 
-    def slabs_to_admit(self, match: Match, num_tokens: int) -> int:
+    def slabs_to_admit(self, match: Match, num_tokens: int, use: StateUse) -> int:
         """How many of the available slabs a sequence with this hit needs, the hit's own included."""
-        path = match.node.path()
-        held = path + [leaf for group in self.layout.windows for leaf in _window(path, group)]
-        needed = self.layout.slabs_for(self.layout.pages_for(num_tokens))
+        layout, path = self.layout, match.node.path()
+        held = path + [leaf for group in layout.leaf_groups for leaf in _window(path, group)]
+        num_states = use.num_working_states + (1 if path else 0)
+        needed = layout.kv_slabs_for(layout.pages_for(num_tokens)) + num_states * layout.state_slabs
         return int(needed) - sum(len(node.slabs) for node in held if node.locks)
 
-    def admit(self, match: Match, num_tokens: int, num_prompt_tokens: int) -> Allocation:
+    def admit(self, match: Match, num_tokens: int, num_prompt_tokens: int, use: StateUse) -> Allocation:
         """Locks the hit, and gives full attention its pages for all `num_tokens`. Windows `grow` chunk by chunk."""
         layout, path = self.layout, match.node.path()
         self.tree.lock(match.node)
@@ -104,6 +112,8 @@ class CacheManager:
             for leaf in track.leaves:
                 self.tree.lock(leaf)
             _append(allocation, track, [leaf.slabs for leaf in track.leaves])
+        if self.checkpoints:  # It allocates, and so may evict. The rest of the hit is locked by now.
+            allocation.state = self.checkpoints.resume(match.node, num_tokens, num_prompt_tokens, use)
         self.keep_edge(allocation, match.edge)
         self.note_branch(allocation, match.chain_depth)
         if chain:
@@ -113,7 +123,9 @@ class CacheManager:
         return allocation
 
     def keep_edge(self, allocation: Allocation, edge: int) -> None:
-        """Keeps the windows at `edge`, as far as the sequence holds their pages now or computes them later."""
+        """Keeps the windows and the state at `edge`, as far as the sequence holds them now or computes them later."""
+        if self.checkpoints and allocation.state:
+            self.checkpoints.keep_edge(allocation.state, edge)
         for track in allocation.windows:
             track.kept.update(range(track.group.first_needed(edge), edge))
             for index, leaf in enumerate(track.leaves, track.first):
@@ -122,7 +134,7 @@ class CacheManager:
 
     def note_branch(self, allocation: Allocation, edge: int) -> None:
         """Learns that an earlier sequence had the same tokens up to `edge`, so that a third is likely to."""
-        if self.layout.windows and edge > allocation.branch_edge:
+        if self.layout.leaf_groups and edge > allocation.branch_edge:
             allocation.branch_edge = edge
             self.keep_edge(allocation, edge)
 
@@ -172,12 +184,15 @@ class CacheManager:
     def release(self, allocation: Allocation) -> None:
         """Call it once no step in flight has the sequence. Its `node` stays cached until the next allocation."""
         self.keep_edge(allocation, allocation.node.depth)
+        snapshots = self.checkpoints.release(allocation.state) if self.checkpoints and allocation.state else []
         for track in allocation.tracks:
             num_cached = allocation.node.depth if track is allocation.chain else len(track.leaves)
             self.allocator.free(slab for slabs in track.pages[num_cached:] for slab in slabs)
             for leaf in track.leaves:
                 self.tree.unlock(leaf)
-        self.tree.unlock(allocation.node)
+        # So each snapshot is evicted after the KV that follows it, and just before the KV that is useless without it.
+        for node in (allocation.node, *snapshots):
+            self.tree.unlock(node)
 
     def forget(self, allocation: Allocation) -> None:
         """Hides the sequence's whole prefix from later matches."""
@@ -190,24 +205,26 @@ class CacheManager:
         for allocation in allocations:
             for track in allocation.tracks:
                 pages.update(track.pages)
+            if allocation.state:
+                pages.update(allocation.state.states)
         return self.allocator.num_slabs - self.allocator.num_available - sum(map(len, pages))
 
     def kept_pages(self, path: Iterable[Node]) -> list[Node]:
         """The pages of all groups at these nodes of a chain that are worth storing, in the chain's order."""
-        if not self.layout.windows:
+        if not self.layout.leaf_groups:
             return [node for node in path if node.slabs]
         pages = []
         for node in path:
             if node.slabs:
                 pages.append(node)
-            for group in self.layout.windows:
+            for group in self.layout.leaf_groups:
                 if (leaf := node.children.get(group)) and not leaf.is_spare:
                     pages.append(leaf)
-        return pages
+        return [page for page in pages if not self.checkpoints.is_provisional(page)] if self.checkpoints else pages
 
     def _last_gap(self, end: Node) -> Node | None:
-        """A node that lacks a page which some window needs in order to resume after `end`."""
-        for group in self.layout.windows:
+        """A node that lacks a page which some group needs in order to resume after `end`."""
+        for group in self.layout.leaf_groups:
             node = end
             while node.depth > group.first_needed(end.depth):
                 if group not in node.children:
@@ -233,6 +250,8 @@ class CacheManager:
             leaf.is_spare = (is_new or leaf.is_spare) and not self._keeps(track, index)
             track.leaves.append(leaf)
             surplus += _adopt(allocation, track, index, leaf)
+        if self.checkpoints and allocation.state:
+            self.checkpoints.publish(allocation.state, node)
         return surplus
 
     def _keeps(self, track: _Track, index: int) -> bool:

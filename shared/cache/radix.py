@@ -113,6 +113,18 @@ class RadixTree:
         if cold:
             self._move_to_front(released)
 
+    def expire(self, leaf: Node) -> None:
+        """Makes a leaf spare: it is the next to be evicted, once nobody holds it."""
+        leaf.is_spare = True
+        if leaf in self._evictable:
+            self._evictable.move_to_end(leaf, last=False)
+
+    def renew(self, leaf: Node) -> None:
+        """Undoes `expire`, and counts as a use. The leaf's parent must be locked."""
+        leaf.is_spare = False
+        if leaf in self._evictable:
+            self._evictable.move_to_end(leaf)
+
     def coldest(self) -> Iterator[Node]:
         """The evictable nodes, in the order in which they would go."""
         return iter(self._evictable)

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry
 
+from kvrelay.shared.cache.checkpoints import StateUse
 from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.engine.metrics import ComputeRate, EngineMetrics
 from kvrelay.shared.engine.scheduling.hooks import Hook
 from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.engine.scheduling.scheduler import Limits, Scheduler, Step
 from kvrelay.shared.engine.scheduling.sequence import Sequence, Sink, State
+from kvrelay.shared.engine.scheduling.state_routes import route_state
 from kvrelay.shared.engine.settings import SchedulerSettings
 from kvrelay.shared.engine.speculation.proposer import Proposer
 from kvrelay.shared.errors import Code, RequestError
@@ -109,12 +111,15 @@ class Engine(Hook):
 
     def measure_rate(self, num_tokens: int) -> None:
         """Times a step in the empty pool. A worker that only ever hit would not know what a pull is worth."""
-        allocation = self.cache.admit(self.cache.match([]), num_tokens, num_tokens)
+        use = StateUse(num_tokens, takes_snapshots=False)
+        allocation = self.cache.admit(self.cache.match([]), num_tokens, num_tokens, use)
         num_tokens = min(num_tokens, self.cache.grow(allocation, num_tokens))
         plan = StepPlan()
         plan.add_span(row=0, start=0, token_ids=[0] * num_tokens, num_outputs=0)
         for (table, page), slab in allocation.changes.items():
             plan.map_page(table, 0, page, slab)
+        if self.cache.checkpoints and allocation.state:
+            route_state(plan, self.cache.checkpoints, allocation.state)
         began = time.monotonic()
         self._runner.sample(Step(), self._runner.forward(plan)).result()
         self.rate.observe(num_tokens, time.monotonic() - began)
@@ -211,7 +216,7 @@ class Engine(Hook):
 
     def _propose(self) -> list[Sequence]:
         assert self._proposer
-        streams = [seq for seq in self.scheduler.running if seq.has_output and seq.is_decoding]
+        streams = [seq for seq in self.scheduler.running if seq.may_draft]
         for seq, draft_ids in zip(streams, self._proposer.propose(streams), strict=True):
             seq.draft_ids = draft_ids[: seq.num_to_compute - len(seq.token_ids)]
         return streams

@@ -17,6 +17,9 @@ PADDING_ROW = -1
 NO_STATE = -1
 """Stands for a state of zeros where one is read, and for none where one is written."""
 
+STATE_STEPS = "state steps"
+"""The key of the step input that all recurrent layers share; see `state_steps`."""
+
 
 class Activation(StrEnum):
     SILU = "silu"

@@ -14,9 +14,6 @@ from kvrelay.shared.kernels.batch import NO_STATE, Bound
 from kvrelay.shared.kernels.spans import ranges
 from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, Staged, StepInput, StepShape
 
-STATE_STEPS = "state steps"
-"""The key of this input in a batch."""
-
 CHUNK_TOKENS = 64
 COLUMNS = 4
 _PADDING = -1

@@ -17,10 +17,18 @@ FAMILIES = {
     "mixtral": "mixtral",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3_5_moe_text": "qwen3_5_moe",
+    "qwen3_5_text": "qwen3_5",
     "qwen3_moe": "qwen3_moe",
+    "qwen3_next": "qwen3_next",
 }
 # Checkpoints with a vision tower, and the type of their `text_config` where it names none.
-TEXT_MODELS = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+TEXT_MODELS = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 
 
 class Family(Protocol):

@@ -10,7 +10,7 @@ _MAX_PROBES = 64  # Each one that fails moves the edge back by up to a window.
 
 class Found(NamedTuple):
     edge: int  # The longest at which every group can resume.
-    chain_depth: int  # How far the pages of full attention reach, which is further if a window's are missing.
+    chain_depth: int  # How far the pages of full attention reach, which is further if another group has a gap.
     in_pages_of_all_layers: bool = False
 
 
@@ -22,13 +22,21 @@ def find_in_store(
     def first_missing(kind: PageKind, start: int, end: int) -> int:
         return start + store.exists([kind.stored_key(key) for key in keys[start:end]]).count
 
+    def last_snapshot(group: PageKind, end: int) -> int:
+        """The last edge up to `end` that has one, or the device's own."""
+        index = store.find_first([group.stored_key(key) for key in reversed(keys[device_edge:end])])
+        return device_edge if index is None else end - index
+
     depth = first_missing(layout.chain, device_depth, len(keys)) if layout.chain else device_depth
     edge = depth if layout.chain else len(keys)
     for _ in range(_MAX_PROBES):
         if edge <= device_edge:
             break
         gap = min((first_missing(group, group.first_needed(edge), edge) for group in layout.windows), default=edge)
-        if gap == edge:
+        if layout.checkpoint:
+            gap = last_snapshot(layout.checkpoint, gap)
+        if gap == edge or not layout.windows:
+            edge = gap
             break
         edge = gap  # Every edge between the two needs the missing page.
     else:

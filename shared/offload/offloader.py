@@ -57,7 +57,8 @@ class Offloader(Hook):
         if self._policy != WritePolicy.WRITE_BACK:
             return True
         layout = self._cache.layout
-        return self.may_evict((layout.pages_for(len(seq.token_ids)) - match.edge) * layout.num_tables)
+        kv_slabs = (layout.pages_for(len(seq.token_ids)) - match.edge) * layout.num_tables
+        return self.may_evict(kv_slabs + (seq.state_use.num_working_states + 1) * layout.state_slabs)
 
     def started(self, seq: Sequence) -> None:
         hit = seq.allocation.node
@@ -90,7 +91,8 @@ class Offloader(Hook):
         self.writer.give_way()
 
     def planned(self) -> None:
-        self.may_evict(len(self._engine.scheduler.running) * self._cache.layout.num_tables)  # Each may take a page.
+        if num_running := len(self._engine.scheduler.running):  # Each may take a page, and one of them a snapshot.
+            self.may_evict(num_running * self._cache.layout.num_tables + self._cache.layout.state_slabs)
 
     def waiting(self, *, is_busy: bool) -> None:
         self.writer.dispatch(may_gather=is_busy)

@@ -21,7 +21,7 @@ from kvrelay.shared.offload.transfer import PageTransfer
 
 _MAX_HOLD_SECONDS = 600.0  # The front door ends a hold. This is for one that forgets to.
 _MAX_LATE_PULLS = 2  # At admission, for pages that the cap kept out or that were evicted meanwhile.
-_MAX_LOOKUPS = 2  # With windows, a pull that fails leaves no way to resume, so an earlier edge is looked for.
+_MAX_LOOKUPS = 2  # With windows or state, a failed pull leaves no way to resume, so an earlier edge is looked for.
 
 
 class FetchState(Enum):
@@ -115,8 +115,8 @@ class Prefetcher(Hook):
 
     def queued(self, seq: Sequence) -> None:
         keys = seq.reusable_keys
-        # A hand-off has just been looked up, but with windows that says too little about what lies beyond its hit.
-        found = seq.handoff.found_pages if seq.handoff and not self._cache.layout.windows else None
+        # A hand-off has just been looked up, but with windows or state that says too little about what lies beyond.
+        found = seq.handoff.found_pages if seq.handoff and not self._cache.layout.leaf_groups else None
         reachable = max(self._cache.match(keys).edge, found or 0)
         target = Found(len(keys), chain_depth=0)
         fetch = self._fetches[seq] = _Fetch(seq, keys, target, reachable, found is None, time.monotonic())
@@ -312,7 +312,7 @@ class Prefetcher(Hook):
     def _landed(self, pull: Pull, tiers: dict[int, str], num_pages: int) -> None:
         interest = self._interests[pull]
         owner = interest.fetches[0]
-        if tiers and self._cache.layout.windows and pull.arrival.num_landed == len(pull.arrival.pages):
+        if tiers and self._cache.layout.leaf_groups and pull.arrival.num_landed == len(pull.arrival.pages):
             # All tokens up to the edge hit because a window was pulled, whether or not they have pages of their own.
             first = self._cache.match(owner.keys[: pull.arrival.pages[0].position]).edge
             owner.tiers = dict.fromkeys(range(first, owner.target.edge), tiers[max(tiers)]) | owner.tiers
@@ -326,7 +326,7 @@ class Prefetcher(Hook):
         failed_key = fetches[0].keys[failed.position] if failed else None
         for fetch in fetches:
             if failed and failed_key in fetch.keys[failed.position : failed.position + 1]:  # It would fare no better.
-                may_look_again = bool(self._cache.layout.windows) and fetch.num_lookups < _MAX_LOOKUPS
+                may_look_again = bool(self._cache.layout.leaf_groups) and fetch.num_lookups < _MAX_LOOKUPS
                 fetch.needs_lookup = may_look_again and fetch.reachable > 0
                 fetch.reachable = min(fetch.reachable, failed.position)
             self._resume(fetch)

@@ -59,9 +59,9 @@ class PageTransfer:
         on_cuda: bool = False,
     ) -> None:
         self.store = store
-        batch_bytes = _CUDA_BATCH_BYTES if on_cuda else _CPU_BATCH_BYTES
-        page_bytes = max(group.format.page_bytes for group in layout.groups)
-        self.batch_pages = max(1, min(_BATCH_PAGES, round(batch_bytes / page_bytes)))
+        self._batch_bytes = _CUDA_BATCH_BYTES if on_cuda else _CPU_BATCH_BYTES
+        # Snapshots are large and few, so they would only make the batches of KV small.
+        self.batch_pages = min(self._most_pages(group) for group in layout.groups if group is not layout.checkpoint)
         self._copier = copier
         self._written = Counter(
             "kvrelay_pages_written",
@@ -115,8 +115,8 @@ class PageTransfer:
         """
         arrived: list[bool] = []
         while len(arrived) < len(entries) and not is_abandoned():
-            start = len(arrived)
-            results, may_go_on = self._write_leading(kind, entries[start:], pages[start:], durable, is_abandoned)
+            some = slice(len(arrived), len(arrived) + self._most_pages(kind))
+            results, may_go_on = self._write_leading(kind, entries[some], pages[some], durable, is_abandoned)
             arrived += results
             if not may_go_on:
                 break
@@ -158,6 +158,9 @@ class PageTransfer:
         elif not tiers:  # After a short batch, the caller asks again.
             self._pulled.labels("missing").inc(len(keys))
         return tiers
+
+    def _most_pages(self, kind: PageKind) -> int:
+        return max(1, min(_BATCH_PAGES, round(self._batch_bytes / kind.format.page_bytes)))
 
     def _write_leading(
         self,

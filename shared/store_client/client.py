@@ -103,14 +103,21 @@ class StoreClient:
 
     def exists(self, keys: Sequence[bytes], *, check_only: bool = False) -> Presence:
         """`check_only` is for pages that the caller has. The store then counts no hit or miss."""
-        connection, request = self._connection, pb.BatchExistsRequest(keys=keys, check_only=check_only)
-        if not keys:
-            reply = None
-        elif attachment := connection.attachment:
-            reply = connection.call_local(attachment, "BatchExists", request)
-        else:
-            reply = connection.call(connection.stub.BatchExists, request)
+        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, check_only=check_only))
         return Presence(reply.count if reply else 0)
+
+    def find_first(self, keys: Sequence[bytes]) -> int | None:
+        """The index of the first of these keys that is stored, if any is."""
+        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, find_first=True))
+        return reply.first_found if reply and reply.HasField("first_found") else None
+
+    def _batch_exists(self, request: pb.BatchExistsRequest) -> pb.BatchExistsResponse | None:
+        connection = self._connection
+        if not request.keys:
+            return None
+        if attachment := connection.attachment:
+            return connection.call_local(attachment, "BatchExists", request)
+        return connection.call(connection.stub.BatchExists, request)
 
     @contextlib.contextmanager
     def read(self, keys: Sequence[bytes], page_bytes: int) -> Iterator[list[StoredPage]]:

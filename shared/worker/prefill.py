@@ -51,7 +51,9 @@ async def prefill(
         # Pages that hold all layers do not count as found: they are pulled, and then stored again by cache group.
         found = 0 if result.in_pages_of_all_layers else result.edge
     # What the store has may be in its arena alone, which a reader on another store cannot see.
-    seq.handoff = handoff = Handoff(durable, found, cached_pages=found, stored_pages=0 if durable else found)
+    seq.handoff = handoff = Handoff(
+        durable, found, cached_pages=found, stored_pages=0 if durable else found, num_prompt_tokens=num_tokens
+    )
     is_over = handoff.stored_pages == num_pages or not store.available
     try:
         if not is_over:

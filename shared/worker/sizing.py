@@ -18,6 +18,7 @@ from kvrelay.shared.worker.settings import WorkerSettings
 _CUDA_OVERHEAD_BYTES = 1 << 30  # torch does not count the context, loaded kernels and library workspaces.
 _NCCL_BYTES = 1 << 30  # NCCL's kernels and buffers come only after the pool is sized.
 _CPU_POOL_TOKENS = 1 << 18  # Unless the context is longer, a CPU gains nothing from a larger pool.
+_CPU_POOL_STATES = 256  # Nor from room for more recurrent states and snapshots besides.
 
 
 def resolve_settings(settings: WorkerSettings, config: ModelConfig, device: torch.device) -> WorkerSettings:
@@ -82,7 +83,7 @@ def step_limits(settings: WorkerSettings, device: torch.device, role: Role) -> L
 def pool_slabs(settings: WorkerSettings, device: torch.device, layout: CacheLayout, working_bytes: int) -> int:
     """How many slabs one rank has room for, once the weights are loaded. `working_bytes` is what steps need besides."""
     ranks = settings.tp_size
-    page_bytes = layout.num_tables * layout.slab_bytes // ranks  # This holds one page of every group.
+    slab_bytes = layout.slab_bytes // ranks
     if device.type == "cuda":
         working_bytes += _NCCL_BYTES if ranks > 1 else 0
         torch.cuda.empty_cache()
@@ -96,16 +97,18 @@ def pool_slabs(settings: WorkerSettings, device: torch.device, layout: CacheLayo
         share = min(total // 4, free // 2)
         if settings.memory_fraction:
             share = int(total * settings.memory_fraction) - psutil.Process().memory_info().rss - working_bytes
-        share = min(share, layout.pages_for(max(_CPU_POOL_TOKENS, settings.max_model_len or 0)) * page_bytes)
+        kv_slabs = layout.pages_for(max(_CPU_POOL_TOKENS, settings.max_model_len or 0)) * layout.num_tables
+        share = min(share, (kv_slabs + _CPU_POOL_STATES * layout.state_slabs) * slab_bytes)
+    for_states = int(layout.slabs_for(0))  # One sequence may need these, however short it is.
     if settings.kv_cache_tokens:
-        pages = layout.pages_for(settings.kv_cache_tokens)
-        if pages * page_bytes > free:
+        num_slabs = layout.pages_for(settings.kv_cache_tokens) * layout.num_tables + for_states
+        if num_slabs * slab_bytes > free:
             raise StartupError(
-                f"--kv-cache-tokens {settings.kv_cache_tokens} needs {format_size(pages * page_bytes)}, "
+                f"--kv-cache-tokens {settings.kv_cache_tokens} needs {format_size(num_slabs * slab_bytes)}, "
                 f"and {device} has {format_size(max(0, free))} to spare"
             )
-        return pages * layout.num_tables
-    if (pages := min(share, free) // page_bytes) < 2:
+        return num_slabs
+    if (pages := (min(share, free) // slab_bytes - for_states) // layout.num_tables) < 2:
         remedy = "raise --memory-fraction" if share < free else "free some, or use a smaller model or --dtype"
         raise StartupError(f"after the weights and activations, no memory is left on {device} for KV pages: {remedy}")
-    return pages * layout.num_tables
+    return pages * layout.num_tables + for_states

@@ -28,6 +28,21 @@ _SHAPE = {
     "pad_token_id": 0,
     "eos_token_id": EOS_TOKEN_ID,
 }
+# The last layer is recurrent too. A state's cells do not fill its slabs, and two value heads share each key head.
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_HYBRID_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 48,
+}
 # family: (transformers' model type, what sets it apart)
 FAMILIES = {
     "llama": ("llama", {}),
@@ -48,6 +63,9 @@ FAMILIES = {
             "moe_intermediate_size": 40,
         },
     ),
+    "qwen3_5": ("qwen3_5_text", _HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _HYBRID | _HYBRID_EXPERTS),
+    "qwen3_next": ("qwen3_next", _HYBRID | _HYBRID_EXPERTS | {"mlp_only_layers": [1]}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64}),
     "granite": (
         "granite",
@@ -142,6 +160,8 @@ def _save_model(folder, family, seed, overrides):
             noise = torch.randn(weight.shape, generator=generator)
             if weight.ndim >= 2:  # large enough that attention is peaked and the logits are spread out
                 weight.copy_(noise * 1.5 / weight.shape[-1] ** 0.5)
+            elif name.endswith(".A_log"):  # slow decays, so that a state remembers many pages
+                weight.copy_(1.5 * noise - 4)
             elif name == "model.norm.weight":  # mixed signs, or tied embeddings would repeat the last token
                 weight.copy_(2 * (noise - noise.mean()) - int(family == "gemma3"))  # Gemma adds 1 to norms
             else:

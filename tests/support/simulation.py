@@ -1,7 +1,7 @@
 """The real step loop, scheduler and tiers over a simulated device and store, so that tests need no torch.
 
-A token's simulated KV is a hash of its layer and of all tokens up to it. Each step checks all the KV that its page
-tables lead it to, so a wrong page, a stale cell or an early free fails the test.
+A token's simulated KV is a hash of its layer and of all tokens up to it. Each step checks all the KV and the
+states that its tables lead it to, so a wrong page, a stale cell or an early free fails the test.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from zlib import crc32
 from prometheus_client import CollectorRegistry
 
 from kvrelay.shared.cache.arrivals import NO_SLAB
-from kvrelay.shared.cache.groups import CacheLayout, EveryPage, LayerCache, Window
+from kvrelay.shared.cache.groups import CacheLayout, CheckpointGroup, EveryPage, LayerCache, LayerCheckpoint, Window
 from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.engine.gauges import export_gauges
 from kvrelay.shared.engine.loop import Engine
@@ -24,6 +24,7 @@ from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
 from kvrelay.shared.engine.scheduling.scheduler import Limits
 from kvrelay.shared.engine.scheduling.sequence import Handoff, Sequence, Wait
 from kvrelay.shared.engine.speculation.ngram import NgramProposer
+from kvrelay.shared.kernels.batch import NO_STATE
 from kvrelay.shared.offload.lookup import find_in_store
 from kvrelay.shared.offload.offloader import Offloader
 from kvrelay.shared.offload.prefetcher import Prefetcher
@@ -34,13 +35,21 @@ from kvrelay.shared.worker.settings import WorkerSettings
 PAGE = 4
 VOCAB = 3  # so small that drafts are often right
 HEADER_BYTES = 256
+STATE = -1  # in place of a window, a recurrent layer
 
 
 def layout_of(windows, page_size=PAGE):
     """A layer for each of `windows`, where 0 stands for full attention."""
-    return CacheLayout(
-        [LayerCache(Window(each) if each else EveryPage(), 1, 1) for each in windows], "float32", page_size
-    )
+    cell = LayerCheckpoint(1, 2 * page_size)  # as large as a layer's page
+    layers = [cell if each == STATE else LayerCache(Window(each) if each else EveryPage(), 1, 1) for each in windows]
+    return CacheLayout(layers, "float32", page_size)
+
+
+def _places(kind):
+    """Each layer's slab, among those of a page or a state, and its place in that slab."""
+    if isinstance(kind, CheckpointGroup):
+        return [divmod(cell, kind.cells_per_slab) for cell in range(kind.num_cells)]
+    return [(place.slab, place.layer) for place in kind.places]
 
 
 def _kv(previous, token):
@@ -92,7 +101,8 @@ class Device:
         self.poisoned = set()  # slabs whose values are not finite
         self.errors = {}  # what these sequences get in place of a token
         self._table, self._last = {}, {}
-        self._places = [layout.locate(layer) for layer in range(len(windows))]
+        self._places = {layer: layout.locate(layer) for layer, window in enumerate(windows) if window != STATE}
+        self._states = {}  # the slabs of each, by the first
         self._histories = defaultdict(list)  # the KV of each sequence's confirmed tokens
 
     def bind(self, seq):
@@ -123,14 +133,21 @@ class Device:
         assert len({change[:3] for change in changes}) == len(changes)
         self._table.update({change[:3]: change[3] for change in changes})
         tokens = iter(plan.token_ids)
-        for seq, row, start, count in zip(step.seqs, plan.rows, plan.starts, plan.counts, strict=True):
+        self._states |= {
+            slabs[0]: slabs for slabs in zip(*[iter(plan.new_states)] * self.layout.state_slabs, strict=True)
+        }
+        for span, (seq, row, start, count) in enumerate(
+            zip(step.seqs, plan.rows, plan.starts, plan.counts, strict=True)
+        ):
             new = [self._last[row] if token == LAST_SAMPLED else token for token in itertools.islice(tokens, count)]
             known = self._histories[seq]
             known += _history(seq.token_ids[len(known) : start], known)
             history = known[:start]
             history += _history(new, history)
-            for layer in range(len(self.windows)):
+            for layer in self._places:
                 self._attend(layer, row, start, history)
+            if self.layout.checkpoint:
+                self._recur(plan, span, history)
             if seq in sampling and seq.grammar and seq.grammar.ended:
                 samples[seq] = SimpleNamespace(token_ids=[], logprobs=None, error=None, ended=True)
             elif seq in sampling:
@@ -159,10 +176,24 @@ class Device:
         seen = list(itertools.chain.from_iterable(pages.values()))[first % size :][: len(history) - first]
         assert seen == [value ^ layer for value in history[first:]], f"layer {layer} reads another KV"
 
+    def _recur(self, plan, span, history):
+        """Checks the state that a span starts from, and writes those that it leaves."""
+        source, start, size = plan.state_sources[span], plan.starts[span], self.layout.page_size
+        stops = [stop[1:] for stop in zip(*[iter(plan.state_stops)] * 3, strict=True) if stop[0] == span]
+        assert all(0 < count < plan.counts[span] for count, _ in stops)
+        assert (source == NO_STATE) == (start == 0)
+        for cell, (slab, place) in enumerate(_places(self.layout.checkpoint)):
+            if start:
+                found = self.pool[self._states[source][slab], place]
+                assert found == [history[start - 1] ^ cell ^ 0xFFFF] * size, "a span starts from another state"
+            for count, target in [*stops, (plan.counts[span], plan.state_targets[span])]:
+                if target != NO_STATE:
+                    self.pool[self._states[target][slab], place] = [history[start + count - 1] ^ cell ^ 0xFFFF] * size
+
     def save(self, kind, pages, buffers, arena):
         checksums = []
         for slabs, buffer in zip(pages, buffers, strict=True):
-            values = [value for place in kind.places for value in self.pool[slabs[place.slab], place.layer]]
+            values = [value for slab, place in _places(kind) for value in self.pool[slabs[slab], place]]
             struct.pack_into(f"<{len(values)}I", buffer, HEADER_BYTES, *values)
             checksums.append(None if self.poisoned & set(slabs) else [sum(values)])
         return checksums
@@ -170,10 +201,10 @@ class Device:
     def load(self, kind, pages, buffers, arena):
         checksums, size = [], self.layout.page_size
         for slabs, buffer in zip(pages, buffers, strict=True):
-            values = struct.unpack_from(f"<{size * len(kind.places)}I", buffer, HEADER_BYTES)
-            for index, place in enumerate(kind.places):
-                if slabs[place.slab] != NO_SLAB:
-                    self.pool[slabs[place.slab], place.layer] = list(values[index * size : (index + 1) * size])
+            values = struct.unpack_from(f"<{size * len(_places(kind))}I", buffer, HEADER_BYTES)
+            for index, (slab, place) in enumerate(_places(kind)):
+                if slabs[slab] != NO_SLAB:
+                    self.pool[slabs[slab], place] = list(values[index * size : (index + 1) * size])
             checksums.append([sum(values)])
         return checksums
 
@@ -194,6 +225,9 @@ class Store:
 
     def exists(self, keys, *, check_only=False):
         return SimpleNamespace(count=len(list(itertools.takewhile(self.pages.__contains__, keys))))
+
+    def find_first(self, keys):
+        return next((index for index, key in enumerate(keys) if key in self.pages), None)
 
     @contextlib.contextmanager
     def read(self, keys, page_bytes):

@@ -20,9 +20,9 @@ from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.engine.execution.staging import Staging
 from kvrelay.shared.engine.execution.threads import ThreadShare
 from kvrelay.shared.engine.scheduling.plan import StepPlan
-from kvrelay.shared.kernels.batch import PADDING_ROW, Batch
+from kvrelay.shared.kernels.batch import PADDING_ROW, STATE_STEPS, Batch
 from kvrelay.shared.kernels.spans import Spans, integers, ranges
-from kvrelay.shared.kernels.state_steps import STATE_STEPS, StateStepsInput
+from kvrelay.shared.kernels.state_steps import StateStepsInput
 from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, SpanStates, Staged, StepInput, StepShape
 from kvrelay.shared.models.decoder import Decoder
 

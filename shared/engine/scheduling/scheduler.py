@@ -21,6 +21,7 @@ from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, StepPlan
 from kvrelay.shared.engine.scheduling.sequence import Sequence, State
 from kvrelay.shared.engine.scheduling.shared_prefixes import SharedPrefixes
 from kvrelay.shared.engine.scheduling.shares import Shares
+from kvrelay.shared.engine.scheduling.state_routes import route_state
 from kvrelay.shared.engine.scheduling.waiting import WaitingQueue
 from kvrelay.shared.engine.settings import SchedulePolicy
 
@@ -67,7 +68,7 @@ class Scheduler:
         self._shares = Shares(uses_priority=policy == SchedulePolicy.PRIORITY, max_lead=max_lead)
         self.waiting = WaitingQueue(policy, cache, self._shares)
         self.running: list[Sequence] = []  # By rank.
-        self._cache = cache
+        self._cache, self._checkpoints = cache, cache.checkpoints
         self._page_size = cache.layout.page_size
         self._limits = limits
         self._hooks = hooks
@@ -128,9 +129,15 @@ class Scheduler:
             if seq.grammar and not seq.grammar.catch_up():
                 seq.num_scheduled = start
                 step.postponed.add(seq)
+                if self._checkpoints and seq.allocation.state:
+                    self._free_after_steps(self._checkpoints.rewind(seq.allocation.state, start))
 
     def advance(self, seq: Sequence, num_computed: int) -> None:
         """Records that a step has ended which leaves `seq` with the KV of this many confirmed tokens."""
+        state = seq.allocation.state
+        if state:  # It has seen none of the drafts.
+            seq.num_to_replay = num_computed - (seq.num_scheduled - len(seq.draft_ids)) if seq.draft_ids else 0
+            num_computed -= seq.num_to_replay
         full_before, num_full = seq.num_computed // self._page_size, num_computed // self._page_size
         seq.num_computed = num_computed
         if seq.draft_ids:
@@ -143,6 +150,8 @@ class Scheduler:
                 self._prefixes.fulfil(seq.keys[full_before:num_full])
                 for hook in self._hooks:
                     hook.committed(seq)
+        if self._checkpoints and state and state.held:
+            self._checkpoints.move_past(state, num_computed)
 
     def retire(self, step: Step) -> None:
         """Ends the oldest step in flight, after `advance` has been called for its sequences."""
@@ -233,8 +242,10 @@ class Scheduler:
 
     def _shortfall(self, seq: Sequence, match: Match, reserved: float) -> float:
         """How many slabs it lacks to be admitted."""
-        growth = reserved + self._expected_growth(seq) if self.running else 0
-        return self._cache.slabs_to_admit(match, len(seq.token_ids)) + growth - self._cache.allocator.num_available
+        needed: float = self._cache.slabs_to_admit(match, len(seq.token_ids), seq.state_use)
+        if self.running:  # It also waits for room to grow, and for a snapshot of its prompt.
+            needed += reserved + self._expected_growth(seq) + self._cache.layout.state_slabs
+        return needed - self._cache.allocator.num_available
 
     def _expected_growth(self, seq: Sequence) -> float:
         """In slabs."""
@@ -263,12 +274,16 @@ class Scheduler:
         self._add_decodes(step, [seq for seq in streams if not seq.draft_ids] if drafting else streams)
         budget = self._limits.max_batch_tokens - len(streams)
         for seq in drafting:
-            del seq.draft_ids[budget:]
-            capacity = self._cache.grow(seq.allocation, len(seq.token_ids) + len(seq.draft_ids))
-            del seq.draft_ids[capacity - len(seq.token_ids) :]
-            budget -= len(seq.draft_ids)
-            self._add_span(step, seq, seq.token_ids[-1:] + seq.draft_ids, 1 + len(seq.draft_ids))
+            budget -= self._add_with_drafts(step, seq, budget)
         return budget
+
+    def _add_with_drafts(self, step: Step, seq: Sequence, max_drafts: int) -> int:
+        """Adds the rest of its known tokens, which have pages, and the drafts that fit. Returns how many those are."""
+        del seq.draft_ids[max_drafts:]
+        capacity = self._cache.grow(seq.allocation, len(seq.token_ids) + len(seq.draft_ids))
+        del seq.draft_ids[capacity - len(seq.token_ids) :]
+        self._add_span(step, seq, seq.token_ids[seq.num_scheduled :] + seq.draft_ids, 1 + len(seq.draft_ids))
+        return len(seq.draft_ids)
 
     def _add_decodes(self, step: Step, seqs: list[Sequence]) -> None:
         """`_add_span` for one token each, a list at a time: this is most of a step's planning."""
@@ -286,6 +301,8 @@ class Scheduler:
             seq.num_scheduled += 1
             if seq.allocation.changes:
                 _map_pages(plan, seq)
+            if self._checkpoints and seq.allocation.state:
+                route_state(plan, self._checkpoints, seq.allocation.state)
 
     def _add_prompts(self, step: Step, prompts: list[Sequence], budget: int) -> int:
         """Adds the running prompts, and waiting ones that go before them. Returns the rest of the budget."""
@@ -331,6 +348,10 @@ class Scheduler:
         if end < known and end - end % self._page_size > start:
             end -= end % self._page_size  # Whole pages can be shared and stored as soon as the step ends.
         end = min(end, self._cache.grow(seq.allocation, end))
+        if seq.draft_ids and end == known:  # Its known tokens are the drafts that the last step accepted.
+            budget -= end - start
+            return budget - self._add_with_drafts(step, seq, budget)
+        seq.draft_ids = []
         if end > start:
             if seq.reader and seq.reader.every_token:
                 num_outputs = end - start
@@ -344,6 +365,8 @@ class Scheduler:
         step.plan.add_span(seq.row, seq.num_scheduled, token_ids, num_outputs)
         seq.num_scheduled += len(token_ids)
         _map_pages(step.plan, seq)
+        if self._checkpoints and seq.allocation.state:
+            route_state(step.plan, self._checkpoints, seq.allocation.state, len(seq.draft_ids))
 
     # Changes of state.
 
@@ -358,7 +381,10 @@ class Scheduler:
         self.waiting.count_running(seq, 1)
         bisect.insort(self.running, seq, key=self._shares.rank)
         seq.state, seq.row = State.RUNNING, self._free_rows.pop()
-        seq.allocation = self._cache.admit(match, len(seq.token_ids), seq.num_prompt_tokens)
+        num_prompt_tokens = max(seq.num_prompt_tokens, seq.handoff.num_prompt_tokens if seq.handoff else 0)
+        seq.allocation = self._cache.admit(match, len(seq.token_ids), num_prompt_tokens, seq.state_use)
+        if seq.handoff:
+            self._cache.keep_edge(seq.allocation, len(seq.keys))
         seq.num_computed = seq.num_scheduled = match.edge * self._page_size
         if seq.cacheable:
             self._prefixes.promise(seq, seq.keys[match.edge :])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from kvrelay.shared.cache.checkpoints import StateUse
 from kvrelay.shared.cache.keys import chain_keys, prompt_keys, reusable_pages, root_key
 from kvrelay.shared.cache.manager import Allocation
 from kvrelay.shared.request import Output, Request, Timing, TokenSources
@@ -42,6 +43,7 @@ class Handoff:
     found_pages: int  # The store had these when it arrived.
     cached_pages: int = 0  # These were not computed for it.
     stored_pages: int = 0
+    num_prompt_tokens: int = 0  # Of the whole prompt. The sequence has only its pages that are to be stored.
 
 
 class Sequence:
@@ -84,6 +86,7 @@ class Sequence:
         self.num_computed = 0  # The tokens whose KV is written.
         self.num_scheduled = 0  # Those, and the tokens of steps in flight.
         self.draft_ids: list[int] = []
+        self.num_to_replay = 0  # The drafts that its last step accepted, and that its recurrent state has yet to see.
 
         # Its first output reports these.
         self.sources: TokenSources | None = None
@@ -109,6 +112,16 @@ class Sequence:
         if self.num_scheduled == len(self.token_ids) - 1:
             return self.generates and not self.reader
         return self.num_scheduled == len(self.token_ids)
+
+    @property
+    def may_draft(self) -> bool:
+        """Whether it is past its prompt, with nothing left to compute but what its last step gave it."""
+        return self.has_output and len(self.token_ids) - self.num_scheduled <= 1 + self.num_to_replay
+
+    @property
+    def state_use(self) -> StateUse:
+        # A step is launched before a grammar's mask is known to be in time.
+        return StateUse(self.num_to_compute, takes_snapshots=self.cacheable, may_repeat=self.grammar is not None)
 
     def append(self, token_id: int) -> None:
         if self.token_ids is self.request.prompt.token_ids:

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from kvrelay.shared.cache import manager
+from kvrelay.shared.cache import checkpoints, manager
 from kvrelay.shared.engine import loop
 from kvrelay.shared.engine.scheduling import scheduler
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
@@ -11,17 +11,21 @@ from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.offload import puller, writer
 from kvrelay.shared.request import FinishReason
-from tests.support.simulation import PAGE, Simulation, SlowGrammar, expected_output, layout_of, prompt
+from tests.support.simulation import PAGE, STATE, Simulation, SlowGrammar, expected_output, layout_of, prompt
 
 # Each layer's window: full attention alone, windows alone, and groups of equal and of unequal sizes.
 LAYOUTS = [(0,), (0, 0), (9,), (6, 0), (9, 9, 9, 9, 0, 9, 0), (0, 5, 13)]
+# Recurrent layers beside full attention, beside a window, and with all three kinds of group.
+LAYOUTS += [(STATE, STATE, STATE, 0), (STATE, 0, 0, STATE, STATE), (STATE, 9), (STATE, 6, 0, STATE)]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULER_SEEDS", 120))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SCHEDULER_SEEDS", 160))))
 def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, monkeypatch):
     monkeypatch.setattr(loop, "_LONG_STEP_TOKENS", 8)
     rng, windows = random.Random(seed), LAYOUTS[seed % len(LAYOUTS)]
     monkeypatch.setattr(manager, "_NEAR_TOKENS", rng.choice([0, 8, 1024]))
+    monkeypatch.setattr(checkpoints, "_TEMPLATE_TAIL_TOKENS", rng.choice([2, 16]))
+    monkeypatch.setattr(checkpoints, "_INTERVAL_TOKENS", rng.choice([3 * PAGE, 8192]))
     for module in (writer, puller):
         monkeypatch.setattr(module, "_PATIENCE_SECONDS", rng.choice([0, 0.02]))
     monkeypatch.setattr(scheduler, "_MAX_ADMISSION_PAGES", rng.choice([1, 16384, 16384]))

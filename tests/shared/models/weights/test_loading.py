@@ -70,7 +70,11 @@ def test_text_model_of_a_checkpoint_with_vision(tmp_path, model_type, family):
     ("name", "tensor", "reason"),
     [
         ("model.layers.1.mlp.up_proj.weight", None, "lacks the tensor layers.1.mlp.up_proj.weight"),
-        ("model.layers.0.mlp.up_proj.weight", torch.ones(192, 96, dtype=torch.int8), "I8, but config.json implies floats"),
+        (
+            "model.layers.0.mlp.up_proj.weight",
+            torch.ones(192, 96, dtype=torch.int8),
+            "I8, but config.json implies floats",
+        ),
         ("model.layers.0.mlp.up_proj.weight", torch.ones(192, 48), r"shape \[192, 48\]"),
         ("model.layers.0.mlp.up_proj.weight_scale", torch.ones(1), "does not explain.*weight_scale"),
         ("model.layers.0.self_attn.k_scale", torch.ones(6), "per-tensor"),
