@@ -45,6 +45,9 @@ class DeltaNetConfig(MixerConfig):
         cell_size = self.key_dim * self.value_dim + (self.conv_taps - 1) * self.num_channels
         return LayerCheckpoint(self.num_value_heads, cell_size)
 
+    def indivisible_heads(self, num_ranks: int) -> str | None:
+        return f"{self.num_key_heads} linear key heads" if self.num_key_heads % num_ranks else None
+
     def projections(self, hidden_size: int) -> dict[str, Projection]:
         heads = self.num_value_heads
         keys, values = self.num_key_heads * self.key_dim, heads * self.value_dim
@@ -114,8 +117,9 @@ class DeltaNet(Mixer):
         return self.linears["delta_out"](mixed, batch)
 
     def scratch_bytes(self, num_tokens: int) -> int:
-        # The projection's result, and a few float32 intermediates of each head's q, k and v.
-        return 4 * num_tokens * len(self._args.columns) * self._config.num_channels * 4
+        # For each head, the projection's result and the chunked kernel's intermediates take less than this.
+        values = 4 * self._config.num_channels + 64
+        return num_tokens * len(self._args.columns) * values * self._dtype.itemsize
 
     def _load(self, checkpoint: Checkpoint) -> None:
         config, args, prefix = self._config, self._args, self._prefix
