@@ -19,11 +19,10 @@ def write_adapter(model: Path, folder: Path, rank: int, seed: int) -> Path:
         return ((rng.random((rows, columns), np.float32) - 0.5) * (1.5 / columns**0.5)).astype(np.float16)
 
     tensors = {}
-    for layer in range(config.num_layers):
-        for name, target in targets(config).items():
-            module = f"base_model.model.model.layers.{layer}.{name}"
-            tensors[f"{module}.lora_A.weight"] = random_matrix(rank, target.inputs)
-            tensors[f"{module}.lora_B.weight"] = random_matrix(target.outputs, rank)
+    for (layer, name), target in targets(config).items():
+        module = f"base_model.model.model.layers.{layer}.{name}"
+        tensors[f"{module}.lora_A.weight"] = random_matrix(rank, target.projection.inputs)
+        tensors[f"{module}.lora_B.weight"] = random_matrix(target.outputs, rank)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / WEIGHTS_FILE)
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": "all-linear"}

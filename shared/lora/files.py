@@ -20,7 +20,7 @@ from kvrelay.shared.lora.peft_config import PeftConfig, read_config
 from kvrelay.shared.lora.settings import MAX_RANK
 from kvrelay.shared.lora.source import CONFIG_FILE, WEIGHTS_FILE
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.projection import Split
+from kvrelay.shared.models.projection import Projection
 
 _MAX_BYTES = 4 << 30
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
@@ -29,25 +29,23 @@ _TENSOR = re.compile(
     r"\.lora_(?P<side>[AB])(?:\.default)?\.weight",
     re.ASCII,
 )
-_VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")  # Text never passes through these.
+_VISION = re.compile(r"\b(vision_tower|multi_modal_projector|visual)\.")  # Text never passes through these.
 
 
 class Target(NamedTuple):
     """A segment of a projection, which an adapter may change."""
 
-    projection: str  # This is its block's name for the whole projection.
-    split: Split
-    inputs: int
+    projection_name: str  # This is its block's name for the whole projection.
+    projection: Projection
     outputs: int
 
 
-def targets(config: ModelConfig) -> dict[str, Target]:
-    """The targets that all layers have alike, by their names within a layer, in the order of their segments."""
-    first, *others = (layer.projections(config.hidden_size) for layer in config.layers)
+def targets(config: ModelConfig) -> dict[tuple[int, str], Target]:
+    """All targets, by their layer and their name within it. A projection's segments follow each other."""
     return {
-        segment: Target(name, projection.split, projection.inputs, outputs)
-        for name, projection in first.items()
-        if all(layer.get(name) == projection for layer in others)
+        (index, segment): Target(name, projection, outputs)
+        for index, layer in enumerate(config.layers)
+        for name, projection in layer.projections(config.hidden_size).items()
         for segment, outputs in projection.segments.items()
     }
 
@@ -138,16 +136,17 @@ def _pair_up(
         if _VISION.search(name):
             continue
         match = _TENSOR.fullmatch(name)
-        if not match or match["target"] not in known or int(match["layer"]) >= config.num_layers:
+        if not match or (key := (int(match["layer"]), match["target"])) not in known:
+            modules = dict.fromkeys(target.partition(".")[2] for _, target in known)
             raise invalid(
                 f"the tensor {name[:200]!r} matches no module that can be adapted: those are "
-                f"{', '.join(target.partition('.')[2] for target in known)} in layers 0 to {config.num_layers - 1}"
+                f"{', '.join(modules)} in layers 0 to {config.num_layers - 1}"
             )
-        key = int(match["layer"]), match["target"]
-        target, rank = known[match["target"]], peft.rank(match["module"])
+        target, rank = known[key], peft.rank(match["module"])
         if not 0 < rank <= MAX_RANK:
             raise invalid(f"the rank must be from 1 to {MAX_RANK}, not {rank}")
-        _check_tensor(name, tensor, [rank, target.inputs] if match["side"] == "A" else [target.outputs, rank])
+        shape = [rank, target.projection.inputs] if match["side"] == "A" else [target.outputs, rank]
+        _check_tensor(name, tensor, shape)
         if sides[key].setdefault(match["side"], tensor) is not tensor:
             raise invalid(f"{name} is there twice, under different names")
         scales[key] = peft.scale(match["module"])

@@ -39,9 +39,7 @@ class AdaptedLinear(Linear):
 
 
 def wrap_linears(decoder: Decoder, layout: ShardLayout, add: AddAdapters) -> None:
-    targets = list(layout.targets.values())
     for layer, block in decoder.blocks():
         for name, base in block.linears.items():
-            if segments := [index for index, target in enumerate(targets) if target.projection == name]:
-                widths = [targets[index].outputs for index in segments]
-                block.linears[name] = AdaptedLinear(base, add, layer * len(targets) + segments[0], widths)
+            if adapted := layout.projections.get((layer, name)):
+                block.linears[name] = AdaptedLinear(base, add, *adapted)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kvrelay.shared.errors import invalid
 from kvrelay.shared.kernels.reference.lora import RANK_STEP
-from kvrelay.shared.lora.files import AdapterFiles, StoredTensor, Target, targets
+from kvrelay.shared.lora.files import AdapterFiles, StoredTensor, targets
 from kvrelay.shared.models.decoder import Decoder
 from kvrelay.shared.models.mesh import Mesh
-from kvrelay.shared.models.projection import Split
+from kvrelay.shared.models.projection import Shard
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -20,7 +20,7 @@ class AdapterShard(NamedTuple):
     """What one tensor-parallel rank needs of an adapter. See kernels.reference.lora for the layout."""
 
     values: Tensor
-    locators: Tensor  # int64 [layers × targets, 2]. Each holds the padded rank, or 0, and the offset in `values`.
+    locators: Tensor  # int64 [targets, 2]. Each holds the padded rank, or 0, and the offset in `values`.
 
 
 @dataclass(eq=False)
@@ -45,44 +45,48 @@ class ShardLayout:
         self._decoder = decoder
         # A copy from pinned memory to the GPU does not hold up the step loop.
         self._pins = decoder.device.type == "cuda" and mesh == decoder.mesh
-        self._slices: dict[str, tuple[slice, slice]] = {}
-        self.targets: dict[str, Target] = {}
-        for name, whole in targets(decoder.config).items():
-            ins = (mesh if whole.split is Split.INPUTS else Mesh()).shard(whole.inputs)
-            outs = (mesh if whole.split is Split.OUTPUTS else Mesh()).shard(whole.outputs)
-            self._slices[name] = ins, outs
-            self.targets[name] = whole._replace(inputs=ins.stop - ins.start, outputs=outs.stop - outs.start)
-        self.num_locators = len(decoder.layers) * len(self.targets)
+        self._shards: dict[tuple[int, str], Shard] = {}  # By layer and target.
+        self._locators: dict[tuple[int, str], int] = {}
+        # By layer and projection: the locator of its first segment, and this rank's outputs of each segment.
+        self.projections: dict[tuple[int, str], tuple[int, list[int]]] = {}
+        for locator, ((layer, name), target) in enumerate(targets(decoder.config).items()):
+            columns, pieces = target.projection.shard(mesh.rank, mesh.size)
+            shard = self._shards[layer, name] = Shard(columns, [piece for piece in pieces if piece.segment == name])
+            self._locators[layer, name] = locator
+            _, widths = self.projections.setdefault((layer, target.projection_name), (locator, []))
+            widths.append(shard.outputs)
+        self.num_locators = len(self._locators)
 
     def capacity(self, rank: int) -> int:
         """The number of values in a shard of an adapter that has this rank everywhere."""
-        return len(self._decoder.layers) * sum(self._size(name, rank) for name in self.targets)
+        return sum(_size(shard, rank) for shard in self._shards.values())
 
     def allocate(self, size: int) -> AdapterShard:
         values = torch.zeros(size, dtype=self._decoder.dtype, pin_memory=self._pins)
         return AdapterShard(values, torch.zeros(self.num_locators, 2, dtype=torch.int64, pin_memory=self._pins))
 
     def pack(self, files: AdapterFiles) -> AdapterShard:
-        size = sum(self._size(name, delta.a.shape[0]) for (_, name), delta in files.deltas.items())
+        size = sum(_size(self._shards[key], delta.a.shape[0]) for key, delta in files.deltas.items())
         values, locators = self.allocate(size)
-        names, dtype = list(self.targets), self._decoder.dtype
+        dtype = self._decoder.dtype
         offset = 0
         for (layer, name), (a, b, scale) in files.deltas.items():
-            rank = a.shape[0]
-            ins, outs = self._slices[name]
-            inputs, outputs = self.targets[name].inputs, self.targets[name].outputs
+            rank, shard = a.shape[0], self._shards[layer, name]
+            inputs, outputs = shard.inputs, shard.outputs
             whole_a, whole_b = _tensor(a).to(dtype), (_tensor(b).float() * scale).to(dtype)
             if not (whole_a.isfinite().all() and whole_b.isfinite().all()):
                 raise invalid(f"the adapter's {name} in layer {layer} has values that are not finite in {dtype}")
             middle = offset + padded(rank) * inputs
-            values[offset : offset + rank * inputs].view(rank, inputs).copy_(whole_a[:, ins])
-            values[middle : middle + rank * outputs].view(rank, outputs).copy_(whole_b[outs].T)
-            locators[layer * len(names) + names.index(name)] = torch.tensor([padded(rank), offset])
-            offset += self._size(name, rank)
+            values[offset : offset + rank * inputs].view(rank, inputs).copy_(whole_a[:, shard.columns])
+            own_b = torch.cat([whole_b[piece.rows] for piece in shard.pieces])
+            values[middle : middle + rank * outputs].view(rank, outputs).copy_(own_b.T)
+            locators[self._locators[layer, name]] = torch.tensor([padded(rank), offset])
+            offset += _size(shard, rank)
         return AdapterShard(values, locators)
 
-    def _size(self, name: str, rank: int) -> int:
-        return padded(rank) * (self.targets[name].inputs + self.targets[name].outputs)
+
+def _size(shard: Shard, rank: int) -> int:
+    return padded(rank) * (shard.inputs + shard.outputs)
 
 
 def padded(rank: int) -> int:
