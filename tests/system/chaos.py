@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from kvrelay import AsyncClient, RequestError
 from tests.support.faults import PROCESS_KINDS, ROUTE_KINDS, Kind, Route, deal_faults, inflict
 from tests.support.memory_history import MIB, MemoryHistory, Verdict, private_bytes
-from tests.support.models import VOCAB_SIZE, tiny_model
+from tests.support.models import FAMILIES, VOCAB_SIZE, tiny_model
 from tests.support.proxy import Proxy
 from tests.support.redis import RedisServer
 from tests.support.stack import Stack
@@ -264,7 +264,7 @@ def add_routes(exits, stack, redis):
     return [*routes, Route(f"{stack.store.name} > redis", to_redis, has_heartbeats=False)]
 
 
-def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0, minutes=0.0):
+def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0, minutes=0.0, family="llama"):
     # Pool, arena and Redis are all too small for the traffic, so that each tier evicts.
     # The drain is short, so that some streams are handed back. The slack is the default of the product.
     sizes = {
@@ -273,7 +273,7 @@ def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0, min
     }
     with contextlib.ExitStack() as exits:
         redis = exits.enter_context(RedisServer(folder, "--maxmemory", "128mb", "--maxmemory-policy", "allkeys-lru"))
-        stack = Stack(tiny_model(), folder, prefill=2, decode=2, backend=redis.url, **sizes)
+        stack = Stack(tiny_model(family), folder, prefill=2, decode=2, backend=redis.url, **sizes)
         routes = add_routes(exits, stack, redis)
         exits.enter_context(stack)
         return asyncio.run(
@@ -293,6 +293,7 @@ def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0, min
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--family", choices=FAMILIES, default="llama", help="Of the tiny model; qwen3_5 is a hybrid.")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=36, help="Of processes. Connections get half as many.")
     parser.add_argument("--minutes", type=float, default=0, help="Follow memory for this long before any process ends.")
@@ -311,6 +312,7 @@ def main():
             num_requests=flags.requests,
             num_faults=flags.faults,
             minutes=flags.minutes,
+            family=flags.family,
         )
     for name, value in report.figures.items():
         print(f"{name}: {value}")
