@@ -23,7 +23,7 @@ class WatchResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("instance_id", "role", "model_digest", "dtype", "kv_cache_dtype", "page_size", "max_sequence_tokens", "num_pages", "page_bytes", "cache_groups", "device", "prefix_cache", "architecture", "tokenizer_digest")
+    __slots__ = ("instance_id", "role", "model_digest", "dtype", "kv_cache_dtype", "page_size", "max_sequence_tokens", "num_pages", "page_bytes", "cache_groups", "snapshot_pages", "device", "prefix_cache", "architecture", "tokenizer_digest")
     class ArchitectureEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class WorkerInfo(_message.Message):
     NUM_PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_PAGES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
     ARCHITECTURE_FIELD_NUMBER: _ClassVar[int]
@@ -55,11 +56,12 @@ class WorkerInfo(_message.Message):
     num_pages: int
     page_bytes: int
     cache_groups: _containers.RepeatedCompositeFieldContainer[StoredGroup]
+    snapshot_pages: int
     device: str
     prefix_cache: bool
     architecture: _containers.ScalarMap[str, str]
     tokenizer_digest: bytes
-    def __init__(self, instance_id: _Optional[str] = ..., role: _Optional[str] = ..., model_digest: _Optional[bytes] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_sequence_tokens: _Optional[int] = ..., num_pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[StoredGroup, _Mapping]]] = ..., device: _Optional[str] = ..., prefix_cache: bool = ..., architecture: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, instance_id: _Optional[str] = ..., role: _Optional[str] = ..., model_digest: _Optional[bytes] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_sequence_tokens: _Optional[int] = ..., num_pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[StoredGroup, _Mapping]]] = ..., snapshot_pages: _Optional[int] = ..., device: _Optional[str] = ..., prefix_cache: bool = ..., architecture: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
 
 class StoredGroup(_message.Message):
     __slots__ = ("tag", "page_bytes", "reach")

@@ -132,6 +132,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
                 pb.StoredGroup(tag=group.tag, page_bytes=group.format.page_bytes, reach=group.reach)
                 for group in loaded.engine.cache.layout.groups
             ],
+            snapshot_pages=loaded.engine.cache.layout.state_slabs,
             device=settings.device,
             prefix_cache=settings.prefix_cache,
         )

@@ -3,31 +3,54 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+_SNAPSHOT = b" snapshot"  # It follows a page's key in the entry for the snapshot at that page's end.
+
 
 class PrefixIndex:
-    """The keys of the pages last sent a worker's way. Like the worker's pool, it drops the oldest, tails first."""
+    """The keys of the pages last sent a worker's way. Like the worker's pool, it drops the oldest, tails first.
 
-    def __init__(self, capacity_pages: int = 0) -> None:
-        self._capacity_pages = capacity_pages
-        self._keys: OrderedDict[bytes, None] = OrderedDict()
+    A model with recurrent state resumes only at a snapshot. So the index also lists the snapshots that the worker is
+    sure to take, and counts their room: those near a chain's end, and the one where it left an earlier chain.
+    """
+
+    def __init__(self, capacity_pages: int = 0, snapshot_pages: int = 0) -> None:
+        self._capacity_pages, self._snapshot_pages = capacity_pages, snapshot_pages
+        self._sizes: OrderedDict[bytes, int] = OrderedDict()  # In pages.
+        self._num_pages = 0
 
     def __len__(self) -> int:
-        return len(self._keys)
+        return self._num_pages
 
     def match(self, keys: Sequence[bytes]) -> int:
-        """How many leading keys of a chain are here."""
-        return next((count for count, key in enumerate(keys) if key not in self._keys), len(keys))
+        """How many leading pages of a chain the worker need not compute."""
+        edge = self._chain_depth(keys)
+        while self._snapshot_pages and edge and keys[edge - 1] + _SNAPSHOT not in self._sizes:
+            edge -= 1
+        return edge
 
     def add(self, keys: Sequence[bytes]) -> None:
-        for key in reversed(keys):
-            self._keys[key] = None
-            self._keys.move_to_end(key)
-        while len(self._keys) > self._capacity_pages:
-            self._keys.popitem(last=False)
+        snapshots = {self._chain_depth(keys), len(keys) - 1, len(keys)} if self._snapshot_pages else ()
+        for edge in range(len(keys), 0, -1):
+            if edge in snapshots:
+                self._touch(keys[edge - 1] + _SNAPSHOT, self._snapshot_pages)
+            self._touch(keys[edge - 1], 1)
+        while self._num_pages > self._capacity_pages:
+            self._num_pages -= self._sizes.popitem(last=False)[1]
 
     def discard(self, keys: Sequence[bytes]) -> None:
         for key in keys:
-            self._keys.pop(key, None)
+            self._num_pages -= self._sizes.pop(key, 0) + self._sizes.pop(key + _SNAPSHOT, 0)
 
     def clear(self) -> None:
-        self._keys.clear()
+        self._sizes.clear()
+        self._num_pages = 0
+
+    def _chain_depth(self, keys: Sequence[bytes]) -> int:
+        return next((count for count, key in enumerate(keys) if key not in self._sizes), len(keys))
+
+    def _touch(self, key: bytes, size: int) -> None:
+        if key in self._sizes:
+            self._sizes.move_to_end(key)
+        else:
+            self._sizes[key] = size
+            self._num_pages += size

@@ -242,7 +242,7 @@ class RemoteWorker:
             return
         if self.info is None or self.info.instance_id != heartbeat.info.instance_id:
             self.info = heartbeat.info
-            self.index = PrefixIndex(self.info.num_pages if self.info.prefix_cache else 0)
+            self.index = PrefixIndex(self.info.num_pages if self.info.prefix_cache else 0, self.info.snapshot_pages)
             self._enter(State.LOADING)
             self._on_join(self)
         if not (self.own_requests or load.cached_pages or load.used_pages):

@@ -20,6 +20,21 @@ def test_the_index_stays_within_its_capacity_and_never_keeps_a_tail_without_its_
     assert len({key for chain in chains for key in chain[: index.match(chain)]}) == len(index)
 
 
+def test_with_recurrent_state_the_index_expects_hits_only_at_snapshots_and_counts_their_room():
+    def chain(name, length):
+        return [f"{name}/{page}".encode() for page in range(length)]
+
+    index, system, hits = PrefixIndex(200, snapshot_pages=20), chain("system", 10), []
+    for chat in "abc":
+        hits.append(index.match(system + chain(chat, 5)))
+        index.add(system + chain(chat, 5))
+    assert hits == [0, 0, 10]
+    assert [index.match(system + chain("c", kept) + chain("next turn", 9)) for kept in (5, 4, 3)] == [15, 14, 10]
+    assert len(index) == 25 + 7 * 20
+    index.add(chain("other", 5))  # Its two snapshots take the room of the oldest chat's last.
+    assert index.match(system + chain("a", 5)) == 14
+
+
 async def test_chats_spread_over_the_workers_and_each_stays_on_its_own():
     async with fleet_of(*decoders(4)) as fleet:
         histories, homes = [tokens(10, seed) for seed in range(7)], [set() for _ in range(7)]
