@@ -46,6 +46,7 @@ MAX_MESSAGES = 16384
 MAX_CHAT_CHARS = 1 << 24  # A template copies them several times, at up to four bytes each.
 MAX_TOOL_CALLS = 32768
 MAX_TOOLS = 256
+MAX_CONTENT_BLOCKS = 1 << 16  # This is for /v1/messages. Blocks inside others count too.
 MAX_CHAT_JSON_VALUES = 1 << 18  # Its variables, tools' schemas and calls' arguments count together.
 MAX_REPEATED_VARIABLE_BYTES = 32 << 20  # A template may write its variables once for every message.
 MAX_TEMPLATE_CPU_SECONDS = 10

@@ -17,6 +17,7 @@ from kvrelay.services.tokenizer.api.grpc.calls import add_servicer
 from kvrelay.services.tokenizer.api.grpc.inference import InferenceServicer
 from kvrelay.services.tokenizer.api.http.openapi import add_documented_routes
 from kvrelay.services.tokenizer.api.http.routes import HttpApi, make_app
+from kvrelay.services.tokenizer.api.messages.routes import MessagesApi
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.fleet import Fleet
 from kvrelay.services.tokenizer.gateway import export_gateway_gauges
@@ -69,6 +70,7 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     admin = Admin(pipeline, access, Stores(settings.store, dialer, fleet))
     catalog = Catalog(settings, model, fleet)
     routes = HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog)
+    routes += MessagesApi(pipeline, access).routes()
     add_documented_routes(app, access, routes)
     for proto, servicer in {
         inference_pb2: InferenceServicer(pipeline),

@@ -30,6 +30,7 @@ METHODS = [
 ]
 # Values that pass the first checks, without which few requests would get any further.
 WORDS = st.sampled_from(["tiny", "user", "assistant", "tool", "system", "f", "required", "none", "all", "5", "a+"])
+BLOCK_TYPES = st.sampled_from(["text", "thinking", "tool_use", "tool_result", "document", "search_result", "content"])
 SCHEMAS = st.recursive(
     st.sampled_from([{}, {"type": "integer"}, {"$ref": "#"}, {"type": "string", "pattern": "("}, {"enum": []}]),
     lambda inner: st.dictionaries(
@@ -40,7 +41,7 @@ SCHEMAS = st.recursive(
     max_leaves=4,
 )
 REGEXES = pieced_text(*"()[]*/\\|", "{2}", "\\d", max_pieces=5)
-STRINGS = st.one_of(WORDS, TEXTS, SCHEMAS.map(json.dumps), REGEXES)
+STRINGS = st.one_of(WORDS, BLOCK_TYPES, TEXTS, SCHEMAS.map(json.dumps), REGEXES)
 INTEGERS = st.one_of(st.integers(0, 3), st.integers(-2, 600), EDGE_INTEGERS)
 FLOATS = st.one_of(st.floats(0, 1), st.floats())
 HI = [{"role": "user", "content": "Hi"}]
@@ -143,7 +144,9 @@ def draw_field(draw, field):
 @given(st.data())
 def test_no_http_request_is_the_servers_fault(door, data):
     paths = door.document["paths"]
-    path = data.draw(st.sampled_from(["/v1/completions", "/v1/chat/completions"]) | st.sampled_from(sorted(paths)))
+    path = data.draw(
+        st.sampled_from(["/v1/completions", "/v1/chat/completions", "/v1/messages"]) | st.sampled_from(sorted(paths))
+    )
     ((method, call),) = paths[path].items()
     url = re.sub(r"\{\w+\}", lambda _: "x" + quote(data.draw(TEXTS)), path)
     body = None
@@ -156,7 +159,9 @@ def test_no_http_request_is_the_servers_fault(door, data):
 
     status, content_type, reply = door.run(send())
     assert status != 500, (url, body, reply)
-    if content_type == "text/event-stream":
+    if content_type == "text/event-stream" and path == "/v1/messages":
+        assert reply.endswith(b'event: message_stop\ndata: {"type":"message_stop"}\n\n'), (body, reply)
+    elif content_type == "text/event-stream":
         *events, done, _ = reply.split(b"\n\n")
         assert done == b"data: [DONE]"
         assert all("choices" in json.loads(event.removeprefix(b"data: ")) for event in events), (body, reply)

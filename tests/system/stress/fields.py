@@ -6,6 +6,7 @@ import functools
 from google.protobuf.descriptor import FieldDescriptor
 
 from kvrelay.services.tokenizer.api.grpc.encoding import as_field
+from tests.system.stress import messages
 from tests.system.stress.case import SERVED, Case, Request, refused
 from tests.system.stress.door import RPCS, encode, list_fields
 from tests.system.stress.probes import Probe, probes_for, tool
@@ -35,7 +36,7 @@ def field_cases(openapi, adapter):
     ]
     for field in list_fields(openapi):
         route, name = field.route, ".".join(field.path)
-        probes = probes_for(field, adapter)
+        probes = messages.message_probes(field) if route in messages.ROUTES else probes_for(field, adapter)
         if probes is None:
             raise NoCase(f"{name} of {route} has no values to try; add some to probes.py")
         for probe in probes:
@@ -52,6 +53,9 @@ def field_cases(openapi, adapter):
 
 
 def _with_value(field, probe, adapter):
+    value = probe.value() if callable(probe.value) else probe.value
+    if field.route in messages.ROUTES:
+        return [encode(field.route, messages.message_body(field, value) | probe.beside)]
     body = node = _ordinary_body(field, adapter)
     for name in field.path[:-1]:
         if name in _NAMED_AFTER_TYPE:
@@ -62,7 +66,7 @@ def _with_value(field, probe, adapter):
     node.update(probe.beside)
     if field.path[-2:] == ("response_format", "grammar"):
         node["type"] = "grammar"
-    node[field.path[-1]] = probe.value() if callable(probe.value) else probe.value
+    node[field.path[-1]] = value
     return [encode(field.route, body)]
 
 

@@ -67,7 +67,7 @@ def probes_for(target, adapter):
     return _adapters(name, str(adapter))
 
 
-def _bounded(limit, build, words, at_limit=SERVED, label="", **beside):
+def bounded(limit, build, words, at_limit=SERVED, label="", **beside):
     return [
         Probe(f"{label}at limit", lambda: build(limit), at_limit, beside),
         Probe(f"{label}past limit", lambda: build(limit + 1), refused(words), beside),
@@ -88,11 +88,11 @@ def _range(route, name, low, high, **beside):
     return inside + [Probe(label, value, refused(name), beside) for label, value in outside.items()]
 
 
-def _one_of(words, *values, **beside):
-    return [*(Probe(value, value, SERVED, beside) for value in values), _full_body(refused(words))]
+def one_of(words, *values, **beside):
+    return [*(Probe(value, value, SERVED, beside) for value in values), full_body(refused(words))]
 
 
-def _full_body(expected):
+def full_body(expected):
     return Probe("fills the body", lambda: "x" * FULL_BODY, expected)
 
 
@@ -126,36 +126,36 @@ def _sampling(route, name):
         case "max_tokens" | "max_completion_tokens":
             room = CONTEXT - (10 if "chat" in route else 1)
             ends_at_once = {"stop_token_ids": [5], "logit_bias": {5: 100}}
-            return [Probe("below", -1, refused(name)), *_bounded(room, int, TOO_LONG.words, **ends_at_once)]
+            return [Probe("below", -1, refused(name)), *bounded(room, int, TOO_LONG.words, **ends_at_once)]
         case "truncate_prompt_tokens":
             return [Probe("all that fit", -1, SERVED), *_range(route, name, 1, INT32_MAX)]
         case "allowed_token_ids":
             return [
-                *_bounded(limits.MAX_ALLOWED_TOKEN_IDS, [5].__mul__, name),
-                *_bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], name, label="id "),
+                *bounded(limits.MAX_ALLOWED_TOKEN_IDS, [5].__mul__, name),
+                *bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], name, label="id "),
             ]
         case "bad_words":
             return [
-                *_bounded(limits.MAX_BAD_WORDS, lambda count: [f"word{number}" for number in range(count)], name),
+                *bounded(limits.MAX_BAD_WORDS, lambda count: [f"word{number}" for number in range(count)], name),
                 Probe("fills the body", lambda: ["x" * FULL_BODY], refused(name)),
             ]
         case "best_of":
-            return _bounded(limits.MAX_CHOICES, int, name, n=limits.MAX_CHOICES)
+            return bounded(limits.MAX_CHOICES, int, name, n=limits.MAX_CHOICES)
         case "logit_bias":
             return [
-                *_bounded(limits.MAX_LOGIT_BIASES, lambda count: dict.fromkeys(range(count), -100), name),
-                *_bounded(100, lambda bias: {5: bias}, name, label="bias "),
-                *_bounded(VOCAB_SIZE - 1, lambda token_id: {token_id: 100}, name, label="id "),
+                *bounded(limits.MAX_LOGIT_BIASES, lambda count: dict.fromkeys(range(count), -100), name),
+                *bounded(100, lambda bias: {5: bias}, name, label="bias "),
+                *bounded(VOCAB_SIZE - 1, lambda token_id: {token_id: 100}, name, label="id "),
             ]
         case "stop":
             return [
-                *_bounded(limits.MAX_STOP_STRINGS, lambda count: [wide_text(limits.MAX_STOP_CHARS)] * count, name),
-                *_bounded(limits.MAX_STOP_CHARS, lambda length: ["x" * length], name, label="length "),
+                *bounded(limits.MAX_STOP_STRINGS, lambda count: [wide_text(limits.MAX_STOP_CHARS)] * count, name),
+                *bounded(limits.MAX_STOP_CHARS, lambda length: ["x" * length], name, label="length "),
             ]
         case "stop_token_ids":
             return [
-                *_bounded(limits.MAX_STOP_TOKEN_IDS, lambda count: list(range(count)), name),
-                *_bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], name, label="id "),
+                *bounded(limits.MAX_STOP_TOKEN_IDS, lambda count: list(range(count)), name),
+                *bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], name, label="id "),
             ]
 
 
@@ -163,30 +163,30 @@ def _constraints(route, name):
     size, words = limits.MAX_SCHEMA_BYTES, f"the limit is {limits.MAX_SCHEMA_BYTES}"
     match name:
         case "schema" | "json" | "guided_json" | "json_schema":
-            return _json_object(route)
+            return json_object(route)
         case "regex" | "guided_regex":  # The limit is on a value as JSON, with its quotes and brackets.
-            return _bounded(size, lambda size: ("abcdefghijklmnopqrstuvwxyz|" * size)[: size - 3] + "a", words)
+            return bounded(size, lambda size: ("abcdefghijklmnopqrstuvwxyz|" * size)[: size - 3] + "a", words)
         case "choice" | "guided_choice" | "values":
             choices = [f"{number:029}" for number in range(size // 32 - 1)]
-            return _bounded(size, lambda size: [*choices, "x" * (size - 32 * len(choices) - 4)], words)
+            return bounded(size, lambda size: [*choices, "x" * (size - 32 * len(choices) - 4)], words)
         case "grammar" | "guided_grammar" | "lark":
             return _lark()
         case "type":
-            return _one_of(name, "text", "json_object")
+            return one_of(name, "text", "json_object")
 
 
 def _lark():
     size = limits.MAX_SCHEMA_BYTES  # As JSON, the grammar has two quotes and two backslashes more.
-    return _bounded(size, lambda size: 'start: "a" //'.ljust(size - 4, "x"), f"the limit is {size}")
+    return bounded(size, lambda size: 'start: "a" //'.ljust(size - 4, "x"), f"the limit is {size}")
 
 
 def _thinking(route, path):
     """gRPC has these in `chat`, and HTTP beside the messages."""
     match path:
         case [*_, "reasoning_effort" | "effort" | "think"]:
-            return _one_of(path[-1], "none", "low", "max")
+            return one_of(path[-1], "none", "low", "max")
         case [*_, "thinking", "type"]:
-            return _one_of("type", "enabled", "disabled")
+            return one_of("type", "enabled", "disabled")
         case ["thinking"]:
             return [Probe("true", True, SERVED)]
         case _ if "budget" in path[-1] or path == ("reasoning", "max_tokens"):
@@ -199,30 +199,30 @@ def _custom_tools(route, path):
     """The fields of tools that take free text, and those that narrow the choice of tools."""
     match path:
         case [*_, "allowed_tools"] if route in RPCS:
-            return _bounded(limits.MAX_TOOLS, ["f"].__mul__, "allowed_tools")
+            return bounded(limits.MAX_TOOLS, ["f"].__mul__, "allowed_tools")
         case [*_, "allowed_tools", "tools"]:
-            return _bounded(limits.MAX_TOOLS, [tool(route, "f")].__mul__, "tools")
+            return bounded(limits.MAX_TOOLS, [tool(route, "f")].__mul__, "tools")
         case [*_, "allowed_tools", "mode"]:
-            return _one_of("mode", "auto", "required")
+            return one_of("mode", "auto", "required")
         case [*_, "allowed_tools", "tools", _, "name"]:
-            return _one_of("allowed_tools|tool_choice", "f")
+            return one_of("allowed_tools|tool_choice", "f")
         case [*_, "format", "type"]:
-            return _one_of("type", "text")
+            return one_of("type", "text")
         case [*_, "syntax"]:
-            return _one_of("syntax", "lark", "regex")
+            return one_of("syntax", "lark", "regex")
         case [*_, "definition" | "input_lark" | "input_regex"]:
             small = "a+" if path[-1] == "input_regex" else 'start: "a"'
-            return [Probe("small", small, SERVED), _full_body(refused(f"the limit is {limits.MAX_SCHEMA_BYTES}"))]
+            return [Probe("small", small, SERVED), full_body(refused(f"the limit is {limits.MAX_SCHEMA_BYTES}"))]
         case [*_, "reasoning_effort"]:
             return _thinking(route, path)
 
 
-def _json_object(route, at_size_limit=SERVED):
+def json_object(route, at_size_limit=SERVED):
     form = as_text if route in RPCS else dict
     size, depth = limits.MAX_SCHEMA_BYTES, limits.MAX_SCHEMA_DEPTH
     return [
-        *_bounded(size, lambda size: form(schema_of_size(size)), f"the limit is {size}", at_size_limit),
-        *_bounded(depth, lambda depth: form(schema_of_depth(depth)), f"{depth} levels", label="depth "),
+        *bounded(size, lambda size: form(schema_of_size(size)), f"the limit is {size}", at_size_limit),
+        *bounded(depth, lambda depth: form(schema_of_depth(depth)), f"{depth} levels", label="depth "),
     ]
 
 
@@ -233,17 +233,17 @@ def _sources(route, name):
         only_reads = route in (*PREFIX_ROUTES, "/v1/embeddings", "Embed")
         most, words = CONTEXT - (0 if only_reads else 2), TOO_LONG.words
     text = [
-        *_bounded(most, lambda count: "7" * count, words),
+        *bounded(most, lambda count: "7" * count, words),
         Probe("fills the body", lambda: wide_text(FULL_BODY), refused(words)),
     ]
     ids = [
-        *_bounded(most, lambda count: [300] * count, words, label="ids "),
-        *_bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], "token id", label="id "),
+        *bounded(most, lambda count: [300] * count, words, label="ids "),
+        *bounded(VOCAB_SIZE - 1, lambda token_id: [token_id], "token id", label="id "),
     ]
     batch_words = f"the limit is {limits.MAX_BATCH}"
     match name:
         case "prompt" | "input" if route in ("/v1/completions", "/v1/embeddings"):
-            return text + ids + _bounded(limits.MAX_BATCH, lambda count: ["7"] * count, batch_words, label="batch ")
+            return text + ids + bounded(limits.MAX_BATCH, lambda count: ["7"] * count, batch_words, label="batch ")
         case "prompt" if route in ("/admin/warm", "/admin/pin"):
             return text + ids
         case "prompt" | "text":
@@ -251,32 +251,32 @@ def _sources(route, name):
         case "token_ids" | "tokens":
             return ids
         case "inputs":
-            return _bounded(limits.MAX_BATCH, lambda count: [{"text": "7"}] * count, batch_words)
+            return bounded(limits.MAX_BATCH, lambda count: [{"text": "7"}] * count, batch_words)
         case "requests":
             request = {"prompt": "7", "sampling": {"max_tokens": 2}}
-            return _bounded(limits.MAX_BATCH, lambda count: [request] * count, batch_words)
+            return bounded(limits.MAX_BATCH, lambda count: [request] * count, batch_words)
 
 
 def _others(route, name):
     match name:
         case "model":
-            return [Probe("empty", "", SERVED), _full_body(refused(name))]
+            return [Probe("empty", "", SERVED), full_body(refused(name))]
         case "tenant":
-            return _one_of(name, "other")
+            return one_of(name, "other")
         case "cache_salt":
-            return [*_bounded(limits.MAX_SALT_CHARS, wide_text, name), _full_body(refused(name))]
+            return [*bounded(limits.MAX_SALT_CHARS, wide_text, name), full_body(refused(name))]
         case "request_id":
-            return [*_bounded(limits.MAX_ID_CHARS, "x".__mul__, "request.id"), _full_body(refused("request.id"))]
+            return [*bounded(limits.MAX_ID_CHARS, "x".__mul__, "request.id"), full_body(refused("request.id"))]
         case "encoding_format":
-            return _one_of(name, "float", "base64")
+            return one_of(name, "float", "base64")
         case "dimensions":
             return _range(route, name, 1, 16)
         case "tier":
-            return _one_of(name, "device", "memory", "backend", "all")
+            return one_of(name, "device", "memory", "backend", "all")
         case "worker":
-            return [Probe("empty", "", SERVED), _full_body(refused(name))]
+            return [Probe("empty", "", SERVED), full_body(refused(name))]
         case "seconds" if "profile" in route.lower():
-            return [Probe("below", 0, refused(name)), *_bounded(30, float, name)]
+            return [Probe("below", 0, refused(name)), *bounded(30, float, name)]
         case "seconds":
             return _range(route, name, 0.0, float(MAX_PIN_SECONDS))
 
@@ -284,9 +284,9 @@ def _others(route, name):
 def _adapters(name, adapter):
     match name:
         case "lora_name" | "name":
-            return [*_bounded(256, "a".__mul__, "name"), _full_body(refused("name"))]
+            return [*bounded(256, "a".__mul__, "name"), full_body(refused("name"))]
         case "lora_path" | "path":
-            return [*_bounded(1024, lambda length: adapter.ljust(length, "/"), "path"), _full_body(refused("path"))]
+            return [*bounded(1024, lambda length: adapter.ljust(length, "/"), "path"), full_body(refused("path"))]
 
 
 def _conversation(route, path):
@@ -294,36 +294,36 @@ def _conversation(route, path):
     too_many_chars = f"may have {limits.MAX_CHAT_CHARS}"
     match [name for name in path if name not in ("function", "custom")]:
         case [*_, "messages"]:
-            return _bounded(limits.MAX_MESSAGES, [{"role": "user"}].__mul__, "messages", _fills_context(route))
+            return bounded(limits.MAX_MESSAGES, [{"role": "user"}].__mul__, "messages", _fills_context(route))
         case [*_, "tool_calls"]:
-            return _bounded(limits.MAX_TOOL_CALLS, [tool(route, "f")].__mul__, "tool.calls", _fills_context(route))
+            return bounded(limits.MAX_TOOL_CALLS, [tool(route, "f")].__mul__, "tool.calls", _fills_context(route))
         case [*_, "tools"]:
 
             def tools(count):
                 return [tool(route, f"tool{number}") for number in range(count)]
 
-            return _bounded(limits.MAX_TOOLS, tools, "tools")
+            return bounded(limits.MAX_TOOLS, tools, "tools")
         case [*_, "role"]:
-            return _one_of("role", "system", "developer", "user", "assistant", "tool")
+            return one_of("role", "system", "developer", "user", "assistant", "tool")
         case [*_, "content", "type"]:
-            return _one_of("type", "text", "refusal")
+            return one_of("type", "text", "refusal")
         case [*_, "type"]:
-            return _one_of("type", "function")
+            return one_of("type", "function")
         case [*_, "content" | "text" | "refusal" | "arguments" | "input" | "description"] | [*_, "tool_calls", "name"]:
-            return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, too_many_tokens)
+            return bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, too_many_tokens)
         case [*_, "messages", "name"] | [*_, "id" | "tool_call_id" | "reasoning_content" | "reasoning"]:
-            return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars)  # The template omits these.
+            return bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars)  # The template omits these.
         case [*_, "content", "thinking"]:
-            return _bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, type="thinking")
+            return bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, type="thinking")
         case [*_, "tools", "name"]:
-            return [*_bounded(128, "f".__mul__, "name"), _full_body(refused("name"))]
+            return [*bounded(128, "f".__mul__, "name"), full_body(refused("name"))]
         case [*_, "tool_choice", "name"] | [*_, "required_tool"]:
-            return _one_of("tool_choice", "f")
+            return one_of("tool_choice", "f")
         case [*_, "tool_choice"]:
-            return _one_of("tool_choice", "auto", "none", "required")
+            return one_of("tool_choice", "auto", "none", "required")
         case [*_, "parameters"]:
-            return _json_object(route, _fills_context(route))
+            return json_object(route, _fills_context(route))
         case [*_, "template_kwargs" | "chat_template_kwargs"]:
-            return _json_object(route)
+            return json_object(route)
         case [*_, "index"]:
             return [Probe("highest", 2**32 - 1, SERVED)]

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncIterator, Callable
 
 import orjson
 from aiohttp import web
 
 from kvrelay.services.tokenizer.api.http import bodies
-from kvrelay.services.tokenizer.api.http.json_io import error_body
+from kvrelay.services.tokenizer.api.http.json_io import error_body, internal_error
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray, encode_in_chunks
 from kvrelay.services.tokenizer.api.http.replies import Json, Reply, timing_json, usage_json
 from kvrelay.services.tokenizer.job import Delta
@@ -16,7 +17,7 @@ from kvrelay.services.tokenizer.requests.run import Run
 from kvrelay.services.tokenizer.steps import INLINE_SIZE
 from kvrelay.shared.errors import RequestError
 
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _DONE = b"data: [DONE]\n\n"
 _LAST_WORD_SECONDS = 1  # An error waits this long for a client that has stopped reading.
 
@@ -25,7 +26,7 @@ class EventStream:
     """Writes one request's deltas as server-sent events."""
 
     def __init__(self, request: web.Request, wanted: bodies.StreamOptions, reply: Reply, head: Json) -> None:
-        self.response = web.StreamResponse(headers=_STREAM_HEADERS)
+        self.response = web.StreamResponse(headers=STREAM_HEADERS)
         self._request = request
         self._wanted = wanted
         self._reply = reply
@@ -64,18 +65,38 @@ class EventStream:
         self._is_mid_event = False
         return b"\n\n"
 
-    async def fail(self, error: RequestError) -> None:
-        """The status has gone out, so the error becomes an event, which OpenAI's clients raise.
+    def error_event(self, error: RequestError) -> bytes | None:
+        """OpenAI's clients raise it. There can be none while another event is half written."""
+        return None if self._is_mid_event else _event(error_body(error)) + _DONE
 
-        The connection is broken instead if the client has stopped reading, or another event is half written.
-        """
-        if not self._is_mid_event:
+
+@contextlib.asynccontextmanager
+async def errors_as_events(
+    request: web.Request, response: web.StreamResponse, as_event: Callable[[RequestError], bytes | None]
+) -> AsyncIterator[None]:
+    """Once the response's status has gone out, an error in the block becomes its last event.
+
+    The connection is broken instead if the client has stopped reading, or `as_event` gives None.
+    """
+    try:
+        yield
+    except Exception as error:
+        if not response.prepared:
+            raise
+        if isinstance(error, ConnectionError):
+            return
+        if event := as_event(error if isinstance(error, RequestError) else internal_error(request)):
             with contextlib.suppress(TimeoutError, ConnectionError):
                 async with asyncio.timeout(_LAST_WORD_SECONDS):
-                    await self.response.write_eof(_event(error_body(error)) + _DONE)
+                    await response.write_eof(event)
                     return
-        if self._request.transport:
-            self._request.transport.abort()
+        if request.transport:
+            request.transport.abort()
+
+
+def named_event(content: Json) -> bytes:
+    """An event that is named after its `type`."""
+    return b"event: " + content["type"].encode() + b"\n" + _event(content)
 
 
 def _event(content: Json) -> bytes:

@@ -1,4 +1,4 @@
-"""JSON in and out, and OpenAI's error bodies."""
+"""JSON in and out, and error bodies."""
 
 import copy
 import re
@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from kvrelay.services.tokenizer.api.http.fields import Body
 from kvrelay.services.tokenizer.api.http.long_json import encode, encode_in_chunks
+from kvrelay.services.tokenizer.api.messages.errors import anthropic_error_body, is_from_anthropic_client
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.bounded_json import parse_body
 from kvrelay.services.tokenizer.ignored import HEADER, Ignored
@@ -146,8 +147,14 @@ def caller_of(request: web.Request, access: Access) -> Caller:
 async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
     if request_id.get():
         response.headers["X-Request-Id"] = request_id.get()
+        if is_from_anthropic_client(request):
+            response.headers["Request-Id"] = request_id.get()
     if names := ignored_of(request).header():
         response.headers[HEADER] = names
+
+
+def status_of(error: RequestError) -> int:
+    return _STATUS[error.code][0]
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -176,7 +183,7 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
         return await handler(request)
     except RequestError as error:
         # The copy has no traceback, which would make a cycle with this frame.
-        failure, status = copy.copy(error), _STATUS[error.code][0]
+        failure, status = copy.copy(error), status_of(error)
     except web.HTTPRequestEntityTooLarge:
         failure, status = invalid(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"), 413
     except web.HTTPClientError as error:
@@ -187,7 +194,10 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
         failure, status = RequestError(Code.CANCELLED, "the connection was lost"), 499
     except Exception:
         failure, status = internal_error(request), 500
-    response = json_response(error_body(failure), status)
+    if is_from_anthropic_client(request):
+        response = json_response(anthropic_error_body(failure, status, request_id.get()), status)
+    else:
+        response = json_response(error_body(failure), status)
     response.headers.update(headers)
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"

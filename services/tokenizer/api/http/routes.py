@@ -8,13 +8,12 @@ from aiohttp import web
 from kvrelay import __version__
 from kvrelay.services.tokenizer.api.http import bodies
 from kvrelay.services.tokenizer.api.http.cors import allow_origins
-from kvrelay.services.tokenizer.api.http.event_stream import EventStream
+from kvrelay.services.tokenizer.api.http.event_stream import EventStream, errors_as_events
 from kvrelay.services.tokenizer.api.http.json_io import (
     STRICT_FIELDS,
     add_headers,
     caller_of,
     convert,
-    internal_error,
     json_response,
     read_body,
     render_errors,
@@ -23,6 +22,8 @@ from kvrelay.services.tokenizer.api.http.json_io import (
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.api.http.replies import ChatReply, CompletionReply, Json, Reply, timing_json, usage_json
+from kvrelay.services.tokenizer.api.messages.errors import is_from_anthropic_client
+from kvrelay.services.tokenizer.api.messages.models import anthropic_card, anthropic_page
 from kvrelay.services.tokenizer.auth import Access, Audience
 from kvrelay.services.tokenizer.job import Delta
 from kvrelay.services.tokenizer.requests.choice import Choice
@@ -30,7 +31,6 @@ from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import detokenize, tokenize
 from kvrelay.services.tokenizer.requests.run import Run
 from kvrelay.services.tokenizer.settings import CompatibilitySettings
-from kvrelay.shared.errors import RequestError
 
 GenerationBody = bodies.CompletionBody | bodies.ChatBody
 
@@ -103,12 +103,15 @@ class HttpApi:
     async def models(self, request: web.Request) -> web.Response:
         """Lists the served model, its adapters and its aliases."""
         names = dict.fromkeys([*self._model.names(), *(alias for alias in self._model.aliases if "*" not in alias)])
-        return json_response({"object": "list", "data": [self._card(name) for name in names]})
+        listing = {"object": "list", "data": [self._card(request, name) for name in names]}
+        if is_from_anthropic_client(request):
+            listing |= anthropic_page(list(names))
+        return json_response(listing)
 
     async def model(self, request: web.Request) -> web.Response:
         """Describes the served model or one adapter."""
         self._model.resolve(name := request.match_info["model"])
-        return json_response(self._card(name))
+        return json_response(self._card(request, name))
 
     async def tokenize(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request, bodies.TokenizeBody)
@@ -121,8 +124,10 @@ class HttpApi:
         text = await detokenize(self._model, body.model, body.tokens, "tokens")
         return await send_json(request, {"prompt": text}, len(body.tokens) // _NUMBERS_PER_SIZE)
 
-    def _card(self, name: str) -> Json:
+    def _card(self, request: web.Request, name: str) -> Json:
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "kvrelay"}
+        if is_from_anthropic_client(request):
+            card |= anthropic_card(name, self._created, self._pipeline.max_len)
         parent = {} if name == self._model.name else {"parent": self._model.name}
         return card | parent | {"max_model_len": self._pipeline.max_len}
 
@@ -140,15 +145,9 @@ class HttpApi:
                 answers = [pair async for answer in run.answers() for pair in answer]
             return await _send_whole(request, run, answers, reply, head)
         stream = EventStream(request, body.stream_options, reply, head)
-        try:
-            async with self._pipeline.admit(caller) as run:
-                await run.start(await convert(request, body.jobs), streamed=True)
-                await stream.send(run)
-        except Exception as error:
-            if not stream.response.prepared:
-                raise
-            if not isinstance(error, ConnectionError):
-                await stream.fail(error if isinstance(error, RequestError) else internal_error(request))
+        async with errors_as_events(request, stream.response, stream.error_event), self._pipeline.admit(caller) as run:
+            await run.start(await convert(request, body.jobs), streamed=True)
+            await stream.send(run)
         return stream.response
 
 

@@ -23,7 +23,7 @@ class ThinkingOptions(Body):
     """Anthropic's spelling, which DeepSeek and GLM share."""
 
     neutral = {"display": ("summarized",)}
-    hints = ("display",)
+    hints = ("display", "block_binding")
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "enabled"
     budget_tokens: int | None = None

@@ -1,0 +1,1 @@
+"""The front door as Anthropic's Messages API."""

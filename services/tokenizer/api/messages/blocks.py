@@ -1,0 +1,207 @@
+"""Anthropic's turns and their content blocks, as the messages of a chat.
+
+A block's class has the fields of all the types that may stand in its place, and `type` says which of them are read.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+import orjson
+from pydantic import Field
+
+from kvrelay.services.tokenizer import job
+from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject
+from kvrelay.services.tokenizer.bounded_json import is_too_deep
+from kvrelay.services.tokenizer.ignored import Ignored, Reason
+from kvrelay.services.tokenizer.limits import MAX_CONTENT_BLOCKS, MAX_SCHEMA_DEPTH
+from kvrelay.shared.errors import RequestError, invalid
+
+# This line differs in every request, and comes first, so no page after it could ever hit.
+_BILLING_LINE = re.compile(r"\s*+x-anthropic-billing-header:.*\n*", re.IGNORECASE)
+
+
+class TextBlock(Body):
+    hints = ("cache_control", "citations")
+
+    type: str = Field(description="text.")
+    text: str = ""
+
+    def to_text(self, path: str) -> str:
+        if self.type != "text":
+            raise self.refusal(path)
+        return self.text
+
+    def refusal(self, path: str) -> RequestError:
+        reason = "is not read, since only text is" if self.type == "image" else "is not supported here"
+        return invalid(f"{path}: a block of the type {self.type[:64]!r} {reason}", path)
+
+
+class DocumentSource(Body):
+    labels = ("media_type",)
+
+    type: str = Field(description="text or content.")
+    data: str = ""
+    content: str | Items[TextBlock] = ""
+
+    def to_text(self, path: str) -> str:
+        if self.type not in ("text", "content"):
+            raise invalid(f"{path}: a document is read only if its source is text or content, not a PDF", path)
+        return self.data or text_of(self.content, f"{path}.content")
+
+
+class ResultBlock(TextBlock):
+    """A block that becomes text."""
+
+    type: str = Field(description="text, document, search_result or tool_reference.")
+    title: str = ""
+    context: str = ""
+    source: str | DocumentSource = ""
+    content: str | Items[TextBlock] = ""
+    tool_name: str = ""
+
+    def to_text(self, path: str) -> str:
+        match self.type, self.source, self.content:
+            case "document", DocumentSource() as source, _:
+                return _lines([self.title, self.context, source.to_text(f"{path}.source")])
+            case "search_result", str(source), str() | list() as content:
+                return _lines([self.title, source, text_of(content, f"{path}.content")])
+            case "tool_reference", _, _:  # Every tool is in the prompt already.
+                return f"The tool {self.tool_name} is available."
+        return super().to_text(path)
+
+
+class ContentBlock(ResultBlock):
+    labels = ("signature", "data", "caller", "parsed_output", "index")
+
+    type: str = Field(description="Also thinking, redacted_thinking, tool_use and tool_result.")
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: JsonObject = {}
+    tool_use_id: str = ""
+    content: str | Items[ResultBlock] | JsonObject = ""  # type: ignore[assignment]
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    @property
+    def is_of_hosted_tool(self) -> bool:
+        """A conversation that began at Anthropic may hold the calls and results of tools that ran there."""
+        return self.type.endswith(("_tool_use", "_tool_result"))
+
+    def to_call(self, index: int, path: str) -> job.ToolCall:
+        if not self.name:
+            raise invalid(f"{path}.name is required", f"{path}.name")
+        if is_too_deep(self.input):
+            raise invalid(f"{path}.input is nested more than {MAX_SCHEMA_DEPTH} levels deep", f"{path}.input")
+        return job.ToolCall(index, self.id, self.name, orjson.dumps(self.input).decode())
+
+    def to_result(self, path: str) -> job.Message:
+        if isinstance(self.content, dict):
+            raise invalid(f"{path}.content must be text or a list of blocks", f"{path}.content")
+        text = text_of(self.content, f"{path}.content")
+        has_failed = self.is_error or self.status == "failed"  # A template has no other place for that.
+        return job.Message("tool", f"Error: {text}" if has_failed else text, tool_call_id=self.tool_use_id)
+
+
+class Turn(Body):
+    hints = ("cache_control", "clear_at", "output_config")
+
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[ContentBlock] = ""
+
+
+_Blocks = Iterable[tuple[str, ContentBlock]]
+"""Each block comes with its path in the request."""
+
+
+def check_block_count(body: JsonObject) -> None:
+    """Counts a body's blocks before they are validated, since each becomes an object with many fields."""
+    count = 0
+    turns = body.get("messages")
+    holders = [{"content": body.get("system")}, *(turns if isinstance(turns, list) else ())]
+    while holders:
+        holder = holders.pop()
+        if isinstance(holder, dict):
+            if isinstance(blocks := holder.get("content"), list):
+                if (count := count + len(blocks)) > MAX_CONTENT_BLOCKS:
+                    raise invalid(f"messages and system have more than {MAX_CONTENT_BLOCKS} content blocks", "messages")
+                holders += blocks
+            holders.append(holder.get("source"))
+
+
+def to_messages(system: str | list[TextBlock], turns: list[Turn], ignored: Ignored) -> list[job.Message]:
+    """Turns in a row that have one role count as one turn."""
+    instructions = [system] if isinstance(system, str) else list(_texts(system, "system"))
+    messages: list[job.Message] = []
+    for role, run in itertools.groupby(enumerate(turns), key=lambda pair: pair[1].role):
+        blocks = _blocks(run, ignored)
+        if role == "assistant":
+            messages.append(_assistant_message(blocks))
+        elif role == "user":
+            messages += _user_messages(blocks)
+        elif not messages:
+            instructions += [block.to_text(path) for path, block in blocks]
+        elif text := _lines(block.to_text(path) for path, block in blocks):
+            messages.append(job.Message(role, text))
+    if text := _lines(map(_without_billing_line, instructions)):
+        messages.insert(0, job.Message("system", text))
+    return messages
+
+
+def text_of(content: str | Iterable[TextBlock], path: str) -> str:
+    return content if isinstance(content, str) else _lines(_texts(content, path))
+
+
+def _texts(blocks: Iterable[TextBlock], path: str) -> Iterator[str]:
+    return (block.to_text(f"{path}[{place}]") for place, block in enumerate(blocks))
+
+
+def _lines(texts: Iterable[str]) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def _without_billing_line(text: str) -> str:
+    line = _BILLING_LINE.match(text)
+    return text[line.end() :] if line else text
+
+
+def _blocks(turns: Iterable[tuple[int, Turn]], ignored: Ignored) -> _Blocks:
+    for turn_place, turn in turns:
+        path = f"messages[{turn_place}].content"
+        if isinstance(turn.content, str):
+            yield path, ContentBlock(type="text", text=turn.content)
+            continue
+        for place, block in enumerate(turn.content):
+            if block.is_of_hosted_tool:
+                ignored.add(Reason.HOSTED_TOOL, f"messages:{block.type}")
+            else:
+                yield f"{path}[{place}]", block
+
+
+def _assistant_message(blocks: _Blocks) -> job.Message:
+    """Nothing goes between the blocks, since they are pieces of one output, whose pages the next turn should hit."""
+    texts, thoughts = [], []
+    calls: list[job.ToolCall] = []
+    for path, block in blocks:
+        if block.type == "tool_use":
+            calls.append(block.to_call(len(calls), path))
+        elif block.type in ("thinking", "redacted_thinking"):
+            thoughts.append(block.thinking)
+        else:
+            texts.append(block.to_text(path))
+    return job.Message("assistant", "".join(texts), calls, reasoning_content="".join(thoughts))
+
+
+def _user_messages(blocks: _Blocks) -> list[job.Message]:
+    """Each result is a message of its own. They go first, since templates expect them right after the calls."""
+    messages, texts = [], []
+    for path, block in blocks:
+        if block.type == "tool_result":
+            messages.append(block.to_result(path))
+        else:
+            texts.append(block.to_text(path))
+    if any(texts) or not messages:
+        messages.append(job.Message("user", _lines(texts)))
+    return messages

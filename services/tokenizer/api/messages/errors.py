@@ -1,0 +1,42 @@
+"""Errors in Anthropic's shape."""
+
+from typing import Any
+
+from aiohttp import web
+
+from kvrelay.services.tokenizer.limits import ContextLengthError
+from kvrelay.shared.errors import RequestError
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def is_from_anthropic_client(request: web.Request) -> bool:
+    """Their clients also list models, and send their version with every request."""
+    return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+
+
+def anthropic_error_body(error: RequestError, status: int, request_id: str) -> dict[str, Any]:
+    message = error.message.encode(errors="replace").decode()
+    if isinstance(error, ContextLengthError):
+        message = f"{_overflow(error)}. {message}"
+    details = {"type": _TYPES.get(status, "invalid_request_error"), "message": message}
+    return {"type": "error", "error": details, "request_id": request_id or None}
+
+
+def _overflow(error: ContextLengthError) -> str:
+    """Clients match these very words. They then compact the conversation, or try again with a lower max_tokens."""
+    prompt, max_len = error.num_prompt_tokens, error.max_len
+    if not prompt:
+        return "prompt is too long"
+    if prompt >= max_len:  # The longest prompt leaves room for one token.
+        return f"prompt is too long: {prompt} tokens > {max_len - 1} maximum"
+    return f"input length and `max_tokens` exceed context limit: {prompt} + {error.max_tokens} > {max_len}"

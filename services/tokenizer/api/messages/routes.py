@@ -1,0 +1,76 @@
+"""The routes of Anthropic's API."""
+
+from aiohttp import web
+
+from kvrelay.services.tokenizer.api.http.event_stream import STREAM_HEADERS, errors_as_events, named_event
+from kvrelay.services.tokenizer.api.http.json_io import (
+    caller_of,
+    convert,
+    ignored_of,
+    json_response,
+    read_body,
+    request_id,
+    status_of,
+)
+from kvrelay.services.tokenizer.api.http.openapi import Route
+from kvrelay.services.tokenizer.api.messages.bodies import CountTokensBody, MessagesBody
+from kvrelay.services.tokenizer.api.messages.errors import anthropic_error_body
+from kvrelay.services.tokenizer.api.messages.replies import MessageEvents, whole_message
+from kvrelay.services.tokenizer.auth import Access, Audience
+from kvrelay.services.tokenizer.job import Job
+from kvrelay.services.tokenizer.requests.pipeline import Pipeline
+from kvrelay.services.tokenizer.requests.prompts import tokenize
+from kvrelay.services.tokenizer.steps import run_step
+from kvrelay.shared.errors import RequestError
+
+
+class MessagesApi:
+    """Its methods run on the event loop, and hand whatever grows with a request to steps.py."""
+
+    def __init__(self, pipeline: Pipeline, access: Access) -> None:
+        self._pipeline = pipeline
+        self._access = access
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("/v1/messages", Audience.TENANT, self.messages, MessagesBody),
+            Route("/v1/messages/count_tokens", Audience.TENANT, self.count_tokens, CountTokensBody),
+        ]
+
+    async def messages(self, request: web.Request) -> web.StreamResponse:
+        body = await read_body(request, MessagesBody)
+        model = body.model or self._pipeline.model.name
+        if body.stream:
+            return await self._stream(request, body, model)
+        async with self._pipeline.admit(caller_of(request, self._access)) as run:
+            await run.start([await _job(request, body)], streamed=False)
+            ((choice, answer),) = [pair async for answers in run.answers() for pair in answers]
+        return await run_step(answer.size, lambda: json_response(whole_message(run, model, choice, answer)))
+
+    async def count_tokens(self, request: web.Request) -> web.Response:
+        body = await read_body(request, CountTokensBody)
+        token_ids = await tokenize(self._pipeline.model, await _job(request, body))
+        return json_response({"input_tokens": len(token_ids)})
+
+    async def _stream(self, request: web.Request, body: MessagesBody, model: str) -> web.StreamResponse:
+        caller = caller_of(request, self._access)
+        response = web.StreamResponse(headers=STREAM_HEADERS)
+        async with errors_as_events(request, response, _error_event), self._pipeline.admit(caller) as run:
+            await run.start([await _job(request, body)], streamed=True)
+            events = MessageEvents(run, model)
+            while run.num_open:
+                choice, delta = await run.next()
+                if delta.is_first:  # Until now a worker may refuse the request, and that needs a status.
+                    await response.prepare(request)
+                await response.write(b"".join(map(named_event, events.of(choice, delta))))
+            await response.write_eof()
+        return response
+
+
+async def _job(request: web.Request, body: CountTokensBody) -> Job:
+    ignored = ignored_of(request)
+    return await convert(request, lambda: body.to_job(ignored))
+
+
+def _error_event(error: RequestError) -> bytes:
+    return named_event(anthropic_error_body(error, status_of(error), request_id.get()))
