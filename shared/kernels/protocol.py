@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, DeltaArgs, LayerKv, LayerState, Update
+from kvrelay.shared.kernels.latent import LatentArgs
 from kvrelay.shared.kernels.routing import RouterArgs
 from kvrelay.shared.kernels.state_steps import StateSteps
 from kvrelay.shared.kernels.step_input import StepInput
@@ -59,6 +60,18 @@ class Kernels(Protocol):
 
     def gate_heads(self, attended: Tensor, parts: Tensor, head_dim: int) -> Tensor:
         """The result of `attend`, times the sigmoid of the gates in `parts`; see `AttentionArgs.has_gates`."""
+
+    def store_latents(self, parts: Tensor, rotation: Tensor, args: LatentArgs, kv: LayerKv, batch: Batch) -> Tensor:
+        """Takes each token's latent of Q, if it has one, then its latent of K and V, then the K that all heads share.
+
+        It norms the latents and rotates K, writes the last two to their page, and returns the first.
+        """
+
+    def latent_input(self, num_heads: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
+        """What makes the `queries` of `attend_latents`."""
+
+    def attend_latents(self, parts: Tensor, rotation: Tensor, queries: Any, args: LatentArgs, kv: LayerKv) -> Tensor:
+        """As `attend`, in the latent space. `parts` holds Q, which is not yet rotated."""
 
     def gated_delta(
         self, qkvz: Tensor, ba: Tensor, steps: StateSteps, args: DeltaArgs, state: LayerState, dtype: torch.dtype

@@ -89,7 +89,7 @@ def cut(spans: Spans, shape: TileShape) -> np.ndarray:
     tiles = np.empty((len(spans.rows), TILE_FIELDS), np.int32)
     tiles[:, _ROW], tiles[:, _START], tiles[:, _COUNT], tiles[:, _OFFSET] = spans
     tiles[:, _SPLIT] = 0
-    if shape.tokens > 1:
+    if spans.counts.max() > shape.tokens:
         pieces = -(-spans.counts // shape.tokens)
         tiles = tiles.repeat(pieces, 0)
         skipped = ranges(np.zeros_like(pieces), pieces) * shape.tokens

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from kvrelay.shared.cache.groups import CacheLayout, SharedCache
+from kvrelay.shared.cache.groups import CacheLayout
+from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
 from kvrelay.shared.models.projection import Projection
 from kvrelay.shared.models.quantization.rules import Quantization
 from kvrelay.shared.models.tensor_names import TensorNames
+
+_MOST_RANKS_SUGGESTED = 16
 
 
 @dataclass(frozen=True)
@@ -46,11 +49,16 @@ class ModelConfig:
     def num_layers(self) -> int:
         return len(self.layers)
 
-    @property
-    def num_kv_heads(self) -> int:
-        """The KV heads of the layer that has the fewest. The number of ranks must divide this."""
-        caches = [layer.mixer.cache for layer in self.layers]
-        return min(cache.num_heads for cache in caches if not isinstance(cache, SharedCache))
+    def check_ranks(self, num_ranks: int) -> None:
+        """Refuses a number of ranks that cannot share some layer's heads."""
+        mixers = dict.fromkeys(layer.mixer for layer in self.layers)
+
+        def obstacle(size: int) -> str | None:
+            return next(filter(None, (mixer.indivisible_heads(size) for mixer in mixers)), None)
+
+        if heads := obstacle(num_ranks):
+            sizes = ", ".join(str(size) for size in range(1, _MOST_RANKS_SUGGESTED + 1) if not obstacle(size))
+            raise StartupError(f"--tp-size {num_ranks} does not suit the model's {heads}; use one of {sizes}")
 
     def cache_layout(self, kv_dtype: str, page_size: int, num_ranks: int = 1) -> CacheLayout:
         return CacheLayout([layer.mixer.cache for layer in self.layers], kv_dtype, page_size, num_ranks)

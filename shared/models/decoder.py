@@ -139,8 +139,7 @@ def load_decoder(
     kernels: Kernels | None = None,
 ) -> Decoder:
     """Builds this rank's shard of a model, and loads it. `kernels` are by default those for the device."""
-    if config.num_kv_heads % mesh.size:
-        raise StartupError(f"the model's {config.num_kv_heads} KV heads cannot be divided among {mesh.size} ranks")
+    config.check_ranks(mesh.size)
     if dummy:
         checkpoint: Checkpoint = DummyCheckpoint(device, dtype, config.norm_offset, has_head=not config.tied_embeddings)
     else:

@@ -8,9 +8,13 @@ from kvrelay.shared.models.config_values import Settings
 
 # Each value names a module in families/.
 FAMILIES = {
+    "deepseek_v2": "deepseek_v2",
+    "deepseek_v3": "deepseek_v3",
     "gemma3_text": "gemma3",
+    "glm4_moe_lite": "glm4_moe_lite",
     "granite": "granite",
     "granitemoe": "granite_moe",
+    "kimi_k2": "deepseek_v3",
     "llama": "llama",
     "ministral": "mistral",  # transformers saves a Mistral that has `layer_types` as this.
     "mistral": "mistral",

@@ -55,9 +55,7 @@ def _best_dtype(config: ModelConfig, device: torch.device) -> str:
 
 
 def _check_ranks(size: int, config: ModelConfig, device: torch.device) -> None:
-    if (heads := config.num_kv_heads) % size:
-        sizes = ", ".join(str(count) for count in range(1, heads + 1) if heads % count == 0)
-        raise StartupError(f"--tp-size {size} does not divide the model's {heads} KV heads; use one of {sizes}")
+    config.check_ranks(size)
     if device.type != "cuda" or size == 1:
         return
     if device.index + size > (count := torch.cuda.device_count()):

@@ -29,25 +29,34 @@ def randn(device, dtype, *shape):
     return torch.randn(shape, device=device).to(dtype)
 
 
-def make_batch(device, spans, kv_heads, page_size, head_dim, kv_dtype, spare_pages=3, window=0):
+def make_batch(device, spans, kv_heads, page_size, head_dim, kv_dtype, spare_pages=3, window=0, parts=2):
     """A batch of (start, count) spans. The KV that they can see is random, at the pool's end, and all else is NaN."""
     torch.manual_seed(0)
     starts, counts = np.array(spans).T
     spans = Spans(np.arange(len(counts))[::-1].copy(), starts, counts, counts.cumsum() - counts)
     needed = -(-(starts + counts) // page_size)
-    shape = (needed.sum() + spare_pages, kv_heads, 2, 2, page_size, head_dim)
+    shape = (needed.sum() + spare_pages, kv_heads, 2, parts, page_size, head_dim)
     kv = torch.full(shape, torch.nan, dtype=kv_dtype, device=device)
     table = torch.zeros(len(counts), needed.max() + 1, dtype=torch.int32, device=device)
     pages = (torch.randperm(needed.sum()) + spare_pages).to(device).split(needed.tolist())
     for row, start, length, own in zip(spans.rows, starts, starts + counts, pages, strict=True):
         table[row, : len(own)] = own
         at = torch.arange(max(0, start - window + 1) if window else 0, length, device=device)
-        kv[own[at // page_size], :, 1, :, at % page_size] = randn(device, kv_dtype, len(at), kv_heads, 2, head_dim)
+        kv[own[at // page_size], :, 1, :, at % page_size] = randn(device, kv_dtype, len(at), kv_heads, parts, head_dim)
     columns = (np.arange(counts.sum()) % 7 - 1, ranges(starts, counts), spans.rows.repeat(counts))
     tensors = [torch.tensor(column, dtype=torch.int32, device=device) for column in columns]
     last_tokens = torch.arange(len(counts), dtype=torch.int32, device=device) + 7
     named = dict(zip(("token_ids", "positions", "rows"), tensors, strict=True))
     return spans, Batch(**named, outputs=None, last_tokens=last_tokens, kv=[LayerKv(kv, table, 1)], inputs={})
+
+
+def make_tiles(device, spans, shapes):
+    """The `queries` of those spans, in these two shapes of tile."""
+    queries = []
+    for shape, kept in zip(shapes, (spans.counts == 1, spans.counts > 1), strict=True):
+        tiles = np.pad(cut(spans.where(kept), shape), ((0, 1), (0, 0)))  # with an unused tile, as in a graph
+        queries.append(Tiles(shape, torch.from_numpy(tiles).to(device), count_split(tiles)))
+    return queries
 
 
 def check_embed_and_rotations(device, dtype):
@@ -120,10 +129,7 @@ def check_attention(
     args = AttentionArgs(
         scale=2 * head_dim**-0.5, window=window, sinks=sinks, score_cap=score_cap, fp8_scales=(0.5, 3.0)
     )
-    queries = []
-    for shape, kept in zip(tile_shapes(group, dtype, kv), (spans.counts == 1, spans.counts > 1), strict=True):
-        tiles = np.pad(cut(spans.where(kept), shape), ((0, 1), (0, 0)))  # with an unused tile, as in a graph
-        queries.append(Tiles(shape, torch.from_numpy(tiles).to(device), count_split(tiles)))
+    queries = make_tiles(device, spans, tile_shapes(group, dtype, kv))
     expected = reference.attend(q.float(), Queries(spans), args, kv)
     assert_close(cuda.attend(q, queries, args, kv), expected, TOLERANCE[dtype])
     return [tiles.num_split for tiles in queries]
@@ -138,6 +144,7 @@ ATTENTION_CASES = {
     "tiny window": {"window": 5, "page_size": 16},
     "odd sizes": {"group": 7, "head_dim": 80},
     "no groups": {"group": 1, "head_dim": 256},
+    "one token a tile": {"group": 40},
     "fp8": {"kv_dtype": FP8},
     "sinks": {"sinks": True, "window": 128, "group": 8, "head_dim": 64},
     "capped scores": {"score_cap": 2.0, "kv_dtype": FP8},

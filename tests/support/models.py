@@ -43,6 +43,27 @@ _HYBRID_EXPERTS = {
     "moe_intermediate_size": 40,
     "shared_expert_intermediate_size": 48,
 }
+_LATENT = {
+    "num_key_value_heads": 12,
+    "head_dim": 8,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+}
+_LATENT_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "original_max_position_embeddings": 512,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.7,
+}
 # family: (transformers' model type, what sets it apart)
 FAMILIES = {
     "llama": ("llama", {}),
@@ -66,6 +87,9 @@ FAMILIES = {
     "qwen3_5": ("qwen3_5_text", _HYBRID),
     "qwen3_5_moe": ("qwen3_5_moe_text", _HYBRID | _HYBRID_EXPERTS),
     "qwen3_next": ("qwen3_next", _HYBRID | _HYBRID_EXPERTS | {"mlp_only_layers": [1]}),
+    "deepseek_v2": ("deepseek_v2", _LATENT | {"q_lora_rank": None, "rope_parameters": _LATENT_YARN}),
+    "deepseek_v3": ("deepseek_v3", _LATENT | {"n_group": 4, "topk_group": 2, "rope_parameters": _LATENT_YARN}),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"v_head_dim": 32}),
     "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64}),
     "granite": (
         "granite",
@@ -166,6 +190,9 @@ def _save_model(folder, family, seed, overrides):
                 weight.copy_(2 * (noise - noise.mean()) - int(family == "gemma3"))  # Gemma adds 1 to norms
             else:
                 weight.add_(0.2 * noise)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
+                buffer.add_(0.2 * torch.randn(buffer.shape, generator=generator))
     model.save_pretrained(folder)
 
 

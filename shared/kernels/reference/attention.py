@@ -155,13 +155,17 @@ def attend(q: Tensor, queries: Queries, args: AttentionArgs, kv: LayerKv) -> Ten
         own = q[tokens]  # [sequences, queries, heads, head size]
         if args.sinks is not None or args.score_cap:
             out[tokens] = _attend_unfused(own.float() * scale, k.float(), v.float(), mask, args).to(q.dtype)
-        elif own.shape[1] == 1:  # The heads that share a KV head act as its queries, so that it is read once.
-            shared = own.view(len(own), kv.num_heads, -1, kv.head_dim)
-            out[tokens] = F.scaled_dot_product_attention(shared, k, v, mask, scale=scale).reshape(own.shape)
         else:
-            result = F.scaled_dot_product_attention(own.transpose(1, 2), k, v, mask, scale=scale, enable_gqa=True)
-            out[tokens] = result.transpose(1, 2)
+            out[tokens] = attend_fused(own, k, v, mask, scale)
     return out.flatten(1) if v_scale == 1 else out.flatten(1) * v_scale
+
+
+def attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """`q` and the result are [sequences, queries, heads, size], and `k` and `v` [sequences, KV heads, keys, size]."""
+    if q.shape[1] == 1:  # The heads that share a KV head act as its queries, so that it is read once.
+        shared = q.view(len(q), k.shape[1], -1, q.shape[3])
+        return F.scaled_dot_product_attention(shared, k, v, mask, scale=scale).reshape(q.shape)
+    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 def _attend_unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, args: AttentionArgs) -> Tensor:

@@ -3,15 +3,18 @@
 import contextlib
 
 from kvrelay.shared.kernels.reference.attention import attend, attention_input, gate_heads, rotate_and_store, rotations
+from kvrelay.shared.kernels.reference.attention import attention_input as latent_input
 from kvrelay.shared.kernels.reference.decoder import add_norm, embed, gate, gated_linear, linear, pack
 from kvrelay.shared.kernels.reference.delta_net import gated_delta
 from kvrelay.shared.kernels.reference.experts import route, run_experts
 from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
+from kvrelay.shared.kernels.reference.latent import attend_latents, store_latents
 
 __all__ = [
     "IS_COMPILED",
     "add_norm",
     "attend",
+    "attend_latents",
     "attention_input",
     "compile_only",
     "embed",
@@ -20,12 +23,14 @@ __all__ = [
     "gate_heads",
     "gated_delta",
     "gated_linear",
+    "latent_input",
     "linear",
     "pack",
     "rotate_and_store",
     "rotations",
     "route",
     "run_experts",
+    "store_latents",
 ]
 
 IS_COMPILED = False

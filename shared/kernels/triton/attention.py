@@ -16,8 +16,8 @@ from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles, TileShape, TilesInp
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
-_LOG2_E = 1.4426950408889634  # Scores are kept in base 2, the base of the hardware's exponential.
-_SINK_SCALE = tl.constexpr(_LOG2_E)
+LOG2_E = 1.4426950408889634  # Scores are kept in base 2, the base of the hardware's exponential.
+_SINK_SCALE = tl.constexpr(LOG2_E)
 
 
 def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv) -> tuple[TileShape, TileShape]:
@@ -61,13 +61,13 @@ def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) 
 
 
 @triton.jit
-def _load_tile(tiles, index):
+def load_tile(tiles, index):
     at = tiles + index * _FIELDS
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
 
 
 @triton.jit
-def _find_pages(pages, first_key, last_key, PAGE: tl.constexpr, KEYS: tl.constexpr):
+def find_pages(pages, first_key, last_key, PAGE: tl.constexpr, KEYS: tl.constexpr):
     """The page of a block of keys, or of each key if pages are smaller than blocks."""
     if PAGE >= KEYS:
         return tl.load(pages + tl.minimum(first_key, last_key) // PAGE)
@@ -84,7 +84,7 @@ def _scan(
     """Folds blocks `begin` to `end` into a running softmax: its weighted `total`, `top` score and `mass`."""
     steps, columns = tl.arange(0, KEYS), tl.arange(0, q.shape[1])[None, :]
     # Pages are looked up a turn early: a load whose address needs another load is pipelined only half as deep.
-    page = _find_pages(pages, begin * KEYS, last_key, PAGE, KEYS)
+    page = find_pages(pages, begin * KEYS, last_key, PAGE, KEYS)
     for block in tl.range(begin, end, num_stages=STAGES):
         first_key = block * KEYS
         if kv_tiles is not None and not MASKED:
@@ -99,7 +99,7 @@ def _scan(
                 if WINDOW:
                     written &= first_key + steps[:, None] >= oldest_key
             k, v = tl.load(at, written, other=0.0), tl.load(at + PAGE * DIM, written, other=0.0)
-        page = _find_pages(pages, first_key + KEYS, last_key, PAGE, KEYS)
+        page = find_pages(pages, first_key + KEYS, last_key, PAGE, KEYS)
 
         scores = tl.dot(q, k.to(q.dtype).T, input_precision="ieee")
         if squash is not None:  # This is tanh(scores × squash), and `scale` is then the cap.
@@ -124,7 +124,7 @@ def _attend(
     KEYS: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0) % KV_HEADS
-    row, start, count, offset, split, splits = _load_tile(tiles, tl.program_id(0) // KV_HEADS)
+    row, start, count, offset, split, splits = load_tile(tiles, tl.program_id(0) // KV_HEADS)
     await_inputs(CHAINED, BRIEF=False)
     if count == 0:
         return
@@ -187,7 +187,7 @@ def _merge(
 ):  # fmt: skip
     """Averages splits by their masses. The programs of a tile's splits share its rows out among them."""
     head, tile = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    _, _, count, offset, split, splits = _load_tile(tiles, tile)
+    _, _, count, offset, split, splits = load_tile(tiles, tile)
     await_inputs(CHAINED)
     if splits <= 1:
         return
@@ -212,25 +212,37 @@ def attend(q: Tensor, queries: list[Tiles], args: AttentionArgs, kv: LayerKv) ->
     if args.score_cap:
         scale, squash = args.score_cap, scale / args.score_cap
     out = torch.empty_like(q)
-    for shape, table, num_split in queries:
-        partial_rows = max(num_split, 1) * kv_heads * shape.tokens * group
-        partials, log_masses = (
-            q.new_empty(size, dtype=torch.float32) for size in (partial_rows * head_dim, partial_rows)
-        )
+    for tiles in queries:
+        shape, table = tiles.shape, tiles.table
+        partials, log_masses = split_buffers(out, tiles)
         kv_tiles = None
         if shape.tma:
             kv_tiles = TensorDescriptor.from_tensor(kv.slabs.view(-1, head_dim), [shape.keys, block_dim])
         launch(
             _attend, (len(table) * kv_heads,),
             out, q, kv.slabs, kv_tiles, kv.page_table, table, partials, log_masses,
-            args.sinks, scale * _LOG2_E, squash, v_scale, kv.layer,
+            args.sinks, scale * LOG2_E, squash, v_scale, kv.layer,
             args.window, kv.page_table.shape[1], kv_heads, group, kv.num_layers, kv.page_size, head_dim, block_dim,
             shape.tokens, shape.rows, shape.keys, shape.stages, num_warps=shape.warps,
         )  # fmt: skip
-        if num_split:
-            rows = 1 if shape.tokens == 1 else 4
-            launch(
-                _merge, (num_split * kv_heads, rows), out, table, partials, log_masses,
-                kv_heads, group, head_dim, block_dim, shape.tokens, shape.max_splits, rows,
-            )  # fmt: skip
+        merge_splits(out, tiles, partials, log_masses, kv_heads)
     return out.flatten(1)
+
+
+def split_buffers(out: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
+    """Room for the results of split tiles, and for the logarithms of their masses. `out` is [tokens, heads, size]."""
+    rows = max(tiles.num_split, 1) * tiles.shape.tokens * out.shape[1]
+    return out.new_empty(rows, out.shape[2], dtype=torch.float32), out.new_empty(rows, dtype=torch.float32)
+
+
+def merge_splits(out: Tensor, tiles: Tiles, partials: Tensor, log_masses: Tensor, kv_heads: int) -> None:
+    if not tiles.num_split:
+        return
+    shape, (_, num_heads, head_dim) = tiles.shape, out.shape
+    block_dim = max(16, triton.next_power_of_2(head_dim))
+    group, rows = num_heads // kv_heads, 1 if shape.tokens == 1 else min(4, 512 // block_dim)
+    programs = 4 if shape.tokens > 1 or group * block_dim > 4096 else 1
+    launch(
+        _merge, (tiles.num_split * kv_heads, programs), out, tiles.table, partials, log_masses,
+        kv_heads, group, head_dim, block_dim, shape.tokens, shape.max_splits, rows,
+    )  # fmt: skip

@@ -5,6 +5,7 @@ from kvrelay.shared.kernels.triton.attention import attend, attention_input
 from kvrelay.shared.kernels.triton.delta_net import gated_delta
 from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, gate_heads, rotate_and_store, rotations
 from kvrelay.shared.kernels.triton.experts import route, run_experts
+from kvrelay.shared.kernels.triton.latent import attend_latents, latent_input, store_latents
 from kvrelay.shared.kernels.triton.launch import compile_only
 from kvrelay.shared.kernels.triton.matmul import gated_linear, linear, pack
 
@@ -12,6 +13,7 @@ __all__ = [
     "IS_COMPILED",
     "add_norm",
     "attend",
+    "attend_latents",
     "attention_input",
     "compile_only",
     "embed",
@@ -20,12 +22,14 @@ __all__ = [
     "gate_heads",
     "gated_delta",
     "gated_linear",
+    "latent_input",
     "linear",
     "pack",
     "rotate_and_store",
     "rotations",
     "route",
     "run_experts",
+    "store_latents",
 ]
 
 IS_COMPILED = True

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kvrelay.shared.models.weights.checkpoint import Checkpoint
     from kvrelay.shared.models.weights.loader import WeightLoader
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +54,17 @@ class AttentionConfig(MixerConfig):
     def cache(self) -> LayerCache:
         return LayerCache(Window(self.window) if self.window else EveryPage(), self.num_kv_heads, self.head_dim)
 
+    def indivisible_heads(self, num_ranks: int) -> str | None:
+        if self.num_kv_heads % num_ranks and num_ranks % self.num_kv_heads:  # More ranks than heads hold copies.
+            return f"{self.num_kv_heads} KV heads"
+        return f"{self.num_heads} attention heads" if self.num_heads % num_ranks else None
+
     def projections(self, hidden_size: int) -> dict[str, Projection]:
         q, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         segments = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+        heads = {"self_attn.k_proj": self.num_kv_heads, "self_attn.v_proj": self.num_kv_heads}
         return {
-            "qkv": Projection(hidden_size, segments, Split.OUTPUTS, self.qkv_bias),
+            "qkv": Projection(hidden_size, segments, Split.OUTPUTS, self.qkv_bias, heads=heads),
             "out": Projection(q, {"self_attn.o_proj": hidden_size}, Split.INPUTS, self.out_bias),
         }
 
@@ -74,7 +80,7 @@ class Attention(Mixer):
 
     def __init__(self, config: AttentionConfig, weights: WeightLoader, layer: int) -> None:
         super().__init__(config, weights)
-        self._config, self._layer, self._dtype = config, layer, weights.dtype
+        self._config, self._layer, self._dtype, self._mesh = config, layer, weights.dtype, weights.mesh
         self._rotary = Rotary(config.rope, config.head_dim, weights)
         self._queries_key = "attention", config.num_heads, config.num_kv_heads, config.head_dim
         self.kv_scales = weights.kv_scale("self_attn", "k"), weights.kv_scale("self_attn", "v")
@@ -103,7 +109,7 @@ class Attention(Mixer):
         return self.linears["out"](mixed, batch)
 
     def step_inputs(self, kv: LayerKv, max_rows: int) -> dict[Hashable, StepInput]:
-        group = self._config.num_heads // self._config.num_kv_heads
+        group = self._mesh.num_heads(self._config.num_heads) // kv.num_heads
         return {self._queries_key: self.kernels.attention_input(group, self._dtype, kv, max_rows)}
 
     def scratch_bytes(self, num_tokens: int) -> int:

@@ -52,7 +52,7 @@ class WideNormAttention(Attention):
 
     def __init__(self, config: WideNormAttentionConfig, weights: WeightLoader, layer: int) -> None:
         super().__init__(config, weights, layer)
-        self._mesh, self._gains = weights.mesh, []
+        self._gains = []
         for name, num_heads in (("q_norm", config.num_heads), ("k_norm", config.num_kv_heads)):
             whole = weights.norm(f"self_attn.{name}", num_heads * config.head_dim)
             self._gains.append(whole.view(num_heads, -1)[self._mesh.heads(num_heads)].view(-1))

@@ -37,6 +37,10 @@ class MixerConfig(BlockConfig):
     def cache(self) -> CacheSpec: ...
 
     @abstractmethod
+    def indivisible_heads(self, num_ranks: int) -> str | None:
+        """The heads that so many ranks cannot share, such as "6 KV heads", or None if they can share all."""
+
+    @abstractmethod
     def build(self, weights: WeightLoader, layer: int) -> Mixer: ...
 
 

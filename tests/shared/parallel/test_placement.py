@@ -39,7 +39,7 @@ def test_the_launcher_refuses_too_few_gpus(num_gpus, device):
 
 @pytest.mark.parametrize(
     ("size", "first", "message"),
-    [(4, 0, "6 KV heads; use one of 1, 2, 3, 6"), (2, 2, "needs 2 GPUs from cuda:2"), (3, 0, "GPUs of one kind")],
+    [(4, 0, "6 KV heads; use one of 1, 2, 3, 6, 12"), (2, 2, "needs 2 GPUs from cuda:2"), (3, 0, "GPUs of one kind")],
 )
 def test_a_worker_refuses_ranks_that_cannot_work(monkeypatch, size, first, message):
     gpus = [SimpleNamespace(name="GPU", major=9, minor=0, multi_processor_count=count) for count in (132, 132, 114)]

@@ -138,7 +138,9 @@ def test_other_weights_load_into_the_same_tensors(family):
     assert_matches(outputs(decoder), tiny_model(family, seed=1))
 
 
-@pytest.mark.parametrize(("family", "size"), [("llama", 2), ("llama", 3), ("qwen3_moe", 3), ("granite_moe", 2)])
+@pytest.mark.parametrize(
+    ("family", "size"), [("llama", 2), ("llama", 3), ("qwen3_moe", 3), ("granite_moe", 2), ("gemma3", 12)]
+)
 def test_ranks_together_match_transformers(family, size, monkeypatch):
     """Ranks are threads here, so that no process group is needed."""
     folder = (
@@ -156,11 +158,11 @@ def test_ranks_together_match_transformers(family, size, monkeypatch):
 
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
     decoders = [load(folder, mesh=Mesh(rank, size)) for rank in range(size)]
-    assert len(decoders[1].layers[0].mixer.linears["qkv"].weight) == 24 * 16 // size
+    assert len(decoders[1].layers[0].mixer.linears["qkv"].weight) == (12 // size + 2 * max(1, 6 // size)) * 16
     with ThreadPoolExecutor(size) as pool:
         assert_matches(next(pool.map(outputs, decoders)), folder)
 
 
 def test_kv_heads_must_divide_among_ranks():
-    with pytest.raises(StartupError, match=r"6 KV heads.*4 ranks"):
+    with pytest.raises(StartupError, match=r"tp-size 4 .* 6 KV heads"):
         load(tiny_model(), mesh=Mesh(0, 4))
