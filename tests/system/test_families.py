@@ -5,24 +5,62 @@ import pytest
 from kvrelay import Client
 from kvrelay.shared.request import TokenSources
 from tests.support.adapters import RECIPES, Peft
-from tests.support.models import FAMILIES, UNEQUAL_GROUPS, reference_greedy, tiny_model
+from tests.support.models import FAMILIES, UNEQUAL_GROUPS, reference_greedy, reference_logprobs, tiny_model
 from tests.support.prompts import greedy, random_prompt
-from tests.support.stack import Stack, flush_devices
+from tests.support.stack import PAGE_SIZE, Stack, flush_devices
 
-# These also run on two ranks. The others' shards are checked without services, in test_loading.
-ON_TWO_RANKS = {"qwen3_moe", "mixtral", "granite_moe", "gemma3"}
+# These keep the plain pages of Llama, which the other system tests take through preemption, deaths and restarts.
+LIKE_LLAMA = {"llama", "qwen2", "qwen3", "mistral", "granite", "qwen3_moe", "mixtral", "granite_moe"}
+# These run on one rank. Their shards are checked without services, in test_loading.
+ON_ONE_RANK = {"llama", "qwen2", "qwen3", "mistral", "granite"}
+ADAPTED = r".*\.([qkvo]_proj|linear_attn\.(in|out)_proj\w*)"
+
+
+def assert_greedy(model, prompt, output):
+    logprobs = reference_logprobs(model, prompt + output)[len(prompt) - 1 : -1]
+    assert (logprobs.max(-1).values - logprobs[range(len(output)), output]).max() < 1e-3  # rounding may break a tie
+
+
+def check_preemption(stack, client):
+    """Both requests start, and the pool cannot hold both to their ends."""
+    prompts = [random_prompt(seed, 230) for seed in (2, 3)]
+    answers = client.generate_batch(prompts, max_tokens=200, temperature=0, ignore_eos=True)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert_greedy(stack.model, prompt, answer.token_ids)
+    assert stack.decodes[0].metric("kvrelay_retractions_total") > 0
+
+
+def check_death_and_restart(stack, client, stored_prompt):
+    """The store restarts too, and the worker comes back on one rank. So it reads from disk what two ranks wrote."""
+    prompt, output, [decode] = random_prompt(4, 100), [], stack.decodes
+    for part in client.stream(prompt, max_tokens=120, temperature=0, ignore_eos=True):
+        if len(output) < 20 <= len(output) + len(part.token_ids):
+            decode.kill()
+            stack.store.stop()
+            stack.store.start().wait_ready()
+            decode.start("--tp-size", 1)
+        output += part.token_ids
+    assert len(output) == 120 and stack.door.metric("kvrelay_failovers_total", reason="lost") == 1
+    assert_greedy(stack.model, prompt, output)
+
+    stack.prefills[0].kill()  # It could serve the prompt from its own pool.
+    restored = greedy(client, stored_prompt, 8)
+    assert restored.usage.sources.backend == (len(stored_prompt) - 1) // PAGE_SIZE * PAGE_SIZE
+    assert_greedy(stack.model, stored_prompt, restored.token_ids)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cold_from_the_store_with_drafts_and_with_an_adapter(tmp_path, family):
+def test_every_path_of_a_request_gives_transformers_tokens(tmp_path, family):
     model = tiny_model(family, **UNEQUAL_GROUPS if family == "gemma3" else {})
-    peft = Peft(
-        model, tmp_path / "adapters", {"attention": RECIPES["attention"] | {"target_modules": r".*\.[qkvo]_proj"}}
-    )
+    peft = Peft(model, tmp_path / "adapters", {"attention": RECIPES["attention"] | {"target_modules": ADAPTED}})
     prompt = random_prompt(0, 601)
     expected = reference_greedy(model, prompt, 20)
-    stack = Stack(model, tmp_path, door_args=["--lora", f"tuned={peft.folders['attention']}"])
-    stack.decodes[0].args += ["--speculative", "ngram", "--tp-size", "2" if family in ON_TWO_RANKS else "1"]
+    stack = Stack(
+        model, tmp_path, door_args=["--lora", f"tuned={peft.folders['attention']}", "--failover-timeout", 240]
+    )
+    stack.decodes[0].args += ["--speculative", "ngram", "--tp-size", "1" if family in ON_ONE_RANK else "2"]
+    if family not in LIKE_LLAMA:
+        stack.decodes[0].args += ["--kv-cache-tokens", "640"]
     with stack, Client(stack.door.address) as client:
         cold = greedy(client, prompt, 20)
         assert (cold.token_ids, cold.usage.sources) == (expected, TokenSources(handoff=592, computed=9))
@@ -43,4 +81,8 @@ def test_cold_from_the_store_with_drafts_and_with_an_adapter(tmp_path, family):
         adapted = greedy(client, prompt, 20, model="tuned").token_ids
         peft.assert_greedy("attention", prompt, adapted)
         assert adapted != expected
+
+        if family not in LIKE_LLAMA:
+            check_preemption(stack, client)
+            check_death_and_restart(stack, client, prompt)
         stack.assert_clean()

@@ -238,7 +238,7 @@ class Scheduler:
             return None
         keys = seq.reusable_keys
         match = self._cache.match(keys)
-        return None if self._prefixes.wait_if_promised(seq, keys, match.edge) else match
+        return None if self._prefixes.wait_if_promised(seq, keys, match) else match
 
     def _shortfall(self, seq: Sequence, match: Match, reserved: float) -> float:
         """How many slabs it lacks to be admitted."""

@@ -1,6 +1,6 @@
 """Prompts that arrive together compute their common prefix once: the later ones wait for the first."""
 
-from kvrelay.shared.cache.manager import CacheManager
+from kvrelay.shared.cache.manager import CacheManager, Match
 from kvrelay.shared.engine.scheduling.sequence import Sequence, Wait
 from kvrelay.shared.engine.scheduling.waiting import WaitingQueue
 
@@ -18,10 +18,15 @@ class SharedPrefixes:
         for key in keys:
             self._computed_by.setdefault(key, seq)
 
-    def wait_if_promised(self, seq: Sequence, keys: list[bytes], edge: int) -> bool:
-        """Blocks a sequence whose hit ends at `edge`, if another is computing the pages that come next."""
-        if edge == len(keys) or (other := self._computed_by.get(keys[edge])) is None:
+    def wait_if_promised(self, seq: Sequence, keys: list[bytes], match: Match) -> bool:
+        """Blocks a sequence if another is computing the pages that come after its hit.
+
+        The other may be some way ahead already, having left KV behind it but no snapshot or window to resume from.
+        """
+        following = range(match.edge, min(match.chain_depth + 1, len(keys)))
+        if (edge := next((index for index in following if keys[index] in self._computed_by), None)) is None:
             return False
+        other = self._computed_by[keys[edge]]
         while edge < len(keys) and self._computed_by.get(keys[edge]) is other:
             edge += 1
         self._cache.keep_edge(other.allocation, edge)
