@@ -30,6 +30,15 @@ def stack(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="session")
+def agents(tmp_path_factory):
+    """Services whose template has tools, and whose workers may be killed with `tests.support.agents.worker_dies`."""
+    from tests.support.agents import agent_stack
+
+    with agent_stack(tmp_path_factory.mktemp("agents")) as running:
+        yield running
+
+
 @pytest.fixture
 def interpreted(monkeypatch):
     """For tests in Triton's interpreter. In 3.6 it reads a loop's bounds with `int(array)`, which NumPy 2.4 forbids."""
