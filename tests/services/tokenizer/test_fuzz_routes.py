@@ -147,14 +147,20 @@ def test_no_http_request_is_the_servers_fault(door, data):
     path = data.draw(
         st.sampled_from(["/v1/completions", "/v1/chat/completions", "/v1/messages"]) | st.sampled_from(sorted(paths))
     )
-    ((method, call),) = paths[path].items()
+    method, call = data.draw(st.sampled_from(list(paths[path].items())))
     url = re.sub(r"\{\w+\}", lambda _: "x" + quote(data.draw(TEXTS)), path)
+    in_query = [parameter for parameter in call["parameters"] if parameter["in"] == "query"]
+    query = {
+        parameter["name"]: str(draw_json(data.draw, parameter["schema"], door.document))
+        for parameter in in_query
+        if data.draw(st.booleans())
+    }
     body = None
     if "requestBody" in call:
         body = draw_body(data.draw, call["requestBody"]["content"]["application/json"]["schema"]["$ref"], door.document)
 
     async def send():
-        async with door.http.request(method, url, data=body) as response:
+        async with door.http.request(method, url, params=query, data=body) as response:
             return response.status, response.content_type, await response.read()
 
     status, content_type, reply = door.run(send())

@@ -51,7 +51,7 @@ def list_fields(openapi):
     """Every field of every request, from the OpenAPI description and the protobuf descriptors."""
     schemas = openapi["components"]["schemas"]
     for route, calls in openapi["paths"].items():
-        if "post" in calls:
+        if "requestBody" in calls.get("post", {}):
             body = calls["post"]["requestBody"]["content"]["application/json"]["schema"]
             yield from _json_fields(route, (), body, schemas)
     for route, method in RPCS.items():

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import re
 from dataclasses import dataclass
+from http import HTTPMethod
 from typing import Any
 
 import jinja2
@@ -37,12 +38,18 @@ td,th{text-align:left;padding:.15rem 1.5rem .15rem 0;border-bottom:1px solid #88
 
 @dataclass(frozen=True)
 class Route:
-    """A POST of `body`, or without one a GET. The docstring of the body, or else of the handler, describes it."""
+    """One method of one path. The docstring of the body, or else of the handler, describes it."""
 
     path: str
     audience: Audience
     handler: Handler
     body: type[BaseModel] | None = None
+    method: HTTPMethod | None = None  # By default it is a POST of `body`, or without one a GET.
+    query: type[BaseModel] | None = None  # Its fields are the parameters in the URL.
+
+    @property
+    def verb(self) -> str:
+        return self.method or (HTTPMethod.POST if self.body else HTTPMethod.GET)
 
 
 def add_documented_routes(app: web.Application, access: Access, routes: list[Route]) -> None:
@@ -61,7 +68,7 @@ def add_documented_routes(app: web.Application, access: Access, routes: list[Rou
         return web.Response(text=await asyncio.to_thread(page), content_type="text/html")
 
     for route in routes:
-        added = app.router.add_route("POST" if route.body else "GET", route.path, route.handler)
+        added = app.router.add_route(route.verb, route.path, route.handler)
         access.declare_route(added, route.audience)
     for path, handler in {"/openapi.json": serve_document, "/docs": serve_page}.items():
         for method in ("GET", "HEAD"):
@@ -72,7 +79,7 @@ def _document(routes: list[Route]) -> dict[str, Any]:
     references, schemas = models_json_schema(
         [(route.body, "validation") for route in routes if route.body], ref_template="#/components/schemas/{model}"
     )
-    paths = {}
+    paths: dict[str, dict[str, Any]] = {}
     for route in routes:
         path = re.sub(r":[^}]*", "", route.path)
         call: dict[str, Any] = {
@@ -89,7 +96,10 @@ def _document(routes: list[Route]) -> dict[str, Any]:
         if route.body:
             content = {"application/json": {"schema": references[route.body, "validation"]}}
             call["requestBody"] = {"required": True, "content": content}
-        paths[path] = {"post" if route.body else "get": call}
+        if route.query:
+            fields = route.query.model_json_schema()["properties"]
+            call["parameters"] += [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
+        paths.setdefault(path, {})[route.verb.lower()] = call
     return {
         "openapi": "3.1.0",
         "info": {"title": "kvrelay", "version": __version__, "description": "An OpenAI-compatible API."},
