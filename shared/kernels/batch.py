@@ -89,6 +89,7 @@ class Update(NamedTuple):
     parts: Tensor
     norm: Tensor | None = None
     scale: float = 1.0
+    total_scale: Tensor | None = None  # One float32, which then multiplies the whole residual.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -100,6 +101,8 @@ class AttentionArgs:
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     norm_eps: float = 0.0
+    norms_values: bool = False  # V is normed too, without a weight.
+    has_kv: bool = True  # Otherwise the projection's result is only Q, and nothing is written.
     has_gates: bool = False  # In the projection's result, each head of Q is followed by a gate of the same size.
     sinks: Tensor | None = None  # float32 [heads]: a score that joins each softmax, and that has no value.
     score_cap: float = 0.0  # Scaled scores are soft-capped at this, unless it is 0.

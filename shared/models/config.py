@@ -47,7 +47,8 @@ def _family(settings: Settings) -> Family:
         name = (settings.get("architectures") or ["unknown architecture"])[0]
         supported = ", ".join(sorted([*FAMILIES, *TEXT_MODELS]))
         raise StartupError(f"model type {model_type!r} ({name}) is not supported; these are: {supported}")
-    if settings.get("use_bidirectional_attention") or settings.get("is_causal") is False:
+    is_bidirectional = settings.get("use_bidirectional_attention") not in (None, False, "vision")  # Text stays causal.
+    if is_bidirectional or settings.get("is_causal") is False:
         raise StartupError("models with bidirectional attention are not supported")
     if settings.get("attn_logit_softcapping"):
         raise StartupError("models with attn_logit_softcapping are not supported")

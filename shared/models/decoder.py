@@ -3,30 +3,22 @@
 import hashlib
 import struct
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from kvrelay.shared.cache.groups import SharedCache
 from kvrelay.shared.errors import Code, RequestError, StartupError
-from kvrelay.shared.kernels.batch import Batch, Update
+from kvrelay.shared.kernels.batch import Batch
 from kvrelay.shared.kernels.choice import kernels_for
 from kvrelay.shared.kernels.protocol import Kernels
 from kvrelay.shared.kernels.reference.decoder import linear
-from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.layers.block import Block, FeedForward, Mixer
+from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.models.layers.block import Block
 from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.models.weights.checkpoint import Checkpoint, DummyCheckpoint
 from kvrelay.shared.models.weights.loader import WeightLoader
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    mixer: Mixer
-    feed_forward: FeedForward
-    input_norms: list[Tensor]  # There is one for each of the two blocks.
-    output_norms: list[Tensor | None]
 
 
 class Decoder:
@@ -37,11 +29,12 @@ class Decoder:
         self.config, self.mesh, self.kernels = config, weights.mesh, weights.kernels
         self.device, self.dtype = weights.device, weights.dtype
         self.embedding = weights.whole("embed_tokens.weight", config.vocab_size, config.hidden_size)
-        self.layers = [_build_layer(layer, weights, index) for index, layer in enumerate(config.layers)]
+        self.layers = [layer.build(config, weights, index) for index, layer in enumerate(config.layers)]
+        caching = [index for index, layer in enumerate(config.layers) if not isinstance(layer.mixer.cache, SharedCache)]
+        self._last_to_cache = self.layers[caching[-1]]
         self._final_norm = weights.norm("norm", config.hidden_size)
         self._head = self._build_head(weights) if self.mesh.rank == 0 else None
-        # The scale is rounded to the model's dtype, as it was in training.
-        self._embedding_scale = torch.tensor(config.embedding_scale, dtype=self.dtype).item()
+        self._embedding_scale = weights.rounded(config.embedding_scale)
         self._loads: list[Callable[[Checkpoint], None]] = weights.loads
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -52,21 +45,17 @@ class Decoder:
 
     def forward(self, batch: Batch) -> Tensor:
         """Writes the batch's KV, and returns the final hidden states of `batch.outputs`."""
-        add_norm, eps = self.kernels.add_norm, self.config.norm_eps
         batch.shared.clear()
-        residual = self.kernels.embed(self.embedding, self._embedding_scale, batch)
-        update = None  # A block's result joins the residual in the kernel that norms it for the next block.
+        residual, update = self.kernels.embed(self.embedding, self._embedding_scale, batch), None
         for layer in self.layers:
-            wanted = batch.outputs if layer is self.layers[-1] else None
-            x = layer.mixer.mix(add_norm(residual, update, layer.input_norms[0], eps), batch, wanted)
+            wanted = batch.outputs if layer is self._last_to_cache else None
+            mixed = layer.mix(residual, update, batch, wanted)
             if wanted is not None:  # All KV is written now, so only the wanted tokens go on.
                 residual, batch = residual.index_select(0, wanted), batch.outputs_only()
                 if not len(wanted):
                     return residual
-            update = self._update(layer.mixer.project(x, batch), layer.output_norms[0])
-            x = add_norm(residual, update, layer.input_norms[1], eps)
-            update = self._update(layer.feed_forward.forward(x, batch), layer.output_norms[1])
-        return add_norm(residual, update, self._final_norm, eps)
+            update = layer.finish(residual, mixed, batch)
+        return self.kernels.add_norm(residual, update, self._final_norm, self.config.norm_eps)
 
     @property
     def can_generate(self) -> bool:
@@ -93,20 +82,13 @@ class Decoder:
 
     def scratch_bytes(self, num_tokens: int) -> int:
         """An upper estimate of the activations of one step."""
-        mixer = max(layer.mixer.scratch_bytes(num_tokens) for layer in self.layers)
-        feed_forward = max(layer.feed_forward.scratch_bytes(num_tokens) for layer in self.layers)
-        return mixer + feed_forward + 4 * num_tokens * self.config.hidden_size * self.dtype.itemsize
+        blocks = max(layer.scratch_bytes(num_tokens) for layer in self.layers)
+        return blocks + 4 * num_tokens * self.config.hidden_size * self.dtype.itemsize
 
     def kv_scales_digest(self) -> bytes:
         """Names the checkpoint's scales for an fp8 pool. Empty if it has none."""
         scales = [scale for layer in self.layers for scale in layer.mixer.kv_scales]
         return b"" if set(scales) == {1.0} else hashlib.sha256(struct.pack(f"<{len(scales)}f", *scales)).digest()
-
-    def _update(self, parts: Tensor, norm: Tensor | None) -> Update:
-        if self.mesh.size > 1:
-            parts = parts.sum(0, keepdim=True).to(self.dtype)  # Ranks may have made different numbers of parts.
-            self.mesh.all_reduce(parts)
-        return Update(parts, norm, self.config.residual_scale)
 
     def _build_head(self, weights: WeightLoader) -> Tensor | None:
         is_tied = self.config.tied_embeddings
@@ -115,17 +97,6 @@ class Decoder:
         if is_tied and weights.checkpoint.are_equal("lm_head.weight", "embed_tokens.weight", self.embedding.shape):
             return self.embedding
         return weights.whole("lm_head.weight", *self.embedding.shape)
-
-
-def _build_layer(config: LayerConfig, model_weights: WeightLoader, index: int) -> Layer:
-    weights, size = model_weights.within(f"layers.{index}"), model_weights.hidden_size
-    output_names = config.output_norms or (None, None)
-    return Layer(
-        mixer=config.mixer.build(weights, index),
-        feed_forward=config.feed_forward.build(weights),
-        input_norms=[weights.norm(name, size) for name in config.input_norms],
-        output_norms=[weights.norm(name, size) if name else None for name in output_names],
-    )
 
 
 def load_decoder(

@@ -11,6 +11,8 @@ FAMILIES = {
     "deepseek_v2": "deepseek_v2",
     "deepseek_v3": "deepseek_v3",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4_unified",
     "glm4_moe_lite": "glm4_moe_lite",
     "granite": "granite",
     "granitemoe": "granite_moe",
@@ -29,6 +31,9 @@ FAMILIES = {
 # Checkpoints with a vision tower, and the type of their `text_config` where it names none.
 TEXT_MODELS = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "kimi_k25": "kimi_k2",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",

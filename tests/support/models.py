@@ -64,6 +64,27 @@ _LATENT_YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 0.7,
 }
+_GEMMA4 = {"sliding_window": 48, "global_head_dim": 32, "vocab_size_per_layer_input": VOCAB_SIZE}
+# As the small ones are, and as the one with experts is. On two ranks, each holds the one KV head of the full layers.
+_GEMMA4_SHARING = _GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+}
+_GEMMA4_EXPERTS = _GEMMA4 | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 40,
+    "final_logit_softcapping": 30.0,
+}
 # family: (transformers' model type, what sets it apart)
 FAMILIES = {
     "llama": ("llama", {}),
@@ -74,6 +95,8 @@ FAMILIES = {
         "gemma3_text",
         {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 8},
     ),
+    "gemma4": ("gemma4_text", _GEMMA4_SHARING),
+    "gemma4_moe": ("gemma4_text", _GEMMA4_EXPERTS),
     "qwen3_moe": (
         "qwen3_moe",
         {

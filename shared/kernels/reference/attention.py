@@ -36,14 +36,19 @@ def rotate_and_store(
     qkv = sum_parts(parts).to(dtype).unflatten(1, (-1, kv.head_dim))
     if args.has_gates:
         qkv = torch.cat((qkv[:, : -2 * kv.num_heads : 2], qkv[:, -2 * kv.num_heads :]), 1)
-    heads = qkv.shape[1] - 2 * kv.num_heads
-    qk = qkv[:, : -kv.num_heads]
+    kv_heads = kv.num_heads if args.has_kv else 0
+    heads = qkv.shape[1] - 2 * kv_heads
+    qk, v = qkv.tensor_split([heads + kv_heads], 1)
     if args.q_norm is not None and args.k_norm is not None:
         for vectors, weight in ((qk[:, :heads], args.q_norm), (qk[:, heads:], args.k_norm)):
             vectors.copy_(rms_norm(vectors, weight, args.norm_eps))
+    if args.norms_values:
+        v.copy_(F.rms_norm(v.float(), (kv.head_dim,), eps=args.norm_eps))
     if rotation is not None:
         turning = qk[..., : 2 * rotation.shape[2]]
         turning.copy_(rotate(*turning.chunk(2, -1), rotation))
+    if not args.has_kv:
+        return qkv
 
     new = qkv[:, heads:].unflatten(1, (2, kv.num_heads))
     if kv.is_fp8:

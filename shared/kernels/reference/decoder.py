@@ -50,6 +50,8 @@ def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float
     if update is not None:
         total = sum_parts(update.parts)
         residual.add_(total if update.norm is None else rms_norm(total, update.norm, eps), alpha=update.scale)
+        if update.total_scale is not None:
+            residual.mul_(update.total_scale)
     return rms_norm(residual, weight, eps)
 
 

@@ -93,7 +93,7 @@ def gate(parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_norm(
-    out, residual, parts, parts_norm, parts_scale, weight, eps, tokens,
+    out, residual, parts, parts_norm, parts_scale, total_scale, weight, eps, tokens,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -106,16 +106,18 @@ def _add_norm(
         if parts_norm is not None:
             update *= tl.rsqrt(tl.sum(update * update) / WIDTH + eps) * tl.load(parts_norm + columns, mask, other=0.0)
         x += update * parts_scale
+        if total_scale is not None:
+            x *= tl.load(total_scale)
         tl.store(residual + token * WIDTH + columns, x, mask)
     tl.store(out + token * WIDTH + columns, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gain, mask)
 
 
 def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float) -> Tensor:
-    parts, parts_norm, scale = update or (None, None, 1.0)
+    parts, parts_norm, scale, total_scale = update or (None, None, 1.0, None)
     tokens, width = residual.shape
     out, block = torch.empty_like(residual), triton.next_power_of_2(width)
     num_parts = 0 if parts is None else len(parts)
-    arguments = (residual, parts, parts_norm, scale, weight, eps, tokens, width, num_parts, block)
+    arguments = (residual, parts, parts_norm, scale, total_scale, weight, eps, tokens, width, num_parts, block)
     launch(_add_norm, (tokens,), out, *arguments, num_warps=min(16, max(1, block // 256)))
     return out
 
@@ -124,8 +126,8 @@ def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float
 def _rotate_and_store(
     q, parts, rotation, q_norm, k_norm, kv, page_table, rows, positions, eps, k_scale, v_scale, tokens, layer,
     TABLE_WIDTH: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr,
-    DIM: tl.constexpr, PAIRS: tl.constexpr, GATES: tl.constexpr, PARTS: tl.constexpr, BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
+    DIM: tl.constexpr, PAIRS: tl.constexpr, GATES: tl.constexpr, NORMS_VALUES: tl.constexpr, PARTS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_HALF: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """One token's Q, K and V heads lie in a row. A program takes some of them, each as two halves.
 
@@ -157,8 +159,8 @@ def _rotate_and_store(
         sin = tl.load(rotation + token * 2 * PAIRS + PAIRS + columns, turns, other=0.0)
     if q_norm is not None:
         inverse = tl.rsqrt(tl.sum(first * first + second * second, 1, keep_dims=True) / DIM + eps)
-        first = tl.where(is_v, first, first * inverse * first_gain)
-        second = tl.where(is_v, second, second * inverse * second_gain)
+        first = tl.where(is_v, first * inverse if NORMS_VALUES else first, first * inverse * first_gain)
+        second = tl.where(is_v, second * inverse if NORMS_VALUES else second, second * inverse * second_gain)
     if rotation is not None:
         first, second = (
             tl.where(is_v, first, first * cos - second * sin),
@@ -184,16 +186,17 @@ def rotate_and_store(
     parts: Tensor, rotation: Tensor | None, args: AttentionArgs, kv: LayerKv, batch: Batch, dtype: torch.dtype
 ) -> Tensor:
     tokens, all_heads, block_heads = parts.shape[1], parts.shape[2] // kv.head_dim, 16
-    gates = (all_heads - 2 * kv.num_heads) // 2 if args.has_gates else 0
+    kv_heads = kv.num_heads if args.has_kv else 0
+    gates = (all_heads - 2 * kv_heads) // 2 if args.has_gates else 0
     all_heads -= gates
     pairs = 0 if rotation is None else rotation.shape[2]
-    q = parts.new_empty(tokens, all_heads - 2 * kv.num_heads, kv.head_dim, dtype=dtype)
+    q = parts.new_empty(tokens, all_heads - 2 * kv_heads, kv.head_dim, dtype=dtype)
     launch(
         _rotate_and_store, (tokens * triton.cdiv(all_heads, block_heads),),
         q, parts, rotation, args.q_norm, args.k_norm, kv.slabs, kv.page_table, batch.rows, batch.positions,
         args.norm_eps, *args.fp8_scales, tokens, kv.layer,
-        kv.page_table.shape[1], q.shape[1], kv.num_heads, kv.num_layers, kv.page_size, kv.head_dim, pairs, gates,
-        len(parts), block_heads, triton.next_power_of_2(kv.head_dim // 2),
+        kv.page_table.shape[1], q.shape[1], kv_heads, kv.num_layers, kv.page_size, kv.head_dim, pairs, gates,
+        args.norms_values, len(parts), block_heads, triton.next_power_of_2(kv.head_dim // 2),
     )  # fmt: skip
     return q
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from kvrelay.shared.cache.groups import EveryPage, LayerCache, Window
+from kvrelay.shared.cache.groups import CacheSpec, EveryPage, LayerCache, Window
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import AttentionArgs
 from kvrelay.shared.models.layers.block import Mixer, MixerConfig
@@ -51,7 +51,7 @@ class AttentionConfig(MixerConfig):
             raise StartupError(f"partial_rotary_factor leaves {width} dimensions of a head, which cannot turn in pairs")
 
     @property
-    def cache(self) -> LayerCache:
+    def cache(self) -> CacheSpec:
         return LayerCache(Window(self.window) if self.window else EveryPage(), self.num_kv_heads, self.head_dim)
 
     def indivisible_heads(self, num_ranks: int) -> str | None:
@@ -83,21 +83,12 @@ class Attention(Mixer):
         self._config, self._layer, self._dtype, self._mesh = config, layer, weights.dtype, weights.mesh
         self._rotary = Rotary(config.rope, config.head_dim, weights)
         self._queries_key = "attention", config.num_heads, config.num_kv_heads, config.head_dim
-        self.kv_scales = weights.kv_scale("self_attn", "k"), weights.kv_scale("self_attn", "v")
-        self._args = AttentionArgs(
-            scale=config.scale,
-            window=config.window,
-            q_norm=weights.norm("self_attn.q_norm", config.head_dim) if config.qk_norm else None,
-            k_norm=weights.norm("self_attn.k_norm", config.head_dim) if config.qk_norm else None,
-            norm_eps=weights.norm_eps,
-            sinks=_load_sinks(config.num_heads, weights) if config.sinks else None,
-            score_cap=config.score_cap,
-            fp8_scales=self.kv_scales,
-        )
+        self._args = self._load_args(weights)
+        self.kv_scales = self._args.fp8_scales
 
     def mix(self, x: Tensor, batch: Batch, wanted: Tensor | None) -> Tensor:
         rotation, queries = self._rotary.rotation(batch), batch.inputs[self._queries_key]
-        parts = self.linears["qkv"](x, batch)
+        parts = self._project_qkv(x, batch)
         q = self._store(parts, rotation, batch)
         if wanted is None:
             return self._attend(q, queries.all_tokens, parts, batch)
@@ -115,6 +106,22 @@ class Attention(Mixer):
     def scratch_bytes(self, num_tokens: int) -> int:
         qkv_width = sum(self._config.projections(1)["qkv"].segments.values())
         return 3 * num_tokens * qkv_width * self._dtype.itemsize
+
+    def _load_args(self, weights: WeightLoader) -> AttentionArgs:
+        config = self._config
+        return AttentionArgs(
+            scale=config.scale,
+            window=config.window,
+            q_norm=weights.norm("self_attn.q_norm", config.head_dim) if config.qk_norm else None,
+            k_norm=weights.norm("self_attn.k_norm", config.head_dim) if config.qk_norm else None,
+            norm_eps=weights.norm_eps,
+            sinks=_load_sinks(config.num_heads, weights) if config.sinks else None,
+            score_cap=config.score_cap,
+            fp8_scales=(weights.kv_scale("self_attn", "k"), weights.kv_scale("self_attn", "v")),
+        )
+
+    def _project_qkv(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.linears["qkv"](x, batch)
 
     def _store(self, parts: Tensor, rotation: Tensor, batch: Batch) -> Tensor:
         """Takes the projection's result, writes K and V to their pages, and returns Q."""

@@ -12,7 +12,7 @@ from kvrelay.shared.models.projection import Projection
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvrelay.shared.kernels.batch import Batch
+    from kvrelay.shared.kernels.batch import AttentionArgs, Batch
     from kvrelay.shared.models.weights.loader import WeightLoader
 
 
@@ -31,9 +31,8 @@ class GatedAttentionConfig(AttentionConfig):
 
 
 class GatedAttention(Attention):
-    def __init__(self, config: GatedAttentionConfig, weights: WeightLoader, layer: int) -> None:
-        super().__init__(config, weights, layer)
-        self._args = dataclasses.replace(self._args, has_gates=True)
+    def _load_args(self, weights: WeightLoader) -> AttentionArgs:
+        return dataclasses.replace(super()._load_args(weights), has_gates=True)
 
     def _attend(self, q: Tensor, queries: Any, parts: Tensor, batch: Batch) -> Tensor:
         return self.kernels.gate_heads(super()._attend(q, queries, parts, batch), parts, self._config.head_dim)

@@ -1,6 +1,7 @@
 """Where weights come from: safetensors files, or a seed. Tensors go by their names in the base model."""
 
 import math
+import re
 import zlib
 from pathlib import Path
 
@@ -107,6 +108,7 @@ class DummyCheckpoint(Checkpoint):
 
     is_dummy = True
     _PERIOD = 1_048_583  # It is a prime, so that no two rows are alike.
+    _UNIT = re.compile(r"(norm(_\d)?\.weight|\.layer_scalar|\.router\.(per_expert_)?scale)$")
 
     def __init__(self, device: torch.device, dtype: torch.dtype, norm_offset: float, *, has_head: bool) -> None:
         values = np.random.RandomState(DUMMY_SEED).normal(0, 0.02, self._PERIOD)  # NumPy never changes this stream.
@@ -120,7 +122,7 @@ class DummyCheckpoint(Checkpoint):
     def read(
         self, name: str, shape: tuple[int, ...], region: Region = (), dtypes: tuple[str, ...] = FLOAT_TYPES
     ) -> torch.Tensor:
-        if name.endswith("norm.weight"):
+        if self._UNIT.search(name):
             return torch.full(shape, 1 - self._norm_offset)[region]
         # Only the wanted indices of the first dimension are made.
         first, last, step = (region[0] if region else slice(None)).indices(shape[0])

@@ -60,6 +60,10 @@ class WeightLoader:
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
 
+    def rounded(self, scale: float) -> float:
+        """An embedding's scale as it was in training, which is rounded to the model's dtype."""
+        return torch.tensor(scale, dtype=self.dtype).item()
+
     def on_load(self, load: Callable[[Checkpoint], None]) -> None:
         self.loads.append(load)
 

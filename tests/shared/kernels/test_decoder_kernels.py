@@ -17,6 +17,17 @@ from tests.support.steps import Stepper, load, random_tokens, worst_error
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 pytestmark = pytest.mark.usefixtures("interpreted")
+SMALLER = {
+    "gemma4": {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "global_head_dim": 16,
+        "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 1,
+    },
+    "deepseek_v2": {"num_attention_heads": 2, "num_key_value_heads": 2, "first_k_dense_replace": 2},
+}
 
 
 def test_copy_words():
@@ -79,9 +90,11 @@ def test_attention_with_split_keys(dtype, window):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes garbage
-@pytest.mark.parametrize(("family", "padded"), [("gemma3", False), ("gemma3", True), ("granite_moe", True)])
+@pytest.mark.parametrize(
+    ("family", "padded"), [("gemma3", False), ("gemma4", True), ("granite_moe", True), ("deepseek_v2", True)]
+)
 def test_whole_steps_match_transformers(family, padded):
-    folder = tiny_model(family, num_attention_heads=4, num_key_value_heads=1)
+    folder = tiny_model(family, **SMALLER.get(family, {"num_attention_heads": 4, "num_key_value_heads": 1}))
     stepper = Stepper(load(folder, kernels=cuda), page_size=4, max_rows=4, max_batch_tokens=16)
     forward, replayed = stepper.forward, []
     if padded:  # stands in for CUDA graphs: inputs are bound once, to the staging buffer, and the result is reused

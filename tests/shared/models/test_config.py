@@ -132,7 +132,7 @@ def test_float16_is_refused_where_it_would_overflow(tmp_path):
         ({"attn_logit_softcapping": 50.0}, "softcapping"),
         ({"layer_types": ["linear_attention"] * 7}, "'linear_attention'"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9, but there are 8 experts"),
-        ({"head_dim": 512}, "head size 512"),
+        ({"head_dim": 514}, "head size 514"),
         ({"num_key_value_heads": 5}, "5 KV heads"),
         ({"hidden_size": "big"}, "hidden_size is 'big'"),
         ({"num_hidden_layers": 2.5}, "num_hidden_layers is 2.5"),

@@ -139,7 +139,7 @@ def test_other_weights_load_into_the_same_tensors(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "size"), [("llama", 2), ("llama", 3), ("qwen3_moe", 3), ("granite_moe", 2), ("gemma3", 12)]
+    ("family", "size"), [("llama", 2), ("llama", 3), ("qwen3_moe", 3), ("granite_moe", 2), ("gemma4_moe", 12)]
 )
 def test_ranks_together_match_transformers(family, size, monkeypatch):
     """Ranks are threads here, so that no process group is needed."""
