@@ -18,6 +18,8 @@ _OTHERS_FLAGS = {
     "--address": ("--host", "--port", "--url", "--base-url"),
     "--backend": ("--hicache-storage-backend",),
     "--concurrency": ("--max-concurrency",),
+    "--cors-origin": ("--allowed-origins",),
+    "--clamp-max-tokens": ("--allow-auto-truncate",),
     "--drain-seconds": ("--shutdown-timeout",),
     "--decode-workers": ("--data-parallel-size", "--dp-size", "-dp"),
     "--input": ("--input-file", "-i"),

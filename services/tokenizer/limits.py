@@ -62,7 +62,7 @@ class ContextLengthError(RequestError):
     def of(
         cls, max_len: int, but: str, param: str, *, num_prompt_tokens: int = 0, max_tokens: int = 0
     ) -> "ContextLengthError":
-        error = cls(Code.INVALID_ARGUMENT, f"This model's maximum context length is {max_len} tokens, but {but}", param)
+        error = cls(Code.INVALID_ARGUMENT, f"this model's maximum context length is {max_len} tokens, but {but}", param)
         error.max_len, error.num_prompt_tokens, error.max_tokens = max_len, num_prompt_tokens, max_tokens
         return error
 

@@ -177,7 +177,7 @@ async def test_a_prompt_that_is_too_long_has_its_code_also_in_a_batch(door):
     for body in ({"prompt": ["a", "7" * 5000]}, {"prompt": "7" * 200_000}, {"prompt": "a", "max_tokens": 5000}):
         error = (await post(door, "/v1/completions", body))[1]["error"]
         assert error["code"] == "context_length_exceeded"
-        assert "This model's maximum context length is 4096" in error["message"]
+        assert "this model's maximum context length is 4096" in error["message"]
     assert (await post(door, "/v1/completions", {"maximum context length": 1}))[1]["error"]["code"] != error["code"]
 
 

@@ -158,14 +158,14 @@ def status_of(error: RequestError) -> int:
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
-    code = error.code.name.lower()
+    code, message = error.code.name.lower(), error.message.encode(errors="replace").decode()
     if error.code is Code.UNAUTHENTICATED:
         code = "invalid_api_key"
     elif error.code is Code.NOT_FOUND and error.param == "model":
         code = "model_not_found"
     elif isinstance(error, ContextLengthError):
         code = "context_length_exceeded"
-    message = error.message.encode(errors="replace").decode()
+        message += f" ({code})"  # LangChain looks for the code in the message.
     return {"error": {"message": message, "type": _STATUS[error.code][1], "param": error.param, "code": code}}
 
 
