@@ -71,7 +71,8 @@ def main(settings: UpSettings) -> None:
 def _fetch_model(settings: UpSettings) -> tuple[UpSettings, ModelConfig]:
     """Children get folders, so that they download nothing, and a restarted one cannot get a newer revision."""
     log.info("fetching the model", model=settings.model)
-    config = load_config(folder := resolve_model(settings.model, settings.revision, weights=False))
+    folder = resolve_model(settings.model, settings.revision, weights=False)
+    config = load_config(folder, settings.quantization)
     if settings.load_format != LoadFormat.DUMMY and worker_roles(settings):
         weight_files(folder := resolve_model(settings.model, settings.revision, weights=True))
     tokenizer = settings.tokenizer and str(resolve_model(settings.tokenizer, None, weights=False))

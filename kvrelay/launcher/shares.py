@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.models.footprint import weight_bytes
 from kvrelay.shared.role import Role
 from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.worker.machine import Gpu
@@ -85,4 +86,4 @@ def _capped(fraction: float, num_sharers: int) -> float:
 
 def _weight_bytes(config: ModelConfig, is_half: bool, tp_size: int) -> int:
     """Of rank 0, which has the most."""
-    return config.num_parameters(tp_size) * (2 if is_half else 4)
+    return weight_bytes(config, 2 if is_half else 4, tp_size)

@@ -40,6 +40,7 @@ _OTHERS_FLAGS = {
     "--page-size": ("--block-size",),
     "--port": ("--grpc-port",),
     "--prefetch-policy": ("--hicache-storage-prefetch-policy",),
+    "--quantization": ("-q",),
     "--rate": ("--request-rate",),
     "--requests": ("--num-prompts",),
     "--schedule-policy": ("--scheduling-policy", "--enable-priority-scheduling"),
@@ -72,7 +73,11 @@ _NEEDLESS_FLAGS = {
     "set the variable HF_HUB_CACHE": ("--download-dir",),
     "set the variable HF_TOKEN": ("--hf-token",),
     "run `kvrelay prefill` and `kvrelay decode`": ("--disaggregation-mode", "--kv-transfer-config"),
-    "weights cannot be quantized; --kv-cache-dtype fp8 halves the KV cache": ("--quantization", "-q"),
+    "leave it out, since config.json tells how a checkpoint is quantized": (
+        "--modelopt-quant",
+        "--quantization-param-path",
+    ),
+    "`--quantization fp8` is the only way to quantize a model as it loads": ("--torchao-config",),
     "there are no draft models; `--speculative ngram` drafts from the text so far": (
         "--spec-model",
         "--speculative-draft-model",

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from kvrelay.shared.models.quantization.formats import LoadQuantization
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.settings import setting, within
 
@@ -27,6 +28,12 @@ def _page_size(text: str) -> int:
     if text not in ("4", "8", "16", "32", "64", "128", "256"):
         raise ValueError("expected a power of two from 4 to 256")
     return int(text)
+
+
+def _quantization(text: str) -> LoadQuantization:
+    if text != LoadQuantization.FP8:
+        raise ValueError("expected fp8; leave it out for a checkpoint that is quantized already, whatever its format")
+    return LoadQuantization.FP8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +80,11 @@ class EngineSettings(SchedulerSettings, ModelSettings):
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     kv_cache_dtype: str = setting("auto", "Of pages. `auto` is --dtype; `fp8` is e4m3.", choices=("auto", "fp8"))
+    quantization: LoadQuantization | None = setting(
+        None,
+        "`fp8` quantizes a float checkpoint as it loads. A quantized checkpoint needs no flag.",
+        parse=_quantization,
+    )
     load_format: LoadFormat = setting(
         LoadFormat.SAFETENSORS, "`dummy` makes seeded random weights.", choices=tuple(LoadFormat)
     )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, DeltaArgs, LayerKv, LayerState, Update
 from kvrelay.shared.kernels.latent import LatentArgs
+from kvrelay.shared.kernels.packed import Fp8Matrix, Int4Matrix
 from kvrelay.shared.kernels.routing import RouterArgs
 from kvrelay.shared.kernels.state_steps import StateSteps
 from kvrelay.shared.kernels.step_input import StepInput
@@ -40,6 +41,15 @@ class Kernels(Protocol):
 
     def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         """`gate(linear(…))`, in one kernel where that pays."""
+
+    def has_fp8_units(self, device: torch.device) -> bool:
+        """Whether fp8 weights are multiplied by activations that are rounded to fp8 too."""
+
+    def fp8_linear(self, x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, activation: Activation | None) -> Tensor:
+        """`linear` for fp8 weights, or `gated_linear` if there is an activation."""
+
+    def int4_linear(self, x: Tensor, matrix: Int4Matrix, bias: Tensor | None, activation: Activation | None) -> Tensor:
+        """`linear` for int4 weights, or `gated_linear` if there is an activation."""
 
     def rotations(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         """Cos and sin of each token's angles: float32 [tokens, 2, frequencies]."""

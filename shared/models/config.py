@@ -10,12 +10,14 @@ from pathlib import Path
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config_values import Settings
-from kvrelay.shared.models.quantization.spellings import read_quantization
+from kvrelay.shared.models.quantization.formats import LoadQuantization
+from kvrelay.shared.models.quantization.spellings import read_quantization, with_fp8_at_load
 from kvrelay.shared.models.registry import FAMILIES, TEXT_MODELS, Family, find_family
 from kvrelay.shared.models.source import read_json
 
 
-def load_config(folder: Path) -> ModelConfig:
+def load_config(folder: Path, quantize: LoadQuantization | None = None) -> ModelConfig:
+    """`quantize` is the setting --quantization."""
     path = Path(folder) / "config.json"
     if not path.is_file():
         if path.with_name("adapter_config.json").is_file():
@@ -25,6 +27,8 @@ def load_config(folder: Path) -> ModelConfig:
         settings = _text_settings(read_json(path))
         family = _family(settings)
         quantization = read_quantization(path.parent, settings)
+        if quantize == LoadQuantization.FP8:
+            quantization = with_fp8_at_load(quantization)
         return dataclasses.replace(family.describe({**family.DEFAULTS, **settings}), quantization=quantization)
     except KeyError as error:
         raise StartupError(f"{path} lacks the setting {error}") from error

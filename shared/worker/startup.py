@@ -64,7 +64,7 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     began = time.monotonic()
     device = torch.device(preflight.choose_device(settings))
     # A model that cannot be served is refused before its weights are downloaded.
-    config = load_config(resolve_model(settings.model, settings.revision, weights=False))
+    config = load_config(resolve_model(settings.model, settings.revision, weights=False), settings.quantization)
     settings = sizing.resolve_settings(settings, config, device)
     limits = sizing.step_limits(settings, device, role)
     is_dummy = settings.load_format == LoadFormat.DUMMY
@@ -120,4 +120,5 @@ def _model_digest(decoder: Decoder, watch: WeightsWatch | None) -> bytes:
     weights: dict[str, bytes | str] = {"dummy": str(DUMMY_SEED)}
     if watch:
         weights = {"weights": watch.digest(), "kv_scales": decoder.kv_scales_digest()}
+    weights |= decoder.config.quantization.key_fields(has_fp8_units=decoder.kernels.has_fp8_units(decoder.device))
     return digest_fields(weights | {f"config.{name}": value for name, value in kv_fields(decoder.config).items()})

@@ -9,6 +9,7 @@ from kvrelay.shared.kernels.reference.delta_net import gated_delta
 from kvrelay.shared.kernels.reference.experts import route, run_experts
 from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
 from kvrelay.shared.kernels.reference.latent import attend_latents, store_latents
+from kvrelay.shared.kernels.reference.quantized import fp8_linear, has_fp8_units, int4_linear
 
 __all__ = [
     "IS_COMPILED",
@@ -19,10 +20,13 @@ __all__ = [
     "compile_only",
     "embed",
     "experts_scratch_bytes",
+    "fp8_linear",
     "gate",
     "gate_heads",
     "gated_delta",
     "gated_linear",
+    "has_fp8_units",
+    "int4_linear",
     "latent_input",
     "linear",
     "pack",

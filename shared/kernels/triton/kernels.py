@@ -5,6 +5,8 @@ from kvrelay.shared.kernels.triton.attention import attend, attention_input
 from kvrelay.shared.kernels.triton.delta_net import gated_delta
 from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, gate_heads, rotate_and_store, rotations
 from kvrelay.shared.kernels.triton.experts import route, run_experts
+from kvrelay.shared.kernels.triton.fp8 import fp8_linear, has_fp8_units
+from kvrelay.shared.kernels.triton.int4 import int4_linear
 from kvrelay.shared.kernels.triton.latent import attend_latents, latent_input, store_latents
 from kvrelay.shared.kernels.triton.launch import compile_only
 from kvrelay.shared.kernels.triton.matmul import gated_linear, linear, pack
@@ -18,10 +20,13 @@ __all__ = [
     "compile_only",
     "embed",
     "experts_scratch_bytes",
+    "fp8_linear",
     "gate",
     "gate_heads",
     "gated_delta",
     "gated_linear",
+    "has_fp8_units",
+    "int4_linear",
     "latent_input",
     "linear",
     "pack",

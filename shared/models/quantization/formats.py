@@ -7,6 +7,12 @@ FP8_BLOCK = 128
 """A block of fp8 weights has so many outputs and so many inputs."""
 
 
+class LoadQuantization(StrEnum):
+    """What a float checkpoint can be quantized to as it loads."""
+
+    FP8 = "fp8"
+
+
 class Scaling(StrEnum):
     """Which fp8 weights share a scale."""
 

@@ -1,10 +1,7 @@
 """A matmul that hides the format of its weights."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,9 +10,7 @@ from kvrelay.shared.kernels.batch import Activation, Batch
 from kvrelay.shared.kernels.protocol import Kernels
 from kvrelay.shared.models.projection import Projection, Split
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
-
-if TYPE_CHECKING:
-    from kvrelay.shared.models.weights.loader import WeightLoader
+from kvrelay.shared.models.weights.site import WeightSite
 
 _CHUNK_WEIGHTS = 1 << 22  # About so many are read at a time, which bounds the memory that converting them takes.
 _CHUNK_ROWS = 128  # A chunk has a multiple of this many rows.
@@ -39,11 +34,15 @@ class Linear(ABC):
     def dequantized(self) -> Tensor:
         """The shard's loaded weight in the model's dtype, without adapters: [outputs, inputs]. Do not write to it."""
 
+    def scratch_bytes(self, num_tokens: int) -> int:
+        """The memory that its format needs while it runs, besides the inputs and the result."""
+        return 0
+
 
 class StoredLinear(Linear):
     """A shard whose weights come from a checkpoint. It owns the bias, and a subclass owns the weights."""
 
-    def __init__(self, projection: Projection, weights: WeightLoader) -> None:
+    def __init__(self, projection: Projection, weights: WeightSite) -> None:
         super().__init__(weights.kernels)
         self.projection, self.shard = projection, projection.shard(weights.mesh.rank, weights.mesh.size)
         self.device, self.dtype, self._prefix = weights.device, weights.dtype, weights.prefix
@@ -79,7 +78,7 @@ class StoredLinear(Linear):
 class DenseLinear(StoredLinear):
     """Owns the shard's weight, unquantized and in the model's dtype."""
 
-    def __init__(self, projection: Projection, weights: WeightLoader) -> None:
+    def __init__(self, projection: Projection, weights: WeightSite) -> None:
         super().__init__(projection, weights)
         self.weight = weights.empty(self.shard.outputs, self.shard.inputs)
 

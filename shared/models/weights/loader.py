@@ -4,38 +4,28 @@ Loading writes in place, so CUDA graphs that were captured over the tensors stay
 """
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from kvrelay.shared.kernels.protocol import Kernels
-from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.models.projection import Projection
-from kvrelay.shared.models.quantization.formats import Format, Fp8Format
-from kvrelay.shared.models.quantization.rules import Quantization, is_gate
 from kvrelay.shared.models.rope import Rope
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
 from kvrelay.shared.models.weights.frequencies import rope_frequencies
-from kvrelay.shared.models.weights.linear import DenseLinear, Linear
+from kvrelay.shared.models.weights.linear import Linear
+from kvrelay.shared.models.weights.linear_choice import build_linear
+from kvrelay.shared.models.weights.site import WeightSite
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightLoader:
+class WeightLoader(WeightSite):
     """Makes one rank's tensors. Names are relative to `prefix`."""
 
-    checkpoint: Checkpoint  # While the model is built, it is asked only which tensors it has, and for single numbers.
-    kernels: Kernels
-    mesh: Mesh
-    device: torch.device
-    dtype: torch.dtype
     hidden_size: int
     norm_eps: float
     norm_offset: float
-    quantization: Quantization = field(default_factory=Quantization)
-    prefix: str = ""
-    loads: list[Callable[[Checkpoint], None]] = field(default_factory=list)  # All prefixes share the list.
+    linears: list[Linear] = field(default_factory=list)  # All prefixes share the list.
 
     def within(self, name: str) -> "WeightLoader":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
@@ -44,33 +34,13 @@ class WeightLoader:
         """A loader whose tensors are float32, whatever the model's dtype."""
         return dataclasses.replace(self, dtype=torch.float32)
 
-    def has(self, name: str) -> bool:
-        return self.prefix + name in self.checkpoint
-
-    def format_of(self, module: str) -> Format | None:
-        """The format of a module, or of a stack of experts. None stands for floats."""
-        module = self.prefix + module
-        described = self.quantization.format_of(module)
-        if self.checkpoint.is_dummy or (isinstance(described, Fp8Format) and described.at_load):
-            return None if is_gate(module) else described
-        # Tools leave out more than their skip lists say, such as routers. Any scales of those would stay unread.
-        is_float = self.checkpoint.holds_floats(f"{module}.weight") or self.checkpoint.holds_floats(module)
-        return None if is_float else described
-
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
-
     def rounded(self, scale: float) -> float:
         """An embedding's scale as it was in training, which is rounded to the model's dtype."""
         return torch.tensor(scale, dtype=self.dtype).item()
 
-    def on_load(self, load: Callable[[Checkpoint], None]) -> None:
-        self.loads.append(load)
-
     def linear(self, projection: Projection) -> Linear:
-        linear = DenseLinear(projection, self)
-        self.on_load(linear.load)
-        return linear
+        self.linears.append(build_linear(projection, self))
+        return self.linears[-1]
 
     def whole(self, name: str, *shape: int) -> Tensor:
         """A tensor that is not sharded."""

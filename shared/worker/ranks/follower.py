@@ -57,7 +57,7 @@ def follow(number: int, pipes: RankPipes) -> None:
         leader = _Leader(Mesh(number, settings.tp_size), pipes.steps)
         try:
             limits = sizing.step_limits(settings, torch.device(settings.device), role)
-            decoder = load_weights(settings, folder, load_config(folder), leader)
+            decoder = load_weights(settings, folder, load_config(folder, settings.quantization), leader)
             rank = build_rank(settings, decoder, limits, Dialer.from_settings(settings), leader)
         except StartupError as error:
             pipes.steps.send(error=str(error))

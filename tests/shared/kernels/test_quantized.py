@@ -1,0 +1,69 @@
+"""The quantized matmuls: the reference, and Triton's in the interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.shared.kernels.packed import Fp8Matrix
+from kvrelay.shared.kernels.reference import quantized as reference
+from tests.support.quantized_kernels import Case, check_fp8, check_int4
+
+FP8_CASES = [
+    (Case(1, 128, 1024, biased=True), {}),
+    (Case(19, 200, 200, gated=True, biased=True), {"static": True}),
+    (Case(3, 256, 512, group=128, gated=True), {"scale_rows": 128}),
+    (Case(3, 72, 192, group=64), {}),
+    (Case(5, 64, 200, group=128, biased=True), {"rounds": False}),
+    (Case(140, 64, 256, gated=True), {"rounds": False}),
+    (Case(520, 272, 256, gated=True, biased=True), {}),
+    (Case(520, 144, 200, biased=True), {}),
+    (Case(520, 256, 256, group=128, gated=True, biased=True), {"scale_rows": 128}),
+    (Case(2, 64, 48, group=16), {}),
+]
+INT4_CASES = [
+    (Case(1, 128, 1024, group=128, biased=True), {}),
+    (Case(19, 200, 160, group=32, gated=True, biased=True), {}),
+    (Case(140, 72, 200), {}),
+    (Case(3, 64, 512, group=256, gated=True), {}),
+    (Case(3, 64, 288, group=96), {}),
+    (Case(3, 72, 96, group=32, gated=True), {"shuffled": True}),
+    (Case(3, 72, 48, group=16), {}),
+    (Case(600, 40, 256, group=128, biased=True), {}),
+]
+
+
+@pytest.fixture
+def triton_kernels(request, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds")
+    request.getfixturevalue("interpreted")
+    from triton.runtime import interpreter
+
+    from kvrelay.shared.kernels.triton import kernels
+
+    def convert(values, source, target, rounding):
+        """The interpreter's own conversions of fp8 lose a carry and misplace subnormal numbers."""
+        if source.is_fp8():
+            return torch.from_numpy(values.copy()).view(torch.float8_e4m3fn).half().numpy().view(np.uint16)
+        return torch.from_numpy(values.copy()).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    return kernels
+
+
+@pytest.mark.parametrize(("case", "options"), FP8_CASES, ids=str)
+def test_fp8(triton_kernels, case, options):
+    check_fp8(reference, "cpu", torch.float32, case, **options)
+    check_fp8(triton_kernels, "cpu", torch.float16, case, **options)
+
+
+@pytest.mark.parametrize(("case", "options"), INT4_CASES, ids=str)
+def test_int4(triton_kernels, case, options):
+    check_int4(reference, "cpu", torch.float32, case, **options)
+    check_int4(triton_kernels, "cpu", torch.float16, case, **options)
+
+
+def test_every_fp8_number_is_read_as_torch_reads_it():
+    bits = torch.tensor([[code for code in range(256) if code & 0x7F != 0x7F]], dtype=torch.uint8)
+    matrix = Fp8Matrix(bits, torch.ones(1, 1), bits.numel(), 1, rounds_inputs=False, input_scale=None)
+    assert torch.equal(reference.dequantize_fp8(matrix, bits.numel()), bits.view(torch.float8_e4m3fn).float())
