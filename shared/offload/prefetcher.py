@@ -201,7 +201,8 @@ class Prefetcher(Hook):
             return None
         target = fetch.target
         gaps = Gaps(self._cache, fetch.keys, target.edge, fetch.reachable, all_layers=target.in_pages_of_all_layers)
-        return gaps if self._worth_it(fetch.seq, len(gaps)) else None
+        # One snapshot or window may be all that is missing of a long hit.
+        return gaps if gaps and self._worth_it(fetch.seq, max(len(gaps), fetch.reachable - match.edge)) else None
 
     def _worth_it(self, seq: Sequence, num_pages: int) -> bool:
         threshold = 1 if self._handed_over.get(seq) else self._settings.prefetch_threshold

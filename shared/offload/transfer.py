@@ -7,11 +7,12 @@ from typing import NamedTuple, Protocol
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from kvrelay.shared.cache.groups import CacheLayout, PageKind
+from kvrelay.shared.cache.groups import CacheLayout, CheckpointGroup, PageKind
 from kvrelay.shared.cache.page_format import is_later_version
 from kvrelay.shared.cache.radix import Slabs
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS
+from kvrelay.shared.settings import format_size
 from kvrelay.shared.store_client.client import PageEntry, StoreClient
 
 log = Logger(__name__)
@@ -63,6 +64,7 @@ class PageTransfer:
         # Snapshots are large and few, so they would only make the batches of KV small.
         self.batch_pages = min(self._most_pages(group) for group in layout.groups if group is not layout.checkpoint)
         self._copier = copier
+        self._has_warned_of_size = False
         self._written = Counter(
             "kvrelay_pages_written",
             "Pages offered to the store, by what became of them.",
@@ -185,6 +187,8 @@ class PageTransfer:
                     break
                 buffer[: kind.format.header_bytes] = kind.format.header(entries[index].key, checksums)
             committed = lease.commit(num_sound)
+        if not lease.buffers and isinstance(kind, CheckpointGroup):
+            self._warn_of_size(kind)
         stored = sum(index < committed for index in new)
         self._written.labels("stored").inc(stored)
         self._written.labels("present").inc(committed - stored)
@@ -193,6 +197,13 @@ class PageTransfer:
             log.warning("a page has values that are not finite, and is not stored")
             return [True] * committed + [False], True
         return [True] * committed, 0 < committed == num_sound
+
+    def _warn_of_size(self, kind: PageKind) -> None:
+        """An arena that takes KV but no snapshot gives no hit at all, and nothing else would say why."""
+        if self.store.available and not self._has_warned_of_size:
+            self._has_warned_of_size = True
+            size = format_size(kind.format.page_bytes)
+            log.warning("the store has no room for a snapshot; its --memory-bytes should hold many", snapshot=size)
 
     def _observe(self, direction: str, kind: PageKind, num_pages: int, began: float) -> None:
         if num_pages:

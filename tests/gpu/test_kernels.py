@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from tests.support import kernels
-from tests.support.copies import check_pages_of_several_slabs
+from tests.support.copies import check_pages_of_several_slabs, check_snapshots
 
 pytestmark = pytest.mark.gpu
 all_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -58,3 +58,4 @@ def test_the_pinned_ring_keeps_what_the_device_has_yet_to_read():
 
 def test_pages_of_several_slabs():
     check_pages_of_several_slabs("cuda")
+    check_snapshots("cuda")

@@ -139,6 +139,14 @@ def test_a_lost_or_damaged_snapshot_gives_a_shorter_hit_and_is_written_afresh(fa
     assert worker(first.store).generate(turn.token_ids, 3).sources.cached == 100
 
 
+def test_a_snapshot_alone_is_worth_pulling_for_the_pages_that_it_saves():
+    sim = worker(prefetch_threshold=8)
+    sim.generate([*SYSTEM, 1, 2, 3])
+    sim.allocator.free(sim.allocator.tree.evict())  # The snapshot goes first.
+    assert sim.generate([*SYSTEM, 1, 2, 3]).sources.memory == 100
+    assert sim.metric("kvrelay_pages_pulled_total", result="memory") == 1
+
+
 def test_a_snapshot_is_evicted_after_the_kv_that_follows_it_and_just_before_its_own():
     sim = worker()
     sim.store.available = False

@@ -36,6 +36,9 @@ OLD_SPELLINGS = [
     {**SHAPE, "model_type": "granite"},
     {**SHAPE, "model_type": "granitemoe", "attention_multiplier": 0.015625},
     {**SHAPE, "model_type": "qwen3_moe"},
+    {**SHAPE, "model_type": "qwen3_next", "rope_theta": 10000000, "full_attention_interval": 3},
+    {"model_type": "qwen3_5", "text_config": SHAPE},
+    {"model_type": "qwen3_5_moe", "text_config": SHAPE},
     {**SHAPE, "model_type": "qwen3_moe", "num_experts": 16, "use_sliding_window": True, "mlp_only_layers": [2]},
     {"model_type": "gemma3", "text_config": {**SHAPE, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}},
 ]
