@@ -70,6 +70,6 @@ class TokenizerSettings(
     tool_format: str = setting(
         "auto",
         "How the model writes tool calls. `auto` tells from the chat template.",
-        choices=("auto", "hermes", "llama3"),
+        choices=("auto", "hermes", "llama3", "qwen_xml", "mistral", "harmony", "gemma4", "glm", "deepseek", "minimax"),
     )
     vllm_metrics: bool = setting(False, "Also export the `vllm:` gauges that the Kubernetes inference gateway reads.")

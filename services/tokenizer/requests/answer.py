@@ -1,5 +1,6 @@
 """The whole output of a choice that is not streamed."""
 
+import dataclasses
 from array import array
 from collections.abc import Iterable, Iterator
 
@@ -46,7 +47,8 @@ class Answer:
 
     def add(self, delta: Delta) -> None:
         self._sum.token_ids += delta.token_ids
-        self._sum.finish = delta.finish
+        self._sum.num_reasoning_tokens += delta.num_reasoning_tokens
+        self._sum.finish, self._sum.stop_string = delta.finish, delta.stop_string
         if delta.prompt_logprobs:
             self._sum.prompt_logprobs = delta.prompt_logprobs
         if delta.text:
@@ -65,6 +67,6 @@ class Answer:
         total.text = "".join(self._texts)
         total.reasoning = "".join(self._reasonings)
         total.logprobs = self._scores
-        total.tool_calls = [ToolCall(call.index, call.id, call.name, "".join(pieces)) for call, pieces in self._calls]
+        total.tool_calls = [dataclasses.replace(call, arguments="".join(pieces)) for call, pieces in self._calls]
         total.is_first = True
         return total

@@ -3,19 +3,20 @@
 from time import monotonic
 
 from kvrelay.services.tokenizer.fleet import Generation
-from kvrelay.services.tokenizer.job import Chat, Delta, Finish
+from kvrelay.services.tokenizer.job import Delta, Finish
 from kvrelay.services.tokenizer.metrics import DoorMetrics
 from kvrelay.services.tokenizer.requests.model import ServedModel
 from kvrelay.services.tokenizer.requests.pacer import Pacer
 from kvrelay.services.tokenizer.requests.prompts import Prepared
+from kvrelay.services.tokenizer.steps import run_steps
 from kvrelay.services.tokenizer.text.detokenizer import Detokenizer
-from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, THINK_OPEN, ReasoningParser, Thinking
-from kvrelay.services.tokenizer.text.formats.tool_calls import ToolCallParser
+from kvrelay.services.tokenizer.text.formats.parser import TurnParser
+from kvrelay.services.tokenizer.text.stop_strings import StopScanner
 from kvrelay.shared.request import FinishReason, Output, Timing, TokenSources
 
 
 class Choice:
-    """Owns one sequence's detokenizer, parsers and timing. Only the event loop may use it."""
+    """Owns one sequence's detokenizer, parser and timing. Only the event loop may use it."""
 
     def __init__(
         self, model: ServedModel, item: Prepared, place: int, generation: Generation, metrics: DoorMetrics, began: float
@@ -34,29 +35,25 @@ class Choice:
         self._began = began
         self._first_at = self._last_at = 0.0  # These are zero until a delta has been read.
 
-        options, chat = item.job.options, item.job.source
-        markers: tuple[str, ...] = ()
-        self._reasoning = self._tools = None
-        if item.thinking is not Thinking.OFF:
-            self._reasoning = ReasoningParser(item.thinking)
-            markers += THINK_OPEN, THINK_CLOSE
-        if isinstance(chat, Chat) and chat.offered_tools and model.template:
-            form = model.template.tool_format
-            self._tools = ToolCallParser(form, item.tool_names, parallel=chat.parallel_tool_calls)
-            markers += form.opener, form.closer
-        vocabulary = model.vocabulary
-        # The parsers have to see their markers, even where those are special tokens.
+        options, markers, vocabulary = item.job.options, item.turn.markers, model.vocabulary
+        self._parser = TurnParser(item.turn) if markers else None
+        self._stop = StopScanner(item.stop, includes_stop=options.include_stop_str_in_output) if item.stop else None
+        # The parser has to see its markers, even where those are special tokens.
         self.hidden_ids = vocabulary.special_ids_but(markers) if options.skip_special_tokens else frozenset()
-        self._detokenizer = Detokenizer(vocabulary.token_bytes, self.hidden_ids, item.stop, options.min_tokens)
+        # Stop strings apply to the answer alone, so where there is a parser they come after it.
+        first_stop = None if self._parser else self._stop
+        self._detokenizer = Detokenizer(vocabulary.token_bytes, self.hidden_ids, first_stop, options.min_tokens)
 
     async def next(self, pacer: Pacer) -> Delta:
         """Everything since the last call. Do not call it again once `finish` is set."""
+        if self._parser and not self._first_at and self.item.turn.written_answer:
+            await run_steps(self._parser.resume())
         unread = await self.generation.wait()
         # Neither the first delta nor the last is held back.
         while self._first_at and not unread.finish_reason and not pacer.may_write():
             await pacer.resumed.wait()
         output = await self.generation.next()
-        delta = self._parse(output) if self._reasoning or self._tools else self._read(output)
+        delta = self._parse(output, self._parser) if self._parser else self._read(output)
         now, count = monotonic(), len(delta.token_ids)
         if not self._first_at:
             delta.is_first = True
@@ -84,27 +81,33 @@ class Choice:
         if detokenizer.stopped:
             delta.token_ids = token_ids[:used]
             delta.logprobs = output.logprobs and output.logprobs[:used]
-            delta.finish = Finish.STOP
+            delta.finish, delta.stop_string = Finish.STOP, self._stop.found if self._stop else None
         elif reason:
             delta.text += detokenizer.flush()
             delta.finish = Finish(reason)
         return delta
 
-    def _parse(self, output: Output) -> Delta:
-        """Goes a token at a time, so that it can stop at the very token that completes the only call allowed."""
+    def _parse(self, output: Output, parser: TurnParser) -> Delta:
+        """Goes a token at a time, so that it can stop at the very token that ends the answer or the only call."""
         total = Delta("", [], prompt_logprobs=output.prompt_logprobs)
         for at in range(max(1, len(output.token_ids))):
             reason = output.finish_reason if at + 1 >= len(output.token_ids) else None
             delta = self._read(Output(output.token_ids[at : at + 1], finish_reason=reason))
-            last = delta.finish is not None
-            if self._reasoning:
-                delta.reasoning, delta.text = self._reasoning.feed(delta.text, last=last)
-            if self._tools:
-                delta.text, delta.tool_calls = self._tools.feed(delta.text, last=last)
-                if self._tools.done or (self._tools.num_calls and delta.finish is Finish.STOP):
-                    delta.finish = Finish.TOOL_CALLS
+            parser.parse(delta)
+            if self._stop:
+                self._apply_stop(delta, self._stop, self.num_tokens + at + 1)
+            if parser.is_done or (parser.num_calls and delta.finish is Finish.STOP):
+                delta.finish = Finish.TOOL_CALLS
             total.extend(delta)
             if total.finish:
                 break
         total.logprobs = output.logprobs and output.logprobs[: len(total.token_ids)]
         return total
+
+    def _apply_stop(self, delta: Delta, stop: StopScanner, num_tokens: int) -> None:
+        """`num_tokens` counts the delta's own token too."""
+        delta.text = stop.feed(delta.text, may_stop=num_tokens >= self.item.job.options.min_tokens)
+        if stop.found is not None:
+            delta.finish, delta.stop_string = Finish.STOP, stop.found
+        elif delta.finish or delta.tool_calls:
+            delta.text += stop.flush()

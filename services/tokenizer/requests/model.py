@@ -69,14 +69,18 @@ def load_model(settings: TokenizerSettings) -> ServedModel:
     eos = generation.get("eos_token_id")
     eos = _read_json(folder / "config.json").get("eos_token_id") if eos is None else eos
     eos_ids = [*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token_id]
+    vocabulary, template = Vocabulary(tokenizer.backend_tokenizer), None
+    if source:
+        template = ChatTemplate(source, tokenizer.special_tokens_map, settings.tool_format, vocabulary.added_ids)
+        eos_ids += map(vocabulary.added_ids.get, template.format.end_tokens)
     return ServedModel(
         name=settings.served_model_name or settings.model,
         vocab_size=config.vocab_size,
         max_len=settings.max_model_len or config.max_position,
         eos_ids=frozenset(token_id for token_id in eos_ids if token_id in range(config.vocab_size)),
         defaults=_defaults(generation, config.vocab_size),
-        vocabulary=Vocabulary(tokenizer.backend_tokenizer),
-        template=ChatTemplate(source, tokenizer.special_tokens_map, settings.tool_format) if source else None,
+        vocabulary=vocabulary,
+        template=template,
         embedding=read_recipe(lambda name: _read_json(folder / name)),
         config=config,
         kind=read_kind(folder, settings),

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.auth import tenant_salt
-from kvrelay.services.tokenizer.ignored import Ignored
+from kvrelay.services.tokenizer.ignored import Ignored, Reason
 from kvrelay.services.tokenizer.job import Chat, Job
 from kvrelay.services.tokenizer.requests.grammars import GrammarBuilder
 from kvrelay.services.tokenizer.requests.model import ServedModel
@@ -23,8 +23,7 @@ from kvrelay.services.tokenizer.requests.sampling import INT32_MAX, check_option
 from kvrelay.services.tokenizer.requests.totals import Totals
 from kvrelay.services.tokenizer.steps import INLINE_SIZE, Steps, run_steps
 from kvrelay.services.tokenizer.text.chat_checks import chat_size, check_chat, count_chars
-from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, Thinking, thinking_after
-from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES
+from kvrelay.services.tokenizer.text.formats.turn import Turn
 from kvrelay.services.tokenizer.text.long_text import MAX_WINDOW_CHARS, NoSeam
 from kvrelay.services.tokenizer.text.stop_strings import StopStrings
 from kvrelay.services.tokenizer.text.vocabulary import MAX_CHARS_AT_ONCE
@@ -33,6 +32,7 @@ from kvrelay.shared.request import Prompt
 
 _JOB_SIZE = 64
 _IDS_PER_SIZE = 8
+_PLAIN_TURN = Turn()
 
 
 @dataclass(slots=True)
@@ -42,8 +42,7 @@ class Prepared:
     job: Job
     prompt: Prompt
     stop: StopStrings
-    tool_names: frozenset[str]
-    thinking: Thinking
+    turn: Turn
     grammar: str
 
 
@@ -58,7 +57,7 @@ async def tokenize(model: ServedModel, job: Job) -> list[int]:
     """The ids of a job's prompt, which may be empty, or longer than the context."""
 
     def steps() -> Steps[list[int]]:
-        text = yield from _text(model, job)
+        text, _ = yield from _text(model, job)
         token_ids = yield from _encode(model, job, text, limits.MAX_TOKENIZE_TOKENS)
         if token_ids is None or len(token_ids) > limits.MAX_TOKENIZE_TOKENS:
             raise invalid(f"the text has more than the limit of {limits.MAX_TOKENIZE_TOKENS} tokens", _param(job))
@@ -107,21 +106,20 @@ class _Preparation:
         # These are keyed by a job's place in the batch.
         self._token_ids: dict[int, list[int]] = {}
         self._truncated: set[int] = set()
-        self._thinking: dict[int, Thinking] = {}
+        self._turns: dict[int, Turn] = {}
 
     def steps(self) -> Steps[list[Prepared]]:
         yield from self._check_jobs()
         yield from self._tokenize_jobs()
         model = self._model
-        tool_format = model.template.tool_format if model.template else HERMES
-        grammars = GrammarBuilder(tool_format, model.vocabulary.added_ids, self._ignored)
+        grammars = GrammarBuilder(model.vocabulary.added_ids, self._ignored)
         prepared = []
         for place, job in enumerate(self._jobs):
             yield _JOB_SIZE
             chat = job.source if isinstance(job.source, Chat) else None
-            thinking = self._thinking.get(place, Thinking.OFF)
+            turn = self._turns.get(place, _PLAIN_TURN)
             with self._naming(place):
-                grammar = yield from grammars.build(job.options.constraint, chat, thinking)
+                grammar = yield from grammars.build(job.options.constraint, turn)
                 salt = tenant_salt(self._tenant, job.cache_salt)
                 prompt = Prompt(self._token_ids[place], salt, model.resolve(job.model))
             self._totals.add_grammar(job.options, grammar)
@@ -129,8 +127,7 @@ class _Preparation:
             # The ids as they came need not be kept as well, and a text that was cut is no longer the prompt.
             if not chat and (place in self._truncated or not isinstance(job.source, str)):
                 job = dataclasses.replace(job, source=prompt.token_ids)
-            tool_names = frozenset(tool.name for tool in chat.tools) if chat else frozenset()
-            prepared.append(Prepared(job, prompt, stop, tool_names=tool_names, thinking=thinking, grammar=grammar))
+            prepared.append(Prepared(job, prompt, stop, turn=turn, grammar=grammar))
         return prepared
 
     def _check_jobs(self) -> Steps[None]:
@@ -162,9 +159,10 @@ class _Preparation:
                 yield from self._keep_ids(place, job.source)
                 continue
             with self._naming(place):
-                text = yield from _text(self._model, job)
-            if isinstance(job.source, Chat) and _may_think(self._model):
-                self._thinking[place] = thinking_after(text)
+                text, self._turns[place] = yield from _text(self._model, job)
+            if isinstance(job.source, Chat) and self._model.template:
+                for name in self._model.template.unheard(job.source, self._turns[place]):
+                    self._ignored.add(Reason.HINT, name)
             if len(text) > MAX_CHARS_AT_ONCE:
                 yield from self._tokenize_long_text(place, text)
                 continue
@@ -228,9 +226,9 @@ class _Preparation:
         return in_batch(place, len(self._jobs))
 
 
-def _text(model: ServedModel, job: Job) -> Steps[str]:
+def _text(model: ServedModel, job: Job) -> Steps[tuple[str, Turn]]:
     if isinstance(job.source, str):
-        return job.source
+        return job.source, _PLAIN_TURN
     if not (isinstance(job.source, Chat) and model.template):
         raise invalid("this model has no chat template; send a prompt, or serve it with --chat-template", "messages")
     yield INLINE_SIZE + 1  # Even measuring a conversation is work that grows with it.
@@ -240,7 +238,7 @@ def _text(model: ServedModel, job: Job) -> Steps[str]:
     yield chat_size(job.source, num_chars)
     num_json_values = check_chat(job.source)
     yield chat_size(job.source, num_chars, num_json_values)
-    return model.template.render(job.source)
+    return model.template.prompt(job.source)
 
 
 def _encode(model: ServedModel, job: Job, text: str, max_tokens: int) -> Steps[list[int] | None]:
@@ -260,10 +258,6 @@ def _checked_ids(model: ServedModel, token_ids: Sequence[int], param: str) -> li
 @functools.cache
 def _id_objects(vocab_size: int) -> NDArray[np.object_]:
     return np.arange(vocab_size).astype(object)
-
-
-def _may_think(model: ServedModel) -> bool:
-    return THINK_CLOSE in model.vocabulary.added_ids or bool(model.template and model.template.mentions_thinking)
 
 
 def _adds_special_tokens(job: Job) -> bool:

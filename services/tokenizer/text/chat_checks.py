@@ -1,14 +1,12 @@
 """What a conversation must be before a template sees it, and how much work it is."""
 
-import re
-
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.bounded_json import ValueBudget, check_schema
 from kvrelay.services.tokenizer.job import Chat
+from kvrelay.services.tokenizer.text.formats.output import TOOL_NAME
 from kvrelay.shared.errors import invalid
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 # These are arguments of transformers' renderer, which a request's template variables must not set.
 _RESERVED_VARIABLES = {
     *("messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask"),
@@ -24,6 +22,7 @@ _CHARS_PER_SIZE = 16
 def count_chars(chat: Chat) -> int:
     """The characters of all that a template may write, its JSON objects aside."""
     count = sum(len(tool.description or "") for tool in chat.tools)
+    count += sum(len(tool.input_constraint.value) for tool in chat.tools if tool.input_constraint)
     for message in chat.messages:
         count += len(message.content) + len(message.reasoning_content) + len(message.name) + len(message.tool_call_id)
         for call in message.tool_calls:
@@ -59,7 +58,8 @@ def _check_messages(chat: Chat, budget: ValueBudget) -> None:
     calls = [call for message in chat.messages for call in message.tool_calls]
     limits.check_count(calls, limits.MAX_TOOL_CALLS, "messages", "tool calls")
     for call in calls:
-        budget.spend(call.arguments.encode(), "messages")
+        if not call.is_custom:
+            budget.spend(call.arguments.encode(), "messages")
 
 
 def _check_variables(chat: Chat, budget: ValueBudget) -> None:
@@ -76,13 +76,23 @@ def _check_tools(chat: Chat, budget: ValueBudget) -> None:
     limits.check_count(chat.tools, limits.MAX_TOOLS, "tools")
     names = set()
     for place, tool in enumerate(chat.tools):
-        if not _TOOL_NAME.fullmatch(tool.name) or tool.name in names:
+        if not TOOL_NAME.fullmatch(tool.name) or tool.name in names:
             raise invalid(f"tools[{place}] needs a name of its own: up to 128 letters, digits and `_.:/-`", "tools")
         names.add(tool.name)
         budget.spend(check_schema(tool.parameters, f"tools[{place}].parameters"), "tools")
+        if tool.input_constraint:
+            check_schema(tool.input_constraint.value, tool.input_constraint.param)
     if chat.tool_choice not in ("auto", "none", "required"):
         raise invalid("tool_choice must be auto, none or required, or name a tool", "tool_choice")
     if chat.tool_choice == "required" and not names:
         raise invalid("tool_choice requires a call, but tools is empty", "tool_choice")
     if chat.required_tool is not None and chat.required_tool not in names:
         raise invalid(f"tool_choice names {chat.required_tool[:128]!r}, which is not among tools", "tool_choice")
+    if chat.allowed_tools is None:
+        return
+    if unknown := chat.allowed_tools - names:
+        raise invalid(f"tool_choice allows {min(unknown)[:128]!r}, which is not among tools", "tool_choice")
+    if chat.tool_choice == "required" and not chat.allowed_tools:
+        raise invalid("tool_choice requires a call, but allows no tool", "tool_choice")
+    if chat.required_tool is not None and chat.required_tool not in chat.allowed_tools:
+        raise invalid(f"tool_choice names {chat.required_tool!r}, but does not allow it", "tool_choice")

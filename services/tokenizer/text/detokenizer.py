@@ -3,7 +3,7 @@
 from codecs import utf_8_decode
 from collections.abc import Collection, Mapping
 
-from kvrelay.services.tokenizer.text.stop_strings import StopStrings
+from kvrelay.services.tokenizer.text.stop_strings import StopScanner
 
 
 class Detokenizer:
@@ -12,18 +12,17 @@ class Detokenizer:
     Only whole characters come out: one that the end of the output cuts short is dropped.
     """
 
-    __slots__ = ("_bytes", "_held", "_hidden", "_partial", "_stop", "_unstoppable", "stopped")
+    __slots__ = ("_bytes", "_hidden", "_partial", "_stop", "_unstoppable", "stopped")
 
     def __init__(
-        self, token_bytes: Mapping[int, bytes], hidden_ids: Collection[int], stop: StopStrings, min_tokens: int
+        self, token_bytes: Mapping[int, bytes], hidden_ids: Collection[int], stop: StopScanner | None, min_tokens: int
     ) -> None:
         self.stopped = False
         self._bytes = token_bytes
         self._hidden = hidden_ids
-        self._stop = stop or None
+        self._stop = stop
         self._unstoppable = min_tokens - 1  # This many more tokens may complete a stop string without effect.
         self._partial = b""  # These bytes start a character that is not yet whole.
-        self._held = ""  # This text may be the start of a stop string.
 
     def add(self, token_ids: list[int]) -> tuple[str, int]:
         """The text that is now certain, and how many of the tokens were used: all, unless `stopped`."""
@@ -35,22 +34,15 @@ class Detokenizer:
             data = self._partial + self._bytes[token_id]
             piece, whole = utf_8_decode(data, "replace", False)
             self._partial = data[whole:]
-            text += self._release(piece, self._stop) if self._stop else piece
-            if self.stopped:
+            if not self._stop:
+                text += piece
+                continue
+            text += self._stop.feed(piece, may_stop=self._unstoppable < 0)
+            if self._stop.found is not None:
+                self.stopped = True
                 return text, used
         return text, len(token_ids)
 
     def flush(self) -> str:
         """What was held back, now that no stop string can follow."""
-        held, self._held = self._held, ""
-        return held
-
-    def _release(self, piece: str, stop: StopStrings) -> str:
-        held = self.flush()
-        text = held + piece
-        if self._unstoppable < 0 and (start := stop.first_match(text, len(held))) is not None:
-            self.stopped = True
-            return text[:start]
-        end = stop.partial_start(text)
-        self._held = text[end:]
-        return text[:end]
+        return self._stop.flush() if self._stop else ""

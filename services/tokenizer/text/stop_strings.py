@@ -15,13 +15,13 @@ class StopStrings:
     def __bool__(self) -> bool:
         return bool(self._sorted)
 
-    def first_match(self, text: str, num_old: int) -> int | None:
-        """Where the earliest stop string starts, of those that end after the text's first `num_old` characters."""
+    def first_match(self, text: str, num_old: int) -> tuple[int, int] | None:
+        """The start and end of the earliest stop string, of those that end after the first `num_old` characters."""
         stops = self._sorted
         ends = [end for end in range(num_old + 1, len(text) + 1) if text.endswith(stops, 0, end)]
         if not ends:
             return None
-        return min(end - len(stop) for end in ends for stop in stops if text.endswith(stop, 0, end))
+        return min((end - len(stop), end) for end in ends for stop in stops if text.endswith(stop, 0, end))
 
     def partial_start(self, text: str) -> int:
         """Where the longest end of the text starts that could still grow into a stop string, or else its length.
@@ -36,3 +36,32 @@ class StopStrings:
             if following < len(stops) and stops[following].startswith(tail):
                 return start
         return len(text)
+
+
+class StopScanner:
+    """Passes on one choice's text up to its first stop string."""
+
+    __slots__ = ("_held", "_includes_stop", "_stops", "found")
+
+    def __init__(self, stops: StopStrings, *, includes_stop: bool = False) -> None:
+        self.found: str | None = None
+        self._stops = stops
+        self._includes_stop = includes_stop
+        self._held = ""  # This text may be the start of a stop string.
+
+    def feed(self, piece: str, *, may_stop: bool) -> str:
+        """The text that is now certain. Do not call it again once a stop string is `found`."""
+        held = self.flush()
+        text = held + piece
+        if may_stop and (match := self._stops.first_match(text, len(held))):
+            start, end = match
+            self.found = text[start:end]
+            return text[: end if self._includes_stop else start]
+        end = self._stops.partial_start(text)
+        self._held = text[end:]
+        return text[:end]
+
+    def flush(self) -> str:
+        """What was held back, now that no stop string can follow."""
+        held, self._held = self._held, ""
+        return held

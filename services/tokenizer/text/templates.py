@@ -1,22 +1,23 @@
 """A conversation as the text of a prompt."""
 
 import contextlib
-import itertools
+import dataclasses
 import json
 import re
-from collections import deque
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import orjson
 
 from kvrelay.services.tokenizer import limits
-from kvrelay.services.tokenizer.bounded_json import is_too_deep
-from kvrelay.services.tokenizer.job import Chat, Message, Tool
+from kvrelay.services.tokenizer.job import Chat, Message
 from kvrelay.services.tokenizer.steps import Interrupted, interruptible
-from kvrelay.services.tokenizer.text.formats.reasoning import THINK_CLOSE, THINK_OPEN
-from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES, LLAMA3, TOOL_FORMATS
+from kvrelay.services.tokenizer.text.formats.base import TemplateTurn
+from kvrelay.services.tokenizer.text.formats.reasoning import Thinking
+from kvrelay.services.tokenizer.text.formats.turn import Turn
+from kvrelay.services.tokenizer.text.template_input import thinking_variables, turns_and_tools
+from kvrelay.services.tokenizer.text.template_traits import read_traits
 from kvrelay.shared.errors import StartupError, invalid
 from kvrelay.shared.runtime.text import decode_text
 
@@ -50,143 +51,91 @@ def _from_config(text: str) -> str | dict[str, str]:
 
 
 class ChatTemplate:
-    """Renders conversations with the model's Jinja template. Any thread may use it.
+    """Renders conversations with the model's Jinja template, and knows its output format. Any thread may use it."""
 
-    A template that knows nothing of tools, or writes calls in a format that we do not parse, is given them as
-    ordinary turns: the first turn describes the tools, and calls and results are spelled out.
-    """
-
-    def __init__(self, source: str | dict[str, str], special_tokens: dict[str, Any], tool_format: str) -> None:
-        """`source` may be a tokenizer's named templates."""
+    def __init__(
+        self,
+        source: str | dict[str, str],
+        special_tokens: dict[str, Any],
+        tool_format: str,
+        added_tokens: Collection[str] = (),
+    ) -> None:
+        """`source` may be a tokenizer's named templates. `added_tokens` may show that the model thinks."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         named = source if isinstance(source, dict) else {"default": source}
         self._source = named.get("default") or next(iter(named.values()))
         self._tool_source = named.get("tool_use", self._source)
         self._special_tokens = special_tokens
-        self._render = render_jinja_template
-        self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self._tool_source))
-        self._knows_tools &= "[TOOL_CALLS]" not in self._tool_source
-        looks_like_llama = HERMES.opener not in self._tool_source and "ipython" in self._tool_source
-        self.tool_format = TOOL_FORMATS.get(tool_format, LLAMA3 if looks_like_llama else HERMES)
-        self.mentions_thinking = THINK_OPEN in self._source or THINK_CLOSE in self._source
+        self._render_jinja = render_jinja_template
         try:
-            self._render([], chat_template=self._source)  # This compiles it.
+            self._render_jinja([], chat_template=self._source)  # This compiles it.
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template is invalid at line {error.lineno}: {error.message}") from None
-        self._takes_system = self._writes_system_turn()
+        self.traits = read_traits(self._try, self._source, self._tool_source, tool_format)
+        self.format = self.traits.format
+        self._may_think = self.traits.mentions_thinking or self.format.thinking.closer in added_tokens
+
+    def prompt(self, chat: Chat) -> tuple[str, Turn]:
+        """The text of the prompt, and what it expects of the output. The conversation must have passed `check_chat`."""
+        tags, final = self.format.thinking, chat.messages[-1]
+        continues = chat.continue_final_message and final.role == "assistant"
+        if continues and self._may_think and len(chat.messages) > 1 and (thought := self._open_thought(final)):
+            # Templates close the thinking of a past turn, or drop it. So the turn is opened as a new one.
+            changes: dict[str, Any] = {"continue_final_message": False, "add_generation_prompt": True, "thinking": True}
+            text = self.render(dataclasses.replace(chat, messages=chat.messages[:-1], **changes))
+            if tags.state_after(text) is Thinking.OPEN:
+                text = text[: text.rindex(tags.opener)]
+            return text + thought, Turn.of(chat, self.format, Thinking.OPEN, thought.removeprefix(tags.opener).strip())
+        text = self.render(chat)
+        answer = final.content if continues else ""
+        if self._may_think and answer.lstrip().startswith(tags.opener):
+            answer = answer.partition(tags.closer)[2].lstrip(tags.padding)
+        if answer or (continues and self.format.marks_answer):
+            # Many templates strip a turn's text.
+            written = next((each for each in (answer, answer.lstrip(), answer.strip()) if text.endswith(each)), "")
+            return text, Turn.of(chat, self.format, Thinking.OFF, written)
+        return text, Turn.of(chat, self.format, tags.state_after(text) if self._may_think else Thinking.OFF)
 
     def render(self, chat: Chat) -> str:
-        """The conversation must have passed `check_chat`."""
-        tools = [_describe(tool) for tool in chat.offered_tools]
-        turns = [self._turn(message) for message in chat.messages]
-        if not self._knows_tools:
-            turns, tools = self._spell_out(turns, tools), []
-        elif self.tool_format is LLAMA3:
-            turns = _one_call_a_turn(turns)
+        turns, tools = turns_and_tools(chat, self.traits)
         opens_turn = chat.add_generation_prompt
+        variables = thinking_variables(chat, self.traits) | chat.template_kwargs
+        variables["add_generation_prompt"] = not chat.continue_final_message if opens_turn is None else opens_turn
+        variables["continue_final_message"] = chat.continue_final_message
         seconds = limits.MAX_TEMPLATE_CPU_SECONDS
         num_turns = len(turns) + sum(len(message.tool_calls) for message in chat.messages)
         try:
             with interruptible(seconds) if num_turns > _MAX_UNWATCHED_TURNS else contextlib.nullcontext():
-                (text,), _ = self._render(
-                    [turns],
-                    tools=tools or None,
-                    chat_template=self._tool_source if tools else self._source,
-                    add_generation_prompt=not chat.continue_final_message if opens_turn is None else opens_turn,
-                    continue_final_message=chat.continue_final_message,
-                    **self._special_tokens | chat.template_kwargs,
-                )
+                text = self._render(turns, variables | {"tools": tools or None})
         except Interrupted:
             raise invalid(f"the chat template takes more than {seconds} s over these messages", "messages") from None
         except Exception as error:  # A template is a program, and may fail in any way on turns that it does not expect.
             raise invalid(f"the chat template refused these messages: {str(error)[:300]}", "messages") from None
+        return self.format.amend(text)
+
+    def unheard(self, chat: Chat, turn: Turn) -> list[str]:
+        """The settings of thinking that the request has, and that this template gives no way to follow."""
+        if chat.reasoning_effort and not (self.traits.efforts or self.traits.thinking_switches):
+            return ["reasoning_effort"]
+        return ["thinking"] if chat.thinking is False and turn.thinking is Thinking.OPEN and not turn.written else []
+
+    def _render(self, turns: list[TemplateTurn], variables: dict[str, Any]) -> str:
+        source = self._tool_source if variables.get("tools") else self._source
+        (text,), _ = self._render_jinja([turns], chat_template=source, **self._special_tokens | variables)
         return text
 
-    def _writes_system_turn(self) -> bool:
-        turns = [{"role": "system", "content": "<probe>"}, {"role": "user", "content": "Hi"}]
+    def _try(self, turns: list[TemplateTurn], **variables: Any) -> str | None:
         try:
-            (text,), _ = self._render([turns], chat_template=self._source, **self._special_tokens)
+            return self._render(turns, variables)
         except Exception:
-            return False
-        return "<probe>" in text
+            return None
 
-    def _turn(self, message: Message) -> dict[str, Any]:
-        is_system = message.role == "developer" and "developer" not in self._source
-        turn: dict[str, Any] = {"role": "system" if is_system else message.role, "content": message.content}
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": _arguments(call.arguments)},
-            }
-            for call in message.tool_calls
-        ]
-        extras = {"tool_calls": calls, "tool_call_id": message.tool_call_id, "name": message.name}
-        extras["reasoning_content"] = message.reasoning_content
-        return turn | {name: value for name, value in extras.items() if value}
-
-    def _spell_out(self, turns: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        plain: list[dict[str, Any]] = []
-        for is_result, run in itertools.groupby(turns, key=lambda turn: turn["role"] == "tool"):
-            if is_result:  # Results in a row become one turn, since many templates insist that roles alternate.
-                results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
-                plain.append({"role": "user", "content": "\n".join(results)})
-                continue
-            for turn in run:
-                if calls := turn.pop("tool_calls", None):
-                    written = self.tool_format.separator.join(self._write_call(**call["function"]) for call in calls)
-                    turn["content"] = f"{turn['content']}\n{written}".lstrip()
-                plain.append(turn)
-        if tools:
-            listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            example = self._write_call("function_name", {"argument_name": "value"})
-            guide = f"These functions are available:\n{listing}\n\nTo call one, answer in this form:\n{example}"
-            if plain[0]["role"] == "system":
-                plain[0]["content"] += "\n\n" + guide
-            elif self._takes_system:
-                plain.insert(0, {"role": "system", "content": guide})
-            else:
-                plain[0]["content"] = guide + "\n\n" + plain[0]["content"]
-        return plain
-
-    def _write_call(self, name: str, arguments: Any) -> str:
-        form = self.tool_format
-        call = json.dumps({"name": name, form.arguments_key: arguments}, ensure_ascii=False)
-        return f"{form.opener}\n{call}\n{form.closer}".strip()
-
-
-def _one_call_a_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Llama 3's templates refuse a turn with several calls, so each becomes a turn, followed by its result."""
-    split: list[dict[str, Any]] = []
-    rest = deque(turns)
-    while rest:
-        turn = rest.popleft()
-        calls, results = turn.get("tool_calls", ()), []
-        if len(calls) < 2:
-            split.append(turn)
-            continue
-        while rest and rest[0]["role"] == "tool":
-            results.append(rest.popleft())
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
-        for place, call in enumerate(calls):
-            rest_of_turn = {"role": turn["role"], "content": ""} if place else turn
-            split.append(rest_of_turn | {"tool_calls": [call]})
-            split += results[place : place + 1]
-        split += results[len(calls) :]
-    return split
-
-
-def _describe(tool: Tool) -> dict[str, Any]:
-    fields = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
-
-
-def _arguments(text: str) -> Any:
-    """Templates expect an object. Arguments that were cut short, or nest too deeply, go back as the text they are."""
-    try:
-        value = orjson.loads(text or "{}")
-    except orjson.JSONDecodeError:
-        return text
-    return text if is_too_deep(value) else value
+    def _open_thought(self, message: Message) -> str:
+        """If the turn ends inside its thinking, all of that from the opener on."""
+        tags, text = self.format.thinking, message.content.lstrip()
+        if message.tool_calls:
+            return ""
+        if message.reasoning_content and not message.content:
+            return tags.opener + tags.after_opener + message.reasoning_content
+        return text if text.startswith(tags.opener) and tags.closer not in text else ""

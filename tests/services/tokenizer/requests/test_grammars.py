@@ -6,8 +6,10 @@ from tokenizers import Tokenizer
 
 from kvrelay.services.tokenizer.job import Chat, Constraint, ConstraintKind, Tool
 from kvrelay.services.tokenizer.requests.grammars import GrammarBuilder
+from kvrelay.services.tokenizer.text.formats.hermes import HERMES
+from kvrelay.services.tokenizer.text.formats.llama3 import LLAMA3
 from kvrelay.services.tokenizer.text.formats.reasoning import Thinking
-from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES, LLAMA3
+from kvrelay.services.tokenizer.text.formats.turn import Turn
 from kvrelay.shared.errors import RequestError
 from tests.support.door_steps import finish
 from tests.support.models import EOS_TOKEN_ID, tiny_model
@@ -25,7 +27,7 @@ TOOLS = [Tool("f", parameters=SCHEMA), Tool("g")]
 def build_grammar(constraint, chat, form, thinking, added_ids):
     """`constraint` is a kind and a value."""
     constraint = constraint and Constraint(ConstraintKind(constraint[0]), constraint[1], "field")
-    return finish(GrammarBuilder(form, added_ids).build(constraint, chat, thinking))
+    return finish(GrammarBuilder(added_ids).build(constraint, Turn.of(chat or Chat([]), form, thinking)))
 
 
 @functools.cache
@@ -93,6 +95,7 @@ def test_llama_calls(language):
     assert language(chat=Chat([], TOOLS, "required"), form=LLAMA3)(f"{bare}; {bare}")
     accepts = language(chat=Chat([], [Tool("f", parameters=SCHEMA, strict=True)]), form=LLAMA3)
     assert accepts(bare) and accepts("Use {braces}.") and not accepts(bare.replace("1", "true"))
+    assert accepts(f"\n{bare}") and accepts("\nNo.") and not accepts("\n" + bare.replace("1", "true"))
 
 
 def test_a_strict_tool_leaves_text_free(language):

@@ -12,7 +12,8 @@ from kvrelay.services.tokenizer.requests.model import load_model
 from kvrelay.services.tokenizer.requests.prompts import prepare
 from kvrelay.services.tokenizer.requests.sampling import resolve_sampling, resolve_stop_ids
 from kvrelay.services.tokenizer.settings import TokenizerSettings
-from kvrelay.services.tokenizer.text.formats.tool_calls import HERMES, LLAMA3
+from kvrelay.services.tokenizer.text.formats.hermes import HERMES
+from kvrelay.services.tokenizer.text.formats.llama3 import LLAMA3
 from kvrelay.services.tokenizer.text.templates import ChatTemplate, read_template
 from kvrelay.shared.errors import RequestError, StartupError
 from kvrelay.shared.request import Pooling
@@ -159,8 +160,8 @@ async def test_a_past_call_need_not_be_json(arguments):
 
 def test_the_tool_format_is_read_from_the_template_unless_given():
     source = "{% if tools %}Environment: ipython{% endif %}"
-    assert ChatTemplate(source, {}, "auto").tool_format is LLAMA3
-    assert ChatTemplate(source, {}, "hermes").tool_format is HERMES
+    assert ChatTemplate(source, {}, "auto").format is LLAMA3
+    assert ChatTemplate(source, {}, "hermes").format is HERMES
 
 
 def test_the_final_message_can_be_continued():

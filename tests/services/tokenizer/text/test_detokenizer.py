@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kvrelay.services.tokenizer.text import stop_strings
 from kvrelay.services.tokenizer.text.detokenizer import Detokenizer
-from kvrelay.services.tokenizer.text.stop_strings import StopStrings
+from kvrelay.services.tokenizer.text.stop_strings import StopScanner, StopStrings
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from tests.support.door_steps import finish
 from tests.support.models import VOCAB_SIZE, tiny_model
@@ -35,7 +35,9 @@ def encode(vocabulary, text):
 
 def run(vocabulary, token_ids, stop=(), min_tokens=0, group=1):
     """The pieces of text, and the number of tokens used."""
-    detokenizer = Detokenizer(vocabulary.token_bytes, vocabulary.special_ids, StopStrings(stop), min_tokens)
+    detokenizer = Detokenizer(
+        vocabulary.token_bytes, vocabulary.special_ids, StopScanner(StopStrings(stop)), min_tokens
+    )
     pieces, total = [], 0
     for start in range(0, len(token_ids), group):
         text, used = detokenizer.add(token_ids[start : start + group])

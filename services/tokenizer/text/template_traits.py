@@ -1,0 +1,117 @@
+"""What a chat template can do, learned at start-up by rendering a few small conversations."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kvrelay.services.tokenizer.text.formats.base import OutputFormat, TemplateTurn
+from kvrelay.services.tokenizer.text.formats.mistral import MISTRAL_THINKING
+from kvrelay.services.tokenizer.text.formats.registry import choose_format
+
+TryRender = Callable[..., str | None]
+"""It takes turns, and then the template's variables by keyword. It returns None if the template refuses them."""
+
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+NO_EFFORT = "none"
+EMPTY_THINKING = "\n"
+
+_PROBE = "probe1234"  # This is a valid name, and an id that Mistral's templates take.
+_SYSTEM = {"role": "system", "content": "Be a probe."}
+_USER = {"role": "user", "content": "Hi"}
+_ASSISTANT = {"role": "assistant", "content": "Hello"}
+_RESULT = {"role": "tool", "content": "Done", "tool_call_id": _PROBE}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "A value."}}}
+_TOOLS = [{"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": _PARAMETERS}}]
+
+
+@dataclass(frozen=True)
+class TemplateTraits:
+    format: OutputFormat
+    lists_tools: bool
+    writes_calls: bool
+    takes_arguments_as_text: bool  # It fails on a call whose arguments are an object.
+    needs_whole_tools: bool  # It fails on a tool that lacks a description or parameters.
+    takes_system: bool
+    drops_system_after_result: bool  # It writes the system message only if the last turn is the user's.
+    takes_later_system: bool  # It writes a system message in the middle of a conversation, and in its place.
+    takes_developer: bool
+    alternates: bool  # It refuses two turns of one role in a row.
+    takes_user_after_result: bool
+    mentions_thinking: bool
+    reads_reasoning: bool  # It has a place for past thinking, whether or not it writes tags that we know.
+    needs_empty_thinking: bool  # See `_needs_empty_thinking`.
+    thinking_switches: tuple[str, ...]  # These variables turn thinking on and off.
+    efforts: tuple[str, ...]  # It takes these values of `reasoning_effort`, in rising order.
+
+
+def read_traits(render: TryRender, source: str, tool_source: str, tool_format: str) -> TemplateTraits:
+    def with_call(arguments: Any, *after: TemplateTurn) -> str | None:
+        return render([_USER, _call_turn(arguments), _RESULT, *after], tools=_TOOLS)
+
+    def is_switch(name: str) -> bool:
+        on, off = (render([_USER], add_generation_prompt=True, **{name: value}) for value in (True, False))
+        return on != off
+
+    def writes_in_place(role: str) -> bool:
+        text = render([_USER, _ASSISTANT, {"role": role, "content": _PROBE}, _USER]) or ""
+        return _PROBE in text.partition(_ASSISTANT["content"])[2]
+
+    arguments: Any = {"x": _PROBE}
+    takes_text = with_call(arguments) is None and with_call("{}") is not None
+    arguments = "{}" if takes_text else arguments
+    sample = with_call(arguments)
+    lists_tools = _reads(tool_source, "tools")
+    form = choose_format(tool_format, tool_source if sample is None else sample)
+    if MISTRAL_THINKING.closer in source:  # Its first reasoning models have templates that write no calls.
+        form = dataclasses.replace(form, thinking=MISTRAL_THINKING)
+    after_result = render([_SYSTEM, _USER, _call_turn(arguments), _RESULT], tools=_TOOLS)
+    bare_tools = [{"type": "function", "function": {"name": "f"}}]
+    return TemplateTraits(
+        format=form,
+        lists_tools=lists_tools,
+        writes_calls=lists_tools if sample is None else _PROBE in sample and (lists_tools or form.signature in sample),
+        takes_arguments_as_text=takes_text,
+        needs_whole_tools=render([_USER], tools=bare_tools) is None and render([_USER], tools=_TOOLS) is not None,
+        takes_system=_SYSTEM["content"] in (render([_SYSTEM, _USER]) or ""),
+        drops_system_after_result=after_result is not None and _SYSTEM["content"] not in after_result,
+        takes_later_system=writes_in_place("system"),
+        takes_developer="developer" in source and writes_in_place("developer"),
+        alternates=render([_USER]) is not None and render([_USER, _USER]) is None,
+        takes_user_after_result=sample is None or with_call(arguments, _USER) is not None,
+        mentions_thinking=form.thinking.opener in source or form.thinking.closer in source,
+        reads_reasoning=bool(re.search(r"""[.'"]reasoning(_content)?\b""", source)),
+        needs_empty_thinking=_needs_empty_thinking(render, _call_turn(arguments)),
+        thinking_switches=tuple(name for name in ("enable_thinking", "thinking") if is_switch(name)),
+        efforts=_efforts(render, source, form),
+    )
+
+
+def _call_turn(arguments: Any) -> TemplateTurn:
+    call = {"id": _PROBE, "type": "function", "function": {"name": _PROBE, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _needs_empty_thinking(render: TryRender, call: TemplateTurn) -> bool:
+    """Whether a past turn keeps the empty tags that switched its thinking off only if it is given EMPTY_THINKING."""
+    variables = {"tools": _TOOLS, "enable_thinking": False}
+    prompt = render([_USER], add_generation_prompt=True, **variables) or ""
+    plain, padded = (
+        render([_USER, turn, _RESULT], **variables) or ""
+        for turn in (call, call | {"reasoning_content": EMPTY_THINKING})
+    )
+    return padded.startswith(prompt) and not plain.startswith(prompt)
+
+
+def _reads(source: str, variable: str) -> bool:
+    return bool(re.search(rf"\{{[{{%][^}}]*\b{variable}\b", source))
+
+
+def _efforts(render: TryRender, source: str, form: OutputFormat) -> tuple[str, ...]:
+    """A template that names several efforts is taken to know no others, even if it does not refuse them."""
+    if not _reads(source, "reasoning_effort"):
+        return ()
+    named = [effort for effort in (NO_EFFORT, *EFFORTS) if re.search(f"""['"]{effort}['"]""", source)]
+    known = form.efforts or (named if len(named) > 1 else EFFORTS)
+    return tuple(effort for effort in known if render([_USER], reasoning_effort=effort, enable_thinking=True))

@@ -1,0 +1,219 @@
+"""Output as models really write it, which is not always as their templates do."""
+
+import dataclasses
+import json
+
+import pytest
+
+from kvrelay.services.tokenizer.job import Delta, Finish, Tool
+from kvrelay.services.tokenizer.text.formats.gemma4 import GEMMA4
+from kvrelay.services.tokenizer.text.formats.glm import GLM
+from kvrelay.services.tokenizer.text.formats.harmony import HARMONY
+from kvrelay.services.tokenizer.text.formats.hermes import HERMES
+from kvrelay.services.tokenizer.text.formats.llama3 import LLAMA3
+from kvrelay.services.tokenizer.text.formats.mistral import MISTRAL, MISTRAL_LIST
+from kvrelay.services.tokenizer.text.formats.parser import TurnParser
+from kvrelay.services.tokenizer.text.formats.qwen_xml import QWEN_XML
+from kvrelay.services.tokenizer.text.formats.reasoning import THINK_TAGS, Thinking
+from kvrelay.services.tokenizer.text.formats.registry import FORMATS
+from kvrelay.services.tokenizer.text.formats.turn import Turn
+from tests.support.formats import cuts, parse, parse_every_way
+
+TOOLS = {"f": Tool("f"), "g": Tool("g"), "patch": Tool("patch", is_custom=True)}
+ARGUMENTS = r'{"q": "a \"}\" </tool_call> \\", "n": [1, {"x": 2}]}'
+CALL_F, CALL_G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","parameters":{}}'
+F, G = ("f", ARGUMENTS), ("g", "{}")
+A_IS_1 = ("f", '{"a":1}')
+
+every_format = pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+
+
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("form", "output", "text", "calls"),
+    [
+        (HERMES, f"Let me look.\n\n{tagged(CALL_F)}\n{tagged(CALL_G)}\n", "Let me look.", [F, G]),
+        (HERMES, f"a <<tool_call>{CALL_G}</tool_call> b", "a < b", [G]),
+        (HERMES, tagged('{"arguments": {"a": "é"}, "name": "f"}'), "", [("f", '{"a": "é"}')]),
+        (HERMES, tagged(r'{"name": "f", "arguments": "{\"a\": 1}"}'), "", [("f", '{"a": 1}')]),
+        (HERMES, tagged('{"name": "f"}'), "", [("f", "{}")]),
+        (HERMES, '<tool_call>\n{"name": "f", "arguments": {"cut": "sho', "", [("f", '{"cut": "sho')]),
+        (HERMES, f"<tool_call>{CALL_G}\n</tool_", "", [G]),
+        (HERMES, '<tool_call>{"name":"f","arguments":{"a":1}</tool_call>' + tagged(CALL_G), "", [A_IS_1, G]),
+        (HERMES, '<tool_call>{"name":"f","arguments":{"a":1</tool_call>' + tagged(CALL_G), "", [A_IS_1, G]),
+        (HERMES, '<tool_call>{"name":"f","arguments":{"a":1}}}' + tagged(CALL_G), "", [A_IS_1, G]),
+        (HERMES, f"<tool_call>no {tagged(CALL_G)}", "<tool_call>no", [G]),
+        (HERMES, tagged('{"name": "unknown", "arguments": {}}'), "", [("unknown", "{}")]),
+        (LLAMA3, f"{CALL_F}; {CALL_G}", "", [F, G]),
+        (LLAMA3, f"\n<|python_tag|>{CALL_F}\n{CALL_G}\n", "", [F, G]),
+        (LLAMA3, '{"type": "function", "name": "unknown", "parameters": {}}', "", [("unknown", "{}")]),
+        (MISTRAL, 'Hm.\n[TOOL_CALLS]f[ARGS]{"a":1[TOOL_CALLS]g{}', "Hm.\n", [A_IS_1, G]),
+        (MISTRAL_LIST, f'[TOOL_CALLS] [{CALL_F[:-1]}, "id": "abcdefghi"}}, {CALL_G}]', "", [F, G]),
+        (QWEN_XML, "<tool_call><function=f><parameter=a>x</parameter></function>", "", [("f", '{"a": "x"}')]),
+        (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=a>\nsho", "", [("f", '{"a": "sho')]),
+        (GLM, "<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value><tool_call>g</tool_call>", "",
+         [("f", '{"a": 1}'), G]),
+        (GEMMA4, '<|tool_call>call:f{ a: [None, x y, {}], <|"|>b:c<|"|>: -1.5 <tool_call|>', "",
+         [("f", '{"a": [null, "x y", {}], "b:c": -1.5}')]),
+        (HARMONY, ' to=functions.f<|channel|>commentary json<|message|>{"a":1}', "", [A_IS_1]),
+        (HARMONY, "<|channel|>analysis to=python code<|message|>print(1)", "", [("python", "print(1)")]),
+    ],
+)  # fmt: skip
+def test_calls_are_found_however_the_text_is_cut(form, output, text, calls):
+    assert parse_every_way(Turn(form, tools=TOOLS), output) == ("", text, calls)
+
+
+@every_format
+@pytest.mark.parametrize(
+    "output",
+    [
+        " 1 < 2  and <tool> [x] \n",
+        "<tool_cal",
+        tagged("no call here"),
+        tagged('{"name": ["f"]}'),
+        "[TOOL_CALLS] is a token",
+        '{"name": "Bob", "age": 3} is a record',
+        '{"name": "Bob"}',
+        f"Write {CALL_G} to call it.",
+        '{"name": "f',
+    ],
+)
+def test_other_text_is_left_alone(form, output):
+    assert parse_every_way(Turn(form, tools=TOOLS), output) == ("", output, [])
+
+
+@every_format
+def test_a_string_argument_streams(form):
+    written = form.write([("f", {"a": "one two"})])
+    parser, pieces = TurnParser(Turn(form, tools=TOOLS)), written.partition(" two")
+    first, second = Delta(pieces[0], []), Delta(pieces[1], [])
+    parser.parse(first)
+    parser.parse(second)
+    assert [(part.name, part.arguments.replace(": ", ":")) for part in first.tool_calls] == [("f", '{"a":"one')]
+    assert [(part.id, part.arguments) for part in second.tool_calls] == [("", " two")]
+
+
+@every_format
+def test_a_tool_that_was_not_offered_is_called_and_one_that_is_not_allowed_is_not(form):
+    written = form.write([("other", {})])
+    assert parse_every_way(Turn(form, tools=TOOLS), written)[2] == [("other", "{}")]
+    assert parse_every_way(Turn(form, tools=TOOLS, allowed=frozenset("f")), written)[2] == []
+
+
+@every_format
+def test_without_parallel_calls_the_first_is_the_last(form):
+    turn = Turn(form, tools=TOOLS, is_single=True)
+    parser, written = TurnParser(turn), form.write([("g", {}), ("f", {})])
+    assert parse_every_way(turn, written) == ("", "", [G])
+    for char in written[: written.rindex("f")]:
+        parser.parse(Delta(char, []))
+    assert parser.is_done
+
+
+@every_format
+def test_a_custom_tool_gets_its_free_text(form):
+    text = '*** Begin\n  "é" \\ \t🌍 {}\n'
+    for pieces in cuts(form.write([("patch", {"input": text})])):
+        (call,) = parse(Turn(form, tools=TOOLS), pieces).tool_calls
+        assert (call.is_custom, call.arguments) == (True, text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [(r'{"input":"\ud83c\udf0d \u00e9\ud800 \q"}', "🌍 é\ufffd \\q"), ('{"code": "x"}', '{"code": "x"}')],
+)
+def test_a_custom_tools_text_is_unescaped(arguments, text):
+    output = tagged(f'{{"name": "patch", "arguments": {arguments}}}')
+    assert parse_every_way(Turn(tools=TOOLS), output)[2] == [("patch", text)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, '"null"', '"null"'),
+        ({"type": "string"}, "\n  a </parameter> b\n\n", "\n  a </parameter> b\n\n"),
+        ({"type": "string"}, "", ""),
+        ({"type": "integer"}, " 12345678901234567890123 ", 12345678901234567890123),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "Nonesuch", "Nonesuch"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/code"}, "true", "true"),
+        ({"allOf": [{"$ref": "#/$defs/code"}]}, "[1]", "[1]"),
+        ({"$ref": "#/$defs/loop"}, "1", 1),
+        ({"type": "object"}, """{'a': [True, 'it\\'s "None"']}""", {"a": [True, 'it\'s "None"']}),
+        ({}, "[1]", [1]),
+        ({}, "[1", "[1"),
+    ],
+)
+def test_a_bare_value_takes_its_type_from_the_schema(schema, written, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}}
+    output = tagged(f"<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>")
+    _, _, [(_, arguments)] = parse_every_way(Turn(QWEN_XML, tools={"f": Tool("f", parameters=parameters)}), output)
+    assert repr(json.loads(arguments)) == repr({"a": value})
+
+
+@pytest.mark.parametrize(
+    ("prompt", "output", "thinking", "answer"),
+    [
+        ("assistant\n", "\n<think>\na\n\nb </th\n</think>\n\nc\n<think>", "a\n\nb </th", "c\n<think>"),
+        ("assistant\n", "<think>\n\n</think>\n\nc", "", "c"),
+        ("assistant\n", "<think>cut </thi", "cut </thi", ""),
+        ("assistant\n", "\n<thin air", "", "\n<thin air"),
+        ("assistant\n", "<thi", "", "<thi"),
+        ("assistant\n<think>\n", "a\n</think>\nc", "a", "c"),
+        ("assistant\n<think></think>", "\nc", "", "c"),
+        ("assistant\n<think>\n\n</think>\n\n", "<think>c", "", "<think>c"),
+    ],
+)
+def test_thinking_is_split_however_the_text_is_cut(prompt, output, thinking, answer):
+    for tools in ({}, TOOLS):
+        turn = Turn(thinking=THINK_TAGS.state_after(prompt), tools=tools)
+        assert parse_every_way(turn, output) == (thinking, answer, [])
+
+
+def test_harmony_is_parsed_without_tools():
+    output = (
+        "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>analysis<|message|> b<|end|>"
+        "<|start|>assistant<|channel|>final <|constrain|>json<|message|> {}\n"
+    )
+    assert parse_every_way(Turn(HARMONY, Thinking.POSSIBLE), output) == ("a b", " {}\n", [])
+
+
+def test_a_call_inside_thinking_counts_only_if_the_turn_ends_with_it():
+    turn, call = Turn(thinking=Thinking.OPEN, tools=TOOLS), tagged(CALL_G)
+    assert parse_every_way(turn, f"Hm.\n{call}\n") == ("Hm.", "", [G])
+    assert parse_every_way(turn, f"Say {tagged(CALL_F)}? No.\n{call}") == (f"Say {tagged(CALL_F)}? No.", "", [G])
+    assert parse_every_way(turn, f"Hm. {call}\n</think>Yes") == (f"Hm. {call}", "Yes", [])
+    assert parse_every_way(turn, f"{call} or not") == (f"{call} or not", "", [])
+    assert parse_every_way(turn, f"Hm. {call}", Finish.LENGTH) == (f"Hm. {call}", "", [])
+
+
+def test_thinking_streams_on_after_it_mentions_a_call():
+    delta = Delta("The tag <tool_call> is for calls.", [])
+    TurnParser(Turn(thinking=Thinking.OPEN, tools=TOOLS)).parse(delta)
+    assert delta.reasoning == "The tag <tool_call> is for calls."
+
+
+@pytest.mark.parametrize(
+    ("form", "written", "output", "text", "calls"),
+    [
+        (HERMES, "Well, ", "so", "so", []),
+        (HERMES, "1 <", " 2", " 2", []),
+        (HERMES, f'{tagged(CALL_G)}<tool_call>{{"name": "f", "arguments": {{"a"', ":1}}</tool_call>", "", [A_IS_1]),
+        (HERMES, "Looking.\n<tool_call>\n", CALL_G, "", [G]),
+        (LLAMA3, '{"name": "B', 'ob", "age": 3}', 'ob", "age": 3}', []),
+        (LLAMA3, "Write ", CALL_G, CALL_G, []),
+    ],
+)
+def test_a_continued_turn_is_parsed_from_where_it_stands(form, written, output, text, calls):
+    turn = Turn(form, tools=TOOLS, written=written)
+    assert parse_every_way(turn, output) == ("", text, calls)
+    assert parse_every_way(dataclasses.replace(turn, is_single=True), output) == ("", text, calls)

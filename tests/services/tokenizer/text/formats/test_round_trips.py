@@ -1,0 +1,192 @@
+"""In every format, a turn as the template writes it parses back, fits the grammar, and renders as the same text."""
+
+import dataclasses
+import json
+import re
+
+import pytest
+
+from kvrelay.services.tokenizer.ignored import Ignored
+from kvrelay.services.tokenizer.job import Chat, Constraint, ConstraintKind, Message, Tool, ToolCall
+from kvrelay.services.tokenizer.settings import TokenizerSettings
+from kvrelay.services.tokenizer.text.formats.reasoning import Thinking
+from kvrelay.services.tokenizer.text.formats.registry import FORMATS
+from kvrelay.services.tokenizer.text.formats.tagged import TaggedFormat
+from kvrelay.services.tokenizer.text.formats.turn import Turn
+from kvrelay.services.tokenizer.text.templates import ChatTemplate
+from kvrelay.shared.errors import RequestError
+from tests.support.formats import END, TEMPLATES, language, parse, parse_every_way, template
+from tests.support.models import CHAT_TEMPLATE
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "body": {"type": ["string", "null"]},
+        "path": {"type": "string", "pattern": "^/", "maxLength": 12},
+        "mode": {"enum": ["r", "rw", 3]},
+        "force": {"type": "boolean"},
+        "day": {"type": "string", "format": "date"},
+        "tree": {"$ref": "#/$defs/tree"},
+    },
+    "required": ["path"],
+    "additionalProperties": False,
+    "$defs": {
+        "tree": {
+            "type": "object",
+            "properties": {
+                "size": {"type": "integer", "minimum": 0},
+                "kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 2},
+            },
+            "required": ["size"],
+            "additionalProperties": False,
+        }
+    },
+}
+ARGUMENTS = {
+    "body": '\n  if a < b:\n\t"é\\"\n\n',
+    "path": "/007",
+    "mode": "rw",
+    "force": True,
+    "day": "2026-01-31",
+    "tree": {"size": 1, "kids": [{"size": 2}]},
+}
+TOOLS = [Tool("edit", "Edits.", SCHEMA), Tool("edit_all")]
+QUESTION = [Message("user", "Go.")]
+BARE_FORMATS = ["qwen_xml", "gemma4", "glm", "deepseek dsml"]
+
+every_template = pytest.mark.parametrize("name", TEMPLATES)
+both_spellings = pytest.mark.parametrize("marker_tokens", [False, True], ids=["spelled markers", "marker tokens"])
+
+
+def after(name, reply):
+    """The prompt of the request that follows a reply."""
+    results = [Message("tool", "ok", tool_call_id=call.id) for call in reply.tool_calls]
+    return template(name).render(Chat([*QUESTION, reply, *results], TOOLS))
+
+
+def output_of(name, *calls, text="", thinking=""):
+    """What a model writes for such a reply, if it writes as its template does."""
+    made = [ToolCall(0, f"call{place}abcd", tool, json.dumps(values)) for place, (tool, values) in enumerate(calls)]
+    prompt = template(name).render(Chat(QUESTION, TOOLS))
+    whole = after(name, Message("assistant", text, made, reasoning_content=thinking))
+    assert whole.startswith(prompt)
+    ends = "|".join(map(re.escape, [END, "<|call|>", "<|end|><|start|>user"]))
+    return re.split(ends, whole.removeprefix(prompt))[0].removesuffix("<|end|><|start|>assistant")
+
+
+def turn_of(name, tools=TOOLS, **chat):
+    return template(name).prompt(Chat(QUESTION, tools, **chat))[1]
+
+
+def test_each_format_is_told_from_its_template_and_can_be_named():
+    assert all(template(name).format.name == name.split()[0] for name in TEMPLATES)
+    assert len({template(name).format.signature for name in TEMPLATES}) == len(TEMPLATES)
+    (setting,) = (each for each in dataclasses.fields(TokenizerSettings) if each.name == "tool_format")
+    assert all(repr(form.name) in repr(setting.metadata) for form in FORMATS)
+
+
+@every_template
+def test_a_turn_parses_back_and_renders_as_it_was_written(name):
+    calls = [("edit", ARGUMENTS), ("edit_all", {})][: 1 if name in ("llama3", "harmony") else 2]
+    text = "" if name == "llama3" else "Let me see."
+    output = output_of(name, *calls, text=text, thinking="Hm.\n\nSo.")
+    *texts, parsed = parse_every_way(turn_of(name), output)
+    assert texts == ["Hm.\n\nSo.", text]
+    assert repr([(tool, json.loads(arguments)) for tool, arguments in parsed]) == repr(calls)
+
+    total = parse(turn_of(name), [output])
+    reply = Message("assistant", total.text, total.tool_calls, reasoning_content=total.reasoning)
+    assert after(name, reply).startswith(template(name).render(Chat(QUESTION, TOOLS)) + output)
+
+
+@every_template
+@both_spellings
+def test_a_forced_call_follows_its_schema(name, marker_tokens):
+    accepts = language(turn_of(name, tool_choice="required"), marker_tokens=marker_tokens)
+    assert accepts(output_of(name, ("edit", ARGUMENTS), thinking="Hm."))
+    assert accepts(output_of(name, ("edit", {"body": None, "path": "/", "mode": 3}), ("edit_all", {})))
+    assert accepts(output_of(name, ("edit_all", {})))
+    wrong = [
+        *({"path": "x"}, {"path": "/" * 13}, {"mode": "w"}, {"force": 1}, {"day": "2026-13-01"}, {"other": 1}),
+        *(
+            {"tree": {"size": -1}},
+            {"tree": {"size": 1, "kids": [{}]}},
+            {"tree": {"size": 1, "kids": [{"size": 1}] * 3}},
+        ),
+    ]
+    for change in wrong:
+        assert not accepts(output_of(name, ("edit", ARGUMENTS | change))), change
+    assert not accepts(output_of(name, ("edit", {"body": "x"})))
+    assert not accepts(output_of(name, ("other", {}))) and not accepts(output_of(name, text="No."))
+
+
+@every_template
+@both_spellings
+def test_a_strict_tool_leaves_text_and_other_tools_free(name, marker_tokens):
+    turn = turn_of(name, [dataclasses.replace(TOOLS[0], strict=True), TOOLS[1]])
+    accepts, text = language(turn, marker_tokens=marker_tokens), "" if name == "llama3" else "1 < 2"
+    assert accepts(output_of(name, text="1 < [2]", thinking="Hm."))
+    assert accepts(output_of(name, ("edit", ARGUMENTS), text=text))
+    assert accepts(output_of(name, ("edit_all", {"x": "y", "z": [1, {"k": None}]})))
+    assert not accepts(output_of(name, ("edit", {"path": "x"}), text=text))
+
+
+@every_template
+@both_spellings
+def test_only_allowed_tools_may_be_called_and_the_prompt_stays(name, marker_tokens):
+    for allowed in (["edit_all"], []):
+        prompt, turn = template(name).prompt(Chat(QUESTION, TOOLS, allowed_tools=frozenset(allowed)))
+        accepts = language(turn, marker_tokens=marker_tokens)
+        assert prompt == template(name).render(Chat(QUESTION, TOOLS))
+        assert accepts(output_of(name, text="No.")) and not accepts(output_of(name, ("edit", ARGUMENTS)))
+        assert accepts(output_of(name, ("edit_all", {}))) == bool(allowed)
+
+
+@every_template
+@both_spellings
+def test_a_constraint_applies_after_the_thinking(name, marker_tokens):
+    choice = Constraint(ConstraintKind.CHOICE, ["yes"], "field")
+    turn = turn_of(name, [])
+    accepts, budget = language(turn, choice, marker_tokens=marker_tokens), turn.thinking_markers
+    assert accepts(output_of(name, text="yes", thinking="no")) and not accepts(output_of(name, text="no"))
+    assert accepts(f"{budget.opener}cut{budget.ending}{output_of(name, text='yes')}")
+
+
+@pytest.mark.parametrize("name", BARE_FORMATS)
+def test_bare_arguments_come_in_any_order_and_once(name):
+    accepts = language(turn_of(name, required_tool="edit"), marker_tokens=True)
+    assert accepts(output_of(name, ("edit", dict(reversed(ARGUMENTS.items())))))
+    assert not accepts(output_of(name, ("edit", {"path": "/", "twin": "/"})).replace("twin", "path"))
+
+
+@pytest.mark.parametrize("name", BARE_FORMATS)
+def test_what_a_format_cannot_enforce_is_refused_or_reported(name):
+    tool, ignored = Tool("f", parameters={"properties": {"a": {"type": "string", "format": "ipv6"}}}), Ignored()
+    language(turn_of(name, [tool], tool_choice="required"), marker_tokens=True, ignored=ignored)
+    assert ignored.names() == ["tools:format"]
+    with pytest.raises(RequestError, match=r"`format` in the strict tool 'f'"):
+        language(turn_of(name, [dataclasses.replace(tool, strict=True)]), marker_tokens=True)
+
+
+@every_template
+@pytest.mark.parametrize(
+    ("kind", "value"), [(ConstraintKind.REGEX, r'"\d+\n'), (ConstraintKind.LARK, r'start: "\"" /[0-9]+/ "\n"')]
+)
+def test_a_custom_tools_text_follows_its_constraint_or_that_is_reported(name, kind, value):
+    tool, ignored = Tool("c", is_custom=True, input_constraint=Constraint(kind, value, "tools")), Ignored()
+    prompt, turn = template(name).prompt(Chat(QUESTION, [tool]))
+    accepts = language(turn, marker_tokens=True, ignored=ignored)
+    can_enforce = kind is ConstraintKind.REGEX or isinstance(turn.format, TaggedFormat) or name == "gemma4"
+    assert json.dumps(value)[1:-1] in prompt and accepts(output_of(name, ("c", {"input": '"12\n'})))
+    assert accepts(output_of(name, ("c", {"input": '"x\n'}))) != can_enforce
+    assert ignored.names() == ([] if can_enforce else ["tools:lark"])
+
+
+@pytest.mark.parametrize("name", sorted({form.name for form in FORMATS}))
+def test_a_named_format_is_spelled_out_for_a_template_without_tools(name):
+    plain = ChatTemplate(CHAT_TEMPLATE, {}, name)
+    reply = Message("assistant", tool_calls=[ToolCall(0, "a", "edit", '{"path": "/"}')])
+    written = plain.format.write([("edit", {"path": "/"})])
+    assert f"assistant\n{written}{END}" in plain.render(Chat([*QUESTION, reply], TOOLS))
+    turn = Turn.of(Chat(QUESTION, TOOLS, "required"), plain.format, Thinking.OFF)
+    assert [(tool, json.loads(text)) for tool, text in parse_every_way(turn, written)[2]] == [("edit", {"path": "/"})]
