@@ -80,6 +80,13 @@ def read_mlp(settings: Settings) -> MlpConfig:
     return MlpConfig(inner_size=inner_size, activation=read_activation(settings), bias=switch(settings, "mlp_bias"))
 
 
+def read_drafting_layers(settings: Settings) -> tuple[str, ...]:
+    """Patterns for the tensors of the layers for multi-token prediction, which are numbered on from the last layer."""
+    first = count(settings, "num_hidden_layers")
+    layers = range(first, first + (settings.get("num_nextn_predict_layers") or 0))
+    return tuple(rf"^layers\.{layer}\." for layer in layers)
+
+
 def read_activation(settings: Settings) -> Activation:
     name = settings.get("hidden_activation") or settings.get("hidden_act", "silu")
     if name not in _ACTIVATIONS:

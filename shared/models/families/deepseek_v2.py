@@ -5,7 +5,7 @@ import math
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
 from kvrelay.shared.models.config_values import Settings, count, number, switch
-from kvrelay.shared.models.families.common import read_model, read_rope
+from kvrelay.shared.models.families.common import read_drafting_layers, read_model, read_rope
 from kvrelay.shared.models.families.common_experts import read_deepseek_feed_forwards, read_deepseek_v2_experts
 from kvrelay.shared.models.layers.experts import ExpertsConfig
 from kvrelay.shared.models.layers.latent_attention import LatentAttentionConfig
@@ -34,9 +34,7 @@ def read_latent_model(settings: Settings, experts: ExpertsConfig) -> ModelConfig
         raise StartupError("a moe_layer_freq other than 1 is not supported")
     attention = _read_latent_attention(settings)
     layers = [LayerConfig(attention, feed_forward) for feed_forward in read_deepseek_feed_forwards(settings, experts)]
-    # The layers for multi-token prediction are numbered on from the last one.
-    drafting = range(len(layers), len(layers) + (settings.get("num_nextn_predict_layers") or 0))
-    ignored = (*(rf"^layers\.{layer}\." for layer in drafting), r"^mm_projector\.")
+    ignored = (*read_drafting_layers(settings), r"^mm_projector\.")
     return read_model(settings, layers, tensor_names=TensorNames(ignored=ignored))
 
 
