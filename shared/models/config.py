@@ -1,7 +1,7 @@
 """Reads config.json, in any of its spellings, and has its family describe the model.
 
-transformers is not used for this: importing it takes seconds, and what it returns changes between its releases, whereas
-page keys must not.
+transformers is used only where there is no family: importing it takes seconds, and what it returns changes between its
+releases, whereas page keys must not.
 """
 
 import dataclasses
@@ -10,9 +10,10 @@ from pathlib import Path
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config_values import Settings
+from kvrelay.shared.models.long_tail import config as long_tail
 from kvrelay.shared.models.quantization.formats import LoadQuantization
 from kvrelay.shared.models.quantization.spellings import read_quantization, with_fp8_at_load
-from kvrelay.shared.models.registry import FAMILIES, TEXT_MODELS, Family, find_family
+from kvrelay.shared.models.registry import FAMILIES, TEXT_MODELS, find_family
 from kvrelay.shared.models.source import read_json
 
 
@@ -25,7 +26,12 @@ def load_config(folder: Path, quantize: LoadQuantization | None = None) -> Model
         raise StartupError(f"{folder} is not a model folder: it has no config.json")
     try:
         settings = _text_settings(read_json(path))
-        family = _family(settings)
+        _check_is_causal(settings)
+        if settings.get("model_type") not in FAMILIES:
+            return long_tail.describe(settings, quantize)
+        if settings.get("attn_logit_softcapping"):
+            raise StartupError(f"attn_logit_softcapping is not supported for model type {settings['model_type']!r}")
+        family = find_family(settings["model_type"])
         quantization = read_quantization(path.parent, settings)
         if quantize == LoadQuantization.FP8:
             quantization = with_fp8_at_load(quantization)
@@ -44,16 +50,7 @@ def _text_settings(settings: Settings) -> Settings:
     return {**settings, "model_type": TEXT_MODELS[settings["model_type"]], **settings["text_config"], **whole}
 
 
-def _family(settings: Settings) -> Family:
-    """The checkpoint's family, unless it uses something that no block computes."""
-    model_type = settings.get("model_type")
-    if model_type not in FAMILIES:
-        name = (settings.get("architectures") or ["unknown architecture"])[0]
-        supported = ", ".join(sorted([*FAMILIES, *TEXT_MODELS]))
-        raise StartupError(f"model type {model_type!r} ({name}) is not supported; these are: {supported}")
+def _check_is_causal(settings: Settings) -> None:
     is_bidirectional = settings.get("use_bidirectional_attention") not in (None, False, "vision")  # Text stays causal.
     if is_bidirectional or settings.get("is_causal") is False:
         raise StartupError("models with bidirectional attention are not supported")
-    if settings.get("attn_logit_softcapping"):
-        raise StartupError("models with attn_logit_softcapping are not supported")
-    return find_family(model_type)

@@ -2,32 +2,33 @@
 
 import hashlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kvrelay.shared.cache.groups import SharedCache
-from kvrelay.shared.errors import Code, RequestError, StartupError
-from kvrelay.shared.kernels.batch import Batch
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.kernels.batch import Batch, LayerKv
 from kvrelay.shared.kernels.choice import kernels_for
 from kvrelay.shared.kernels.protocol import Kernels
 from kvrelay.shared.kernels.reference.decoder import linear
+from kvrelay.shared.kernels.step_input import StepInput
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.layers.block import Block
 from kvrelay.shared.models.mesh import Mesh
+from kvrelay.shared.models.model import Model
 from kvrelay.shared.models.weights.checkpoint import Checkpoint, DummyCheckpoint
 from kvrelay.shared.models.weights.loader import WeightLoader
 
 
-class Decoder:
-    """Owns one rank's weights. Only the thread that runs the steps may use it."""
+class Decoder(Model):
+    """Owns one rank's weights, as layers of blocks. Only the thread that runs the steps may use it."""
 
     def __init__(self, config: ModelConfig, weights: WeightLoader) -> None:
         """Its tensors are empty until `load`."""
-        self.config, self.mesh, self.kernels = config, weights.mesh, weights.kernels
-        self.device, self.dtype = weights.device, weights.dtype
+        super().__init__(config, weights.mesh, weights.kernels, weights.device, weights.dtype)
         self.embedding = weights.whole("embed_tokens.weight", config.vocab_size, config.hidden_size)
         self.layers = [layer.build(config, weights, index) for index, layer in enumerate(config.layers)]
         caching = [index for index, layer in enumerate(config.layers) if not isinstance(layer.mixer.cache, SharedCache)]
@@ -44,7 +45,6 @@ class Decoder:
         checkpoint.check_all_read()
 
     def forward(self, batch: Batch) -> Tensor:
-        """Writes the batch's KV, and returns the final hidden states of `batch.outputs`."""
         batch.shared.clear()
         residual, update = self.kernels.embed(self.embedding, self._embedding_scale, batch), None
         for layer in self.layers:
@@ -59,20 +59,13 @@ class Decoder:
 
     @property
     def can_generate(self) -> bool:
-        """False for a base model that ships without its output layer, and on ranks other than 0."""
         return self._head is not None
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocabulary], in the model's dtype. Rank 0 holds the whole output layer, and needs no other rank."""
-        if self._head is None:
-            raise RequestError(
-                Code.FAILED_PRECONDITION, "this model has no output layer: it can embed but not generate"
-            )
-        logits = linear(hidden, self._head, None)[0]
-        if self.config.logit_scale != 1:
-            logits.mul_(self.config.logit_scale)
-        cap = self.config.logit_cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+    def step_inputs(self, kv: dict[int, LayerKv], max_rows: int) -> dict[Hashable, StepInput]:
+        inputs: dict[Hashable, StepInput] = {}
+        for index, layer_kv in kv.items():
+            inputs |= self.layers[index].mixer.step_inputs(layer_kv, max_rows)
+        return inputs
 
     def blocks(self) -> Iterator[tuple[int, Block]]:
         """Yields each block with the index of its layer."""
@@ -81,14 +74,16 @@ class Decoder:
             yield index, layer.feed_forward
 
     def scratch_bytes(self, num_tokens: int) -> int:
-        """An upper estimate of the activations of one step."""
         blocks = max(layer.scratch_bytes(num_tokens) for layer in self.layers)
         return blocks + 4 * num_tokens * self.config.hidden_size * self.dtype.itemsize
 
     def kv_scales_digest(self) -> bytes:
-        """Names the checkpoint's scales for an fp8 pool. Empty if it has none."""
         scales = [scale for layer in self.layers for scale in layer.mixer.kv_scales]
         return b"" if set(scales) == {1.0} else hashlib.sha256(struct.pack(f"<{len(scales)}f", *scales)).digest()
+
+    def _project_to_vocabulary(self, hidden: Tensor) -> Tensor:
+        assert self._head is not None
+        return linear(hidden, self._head, None)[0]
 
     def _build_head(self, weights: WeightLoader) -> Tensor | None:
         is_tied = self.config.tied_embeddings

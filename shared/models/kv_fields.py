@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.models.long_tail.config import LongTailConfig
 from kvrelay.shared.models.rope import Rope
 
 # These affect only logits, limits, or where a checkpoint keeps its tensors.
@@ -51,6 +52,8 @@ _RELEASED_ROPE_FIELDS = 8
 
 def kv_fields(config: ModelConfig) -> dict[str, str]:
     """All that decides the KV of given weights and tokens."""
+    if isinstance(config, LongTailConfig):
+        return config.kv_fields()
     by_layer = [dict(_fields(layer)) for layer in config.layers]
     fields = {"num_layers": str(config.num_layers), **dict(_fields(config))}
     for name in {name for layer in by_layer for name in layer}:

@@ -19,9 +19,9 @@ from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.lora.slots import SlotAllocator
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
-from kvrelay.shared.models.decoder import Decoder
 from kvrelay.shared.models.kind import ModelKind, read_kind
 from kvrelay.shared.models.kv_fields import kv_fields
+from kvrelay.shared.models.model import Model
 from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.models.weights.checkpoint import DUMMY_SEED
 from kvrelay.shared.models.weights.digest import WeightsWatch
@@ -116,9 +116,9 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     )
 
 
-def _model_digest(decoder: Decoder, watch: WeightsWatch | None) -> bytes:
+def _model_digest(decoder: Model, watch: WeightsWatch | None) -> bytes:
     weights: dict[str, bytes | str] = {"dummy": str(DUMMY_SEED)}
     if watch:
         weights = {"weights": watch.digest(), "kv_scales": decoder.kv_scales_digest()}
-    weights |= decoder.config.quantization.key_fields(has_fp8_units=decoder.kernels.has_fp8_units(decoder.device))
+    weights |= decoder.key_fields()
     return digest_fields(weights | {f"config.{name}": value for name, value in kv_fields(decoder.config).items()})

@@ -113,6 +113,33 @@ FAMILIES = {
     "deepseek_v2": ("deepseek_v2", _LATENT | {"q_lora_rank": None, "rope_parameters": _LATENT_YARN}),
     "deepseek_v3": ("deepseek_v3", _LATENT | {"n_group": 4, "topk_group": 2, "rope_parameters": _LATENT_YARN}),
     "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"v_head_dim": 32}),
+    "glm4_moe": (
+        "glm4_moe",
+        {
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 6,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 40,
+            "routed_scaling_factor": 1.5,
+        },
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40, "partial_rotary_factor": 0.5},
+    ),
+    "ministral3": (
+        "ministral3",
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 1e4,
+                "factor": 128.0,
+                "original_max_position_embeddings": 32,
+                "llama_4_scaling_beta": 0.3,
+            }
+        },
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64}),
     "granite": (
         "granite",
@@ -137,6 +164,16 @@ FAMILIES = {
             "logits_scaling": 1.5,
         },
     ),
+}
+# These have no family, and transformers' own classes run them.
+LONG_TAIL = {
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "num_key_value_heads": 12, "head_dim": 8}),
+    "phi": ("phi", {"head_dim": 8}),
+    "phi3": ("phi3", {"sliding_window": 48}),
+    "olmo2": ("olmo2", {}),
+    "cohere2": ("cohere2", {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]}),
+    "starcoder2": ("starcoder2", {"sliding_window": 48}),
+    "gemma2": ("gemma2", {"sliding_window": 48, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8}),
 }
 # For Gemma 3. A window's page then takes three slabs, and fills only half of the last.
 UNEQUAL_GROUPS = {
@@ -198,7 +235,7 @@ def _save_model(folder, family, seed, overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model_type, traits = FAMILIES[family]
+    model_type, traits = (FAMILIES | LONG_TAIL).get(family, (family, {}))
     config = AutoConfig.for_model(model_type, **{**_SHAPE, **traits, **overrides})
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)

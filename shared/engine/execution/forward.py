@@ -24,7 +24,7 @@ from kvrelay.shared.kernels.batch import PADDING_ROW, STATE_STEPS, Batch
 from kvrelay.shared.kernels.spans import Spans, integers, ranges
 from kvrelay.shared.kernels.state_steps import StateStepsInput
 from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, SpanStates, Staged, StepInput, StepShape
-from kvrelay.shared.models.decoder import Decoder
+from kvrelay.shared.models.model import Model
 
 _NUM_TOKEN_SECTIONS = 4
 
@@ -37,7 +37,7 @@ class Forward:
     """
 
     def __init__(
-        self, decoder: Decoder, pool: Pool, max_batch_tokens: int, inputs: Mapping[Hashable, StepInput] | None = None
+        self, decoder: Model, pool: Pool, max_batch_tokens: int, inputs: Mapping[Hashable, StepInput] | None = None
     ) -> None:
         """`inputs` are those of features, beside what the decoder's own blocks need."""
         self._decoder, self._page_tables = decoder, pool.page_tables
@@ -45,10 +45,8 @@ class Forward:
         self._max_tokens = max(max_batch_tokens, self._max_rows)
         self.last_tokens = torch.zeros(self._max_rows, dtype=torch.int32, device=pool.device)
         self._states, self._state_table = pool.layer_states(), pool.state_table
-        self._kv = {index: pool.layer(index) for index in range(len(decoder.layers)) if index not in self._states}
-        self._inputs: dict[Hashable, StepInput] = {}
-        for index, kv in self._kv.items():
-            self._inputs |= decoder.layers[index].mixer.step_inputs(kv, self._max_rows)
+        self._kv = {index: pool.layer(index) for index in range(decoder.config.num_layers) if index not in self._states}
+        self._inputs = decoder.step_inputs(self._kv, self._max_rows)
         if self._states:
             self._inputs[STATE_STEPS] = StateStepsInput(self._max_rows)
         self._inputs |= inputs or {}
@@ -115,7 +113,7 @@ class Forward:
         if changes:
             self._change_tables(*self._staging.views(slices[-len(changes) :]))
         if not plan.rows:
-            return self._decoder.embedding[:0]
+            return self.last_tokens.new_empty(0, self._decoder.config.hidden_size, dtype=self._decoder.dtype)
         if graph:
             graph.replay()
             return graph.hidden[: step.shape.num_tokens if shape.decodes_only else step.shape.num_outputs]
@@ -195,7 +193,7 @@ def _graph_key(shape: StepShape, staged: list[Staged]) -> GraphKey:
     return shape, tuple(each.key for each in staged)
 
 
-def working_bytes(decoder: Decoder, max_batch_tokens: int, max_rows: int, graph_sets: int) -> int:
+def working_bytes(decoder: Model, max_batch_tokens: int, max_rows: int, graph_sets: int) -> int:
     """An upper estimate of the memory that steps, graphs and `max_rows` logits take, besides weights and pool."""
     config, itemsize, tokens = decoder.config, decoder.dtype.itemsize, max(max_batch_tokens, max_rows)
     graphs = graph_sets * graph_bytes(decoder.scratch_bytes, itemsize * config.hidden_size, config.num_layers, tokens)

@@ -10,7 +10,7 @@ from kvrelay.shared.engine.sampling.sampler import PendingSamples, Sample, Sampl
 from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.engine.scheduling.scheduler import Step
 from kvrelay.shared.engine.scheduling.sequence import Sequence
-from kvrelay.shared.models.decoder import Decoder
+from kvrelay.shared.models.model import Model
 
 
 class ForwardPass(Protocol):
@@ -42,7 +42,7 @@ class PendingStep:
 class Runner:
     """Joins the forward pass to the sampler. Only the step loop uses it."""
 
-    def __init__(self, decoder: Decoder, forward: ForwardPass, sampler: Sampler) -> None:
+    def __init__(self, decoder: Model, forward: ForwardPass, sampler: Sampler) -> None:
         self.device = forward.last_tokens.device
         self.is_asynchronous = self.device.type == "cuda"
         self._decoder = decoder

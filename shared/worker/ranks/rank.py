@@ -15,7 +15,9 @@ from kvrelay.shared.lora.device import DeviceSlots, add_slots
 from kvrelay.shared.lora.linear import INPUT_KEY
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.decoder import Decoder, load_decoder
+from kvrelay.shared.models.long_tail.config import LongTailConfig
 from kvrelay.shared.models.mesh import Mesh
+from kvrelay.shared.models.model import Model
 from kvrelay.shared.offload.copier import PageCopier, bounce_bytes
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
@@ -58,7 +60,7 @@ class NoPeers:
 class Rank:
     """All that one process has built on its device, and its own client of the store."""
 
-    decoder: Decoder
+    decoder: Model
     pool: Pool
     forward: Forward
     copier: PageCopier
@@ -67,22 +69,29 @@ class Rank:
     device_slots: DeviceSlots | None
 
 
-def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, peers: Peers) -> Decoder:
+def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, peers: Peers) -> Model:
     """Call it on the thread that will run the steps: torch's device and compute threads belong to a thread."""
     device, dtype = _take_device(settings, peers.mesh), getattr(torch, settings.dtype)
     log.info("loading the model", model=settings.model, device=device, dtype=settings.dtype)
     dummy = settings.load_format == LoadFormat.DUMMY
-    decoder = load_decoder(folder, config, device=device, dtype=dtype, dummy=dummy, mesh=peers.mesh)
+    decoder: Model
+    if isinstance(config, LongTailConfig):
+        from kvrelay.shared.worker.long_tail import load_checked  # It imports transformers, which takes seconds.
+
+        decoder = load_checked(None if dummy else folder, config, device, dtype, peers.mesh)
+    else:
+        decoder = load_decoder(folder, config, device=device, dtype=dtype, dummy=dummy, mesh=peers.mesh)
     peers.smallest(0)  # Ranks on the CPU share its memory, so none may measure it before all have their weights.
     return decoder
 
 
-def build_rank(settings: WorkerSettings, decoder: Decoder, limits: Limits, dialer: Dialer, peers: Peers) -> Rank:
+def build_rank(settings: WorkerSettings, decoder: Model, limits: Limits, dialer: Dialer, peers: Peers) -> Rank:
     config, device = decoder.config, decoder.device
-    device_slots = add_slots(decoder, settings, limits.max_rows)
+    device_slots = add_slots(decoder, settings, limits.max_rows) if isinstance(decoder, Decoder) else None
     layout = config.cache_layout(settings.kv_cache_dtype, settings.page_size, peers.mesh.size)
 
-    graph_sets = (2 if device_slots else 1) if device.type == "cuda" and settings.cuda_graphs else 0
+    has_graphs = device.type == "cuda" and settings.cuda_graphs and decoder.can_capture
+    graph_sets = (2 if device_slots else 1) if has_graphs else 0
     other_bytes = working_bytes(decoder, limits.max_batch_tokens, limits.max_rows, graph_sets)
     other_bytes += 2 * bounce_bytes(layout)
     if device.type == "cuda":
@@ -95,7 +104,7 @@ def build_rank(settings: WorkerSettings, decoder: Decoder, limits: Limits, diale
     log.info("pool allocated", tokens=num_tokens, size=format_size(pool.slabs.nbytes), max_sequence=max_tokens)
 
     forward = Forward(decoder, pool, limits.max_batch_tokens, {INPUT_KEY: device_slots} if device_slots else None)
-    forward.warm_up(graphs=graph_sets > 0)
+    forward.warm_up(graphs=has_graphs)
     copier = PageCopier(pool)
     store = StoreClient(settings.store, dialer, on_map=copier.pin if device.type == "cuda" else None)
     if store.is_wanted:  # It starts only now, since pinning the arena would break the capture of a CUDA graph.

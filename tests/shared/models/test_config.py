@@ -33,6 +33,9 @@ OLD_SPELLINGS = [
     {**SHAPE, "model_type": "gemma3_text", "sliding_window_pattern": 3, "rope_local_base_freq": 5000},
     {**SHAPE, "model_type": "mistral", "layer_types": ["full_attention"] + ["sliding_attention"] * 6, "head_dim": 8},
     {**SHAPE, "model_type": "mixtral"},
+    {**SHAPE, "model_type": "glm4_moe"},
+    {**SHAPE, "model_type": "minimax_m2", "partial_rotary_factor": 0.5, "rotary_dim": 64},
+    {"model_type": "mistral3", "text_config": {**SHAPE, "model_type": "ministral3"}, "tie_word_embeddings": False},
     {**SHAPE, "model_type": "granite"},
     {**SHAPE, "model_type": "granitemoe", "attention_multiplier": 0.015625},
     {**SHAPE, "model_type": "qwen3_moe"},
@@ -125,7 +128,7 @@ def test_float16_is_refused_where_it_would_overflow(tmp_path):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "'gpt2'.*GPT2LMHeadModel"),
+        ({"model_type": "chatglm"}, "'chatglm'.*no code from a checkpoint"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized.*hqq"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_scaling": {"rope_type": "linear"}}, "lacks the setting 'factor'"),
@@ -144,7 +147,7 @@ def test_float16_is_refused_where_it_would_overflow(tmp_path):
         ({"rope_scaling": {"type": "linear", "factor": -2}}, "factor is -2"),
         ({"rms_norm_eps": float("inf")}, "rms_norm_eps is inf"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'"),
-        ({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}}, "'ministral3'"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral9"}}, "'mistral9'"),
         ({"model_type": "gemma3", "text_config": {}, "quantization_config": {"quant_method": "hqq"}}, "quantized"),
     ],
 )
