@@ -10,21 +10,23 @@ A snapshot is as large as the KV of thousands of tokens, so one is *kept* only w
 - where KV matched further than state did, since a prefix that two sequences shared is likely to come a third time;
 - at a coarse interval, which bounds what any other branch must compute again;
 - at the output's last full page. Nobody knows which that is until the output ends, so each of its pages gets a
-  *provisional* snapshot, which replaces the one before it and is not stored.
+  *provisional* snapshot, which is not stored. It replaces the one before it once a few tokens have followed, since the
+  next turn may lack the output's last few too: a stop string, or white space that the template strips.
 
 Snapshots are ordinary evictable cache, and one that finds no room is not taken.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvrelay.shared.cache.allocator import SlabAllocator
-from kvrelay.shared.cache.groups import CheckpointGroup
+from kvrelay.shared.cache.groups import CacheLayout
 from kvrelay.shared.cache.keys import reusable_pages
 from kvrelay.shared.cache.radix import Node, Slabs
 from kvrelay.shared.kernels.batch import NO_STATE
 
-_TEMPLATE_TAIL_TOKENS = 16  # A generation prompt ends with up to so many that the turn lacks once it is in the history.
+_TAIL_TOKENS = 16  # A chat's history may lack so many of the last tokens of a turn's prompt, or of its output.
 _INTERVAL_TOKENS = 8192
 
 
@@ -49,6 +51,12 @@ class _Snapshot:
 
 
 @dataclass(slots=True, eq=False)
+class _Provisional:
+    leaf: Node
+    replaced_at: float = math.inf  # The position from which a later snapshot serves in its place.
+
+
+@dataclass(slots=True, eq=False)
 class StateTrack:
     """The states of one running sequence. A state is named by its first slab."""
 
@@ -59,8 +67,8 @@ class StateTrack:
     source: int = NO_STATE  # The next span starts from this.
     previous_source: int = NO_STATE
     held: list[_Snapshot] = field(default_factory=list)  # Those that its steps have yet to write or read, by edge.
-    leaves: list[Node] = field(default_factory=list)  # The kept snapshots that it made or resumed from, by edge.
-    provisional: Node | None = None
+    leaves: set[Node] = field(default_factory=set)  # The kept snapshots that it made or resumed from.
+    provisional: list[_Provisional] = field(default_factory=list)  # By edge.
     new_states: list[int] = field(default_factory=list)  # All slabs of the states that the device has yet to learn.
 
     @property
@@ -71,14 +79,18 @@ class StateTrack:
 class Checkpoints:
     """The cache manager's part for the checkpoint group. It belongs to the step loop."""
 
-    def __init__(self, group: CheckpointGroup, allocator: SlabAllocator, page_size: int) -> None:
-        self._group, self._allocator, self._tree, self._page_size = group, allocator, allocator.tree, page_size
-        self._provisional: dict[Node, int] = {}  # How many sequences each such snapshot is the latest of.
+    def __init__(self, layout: CacheLayout, allocator: SlabAllocator) -> None:
+        assert layout.checkpoint
+        self._group, self._page_size, self._slabs_per_page = layout.checkpoint, layout.page_size, layout.num_tables
+        self._allocator, self._tree = allocator, allocator.tree
+        self._num_tracks = 0
+        self._provisional: dict[Node, int] = {}  # How many running sequences may yet want to keep each.
 
     def resume(self, hit: Node, num_tokens: int, num_prompt_tokens: int, use: StateUse) -> StateTrack:
         """Locks the snapshot at `hit`, and allocates the working states."""
         size = self._page_size
-        kept = {reusable_pages(num_prompt_tokens, size), (num_prompt_tokens - _TEMPLATE_TAIL_TOKENS) // size}
+        self._num_tracks += 1
+        kept = {reusable_pages(num_prompt_tokens, size), (num_prompt_tokens - _TAIL_TOKENS) // size}
         track = StateTrack(use, [], kept, first_provisional=num_tokens // size)
         if hit.depth:
             leaf = hit.children[self._group]
@@ -93,9 +105,9 @@ class Checkpoints:
     def keep_edge(self, track: StateTrack, edge: int) -> None:
         """Keeps a snapshot at `edge`, unless the sequence's steps have passed it without one."""
         track.kept.add(edge)
-        if track.provisional and track.provisional.depth == edge:
-            self._keep(track, track.provisional)
-            track.provisional = None
+        for each in track.provisional:
+            if each.leaf.depth == edge:
+                self._keep(track, each.leaf)
 
     def is_provisional(self, leaf: Node) -> bool:
         return leaf in self._provisional
@@ -135,24 +147,28 @@ class Checkpoints:
         if is_new:
             snapshot.leaf = self._tree.lock_child(node, self._group, snapshot.slabs)
         leaf = node.children[self._group]
-        self._supersede(track)
+        if track.provisional and track.provisional[-1].replaced_at == math.inf:
+            track.provisional[-1].replaced_at = node.depth * self._page_size + _TAIL_TOKENS
         if self._is_kept(track, node.depth):
             self._keep(track, leaf)
         elif is_new or leaf.is_spare or leaf in self._provisional:
             self._tree.renew(leaf)
             self._provisional[leaf] = self._provisional.get(leaf, 0) + 1
-            track.provisional = leaf
+            track.provisional.append(_Provisional(leaf))
 
     def move_past(self, track: StateTrack, position: int) -> None:
         """Lets go of the snapshots before `position`. Steps in flight begin there or later."""
         while track.held and track.held[0].edge * self._page_size < position:
             self._let_go(track.held.pop(0))
+        while track.provisional and track.provisional[0].replaced_at <= position:
+            self._replace(track.provisional.pop(0).leaf)
 
     def release(self, track: StateTrack) -> list[Node]:
         """Returns its snapshots that are still cached, last first, each with a lock that the caller must give up."""
-        if track.provisional:
-            self.keep_edge(track, track.provisional.depth)
-        leaves = [leaf for leaf in reversed(track.leaves) if leaf.slabs]
+        self._num_tracks -= 1
+        for each in track.provisional:
+            self._keep(track, each.leaf)
+        leaves = sorted((leaf for leaf in track.leaves if leaf.slabs), key=lambda leaf: leaf.depth, reverse=True)
         for leaf in leaves:
             self._tree.lock(leaf)
         for snapshot in track.held:
@@ -167,7 +183,9 @@ class Checkpoints:
         """Empty if there is no room. A sequence that ends at the edge, as a hand-off does, needs none."""
         if edge * self._page_size == track.use.last_position and not track.use.may_repeat:
             return track.working.pop()
-        return self._new_state(track) if self._group.num_slabs <= self._allocator.num_available else ()
+        # It cannot be evicted for a step or two, and no sequence is to be preempted for want of a page meanwhile.
+        needed = self._group.num_slabs + self._num_tracks * self._slabs_per_page
+        return self._new_state(track) if needed <= self._allocator.num_available else ()
 
     def _new_state(self, track: StateTrack) -> Slabs:
         [slabs] = self._allocator.allocate(1, self._group.num_slabs)
@@ -177,12 +195,11 @@ class Checkpoints:
     def _keep(self, track: StateTrack, leaf: Node) -> None:
         self._provisional.pop(leaf, None)
         self._tree.renew(leaf)
-        track.leaves.append(leaf)
+        track.leaves.add(leaf)
 
-    def _supersede(self, track: StateTrack) -> None:
-        """Makes its provisional snapshot spare, unless another sequence has a use for that."""
-        leaf, track.provisional = track.provisional, None
-        if leaf is None or leaf not in self._provisional:
+    def _replace(self, leaf: Node) -> None:
+        """Makes a provisional snapshot spare, unless another sequence has a use for it."""
+        if leaf not in self._provisional:
             return
         self._provisional[leaf] -= 1
         if not self._provisional[leaf]:

@@ -80,8 +80,7 @@ class CacheManager:
         self.allocator = SlabAllocator(num_slabs)
         self.tree = self.allocator.tree
         self._page_size = layout.page_size
-        self.checkpoints = (
-            Checkpoints(layout.checkpoint, self.allocator, layout.page_size) if layout.checkpoint else None
+        self.checkpoints = Checkpoints(layout, self.allocator) if layout.checkpoint else None
         )
 
     def match(self, keys: list[bytes]) -> Match:

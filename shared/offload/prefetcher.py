@@ -21,7 +21,7 @@ from kvrelay.shared.offload.transfer import PageTransfer
 
 _MAX_HOLD_SECONDS = 600.0  # The front door ends a hold. This is for one that forgets to.
 _MAX_LATE_PULLS = 2  # At admission, for pages that the cap kept out or that were evicted meanwhile.
-_MAX_LOOKUPS = 2  # With windows or state, a failed pull leaves no way to resume, so an earlier edge is looked for.
+_MAX_LOOKUPS = 3  # With windows or state, a failed pull leaves no way to resume, so an earlier edge is looked for.
 
 
 class FetchState(Enum):

@@ -62,21 +62,24 @@ def test_a_system_prompt_hits_at_its_third_use_through_a_prefill_worker_and_the_
 def test_a_damaged_snapshot_gives_a_shorter_hit_and_the_same_tokens(hybrid, client):
     admin(hybrid, "flush", tier="all")
     prompt = random_prompt(3, 3 * PAGE_SIZE)
-    history = prompt + greedy(client, prompt, 70).token_ids
+    greedy(client, prompt[: 2 * PAGE_SIZE], 1)
     size = load_config(hybrid.model).cache_layout("float32", PAGE_SIZE).checkpoint.format.page_bytes
 
     def snapshots():
         return [path for path in hybrid.folder.rglob("*.page") if path.stat().st_size > size]
 
-    wait_until(lambda: len(snapshots()) == 2, "the snapshots of the prompt and of the output to be on disk")
-    last = max(snapshots(), key=lambda path: path.stat().st_mtime_ns)
-    content = bytearray(last.read_bytes())
-    content[-100] ^= 1
-    last.write_bytes(content)
+    wait_until(lambda: len(snapshots()) == 2, "the snapshots of the first two pages to be on disk")
+    sound = set(snapshots())
+    history = prompt + greedy(client, prompt, 70).token_ids
+    wait_until(lambda: len(snapshots()) == 4, "the snapshots of the output's last two pages to be on disk")
+    for path in set(snapshots()) - sound:
+        content = bytearray(path.read_bytes())
+        content[-100] ^= 1
+        path.write_bytes(content)
     for tier in ("device", "memory"):
         admin(hybrid, "flush", tier=tier)
     assert checked_sources(hybrid, client, history).cached == 2 * PAGE_SIZE
-    assert hybrid.decodes[0].metric("kvrelay_pages_pulled_total", result="damaged") == 1
+    assert hybrid.decodes[0].metric("kvrelay_pages_pulled_total", result="damaged") == 2
 
 
 def test_a_pin_holds_the_snapshot_too(hybrid, client):

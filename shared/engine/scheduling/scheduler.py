@@ -150,7 +150,7 @@ class Scheduler:
                 self._prefixes.fulfil(seq.keys[full_before:num_full])
                 for hook in self._hooks:
                     hook.committed(seq)
-        if self._checkpoints and state and state.held:
+        if self._checkpoints and state:
             self._checkpoints.move_past(state, num_computed)
 
     def retire(self, step: Step) -> None:

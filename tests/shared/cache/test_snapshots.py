@@ -12,8 +12,8 @@ SYSTEM = prompt(0, 25 * PAGE)
 
 
 @pytest.fixture(autouse=True)
-def short_template_tail(monkeypatch):
-    monkeypatch.setattr(checkpoints, "_TEMPLATE_TAIL_TOKENS", 3)
+def short_tails(monkeypatch):
+    monkeypatch.setattr(checkpoints, "_TAIL_TOKENS", 3)
 
 
 def worker(store=None, num_slabs=600, **options):
@@ -40,8 +40,8 @@ def hand_over(store, tokens):
 
 def test_a_request_stores_two_snapshots_and_takes_no_step_for_them():
     hybrid, plain = worker(batch=256, mixed=256), Simulation(600, batch=256, mixed=256)
-    seq = hybrid.generate(prompt(0, 10 * PAGE + 3), 20 * PAGE)
-    plain.generate(prompt(0, 10 * PAGE + 3), 20 * PAGE)
+    seq = hybrid.generate(prompt(0, 10 * PAGE + 3), 20 * PAGE + 1)
+    plain.generate(prompt(0, 10 * PAGE + 3), 20 * PAGE + 1)
     assert stored_edges(hybrid, seq) == [10, 30]
     assert hybrid.metric("kvrelay_pages_written_total", result="stored") == 30 + 2
     assert [plan.counts for plan in hybrid.device.plans] == [plan.counts for plan in plain.device.plans]
@@ -57,14 +57,13 @@ def test_a_long_output_pushes_nothing_out_of_the_cache_with_its_passing_snapshot
 
 @pytest.mark.parametrize("length", range(100, 100 + PAGE))
 @pytest.mark.parametrize("where", ["device", "memory", "prefill worker"])
-@pytest.mark.parametrize("drops_thinking", [False, True])
-def test_a_chats_next_turn_computes_again_no_more_than_two_pages(length, where, drops_thinking):
+@pytest.mark.parametrize("dropped", [0, 4, 61 + 3], ids=["whole", "stop string dropped", "thinking dropped"])
+def test_a_chats_next_turn_computes_again_no_more_than_two_pages(length, where, dropped):
     sim = worker(speculative="ngram")
     if where == "prefill worker":
         hand_over(sim.store, prompt(0, length))
     turn = sim.generate(prompt(0, length), 61)
-    # The template's opening of the thinking goes too, and that was the end of the prompt.
-    history = turn.token_ids[: length - 3] if drops_thinking else turn.token_ids
+    history = turn.token_ids[: length + 61 - dropped]  # With the thinking goes its opening, which ended the prompt.
     following = [*history, *prompt(1, 9)]
     if where == "prefill worker":
         cached = hand_over(sim.store, following).cached
@@ -126,7 +125,7 @@ def test_a_branch_computes_again_no_more_than_the_interval(monkeypatch):
 @pytest.mark.parametrize("fault", ["lost", "damaged"])
 def test_a_lost_or_damaged_snapshot_gives_a_shorter_hit_and_is_written_afresh(fault):
     first = worker()
-    turn = first.generate(prompt(0, 43), 59)
+    turn = first.generate(prompt(0, 43), 61)
     assert stored_edges(first, turn) == [10, 25]
     key = first.layout.checkpoint.stored_key(turn.keys[24])
     if fault == "lost":
@@ -151,7 +150,7 @@ def test_a_snapshot_is_evicted_after_the_kv_that_follows_it_and_just_before_its_
     sim = worker()
     sim.store.available = False
     sim.generate(prompt(1, 2 * PAGE + 3))
-    long = sim.add(prompt(0, 2 * PAGE + 3), 3 * PAGE)
+    long = sim.add(prompt(0, 2 * PAGE + 3), 3 * PAGE + 1)
     sim.run_until(lambda: len(sim.tokens(long)) > 2)
     sim.generate(prompt(2, PAGE + 3))  # It is younger than the long one's first snapshot, and ends before it.
     order = [(node.depth, len(node.slabs) > 1) for node in sim.allocator.tree.coldest() if not node.is_spare]

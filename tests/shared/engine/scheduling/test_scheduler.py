@@ -24,7 +24,7 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, mon
     monkeypatch.setattr(loop, "_LONG_STEP_TOKENS", 8)
     rng, windows = random.Random(seed), LAYOUTS[seed % len(LAYOUTS)]
     monkeypatch.setattr(manager, "_NEAR_TOKENS", rng.choice([0, 8, 1024]))
-    monkeypatch.setattr(checkpoints, "_TEMPLATE_TAIL_TOKENS", rng.choice([2, 16]))
+    monkeypatch.setattr(checkpoints, "_TAIL_TOKENS", rng.choice([2, 16]))
     monkeypatch.setattr(checkpoints, "_INTERVAL_TOKENS", rng.choice([3 * PAGE, 8192]))
     for module in (writer, puller):
         monkeypatch.setattr(module, "_PATIENCE_SECONDS", rng.choice([0, 0.02]))
@@ -79,6 +79,7 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, mon
         assert sim.finished.count(seq) == (seq not in aborted)
     assert all(len(plan.token_ids) <= batch for plan in sim.device.plans)
     sim.assert_conserved()
+    assert not sim.engine.cache.checkpoints or not sim.engine.cache.checkpoints._provisional
 
 
 def test_a_long_prompt_delays_streams_by_a_bounded_page_aligned_chunk():

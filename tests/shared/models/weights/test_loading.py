@@ -139,7 +139,16 @@ def test_other_weights_load_into_the_same_tensors(family):
 
 
 @pytest.mark.parametrize(
-    ("family", "size"), [("llama", 2), ("llama", 3), ("qwen3_moe", 3), ("granite_moe", 2), ("gemma4_moe", 12)]
+    ("family", "size"),
+    [
+        ("llama", 2),
+        ("llama", 3),
+        ("qwen3_moe", 3),
+        ("granite_moe", 2),
+        ("gemma4_moe", 12),
+        ("qwen3_5", 3),
+        ("qwen3_next", 2),
+    ],
 )
 def test_ranks_together_match_transformers(family, size, monkeypatch):
     """Ranks are threads here, so that no process group is needed."""
@@ -158,7 +167,9 @@ def test_ranks_together_match_transformers(family, size, monkeypatch):
 
     monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
     decoders = [load(folder, mesh=Mesh(rank, size)) for rank in range(size)]
-    assert len(decoders[1].layers[0].mixer.linears["qkv"].weight) == (12 // size + 2 * max(1, 6 // size)) * 16
+    qkv = next(layer.mixer.linears["qkv"] for layer in decoders[1].layers if "qkv" in layer.mixer.linears)
+    query_heads = 24 if family in ("qwen3_5", "qwen3_next") else 12  # Their gates are as wide as their queries.
+    assert len(qkv.weight) == (query_heads // size + 2 * max(1, 6 // size)) * 16
     with ThreadPoolExecutor(size) as pool:
         assert_matches(next(pool.map(outputs, decoders)), folder)
 
