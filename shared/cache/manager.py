@@ -81,7 +81,6 @@ class CacheManager:
         self.tree = self.allocator.tree
         self._page_size = layout.page_size
         self.checkpoints = Checkpoints(layout, self.allocator) if layout.checkpoint else None
-        )
 
     def match(self, keys: list[bytes]) -> Match:
         end = node = self.tree.match(keys)
