@@ -187,8 +187,10 @@ def language(turn, constraint=None, *, marker_tokens, ignored=None):
     tokenizer, compiled, added = _tokenizers(turn.markers if marker_tokens else ())
     grammar = finish(GrammarBuilder(added, ignored).build(constraint, turn))
 
-    def accepts(text):
-        matcher, token_ids = LLMatcher(compiled, grammar, log_level=0), tokenizer.encode(text).ids
+    def accepts(*pieces):
+        """Each piece is tokenized alone, so a marker that spans two is spelled out."""
+        matcher = LLMatcher(compiled, grammar, log_level=0)
+        token_ids = [token_id for piece in pieces for token_id in tokenizer.encode(piece).ids]
         assert not matcher.is_error(), matcher.get_error()
         return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
 

@@ -162,7 +162,7 @@ class _Preparation:
                 text, self._turns[place] = yield from _text(self._model, job)
             if isinstance(job.source, Chat) and self._model.template:
                 for name in self._model.template.unheard(job.source, self._turns[place]):
-                    self._ignored.add(Reason.HINT, name)
+                    self._ignored.add(Reason.UNENFORCED, name)
             if len(text) > MAX_CHARS_AT_ONCE:
                 yield from self._tokenize_long_text(place, text)
                 continue

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.services.tokenizer.grammar.lark import ANY_TEXT, either
+from kvrelay.services.tokenizer.grammar.lark import either
 from kvrelay.services.tokenizer.text.formats.json_text import copy_value
 from kvrelay.services.tokenizer.text.formats.output import Output
 from kvrelay.services.tokenizer.text.formats.reader import SPACE, Reader, Reading
@@ -107,7 +107,7 @@ class OutputFormat(ABC):
             return only_calls
         if expected.answer:
             return either([only_calls, expected.answer])
-        return either([ANY_TEXT, f"{syntax.until(self.opener)} {calls}"])
+        return either([syntax.without(self.opener), f"{syntax.until(self.opener)} {calls}"])
 
     def calls_in(self, answer: str) -> str:
         """The part of an answer from its first call on."""

@@ -11,9 +11,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import orjson
-
-from kvrelay.services.tokenizer.grammar.lark import ANY_TEXT, either, literal
+from kvrelay.services.tokenizer.grammar.lark import either, literal
 from kvrelay.services.tokenizer.text.formats.base import (
     Expected,
     OutputFormat,
@@ -21,7 +19,7 @@ from kvrelay.services.tokenizer.text.formats.base import (
     one_call_a_turn,
     stream_json_arguments,
 )
-from kvrelay.services.tokenizer.text.formats.json_text import loads_or_none
+from kvrelay.services.tokenizer.text.formats.json_text import dumps
 from kvrelay.services.tokenizer.text.formats.output import Output
 from kvrelay.services.tokenizer.text.formats.reader import Reader, Reading
 from kvrelay.services.tokenizer.text.formats.reasoning import Thinking, ThinkingTags
@@ -40,8 +38,10 @@ _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 # The template names the recipient before the channel, and the model after it.
 _TEMPLATES_CALL = re.compile(
     rf"{re.escape(_TO_FUNCTION)}([^\s<]{{1,128}}){re.escape(f'{_COMMENTARY} json{_MESSAGE}')}"
-    rf"((?:[^<]|<(?!\|))*+)(?={re.escape(_CALL)})"
+    rf"((?:[^<]++|<(?!\|))*+)(?={re.escape(_CALL)})"
 )
+# It also puts a space after commas and colons, and the model does not.
+_STRING_OR_SEPARATOR = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|([,:]) ', re.DOTALL)
 
 
 class HarmonyFormat(OutputFormat):
@@ -72,7 +72,7 @@ class HarmonyFormat(OutputFormat):
         return False
 
     def write_call(self, name: str, arguments: Any) -> str:
-        return f"{_COMMENTARY}{_TO_FUNCTION}{name}{_AS_JSON}{_MESSAGE}{orjson.dumps(arguments).decode()}"
+        return _call(name, dumps(arguments))
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         return _NEXT_MESSAGE.join(self.write_call(*call) + _CALL for call in calls)
@@ -85,13 +85,14 @@ class HarmonyFormat(OutputFormat):
     def grammar(self, syntax: Syntax, expected: Expected) -> str:
         text, is_in_message = syntax.text, expected.thinking is Thinking.OFF
         channel, message = text(_CHANNEL), text(_MESSAGE)
+        free_text = syntax.without(_MESSAGE)  # Otherwise it could spell out a call that follows no schema.
         options = []
         if not expected.is_forced:
             header = "" if is_in_message else f'{channel} "final" ({text(_AS_JSON)})? {message}'
-            options.append(f"{header} {expected.answer or ANY_TEXT}")
+            options.append(f"{header} {expected.answer or free_text}")
         if expected.calls:
             call = syntax.writer.rule(f'{channel} "commentary" {literal(_TO_FUNCTION)} {either(expected.calls)}')
-            call_after_text = f"{syntax.until(_END)} {text(_NEXT_MESSAGE)} {call}"
+            call_after_text = f"{syntax.until(_END, free_text)} {text(_NEXT_MESSAGE)} {call}"
             is_bound = expected.is_forced or expected.answer  # Then no free text may precede a call.
             if is_in_message:
                 options.append(f"({text(_END + _NEXT_MESSAGE)})? {call}" if is_bound else call_after_text)
@@ -108,11 +109,12 @@ class HarmonyFormat(OutputFormat):
 
     def amend(self, prompt: str) -> str:
         prompt = prompt.replace(f"{_CHANNEL}analysis{_MESSAGE}{_END}{_NEXT_MESSAGE}{_COMMENTARY}", _COMMENTARY)
-        return _TEMPLATES_CALL.sub(self._as_the_model_writes, prompt)
+        return _TEMPLATES_CALL.sub(lambda call: _call(call[1], call[2]), prompt)
 
-    def _as_the_model_writes(self, call: re.Match[str]) -> str:
-        arguments = loads_or_none(call[2])
-        return call[0] if arguments is None else self.write_call(call[1], arguments)
+
+def _call(name: str, arguments: str) -> str:
+    compact = _STRING_OR_SEPARATOR.sub(lambda piece: piece[1] or piece[2], arguments)
+    return f"{_COMMENTARY}{_TO_FUNCTION}{name}{_AS_JSON}{_MESSAGE}{compact}"
 
 
 def _adapt(turn: TemplateTurn) -> TemplateTurn:

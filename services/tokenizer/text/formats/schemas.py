@@ -1,12 +1,11 @@
 """What a tool's schema says of its arguments, for the formats that do not write them as JSON."""
 
+import json
 import re
 from collections.abc import Collection
 from enum import StrEnum
 from typing import Any
 from urllib.parse import unquote
-
-import orjson
 
 from kvrelay.services.tokenizer.job import Tool
 from kvrelay.services.tokenizer.text.formats.json_text import dumps
@@ -136,9 +135,10 @@ def _fits(found: JsonType, types: Collection[JsonType]) -> bool:
 
 
 def _type_of_json(text: str) -> JsonType | None:
+    """Numbers are passed on as text, so they may have any size. `len` spares converting them, and `int` refuses NaN."""
     try:
-        return _TYPE_OF[type(orjson.loads(text))]
-    except orjson.JSONDecodeError:
+        return _TYPE_OF[type(json.loads(text, parse_int=len, parse_constant=int))]
+    except (ValueError, RecursionError):
         return None
 
 

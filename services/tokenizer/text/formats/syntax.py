@@ -54,26 +54,23 @@ class Syntax:
         spelled = (self.writer.marker(piece) if piece in self._tokens else literal(piece) for piece in pieces)
         return " ".join(spelled) or NOTHING
 
-    def has_token(self, text: str) -> bool:
-        return any(token in text for token in self._tokens)
-
     def without(self, text: str) -> str:
         """A terminal for any text that does not contain `text`."""
         return self.writer.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {literal(text)} {ANY_TEXT})")
 
     def until(self, closer: str, *conditions: str) -> str:
-        """Text that matches all the terminals in `conditions`, and then `closer`."""
+        """Text that matches all the terminals in `conditions`, and then `closer`.
+
+        A parser also ends the text at a closer that is spelled out in ordinary tokens, or that lacks its newline. So
+        the text may hold neither.
+        """
         writer = self.writer
-        if not self.has_token(closer):
-            # A parser also ends the text at a closer that lacks its newline.
-            if closer != closer.lstrip() or conditions:
-                conditions += (self.without(closer.lstrip()),)
-            body = writer.terminal(" & ".join(conditions)) if conditions else ANY_TEXT
+        body = writer.terminal(" & ".join([*conditions, self.without(closer.lstrip())]))
+        starts = [closer.index(token) for token in self._tokens if token in closer]
+        if not starts:
             return writer.rule(f"{body} {literal(closer)}", "[lazy]")
         # What precedes the closer's first token is part of the text's terminal, because the lexer never backs up.
-        start = min(closer.index(token) for token in self._tokens if token in closer)
-        body = writer.terminal(" & ".join(conditions)) if conditions else ANY_TEXT
-        if start:
+        if start := min(starts):
             body = writer.terminal(f"{body} {literal(closer[:start])}")
         return f"{body} {self.text(closer[start:])}"
 
@@ -93,4 +90,4 @@ class Syntax:
 
 
 def regex(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, 'dw')}/"
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else NOTHING

@@ -140,6 +140,8 @@ def test_a_custom_tools_text_is_unescaped(arguments, text):
         ({"type": "integer"}, " 12345678901234567890123 ", 12345678901234567890123),
         ({"type": "integer"}, "many", "many"),
         ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "number"}, "1e999", float("inf")),
+        ({"type": "array"}, "[" * 5000, "[" * 5000),
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "Nonesuch", "Nonesuch"),
@@ -152,6 +154,7 @@ def test_a_custom_tools_text_is_unescaped(arguments, text):
         ({}, "[1]", [1]),
         ({}, "[1", "[1"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_bare_value_takes_its_type_from_the_schema(schema, written, value):
     parameters = {"properties": {"a": schema}, "$defs": {"code": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}}

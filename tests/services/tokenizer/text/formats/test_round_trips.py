@@ -152,6 +152,18 @@ def test_a_constraint_applies_after_the_thinking(name, marker_tokens):
     assert accepts(f"{budget.opener}cut{budget.ending}{output_of(name, text='yes')}")
 
 
+@pytest.mark.parametrize("name", ["hermes", "mistral", "gemma4", "deepseek dsml"])
+def test_a_call_cannot_escape_its_schema_by_spelling_out_the_opener(name):
+    accepts = language(turn_of(name, [dataclasses.replace(TOOLS[0], strict=True)]), marker_tokens=True)
+    assert not accepts(*output_of(name, ("edit", {"path": "x"}), text="So"))
+
+
+def test_harmonys_past_calls_are_rendered_as_the_model_writes_them():
+    output = '<|channel|>commentary to=functions.edit <|constrain|>json<|message|>{"path":"a, b: \\"c\\", ","n":[1,2]}'
+    reply = Message("assistant", tool_calls=parse(turn_of("harmony"), [output]).tool_calls)
+    assert f"<|start|>assistant{output}<|call|>" in after("harmony", reply)
+
+
 @pytest.mark.parametrize("name", BARE_FORMATS)
 def test_bare_arguments_come_in_any_order_and_once(name):
     accepts = language(turn_of(name, required_tool="edit"), marker_tokens=True)
