@@ -16,6 +16,7 @@ from kvrelay import Code, RequestError
 from kvrelay.services.tokenizer import bounded_json, limits, steps
 from kvrelay.services.tokenizer.api.grpc import encoding
 from kvrelay.services.tokenizer.api.http import bodies, long_json
+from kvrelay.services.tokenizer.api.messages.bodies import MessagesBody
 from kvrelay.services.tokenizer.grammar import check as grammar_check
 from kvrelay.services.tokenizer.grammar import writer as grammar_writer
 from kvrelay.services.tokenizer.grammar.check import GrammarChecker
@@ -92,7 +93,7 @@ async def test_token_ids_and_punctuation_in_text_do_not_count_as_values(door, mo
     [
         {"messages": [{"role": "user", "content": [1] * 50_000}]},
         {"messages": [{"role": "assistant", "tool_calls": [1] * 30_000}]},
-        {"messages": [{"role": "user"} | {f"x{number}": 1 for number in range(50_000)}]},
+        {"messages": [{"role": 1} | {f"x{number}": 1 for number in range(50_000)}]},
         {"messages": HI, "guided_choice": [1] * 50_000} | {f"x{number}": 1 for number in range(50_000)},
     ],
 )
@@ -111,6 +112,7 @@ def test_every_list_in_a_body_stops_at_its_first_fault():
                 yield from lists(child)
 
     kinds = (bodies.CompletionBody, bodies.ChatBody, bodies.EmbeddingBody, bodies.TokenizeBody, bodies.DetokenizeBody)
+    kinds += (MessagesBody,)
     assert {node.get("fail_fast") for kind in kinds for node in lists(kind.__pydantic_core_schema__)} == {True}
 
 

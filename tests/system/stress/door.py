@@ -24,6 +24,7 @@ RPCS = {
 }
 
 _HANG_SECONDS = 120
+_STREAM_ENDINGS = ("data: [DONE]\n\n", 'data: {"type":"message_stop"}\n\n')
 _TAIL_BYTES = 4096
 _REFUSAL_CODES = {
     grpc.StatusCode.INVALID_ARGUMENT,
@@ -125,10 +126,10 @@ class Door:
         text = tail.decode(errors="replace")
         if response.status != 200:
             return Outcome(Verdict.REFUSED if 400 <= response.status < 499 else Verdict.FAILED, text)
-        if error := re.search(r'^data: (\{"error".*)', text, re.MULTILINE):
+        if error := re.search(r'^data: (\{(?:"type":"error",)?"error".*)', text, re.MULTILINE):
             is_refusal = orjson.loads(error[1])["error"]["type"] in ("invalid_request_error", "rate_limit_error")
             return Outcome(Verdict.REFUSED if is_refusal else Verdict.FAILED, error[1])
-        if response.content_type == "text/event-stream" and not text.endswith("data: [DONE]\n\n"):
+        if response.content_type == "text/event-stream" and not text.endswith(_STREAM_ENDINGS):
             return Outcome(Verdict.FAILED, "the stream was cut short")
         return Outcome(Verdict.SERVED)
 

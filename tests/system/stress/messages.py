@@ -1,7 +1,7 @@
 """The probes of Anthropic's routes, and the smallest request around each field that has it read."""
 
 from kvrelay.services.tokenizer import limits
-from tests.system.stress.case import SERVED, accepted_or_refused, refused
+from tests.system.stress.case import CONTEXT, SERVED, accepted_or_refused, refused
 from tests.system.stress.probes import (
     FULL_BODY,
     TOO_LONG,
@@ -17,6 +17,7 @@ from tests.system.stress.probes import (
 ROUTES = ("/v1/messages", "/v1/messages/count_tokens")
 
 _TOOL = {"name": "f", "input_schema": {"type": "object"}}
+_ENDS_SOON = {"output_config": {"format": {"schema": {"type": "null"}}}}
 _LISTS = {"messages", "content", "system", "tools"}
 # A block of each of these types reads these fields.
 _BLOCKS = [
@@ -71,6 +72,13 @@ def message_probes(field):
             return [Probe("fills the body", lambda: {"a": "x" * FULL_BODY}, TOO_LONG)]
         case ["system" | "messages", *_] | ["tools", "description"]:
             return _text()
+        case ["max_tokens"]:  # The prompt has 11 tokens.
+            past = Probe("past limit", CONTEXT - 10, TOO_LONG)
+            return [
+                Probe("below", -1, refused("max_tokens")),
+                Probe("at limit", CONTEXT - 11, SERVED, _ENDS_SOON),
+                past,
+            ]
         case ["stop_sequences"]:
             return bounded(limits.MAX_STOP_STRINGS, [wide_text(limits.MAX_STOP_CHARS)].__mul__, "stop_sequences")
     return probes_for(field, None)
