@@ -88,8 +88,6 @@ class DeltaNet(Mixer):
     """Owns the weights of one rank's value heads, and of their key heads. The states are the pool's."""
 
     def __init__(self, config: DeltaNetConfig, weights: WeightLoader, layer: int) -> None:
-        import torch  # Configs are read without it.
-
         super().__init__(config, weights)
         self._config, self._layer, self._dtype = config, layer, weights.dtype
         self._prefix, self._norm_offset = f"{weights.prefix}linear_attn.", weights.norm_offset
@@ -98,7 +96,7 @@ class DeltaNet(Mixer):
         self._args = DeltaArgs(
             key_dim=config.key_dim,
             value_dim=config.value_dim,
-            columns=torch.tensor(config.columns(weights.mesh.size), dtype=torch.int32, device=weights.device),
+            columns=exact.empty(0).new_tensor(config.columns(weights.mesh.size)).int(),
             conv=exact.empty(num_heads, config.conv_taps, config.num_channels),
             decay_rate=exact.empty(num_heads),
             dt_bias=exact.empty(num_heads),
