@@ -49,15 +49,15 @@ def check_death_and_restart(stack, client, stored_prompt):
     assert_greedy(stack.model, stored_prompt, restored.token_ids)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])  # GPT-2 stands for the long tail, which takes no adapters.
 def test_every_path_of_a_request_gives_transformers_tokens(tmp_path, family):
     model = tiny_model(family, **UNEQUAL_GROUPS if family == "gemma3" else {})
-    peft = Peft(model, tmp_path / "adapters", {"attention": RECIPES["attention"] | {"target_modules": ADAPTED}})
+    recipes = {"attention": RECIPES["attention"] | {"target_modules": ADAPTED}}
+    peft = Peft(model, tmp_path / "adapters", recipes) if family in FAMILIES else None
     prompt = random_prompt(0, 601)
     expected = reference_greedy(model, prompt, 20)
-    stack = Stack(
-        model, tmp_path, door_args=["--lora", f"tuned={peft.folders['attention']}", "--failover-timeout", 240]
-    )
+    adapters = ["--lora", f"tuned={peft.folders['attention']}"] if peft else []
+    stack = Stack(model, tmp_path, door_args=[*adapters, "--failover-timeout", 240])
     stack.decodes[0].args += ["--speculative", "ngram", "--tp-size", "1" if family in ON_ONE_RANK else "2"]
     if family not in LIKE_LLAMA:
         stack.decodes[0].args += ["--kv-cache-tokens", "640"]
@@ -74,13 +74,14 @@ def test_every_path_of_a_request_gives_transformers_tokens(tmp_path, family):
         # Only two tokens are likely, so drafts are made, and the model's own logits decide which pass.
         bias = dict.fromkeys((70, 71), 100)
         drafted = greedy(client, prompt[:40], 60, logit_bias=bias).token_ids
-        logprobs = peft.logprobs(None, prompt[:40] + drafted)[39:-1]
+        logprobs = reference_logprobs(model, prompt[:40] + drafted)[39:-1]
         assert drafted == (70 + logprobs[:, 70:72].argmax(-1)).tolist()
         assert stack.decodes[0].metric("kvrelay_draft_tokens_total") > 0
 
-        adapted = greedy(client, prompt, 20, model="tuned").token_ids
-        peft.assert_greedy("attention", prompt, adapted)
-        assert adapted != expected
+        if peft:
+            adapted = greedy(client, prompt, 20, model="tuned").token_ids
+            peft.assert_greedy("attention", prompt, adapted)
+            assert adapted != expected
 
         if family not in LIKE_LLAMA:
             check_preemption(stack, client)
