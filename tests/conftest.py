@@ -59,3 +59,19 @@ def interpreted(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
+    monkeypatch.setattr(interpreter, "_convert_float", _with_exact_fp8(interpreter._convert_float))
+
+
+def _with_exact_fp8(convert_float):
+    """The interpreter's own conversions of fp8 lose a carry and misplace subnormal numbers."""
+    import numpy as np
+    import torch
+
+    def convert(values, source, target, rounding):
+        if source.is_fp8() and target.is_fp16():
+            return torch.from_numpy(values.copy()).view(torch.float8_e4m3fn).half().numpy().view(np.uint16)
+        if target.is_fp8() and source.is_fp32():
+            return torch.from_numpy(values.copy()).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return convert_float(values, source, target, rounding)
+
+    return convert

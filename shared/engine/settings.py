@@ -100,6 +100,9 @@ class EngineSettings(SchedulerSettings, ModelSettings):
     tp_size: int = setting(
         1, "Processes to shard the model over. On CUDA each takes a GPU, from --device on.", parse=within(1, 64)
     )
+    expert_parallel: bool = setting(
+        False, "With --tp-size, give each rank some whole experts, and not a shard of every expert."
+    )
     threads: int | None = setting(
         None,
         "Compute threads on the CPU, for all ranks together. By default one a core, within a CPU quota. "

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, DeltaArgs, LayerKv, LayerState, Update
+from kvrelay.shared.kernels.expert_formats.matrices import ExpertWeights
 from kvrelay.shared.kernels.latent import LatentArgs
 from kvrelay.shared.kernels.packed import Fp8Matrix, Int4Matrix
 from kvrelay.shared.kernels.routing import RouterArgs
@@ -91,11 +92,12 @@ class Kernels(Protocol):
         It reads and writes the states that `steps` name. Tokens outside `steps` get garbage.
         """
 
-    def route(self, router_logits: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their weights."""
+    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """As `linear`, in the dtype of the weight or a wider one."""
 
     def run_experts(
-        self, x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
-    ) -> Tensor: ...
+        self, x: Tensor, logit_parts: Tensor, rows: Tensor | None, router: RouterArgs, experts: ExpertWeights
+    ) -> Tensor:
+        """Routes each token, and returns the weighted sum of its experts as parts. `rows` says which are padding."""
 
-    def experts_scratch_bytes(self, tokens: int, top_k: int, hidden: int, inner: int, itemsize: int) -> int: ...
+    def experts_scratch_bytes(self, tokens: int, itemsize: int, router: RouterArgs, experts: ExpertWeights) -> int: ...

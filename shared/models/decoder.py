@@ -36,6 +36,7 @@ class Decoder(Model):
         self._final_norm = weights.norm("norm", config.hidden_size)
         self._head = self._build_head(weights) if self.mesh.rank == 0 else None
         self._embedding_scale = weights.rounded(config.embedding_scale)
+        self.expert_usage = weights.usage_by_layer  # Any thread may read these counts.
         self._loads: list[Callable[[Checkpoint], None]] = weights.loads
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -103,6 +104,7 @@ def load_decoder(
     dummy: bool = False,
     mesh: Mesh = Mesh(),
     kernels: Kernels | None = None,
+    expert_parallel: bool = False,
 ) -> Decoder:
     """Builds this rank's shard of a model, and loads it. `kernels` are by default those for the device."""
     config.check_ranks(mesh.size)
@@ -120,9 +122,12 @@ def load_decoder(
         norm_eps=config.norm_eps,
         norm_offset=config.norm_offset,
         quantization=config.quantization,
+        keeps_experts_whole=expert_parallel,
     )
     try:
         decoder = Decoder(config, weights)
+        if isinstance(checkpoint, DummyCheckpoint) and decoder.expert_usage:
+            checkpoint.spread_routing()
         decoder.load(checkpoint)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model's weights do not fit in the free memory of {device}") from error

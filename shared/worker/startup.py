@@ -19,6 +19,7 @@ from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.lora.slots import SlotAllocator
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.decoder import Decoder
 from kvrelay.shared.models.kind import ModelKind, read_kind
 from kvrelay.shared.models.kv_fields import kv_fields
 from kvrelay.shared.models.model import Model
@@ -33,6 +34,7 @@ from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.client import StoreClient
 from kvrelay.shared.worker import preflight, sizing
+from kvrelay.shared.worker.expert_metrics import ExpertsCollector
 from kvrelay.shared.worker.ranks.leader import Followers
 from kvrelay.shared.worker.ranks.rank import NoPeers, build_rank, load_weights
 from kvrelay.shared.worker.settings import WorkerSettings
@@ -98,6 +100,8 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
 
     timed_tokens = 1024 if device.type == "cuda" else 64  # So many are bound by arithmetic, as prompts are.
     engine.measure_rate(min(timed_tokens, limits.max_batch_tokens, rank.max_sequence_tokens))
+    if isinstance(decoder, Decoder) and decoder.expert_usage:
+        registry.register(ExpertsCollector(decoder.expert_usage))
     log.info("engine ready", seconds=time.monotonic() - began)
     return LoadedEngine(
         engine=engine,

@@ -140,6 +140,26 @@ FAMILIES = {
             }
         },
     ),
+    "qwen2_moe": (
+        "qwen2_moe",
+        {
+            "num_experts": 6,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 40,
+            "shared_expert_intermediate_size": 80,
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 64,
+            "sliding_window": 48,
+            "swiglu_limit": 1.5,  # So low a limit clamps many values.
+            "max_position_embeddings": 131072,
+        },
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 4, "intermediate_size": 64}),
     "granite": (
         "granite",

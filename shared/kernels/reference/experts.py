@@ -1,31 +1,38 @@
 """A mixture of experts in plain torch. It serves the CPU, and defines what the Triton kernels must compute.
 
-The router sends each token to `top_k` different experts. One such choice is a "pair" of a token and an expert, and is
-numbered by its index in the flattened `expert_ids`: token × top_k + rank.
+The router sends each token to `num_slots` different experts. One such choice is a "pair" of a token and an expert, and
+is numbered by its index in the flattened `expert_ids`: token × num_slots + slot.
 """
 
 import torch
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Activation
-from kvrelay.shared.kernels.reference.decoder import gated_linear, linear
+from kvrelay.shared.kernels.expert_formats.dense import DenseMatrices
+from kvrelay.shared.kernels.expert_formats.matrices import ExpertWeights
+from kvrelay.shared.kernels.expert_usage import count_step
+from kvrelay.shared.kernels.reference.decoder import gate, linear
 from kvrelay.shared.kernels.routing import ExpertGroups, RouterArgs, Scoring
 
-NO_EXPERT = -1  # This is the expert id of a padding token.
+NO_EXPERT = -1  # This stands for a padding token's experts, and for those of another rank.
 LEAST_TOTAL = 1e-20  # It is added to the sum that weights are divided by, since sigmoids may all round to 0.
-_INDEX_BYTES_PER_PAIR = 64
-_TILE_TABLE_BYTES = 1 << 20  # The Triton kernels keep one spare tile for each expert. This is room for 2,000 experts.
 _MAX_PADDING_TOKENS = 32  # `linear` adds up to this many tokens to its input.
+_INDEX_BYTES_PER_PAIR = 64
+_ROUTER_BYTES_PER_EXPERT = 32  # A token's logits, scores and their ranking take this.
+_UNPACKING_BYTES_PER_WEIGHT = 32
 
 
-def route(router_logits: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
-    """Each token's best experts (int32) and their weights (float32), both [tokens, top_k].
+def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return linear(x.to(weight.dtype), weight, bias)
 
-    `router_logits` is parts, [parts, tokens, experts]. Of equally good experts, the lowest id comes first. A token
-    whose entry in `rows` is negative is padding, and gets NO_EXPERT with weight 0. A token with a NaN among its logits
-    gets valid experts, and NaN among its weights.
+
+def route(logit_parts: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
+    """Each token's experts (int32) and their weights (float32), both [tokens, slots].
+
+    Of equally good experts, the lowest id comes first. A token whose entry in `rows` is negative is padding. A token
+    with a NaN among its logits gets valid experts, and NaN among its weights.
     """
-    logits = router_logits.sum(0, dtype=torch.float32)
+    all_logits = logit_parts.sum(0, dtype=torch.float32)
+    logits, tokens = all_logits[:, : router.num_experts], len(all_logits)
     scores = logits.softmax(-1) if router.scoring is Scoring.SOFTMAX else logits.sigmoid()
     merits = scores if router.choice_bias is None else scores + router.choice_bias
     if router.groups is not None:
@@ -37,10 +44,18 @@ def route(router_logits: Tensor, rows: Tensor | None, router: RouterArgs) -> tup
     weights *= router.scale
     if router.expert_scales is not None:
         weights *= router.expert_scales[chosen]
+    if router.part is not None:
+        expert_ids -= router.part.start
+        expert_ids.masked_fill_((expert_ids < 0) | (expert_ids >= router.num_own), NO_EXPERT)
+    if router.num_shared:
+        shared_ids = router.num_own + torch.arange(router.num_shared, dtype=torch.int32, device=logits.device)
+        shared_weights = (
+            all_logits[:, router.num_experts, None].sigmoid() if router.gates_shared else logits.new_ones(1)
+        )
+        expert_ids = torch.cat((expert_ids, shared_ids.expand(tokens, -1)), 1)
+        weights = torch.cat((weights, shared_weights.expand(tokens, router.num_shared)), 1)
     if rows is not None:
-        is_padding = rows[:, None] < 0
-        expert_ids.masked_fill_(is_padding, NO_EXPERT)
-        weights.masked_fill_(is_padding, 0.0)
+        expert_ids.masked_fill_(rows[:, None] < 0, NO_EXPERT)
     return expert_ids, weights
 
 
@@ -56,31 +71,38 @@ def _within_best_groups(merits: Tensor, groups: ExpertGroups) -> Tensor:
 
 
 def run_experts(
-    x: Tensor, expert_ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
+    x: Tensor, logit_parts: Tensor, rows: Tensor | None, router: RouterArgs, experts: ExpertWeights
 ) -> Tensor:
-    """The weighted sum of each token's experts, as parts: [parts, tokens, hidden]. Padding tokens may get garbage.
-
-    `expert_ids` and `weights` are as `route` returns them. `gate_up` is [experts, 2 × inner, hidden] with the gate's
-    rows first, and `down` is [experts, hidden, inner]. Only the experts in use are read.
-    """
-    top_k = expert_ids.shape[1]
+    """The weighted sum of each token's experts, as parts. Padding tokens may get garbage."""
+    expert_ids, weights = route(logit_parts, rows, router)
+    if router.usage is not None:
+        count_step(router, expert_ids, len(x) if rows is None else int((rows >= 0).sum()))
     sorted_ids, pairs = expert_ids.flatten().sort(stable=True)
-    experts, counts = (column.tolist() for column in sorted_ids.unique_consecutive(return_counts=True))
-    tokens_by_expert = (pairs // top_k).split(counts)
+    in_use, counts = (column.tolist() for column in sorted_ids.unique_consecutive(return_counts=True))
+    tokens_by_expert = (pairs // router.num_slots).split(counts)
     weights_by_expert = weights.flatten()[pairs, None].split(counts)
 
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert, tokens, token_weights in zip(experts, tokens_by_expert, weights_by_expert, strict=True):
+    for expert, tokens, token_weights in zip(in_use, tokens_by_expert, weights_by_expert, strict=True):
         if expert != NO_EXPERT:
-            inner = gated_linear(x.index_select(0, tokens), gate_up[expert], None, activation)
-            total.index_add_(0, tokens, linear(inner, down[expert], None)[0] * token_weights)
+            inner = _gate(experts.gate_up.apply(x.index_select(0, tokens), expert), experts)
+            total.index_add_(0, tokens, experts.down.apply(inner, expert) * token_weights)
     return total[None]
 
 
-def scratch_bytes(tokens: int, top_k: int, hidden: int, inner: int, itemsize: int) -> int:
-    """An upper bound of the memory that `run_experts` allocates, here or in Triton, its result included."""
-    pairs = tokens * top_k
-    triton_bytes = pairs * (inner + hidden) * itemsize + _TILE_TABLE_BYTES
+def _gate(gate_up: Tensor, experts: ExpertWeights) -> Tensor:
+    if experts.clamp is None:
+        return gate(gate_up[None], experts.activation, gate_up.dtype)
+    (gates, values), (limit, alpha) = gate_up.chunk(2, -1), experts.clamp
+    gates.clamp_(max=limit)
+    return (gates * alpha).sigmoid_().mul_(gates).mul_(values.clamp_(-limit, limit).add_(1))
+
+
+def experts_scratch_bytes(tokens: int, itemsize: int, router: RouterArgs, experts: ExpertWeights) -> int:
+    """An upper bound of the memory that `run_experts` allocates, its result included."""
+    _, hidden, inner = experts.down.shape
+    routing = tokens * (router.num_experts * _ROUTER_BYTES_PER_EXPERT + router.num_slots * _INDEX_BYTES_PER_PAIR)
     # At worst one expert has every token. The total and the weighted result are float32, as is a converted copy.
-    reference_bytes = (tokens + _MAX_PADDING_TOKENS) * ((2 * hidden + 4 * inner) * itemsize + 3 * hidden * 4)
-    return max(triton_bytes, reference_bytes) + pairs * _INDEX_BYTES_PER_PAIR
+    activations = (tokens + _MAX_PADDING_TOKENS) * ((2 * hidden + 4 * inner) * itemsize + 3 * hidden * 4)
+    is_dense = isinstance(experts.gate_up, DenseMatrices) and isinstance(experts.down, DenseMatrices)
+    return routing + activations + (0 if is_dense else 2 * inner * hidden * _UNPACKING_BYTES_PER_WEIGHT)

@@ -6,8 +6,7 @@ from kvrelay.shared.kernels.reference.attention import attend, attention_input, 
 from kvrelay.shared.kernels.reference.attention import attention_input as latent_input
 from kvrelay.shared.kernels.reference.decoder import add_norm, embed, gate, gated_linear, linear, pack
 from kvrelay.shared.kernels.reference.delta_net import gated_delta
-from kvrelay.shared.kernels.reference.experts import route, run_experts
-from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
+from kvrelay.shared.kernels.reference.experts import experts_scratch_bytes, router_logits, run_experts
 from kvrelay.shared.kernels.reference.latent import attend_latents, store_latents
 from kvrelay.shared.kernels.reference.quantized import fp8_linear, has_fp8_units, int4_linear
 
@@ -32,7 +31,7 @@ __all__ = [
     "pack",
     "rotate_and_store",
     "rotations",
-    "route",
+    "router_logits",
     "run_experts",
     "store_latents",
 ]

@@ -1,10 +1,10 @@
 """The `Kernels` protocol in Triton."""
 
-from kvrelay.shared.kernels.reference.experts import scratch_bytes as experts_scratch_bytes
 from kvrelay.shared.kernels.triton.attention import attend, attention_input
 from kvrelay.shared.kernels.triton.delta_net import gated_delta
 from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, gate_heads, rotate_and_store, rotations
-from kvrelay.shared.kernels.triton.experts import route, run_experts
+from kvrelay.shared.kernels.triton.experts.layer import experts_scratch_bytes, run_experts
+from kvrelay.shared.kernels.triton.experts.routing import router_logits
 from kvrelay.shared.kernels.triton.fp8 import fp8_linear, has_fp8_units
 from kvrelay.shared.kernels.triton.int4 import int4_linear
 from kvrelay.shared.kernels.triton.latent import attend_latents, latent_input, store_latents
@@ -32,7 +32,7 @@ __all__ = [
     "pack",
     "rotate_and_store",
     "rotations",
-    "route",
+    "router_logits",
     "run_experts",
     "store_latents",
 ]

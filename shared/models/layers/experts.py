@@ -5,19 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Activation
-from kvrelay.shared.kernels.routing import ExpertGroups, RouterArgs, Scoring
+from kvrelay.shared.kernels.routing import ExpertGroups, RouterArgs, Scoring, SwigluClamp
+from kvrelay.shared.models.expert_projection import ExpertProjection
 from kvrelay.shared.models.layers.block import FeedForward, FeedForwardConfig
-from kvrelay.shared.models.layers.expert_layouts import Layout, StackedExperts
+from kvrelay.shared.models.layers.expert_layouts import ExpertShard, Layout, StackedExperts, mlp_pieces
 from kvrelay.shared.models.layers.mlp import MlpConfig
-from kvrelay.shared.models.projection import Projection
+from kvrelay.shared.models.projection import Projection, Split
+from kvrelay.shared.models.quantization.formats import Format, Int4Format, block_size
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from kvrelay.shared.kernels.batch import Batch
-    from kvrelay.shared.models.weights.checkpoint import Checkpoint
+    from kvrelay.shared.kernels.expert_formats.matrices import ExpertWeights
     from kvrelay.shared.models.weights.loader import WeightLoader
+
+_ALIGNED_LOGITS = 16  # cuBLAS is slow with an odd number of outputs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +52,14 @@ class ExpertsConfig(FeedForwardConfig):
     routed_scale: float = 1.0  # It multiplies the chosen experts' weights, after any renormalizing.
     expert_scales: str | None = None  # The name of a tensor that does the same, with a number for each expert.
     shared: SharedExpertConfig | None = None
+    bias: bool = False  # The routed experts' projections have biases.
+    clamp: SwigluClamp | None = None  # If given, it takes the place of the activation.
 
     def __post_init__(self) -> None:
         if self.top_k > self.num_experts:
             raise ValueError(f"num_experts_per_tok is {self.top_k}, but there are {self.num_experts} experts")
+        if self.logit_bias and self.shared and self.shared.gate:
+            raise ValueError("a router with a bias cannot also gate a shared expert")
         if groups := self.groups:
             size, remainder = divmod(self.num_experts, groups.count)
             if remainder or size < groups.ranked_by:
@@ -75,84 +84,147 @@ class ExpertsConfig(FeedForwardConfig):
         return Experts(self, weights)
 
 
-class Router:
-    """Owns the router's tensors. Every rank has all of them, and so makes the same choices."""
+class Experts(FeedForward):
+    """Owns one rank's weights: the whole router, and either a shard of each expert's inner size or some whole experts.
 
-    def __init__(self, config: ExpertsConfig, name: str, weights: WeightLoader) -> None:
-        self._kernels, experts = weights.kernels, config.num_experts
+    Every rank routes every token, and makes the same choices. Where it can, the shared expert is cut into pieces of a
+    routed expert's size, which every token chooses. It then costs no kernels of its own.
+    """
+
+    def __init__(self, config: ExpertsConfig, weights: WeightLoader) -> None:
+        super().__init__(config, weights)
+        self._config, self._itemsize = config, weights.dtype.itemsize
+        layout = _find_layout(config, weights)
+        gate_up, down = (weights.format_of(module) for module in layout.modules())
+        shard = _choose_shard(config, weights, down)
+        num_shared = _count_shared(config, weights, shard, (gate_up, down))
+        self._experts = _build_experts(config, weights, layout, shard, (gate_up, down), num_shared)
+        self._shared = config.shared_mlp.build(weights) if config.shared_mlp and not num_shared else None
+
         exact = weights.in_float32()
         own = exact if config.float32_logits else weights
-        self._weight = own.whole(f"{name}.weight", experts, weights.hidden_size)
-        self._bias = own.whole(f"{name}.bias", experts) if config.logit_bias else None
-        self.args = RouterArgs(
+        self._router_weight = _build_router_weight(config, layout.router, own)
+        self._router_bias = own.whole(f"{layout.router}.bias", config.num_experts) if config.logit_bias else None
+        self._router = RouterArgs(
+            num_experts=config.num_experts,
             top_k=config.top_k,
             renormalize=config.renormalize,
             scoring=config.scoring,
             groups=config.groups,
-            choice_bias=exact.whole(config.choice_bias, experts) if config.choice_bias else None,
+            choice_bias=exact.whole(config.choice_bias, config.num_experts) if config.choice_bias else None,
             scale=config.routed_scale,
-            expert_scales=exact.whole(config.expert_scales, experts) if config.expert_scales else None,
+            expert_scales=exact.whole(config.expert_scales, config.num_experts) if config.expert_scales else None,
+            num_shared=num_shared,
+            gates_shared=bool(config.shared and config.shared.gate),
+            part=shard.experts if len(shard.experts) < config.num_experts else None,
+            usage=weights.expert_usage(len(shard.experts)),
         )
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self._kernels.linear(x.to(self._weight.dtype), self._weight, self._bias)
-
-
-class Experts(FeedForward):
-    """Owns one rank's weights: the whole router, and a shard of each expert's inner size."""
-
-    def __init__(self, config: ExpertsConfig, weights: WeightLoader) -> None:
-        super().__init__(config, weights)
-        self._config, self._prefix = config, weights.prefix
-        self._inner = weights.mesh.shard(config.inner_size)
-        self._names = next((names for names in config.layouts if self._is_in(names, weights)), config.layouts[0])
-        hidden, inner = weights.hidden_size, weights.mesh.shard_size(config.inner_size)
-        self._router = Router(config, self._names.router, weights)
-        self._gate_up = weights.empty(config.num_experts, 2 * inner, hidden)
-        self._down = weights.empty(config.num_experts, hidden, inner)
-        weights.on_load(self._load)
-        self._shared = config.shared_mlp.build(weights) if config.shared_mlp else None
-        gate = config.shared.gate if config.shared else None
-        self._shared_gate = weights.whole(f"{gate}.weight", 1, hidden) if gate else None
 
     def forward(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
         """The experts are chosen by `router_input`, if it is given, and otherwise by x."""
         rows = None if batch.has_outputs_only else batch.rows
-        logits = self._router.logits(x if router_input is None else router_input)
-        expert_ids, weights = self.kernels.route(logits, rows, self._router.args)
-        parts = self.kernels.run_experts(x, expert_ids, weights, self._gate_up, self._down, self._config.activation)
+        routed_on = x if router_input is None else router_input
+        logits = self.kernels.router_logits(routed_on, self._router_weight, self._router_bias)
+        parts = self.kernels.run_experts(x, logits, rows, self._router, self._experts)
         if self._shared is not None:
             shared = self._shared.forward(x, batch).sum(0)
-            parts[0] += shared if self._shared_gate is None else shared * (x @ self._shared_gate.T).sigmoid()
+            if self._router.gates_shared:
+                shared *= logits[..., self._config.num_experts, None].sum(0).sigmoid()
+            parts[0] += shared
         return parts
 
     def scratch_bytes(self, num_tokens: int) -> int:
-        num_experts, hidden, inner = self._down.shape
-        router_bytes = 4 * num_tokens * num_experts * 4  # Logits, probabilities and their ranking, in 32 bits.
-        shared_bytes = self._shared.scratch_bytes(num_tokens) if self._shared else 0
-        itemsize = self._down.element_size()
-        routed_bytes = self.kernels.experts_scratch_bytes(num_tokens, self._config.top_k, hidden, inner, itemsize)
-        return router_bytes + shared_bytes + routed_bytes
+        routed = self.kernels.experts_scratch_bytes(num_tokens, self._itemsize, self._router, self._experts)
+        if self._shared is None:
+            return routed
+        shared_result = 2 * num_tokens * self._router_weight.shape[1] * self._itemsize
+        return routed + self._shared.scratch_bytes(num_tokens) + shared_result
 
-    @staticmethod
-    def _is_in(names: Layout, weights: WeightLoader) -> bool:
-        return weights.has(names.down if isinstance(names, StackedExperts) else f"{names.down.format(0)}.weight")
 
-    def _load(self, checkpoint: Checkpoint) -> None:
-        names, prefix, shard = self._names, self._prefix, self._inner
-        num_experts, hidden, _ = self._down.shape
-        inner, everything = self._config.inner_size, slice(None)
-        gates, ups = self._gate_up.chunk(2, dim=1)
-        if isinstance(names, StackedExperts):
-            shape = num_experts, 2 * inner, hidden
-            up_shard = slice(inner + shard.start, inner + shard.stop)
-            gates.copy_(checkpoint.read(prefix + names.gate_up, shape, (everything, shard)))
-            ups.copy_(checkpoint.read(prefix + names.gate_up, shape, (everything, up_shard)))
-            shape = num_experts, hidden, inner
-            self._down.copy_(checkpoint.read(prefix + names.down, shape, (everything, everything, shard)))
-            return
-        for expert in range(num_experts):
-            gate, up, down = (f"{prefix}{name.format(expert)}.weight" for name in (names.gate, names.up, names.down))
-            gates[expert].copy_(checkpoint.read(gate, (inner, hidden), (shard,)))
-            ups[expert].copy_(checkpoint.read(up, (inner, hidden), (shard,)))
-            self._down[expert].copy_(checkpoint.read(down, (hidden, inner), (everything, shard)))
+def _find_layout(config: ExpertsConfig, weights: WeightLoader) -> Layout:
+    first = config.layouts[0]
+    if weights.checkpoint.is_dummy and not isinstance(weights.format_of(first.modules()[1]), Int4Format):
+        # Stacks are made in far fewer calls.
+        return next((layout for layout in config.layouts if isinstance(layout, StackedExperts)), first)
+    return next((layout for layout in config.layouts if any(map(weights.has, layout.telltales))), first)
+
+
+def _choose_shard(config: ExpertsConfig, weights: WeightLoader, down: Format | None) -> ExpertShard:
+    """Experts stay whole if that was asked for, or if shards of them would cut the blocks that share a scale."""
+    mesh, experts, inner = weights.mesh, range(config.num_experts), range(config.inner_size)
+    cuts_blocks = (
+        mesh.size > 1 and down is not None and config.inner_size % (mesh.size * block_size(down, config.inner_size))
+    )
+    if not (weights.keeps_experts_whole or cuts_blocks):
+        inner = inner[mesh.shard(config.inner_size)]
+    elif config.num_experts >= mesh.size:
+        experts = experts[mesh.shard(config.num_experts)]
+    else:
+        raise StartupError(f"the model's {config.num_experts} experts cannot be divided whole among {mesh.size} ranks")
+    return ExpertShard(config.num_experts, weights.hidden_size, config.inner_size, experts, inner)
+
+
+def _count_shared(
+    config: ExpertsConfig, weights: WeightLoader, shard: ExpertShard, formats: tuple[Format | None, Format | None]
+) -> int:
+    """How many routed experts the shared one amounts to, or 0 if it cannot run as they do."""
+    if config.shared is None or config.bias or config.clamp or len(shard.experts) < config.num_experts:
+        return 0
+    count, remainder = divmod(config.shared.inner_size, config.inner_size)
+    own_formats = tuple(weights.format_of(f"{config.shared.name}.{name}") for name in ("gate_proj", "down_proj"))
+    if remainder or own_formats != formats:
+        return 0
+    blocks = [block_size(each, config.shared.inner_size) for each in formats if each]
+    return 0 if count > 1 and any(config.inner_size % block for block in blocks) else count
+
+
+def _build_experts(
+    config: ExpertsConfig,
+    weights: WeightLoader,
+    layout: Layout,
+    shard: ExpertShard,
+    formats: tuple[Format | None, Format | None],
+    num_shared: int,
+) -> ExpertWeights:
+    gate_up, down = layout.pieces(shard)
+    hidden, inner, num_own = weights.hidden_size, len(shard.inner), len(shard.experts)
+    if config.shared is not None:
+        names = f"{config.shared.name}.gate_proj", f"{config.shared.name}.up_proj", f"{config.shared.name}.down_proj"
+        for index in range(num_shared):
+            own = range(index * config.inner_size, config.shared.inner_size)[shard.inner.start : shard.inner.stop]
+            pieces = mlp_pieces(names, hidden, config.shared.inner_size, own, num_own + index)
+            gate_up, down = gate_up + pieces[:2], down + pieces[2:]
+    if num_own < config.num_experts:
+        everything = layout.pieces(shard._replace(experts=range(config.num_experts)))
+        others = {piece.name for pieces in everything for piece in pieces} - {piece.name for piece in gate_up + down}
+        weights.leave_to_other_ranks(others)
+    count, adds_bias = num_own + num_shared, shard.inner.start == 0
+    return weights.experts(
+        ExpertProjection(count, 2 * inner, hidden, formats[0], gate_up, config.bias),
+        ExpertProjection(count, hidden, inner, formats[1], down, config.bias, adds_bias),
+        config.activation,
+        config.clamp,
+    )
+
+
+def _build_router_weight(config: ExpertsConfig, router: str, weights: WeightLoader) -> Tensor:
+    """A row for each expert, and then one for the shared expert's gate, if it has one."""
+    modules, rows = {router: config.num_experts}, config.num_experts
+    if config.shared and config.shared.gate:
+        modules[config.shared.gate] = 1
+        rows += _ALIGNED_LOGITS - rows % _ALIGNED_LOGITS
+    weight, first = weights.empty(rows, weights.hidden_size).zero_(), 0
+    for module, outputs in modules.items():
+        _load_as_floats(weight[first : first + outputs], module, weights)
+        first += outputs
+    return weight
+
+
+def _load_as_floats(target: Tensor, module: str, weights: WeightLoader) -> None:
+    """A few tools quantize routers too."""
+    name, (outputs, inputs) = f"{weights.prefix}{module}.weight", target.shape
+    if weights.format_of(module) is None:
+        weights.on_load(lambda checkpoint: target.copy_(checkpoint.read(name, (outputs, inputs))))
+    else:
+        linear = weights.linear(Projection(inputs, {module: outputs}, Split.NONE))
+        weights.on_load(lambda checkpoint: target.copy_(linear.dequantized()))

@@ -13,6 +13,9 @@ class LoadQuantization(StrEnum):
     FP8 = "fp8"
 
 
+MXFP4_GROUP = 32
+
+
 class Scaling(StrEnum):
     """Which fp8 weights share a scale."""
 
@@ -85,3 +88,12 @@ class Mxfp4Format:
 
 
 Format = Fp8Format | Int4Format | Mxfp4Format
+
+
+def block_size(weight_format: Format, inputs: int) -> int:
+    """A matrix with so many inputs can be cut at the multiples of this, and keep its groups of inputs whole."""
+    if isinstance(weight_format, Fp8Format):
+        return FP8_BLOCK if weight_format.scaling is Scaling.BLOCK else 1
+    if isinstance(weight_format, Int4Format):
+        return inputs if weight_format.act_order else weight_format.group_size or 1
+    return MXFP4_GROUP

@@ -77,6 +77,10 @@ class Checkpoint:
         """Lets go of the files. Blocks keep the loader that they were built with."""
         self._tensors, self._files = {}, []
 
+    def skip_modules(self, modules: set[str]) -> None:
+        """Says that the tensors of these modules are explained, though this rank will not read them."""
+        self._unread = {name for name in self._unread if name.rpartition(".")[0] not in modules}
+
     def check_all_read(self) -> None:
         """A tensor that the decoder has no place for means that it would compute some other model."""
         if self._unread:
@@ -114,7 +118,15 @@ class DummyCheckpoint(Checkpoint):
         values = np.random.RandomState(DUMMY_SEED).normal(0, 0.02, self._PERIOD)  # NumPy never changes this stream.
         self._values = torch.from_numpy(values).float().to(device, dtype)
         self._norm_offset, self._has_head = norm_offset, has_head
+        self._embedding_gain = 1
         self._unread = set()
+
+    def spread_routing(self) -> None:
+        """Makes embeddings far larger than the layers' results, so that routers see each token as itself.
+
+        Random attention averages a sequence's tokens, until they are all alike and choose the same few experts.
+        """
+        self._embedding_gain = 512
 
     def __contains__(self, name: str) -> bool:
         return name == "lm_head.weight" and self._has_head
@@ -129,4 +141,6 @@ class DummyCheckpoint(Checkpoint):
         stride = math.prod(shape[1:])
         size, offset = (last - first) * stride, (zlib.crc32(name.encode()) + first * stride) % self._PERIOD
         values = self._values.repeat((offset + size) // self._PERIOD + 1)[offset : offset + size]
+        if name == "embed_tokens.weight":
+            values *= self._embedding_gain
         return values.view(last - first, *shape[1:])[(slice(None, None, step), *region[1:])]

@@ -9,9 +9,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from kvrelay.shared.kernels.batch import Activation
+from kvrelay.shared.kernels.expert_formats.matrices import ExpertWeights
+from kvrelay.shared.kernels.expert_usage import new_usage
+from kvrelay.shared.kernels.routing import SwigluClamp
+from kvrelay.shared.models.expert_projection import ExpertProjection
 from kvrelay.shared.models.projection import Projection
 from kvrelay.shared.models.rope import Rope
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
+from kvrelay.shared.models.weights.experts import build_matrices
 from kvrelay.shared.models.weights.frequencies import rope_frequencies
 from kvrelay.shared.models.weights.linear import Linear
 from kvrelay.shared.models.weights.linear_choice import build_linear
@@ -26,6 +32,8 @@ class WeightLoader(WeightSite):
     norm_eps: float
     norm_offset: float
     linears: list[Linear] = field(default_factory=list)  # All prefixes share the list.
+    keeps_experts_whole: bool = False  # Each rank has some of the experts, and not a shard of each.
+    usage_by_layer: dict[int, Tensor] = field(default_factory=dict)  # All prefixes share it; see `expert_usage`.
 
     def within(self, name: str) -> "WeightLoader":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
@@ -41,6 +49,22 @@ class WeightLoader(WeightSite):
     def linear(self, projection: Projection) -> Linear:
         self.linears.append(build_linear(projection, self))
         return self.linears[-1]
+
+    def experts(
+        self, gate_up: ExpertProjection, down: ExpertProjection, activation: Activation, clamp: SwigluClamp | None
+    ) -> ExpertWeights:
+        matrices = build_matrices(gate_up, self), build_matrices(down, self)
+        return ExpertWeights(gate_up=matrices[0], down=matrices[1], activation=activation, clamp=clamp)
+
+    def expert_usage(self, num_experts: int) -> Tensor:
+        """New counts for the experts of the layer that the prefix names."""
+        layer = int(self.prefix.split(".")[1])
+        self.usage_by_layer[layer] = new_usage(num_experts, self.device)
+        return self.usage_by_layer[layer]
+
+    def leave_to_other_ranks(self, modules: set[str]) -> None:
+        names = {self.prefix + module for module in modules}
+        self.on_load(lambda checkpoint: checkpoint.skip_modules(names))
 
     def whole(self, name: str, *shape: int) -> Tensor:
         """A tensor that is not sharded."""

@@ -80,7 +80,15 @@ def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, pe
 
         decoder = load_checked(None if dummy else folder, config, device, dtype, peers.mesh)
     else:
-        decoder = load_decoder(folder, config, device=device, dtype=dtype, dummy=dummy, mesh=peers.mesh)
+        decoder = load_decoder(
+            folder,
+            config,
+            device=device,
+            dtype=dtype,
+            dummy=dummy,
+            mesh=peers.mesh,
+            expert_parallel=settings.expert_parallel,
+        )
     peers.smallest(0)  # Ranks on the CPU share its memory, so none may measure it before all have their weights.
     return decoder
 

@@ -1,6 +1,5 @@
 """The quantized matmuls: the reference, and Triton's in the interpreter."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -33,21 +32,12 @@ INT4_CASES = [
 
 
 @pytest.fixture
-def triton_kernels(request, monkeypatch):
+def triton_kernels(request):
     if torch.cuda.is_available():
         pytest.skip("tests/gpu checks the compiled kernels, and a process cannot have both kinds")
     request.getfixturevalue("interpreted")
-    from triton.runtime import interpreter
-
     from kvrelay.shared.kernels.triton import kernels
 
-    def convert(values, source, target, rounding):
-        """The interpreter's own conversions of fp8 lose a carry and misplace subnormal numbers."""
-        if source.is_fp8():
-            return torch.from_numpy(values.copy()).view(torch.float8_e4m3fn).half().numpy().view(np.uint16)
-        return torch.from_numpy(values.copy()).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", convert)
     return kernels
 
 

@@ -30,7 +30,7 @@ ROUTERS = {
 @pytest.mark.usefixtures("interpreted")
 @pytest.mark.parametrize("model_type", ROUTERS)
 def test_routes_as_transformers_does(model_type):
-    from kvrelay.shared.kernels.triton import routing
+    from kvrelay.shared.kernels.triton.experts import routing
 
     torch.manual_seed(0)
     class_name, read, settings = ROUTERS[model_type]
@@ -39,6 +39,7 @@ def test_routes_as_transformers_does(model_type):
     theirs.weight.normal_(std=0.3)
     config = read(SHAPE | settings)
     router = RouterArgs(
+        num_experts=config.num_experts,
         top_k=config.top_k,
         renormalize=config.renormalize,
         scoring=config.scoring,

@@ -1,0 +1,1 @@
+"""How experts' matrices lie in memory, one format a module. Every device has the same layouts."""

@@ -1,0 +1,73 @@
+# mypy: allow-untyped-defs
+"""The matmul of experts in MXFP4. `expert_formats.mxfp4` says why shifts and masks are enough to unpack them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.shared.kernels.expert_formats.mxfp4 import Mxfp4Matrices
+from kvrelay.shared.kernels.triton.experts.dense import within
+from kvrelay.shared.kernels.triton.experts.nibbles import (
+    FLOAT32_TILINGS,
+    HOPPER_TILINGS,
+    PORTABLE_TILINGS,
+    RUN,
+    load_words,
+)
+
+__all__ = ["FLOAT32_TILINGS", "HOPPER_TILINGS", "PORTABLE_TILINGS", "multiply", "operands"]
+
+
+def operands(x: Tensor, matrices: Mxfp4Matrices) -> tuple:
+    return x, matrices.values, matrices.exponents.view(torch.uint8), matrices.row_scales
+
+
+@triton.jit
+def _scaled(pair, scales, DTYPE: tl.constexpr):
+    """Both halves of a word as bfloat16, times the scale that is in both halves of `scales`."""
+    if tl.bfloat16 == DTYPE:
+        low, high = tl.inline_asm_elementwise(
+            "{ .reg .b32 r, z; mov.b32 z, 0x80008000; fma.rn.bf16x2 r, $2, $3, z; mov.b32 {$0, $1}, r; }",
+            "=h,=h,r,r", [pair, scales], dtype=(tl.int16, tl.int16), is_pure=True, pack=1,
+        )  # fmt: skip
+        return tl.join(low, high)
+    else:  # A bfloat16 is the upper half of a float32.
+        scale = (scales << 16).to(tl.float32, bitcast=True)
+        low, high = (pair << 16).to(tl.float32, bitcast=True), (pair >> 16 << 16).to(tl.float32, bitcast=True)
+        return tl.join((low * scale).to(DTYPE), (high * scale).to(DTYPE))
+
+
+@triton.jit
+def _unpack(words, exponents, DTYPE: tl.constexpr):
+    """Triton gives the loads the tensor cores' layout only if all here derives from loads, so there is no `arange`."""
+    words = words.to(tl.uint32, bitcast=True).reshape(words.shape[0], 4, 4)
+    scales = exponents.to(tl.int32)[:, None, :] * 0x00800080
+    first = _scaled(words & 0x81C081C0, scales, DTYPE)
+    second = _scaled(words << 3 & 0x81C081C0, scales, DTYPE)
+    third = _scaled(words << 6 & 0x81C081C0, scales, DTYPE)
+    fourth = _scaled(words << 1 & 0x80008000 | words >> 3 & 0x01800180 | words >> 7 & 0x00400040, scales, DTYPE)
+    weights = tl.join(tl.join(first, second), tl.join(third, fourth))  # [rows, thread, j, h, low bit of i, high bit]
+    return weights.permute(0, 2, 5, 4, 1, 3).reshape(words.shape[0], RUN).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def multiply(
+    operands, x_rows, num_x_rows, has_pair, expert, n,
+    ROWS: tl.constexpr, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    x, values, exponents, row_scales = operands
+    RUNS: tl.constexpr = (INPUTS + RUN - 1) // RUN
+    k = tl.arange(0, RUN)
+    x_at = x + x_rows[None, :] * INPUTS + k[:, None]
+    result = tl.zeros((n.shape[0], x_rows.shape[0]), tl.float32)
+    for step in tl.range(RUNS, num_stages=STAGES):
+        run = expert * RUNS + step
+        xs = tl.load(x_at + step * RUN, has_pair[None, :] & within(k, step * RUN, INPUTS)[:, None], other=0.0)
+        weights = _unpack(
+            load_words(values, run, n, ROWS),
+            tl.load(exponents + run * (ROWS * 4) + (n[:, None] * 4 + tl.arange(0, 4)[None, :])),
+            xs.dtype,
+        )
+        result = tl.dot(weights, xs, result, input_precision="ieee")
+    return result * tl.load(row_scales + expert * ROWS + n)[:, None]
