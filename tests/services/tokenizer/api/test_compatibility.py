@@ -1,5 +1,6 @@
 """Requests that were written for other servers: what is ignored, what is honoured, and what is still refused."""
 
+import asyncio
 import dataclasses
 import json
 from unittest import mock
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay import RequestError
+from kvrelay import Client, RequestError
 from kvrelay.services.tokenizer.api.grpc.encoding import as_field
 from kvrelay.services.tokenizer.ignored import HEADER, MAX_NAMES, Ignored, Reason
 from kvrelay.services.tokenizer.job import Constraint, ConstraintKind
@@ -244,6 +245,10 @@ async def test_max_tokens_is_clamped_for_each_prompt_but_a_full_context_is_still
         assert [request.sampling.max_tokens for request in door.fleet.requests] == [96, 1000]
         assert (response.headers[HEADER], ignored_counts(door)) == ("max_tokens", {"clamped": 1})
         assert (await door.grpc.generate([5], max_tokens=5000)).ignored == ("max_tokens",)
+        with Client(door.address) as blocking:
+            whole = await asyncio.to_thread(blocking.generate, [5], max_tokens=5000)
+            *_, last = await asyncio.to_thread(list, blocking.stream([5], max_tokens=5000))
+        assert whole.ignored == last.ignored == ("max_tokens",)
         with pytest.raises(RequestError, match="this model's maximum context length is 4096"):
             await door.grpc.generate([5] * 4096, max_tokens=10)
 
