@@ -12,16 +12,14 @@ import time
 from typing import NoReturn
 
 import psutil
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.grammar import protocol
 from kvrelay.shared.grammar.fork_server import kill_children
+from kvrelay.shared.grammar.matcher import Matcher, MatcherError, TwinTokenizer
 from kvrelay.shared.grammar.protocol import Action, Batch, CompileOrder, Greeting, Report
-from kvrelay.shared.grammar.tokenizer import load_grammar_tokenizer
 from kvrelay.shared.models.source import resolve_model
 
-_MAX_ERROR_CHARS = 500
 _MEASURE_SECONDS = 0.005  # Memory is measured again after this much CPU time, in which it grows by about 1 MiB.
 
 _Mask = tuple[bytes, bool]
@@ -47,34 +45,29 @@ def serve_forks(control: socket.socket, model: str, revision: str | None) -> Non
     kill_children(os.getpid())
 
 
-def _load(model: str, revision: str | None) -> LLTokenizer | str:
+def _load(model: str, revision: str | None) -> TwinTokenizer | str:
     """The tokenizer, or why there is none. A worker without one still serves requests that have no grammar."""
     try:
-        return load_grammar_tokenizer(resolve_model(model, revision, weights=False))
+        return TwinTokenizer(resolve_model(model, revision, weights=False))
     except (StartupError, ValueError, KeyError, TypeError) as error:
         return str(error)
 
 
-def _become_matcher_process(connection: socket.socket, tokenizer: LLTokenizer) -> NoReturn:
+def _become_matcher_process(connection: socket.socket, tokenizer: TwinTokenizer) -> NoReturn:
     try:
         # Running out of memory is an expected end. It must leave no core file, and no text in the worker's log.
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        protocol.send_message(connection, Greeting(os.getpid(), tokenizer.vocab_size, tokenizer.eos_tokens))
+        protocol.send_message(connection, Greeting(os.getpid(), tokenizer.size, tokenizer.eos_ids))
         _Matchers(connection).serve(tokenizer)
     finally:
         os._exit(0)
 
 
-class _MatcherError(Exception):
-    """llguidance has given up."""
-
-
 class _Matchers:
     """One compiled grammar, and a matcher for each sequence that follows it.
 
-    Copies of a matcher share its lexer. That makes later masks cheap, but an error in one copy can break all of them,
-    so the process ends at its first error.
+    An error in one copy of a matcher can break all of them, so the process ends at its first error.
     """
 
     def __init__(self, connection: socket.socket) -> None:
@@ -84,23 +77,22 @@ class _Matchers:
         self._process = psutil.Process()
         self._memory_at_fork = self._process.memory_info()
         self._measured_at = 0.0
-        self._by_id: dict[int, LLMatcher] = {}
+        self._by_id: dict[int, Matcher] = {}
         self._most_matchers = 0  # The memory limit follows this, since freed memory seldom goes back to the system.
 
-    def serve(self, tokenizer: LLTokenizer) -> None:
+    def serve(self, tokenizer: TwinTokenizer) -> None:
         try:
             self._set_limits(self._order.compile_seconds)
             self._connection.sendall(protocol.STARTED)
-            limits = LLParserLimits(verbose_errors=False)  # Verbose errors quote the output.
-            at_start = LLMatcher(tokenizer, self._order.grammar, log_level=0, limits=limits)
+            at_start = Matcher.compile(tokenizer, self._order.grammar)
             self._report([[self._mask(at_start)]], self._grown_bytes())
             while True:
                 self._run_batch(Batch(**protocol.read_fields(self._stream)), at_start)
-        except _MatcherError as error:
+        except MatcherError as error:
             self._connection.sendall(protocol.DONE)
             protocol.send_message(self._connection, Report(error=str(error)))
 
-    def _run_batch(self, batch: Batch, at_start: LLMatcher) -> None:
+    def _run_batch(self, batch: Batch, at_start: Matcher) -> None:
         for matcher_id in batch.closed_matcher_ids:
             self._by_id.pop(matcher_id, None)
         new_ids = [matcher_id for _, matcher_id, _ in batch.moves if matcher_id not in self._by_id]
@@ -110,34 +102,29 @@ class _Matchers:
         for action, matcher_id, token_ids in batch.moves:
             self._connection.sendall(protocol.STARTED)
             if matcher_id not in self._by_id:
-                self._by_id[matcher_id] = at_start.deep_copy()
+                self._by_id[matcher_id] = at_start.copy()
             results.append(self._move(self._by_id[matcher_id], action, token_ids))
         # Measuring takes longer than a usual mask, so it is not done for every batch.
         is_due = new_ids or batch.closed_matcher_ids or time.process_time() > self._measured_at + _MEASURE_SECONDS
         self._report(results, self._grown_bytes() if is_due else 0)
 
-    def _move(self, matcher: LLMatcher, action: str, token_ids: list[int]) -> list[_Mask]:
+    def _move(self, matcher: Matcher, action: str, token_ids: list[int]) -> list[_Mask]:
         if action == Action.ADVANCE:
-            matcher.consume_tokens(token_ids)
+            matcher.consume(token_ids)
             return [self._mask(matcher)]
         if action == Action.REPLAY:
-            num_consumed = matcher.try_consume_tokens(token_ids)
-            _check(matcher)
-            return [self._mask(matcher)] if num_consumed == len(token_ids) else []
-        ahead = matcher.deep_copy()  # Not every grammar can roll back.
+            return [self._mask(matcher)] if matcher.try_consume(token_ids) else []
+        ahead = matcher.copy()  # Not every grammar can roll back.
         masks: list[_Mask] = []
         for token_id in token_ids:  # The worker has checked the first.
             if masks and not protocol.has_token(masks[-1][0], token_id):
                 break
-            ahead.consume_token(token_id)
+            ahead.consume([token_id])
             masks.append(self._mask(ahead))
         return masks
 
-    def _mask(self, matcher: LLMatcher) -> _Mask:
-        _check(matcher)
-        is_complete = matcher.is_accepting()
-        bits = matcher.compute_bitmask()
-        _check(matcher)
+    def _mask(self, matcher: Matcher) -> _Mask:
+        bits, is_complete = matcher.mask()
         size = self._order.mask_bytes
         return bits[:size].ljust(size, b"\0"), is_complete
 
@@ -160,9 +147,3 @@ class _Matchers:
     def _grown_bytes(self) -> int:
         self._measured_at = time.process_time()
         return max(0, self._process.memory_info().vms - self._memory_at_fork.vms)
-
-
-def _check(matcher: LLMatcher) -> None:
-    if matcher.is_error():
-        reason = matcher.get_error().replace("<non-verbose/>", "").replace("NoExtensionBias", "no token can follow")
-        raise _MatcherError(reason[:_MAX_ERROR_CHARS].strip() or "llguidance gave no reason")

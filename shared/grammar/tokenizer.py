@@ -12,8 +12,11 @@ from kvrelay.shared.models.tokenizer import load_tokenizer
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def load_grammar_tokenizer(folder: Path) -> LLTokenizer:
-    """Raises StartupError or ValueError if the folder has no tokenizer that llguidance can use."""
+def load_grammar_tokenizer(folder: Path) -> tuple[LLTokenizer, list[dict[str, Any]]]:
+    """The tokenizer, and its added tokens as tokenizer.json describes them.
+
+    Raises StartupError or ValueError if the folder has no tokenizer that llguidance can use.
+    """
     if (folder / "tokenizer.json").is_file():
         description = read_json(folder / "tokenizer.json")
     else:  # Only transformers can convert the older formats.
@@ -34,4 +37,5 @@ def load_grammar_tokenizer(folder: Path) -> LLTokenizer:
     eos = config.get("eos_token")
     eos_text = eos["content"] if isinstance(eos, dict) else eos
     eos_id = next((token["id"] for token in added_tokens.values() if token["content"] == eos_text), None)
-    return LLTokenizer(orjson.dumps(description).decode(), eos_token=eos_id)
+    # Slices speed up masks, which are computed with another tokenizer; see matcher.py.
+    return LLTokenizer(orjson.dumps(description).decode(), eos_token=eos_id, slices=[]), description["added_tokens"]

@@ -20,6 +20,7 @@ import orjson
 import psutil
 from llguidance import LLMatcher
 
+from kvrelay.shared.grammar.source import LIMITS
 from kvrelay.shared.runtime.children import same_imports
 
 _CPU_SECONDS = 0.1
@@ -105,7 +106,7 @@ def _check_and_exit(line: bytes, pipe: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_AS, (memory_limit, memory_limit))
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
-        problem = LLMatcher.validate_grammar(orjson.loads(line))
+        problem = LLMatcher.validate_grammar(orjson.loads(line), limits=LIMITS)
         signal.setitimer(signal.ITIMER_PROF, 0)
         os.write(pipe, _reason(problem).encode())
     finally:

@@ -188,9 +188,9 @@ async def test_what_sequences_have_in_common_is_built_once_and_shared(door, monk
     find_problem = spy(monkeypatch, grammar_writer, "_find_problem")
     options = {"logit_bias": {"9": 1.0}, "stop_token_ids": [8], "stop": ["x"], "max_tokens": 1}
     if protocol == "http":
-        await post(door, "/v1/completions", options | {"prompt": [[400], [400]], "n": 3, "guided_regex": "a+"})
+        await post(door, "/v1/completions", options | {"prompt": [[400], [400]], "n": 3, "guided_regex": "once+"})
     else:
-        await door.grpc.generate_batch([HI, HI], regex="a+", **options)
+        await door.grpc.generate_batch([HI, HI], regex="only once+", **options)
     requests = door.fleet.requests
     for name in ("logit_bias", "stop_token_ids", "grammar"):
         assert len({id(getattr(request.sampling, name)) for request in requests}) == 1

@@ -12,7 +12,7 @@ def test_the_config_gives_the_eos_token_and_tokens_that_tokenizer_json_lacks(tmp
     added = {str(VOCAB_SIZE): {"content": "<think>", "special": False}}
     config = {"eos_token": {"content": "<|im_end|>"}, "added_tokens_decoder": added}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    tokenizer = load_grammar_tokenizer(tmp_path)
+    tokenizer, _ = load_grammar_tokenizer(tmp_path)
     assert (tokenizer.eos_tokens, tokenizer.vocab_size) == ([EOS_TOKEN_ID], VOCAB_SIZE + 1)
     assert tokenizer.tokenize_str("<think>", parse_special=True) == [VOCAB_SIZE]
 

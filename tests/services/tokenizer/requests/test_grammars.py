@@ -132,7 +132,6 @@ def nested(depth):
         ("choice", [], "nothing"),
         ("json", {"type": "bird"}, "bird"),
         ("json", {"$ref": "#/missing"}, "missing"),
-        ("json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
         ("json", nested(70), "deep"),
         ("json", nested(500), "deep"),
     ],

@@ -1,0 +1,166 @@
+"""Terminals for numbers.
+
+llguidance's own ranges admit 0 under `exclusiveMinimum: 0` and refuse 12.7 under `maximum: 12.75`. So it is asked only
+for multiples, which a regex cannot say briefly.
+"""
+
+import functools
+import itertools
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+from kvrelay.services.tokenizer.grammar.lark import Rules
+from kvrelay.services.tokenizer.grammar.schema.budget import Budget
+from kvrelay.services.tokenizer.grammar.schema.shapes import Bound, Kind, Shape
+
+_WHOLE = "(0|[1-9][0-9]*)"
+_DECIMALS = r"(\.[0-9]+)?"
+_MAGNITUDES = {
+    Kind.INTEGER: _WHOLE,
+    Kind.FRACTION: rf"{_WHOLE}\.[0-9]*[1-9][0-9]*",
+    Kind.NUMBER: f"{_WHOLE}{_DECIMALS}",
+}
+_ZERO = Bound(0)
+_MAX_EXPONENT = 40
+_LARGEST_MAGNITUDE = 10**_MAX_EXPONENT  # A bound's regex grows with the square of its digits, so distant ones move in.
+_LARGEST_FOR_LLGUIDANCE = 10**18
+_EXPONENT_UNITS = 400
+_CHARS_PER_UNIT = 32
+
+
+class NumberWriter:
+    """Each method returns expressions for a rule. An integer has no fraction and no exponent."""
+
+    def __init__(self, rules: Rules, budget: Budget) -> None:
+        self._rules = rules
+        self._budget = budget
+        self._ranges: dict[tuple[Bound, Bound, Kind], str] = {}
+
+    def listed(self, values: list[float]) -> str:
+        self._budget.spend(len(values))
+        forms = []
+        for value in values:
+            if isinstance(value, int):
+                forms.append(str(value))
+            else:
+                forms += [("-" if value < 0 else "") + _equal_to(abs(value)), re.escape(repr(value))]
+        return self._rules.terminal(f"/{'|'.join(forms)}/")
+
+    def unlisted(self, shape: Shape, kinds: Kind) -> list[str]:
+        """The numbers of these kinds that the shape allows."""
+        holes = sorted(value for value in shape.excluded if not isinstance(value, str))
+        edges = [Bound(value, is_exclusive=True) for value in holes if shape.low.value <= value <= shape.high.value]
+        expressions = []
+        for low, high in itertools.pairwise([shape.low, *edges, shape.high]):
+            if not number_kinds(low, high) & kinds:
+                continue
+            if shape.multiples:
+                expressions.append(self._multiples(shape.multiples, low, high, kinds))
+                continue
+            if (low, high, kinds) not in self._ranges:
+                self._ranges[low, high, kinds] = self._range(low, high, kinds)
+            expressions.append(self._ranges[low, high, kinds])
+        return expressions
+
+    def _range(self, low: Bound, high: Bound, kinds: Kind) -> str:
+        if math.isinf(low.value) and math.isinf(high.value):
+            exponent = "([eE][+-]?[0-9]+)?" if kinds == Kind.NUMBER else ""
+            return self._rules.terminal(f"/-?{_MAGNITUDES[kinds]}{exponent}/")
+        forms = []
+        for sign, least, most in _by_sign(low, high):
+            if number_kinds(least, most) & kinds:
+                forms.append(f'"{sign}" ({_magnitudes(least, most, kinds)})')
+            if kinds == Kind.NUMBER:
+                self._budget.spend(_EXPONENT_UNITS)
+                if scientific := _with_exponents(least, most):
+                    forms.append(f'"{sign}" /{scientific}/')
+        self._budget.spend(sum(map(len, forms)) // _CHARS_PER_UNIT)
+        return self._rules.terminal(" | ".join(forms))
+
+    def _multiples(self, steps: tuple[float, ...], low: Bound, high: Bound, kinds: Kind) -> str:
+        schema: dict[str, Any] = {"type": "number" if kinds & Kind.FRACTION else "integer"}
+        if low.value > -math.inf:
+            schema["exclusiveMinimum" if low.is_exclusive else "minimum"] = max(low.value, -_LARGEST_FOR_LLGUIDANCE)
+        if high.value < math.inf:
+            schema["exclusiveMaximum" if high.is_exclusive else "maximum"] = min(high.value, _LARGEST_FOR_LLGUIDANCE)
+        schema["allOf"] = [{"multipleOf": step} for step in dict.fromkeys(steps)]
+        return self._rules.rule("%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}}))
+
+
+def number_kinds(low: Bound, high: Bound) -> Kind:
+    """The kinds of number that lie within the bounds."""
+    if low.value > high.value or (low.value == high.value and (low.is_exclusive or high.is_exclusive)):
+        return Kind(0)
+    if math.isinf(low.value) or math.isinf(high.value):
+        return Kind.NUMBER
+    first = math.floor(low.value) + 1 if low.is_exclusive else math.ceil(low.value)
+    last = math.ceil(high.value) - 1 if high.is_exclusive else math.floor(high.value)
+    return Kind.NUMBER if first <= last else Kind.FRACTION
+
+
+def _by_sign(low: Bound, high: Bound) -> list[tuple[str, Bound, Bound]]:
+    """The bounds on a number's magnitude, for each sign."""
+    return [
+        ("", max(low, _ZERO), high),
+        ("-", max(Bound(-high.value, high.is_exclusive), Bound(0, True)), Bound(-low.value, low.is_exclusive)),
+    ]
+
+
+def _magnitudes(least: Bound, most: Bound, kinds: Kind) -> str:
+    """A terminal's expression for the numbers between the bounds, in decimal notation and without a sign."""
+    parts = [f"/{_MAGNITUDES[kinds]}/"]
+    if least != _ZERO:
+        parts.append(f"/{_above(least.value, or_equal=not least.is_exclusive)}/")
+    if most.value < math.inf:
+        limit = min(most.value, max(_LARGEST_MAGNITUDE, 10 * least.value))
+        parts.append(f"~/{_above(limit, or_equal=most.is_exclusive)}/")
+    return " & ".join(parts)
+
+
+def _digits(value: float) -> tuple[str, str]:
+    whole, _, decimals = f"{Decimal(str(abs(value))):f}".partition(".")
+    return whole, decimals.rstrip("0")
+
+
+def _equal_to(value: float) -> str:
+    whole, decimals = _digits(value)
+    return rf"{whole}\.{decimals}0*" if decimals else rf"{whole}(\.0+)?"
+
+
+def _above(value: float, *, or_equal: bool) -> str:
+    """A greater number has more whole digits, or a greater digit at the first place where it differs."""
+    whole, decimals = _digits(value)
+    greater_wholes = [f"[1-9][0-9]{{{len(whole)},}}"] + [
+        f"{whole[:place]}[{int(digit) + 1}-9][0-9]{{{len(whole) - place - 1}}}"
+        for place, digit in enumerate(whole)
+        if digit != "9"
+    ]
+    greater_decimals = [f"{decimals}0*[1-9]"] + [
+        f"{decimals[:place]}[{int(digit) + 1}-9]" for place, digit in enumerate(decimals) if digit != "9"
+    ]
+    forms = [f"({'|'.join(greater_wholes)}){_DECIMALS}", rf"{whole}\.({'|'.join(greater_decimals)})[0-9]*"]
+    return "|".join([*forms, _equal_to(value)] if or_equal else forms)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_exponents(least: Bound, most: Bound) -> str:
+    """A regex for numbers like `1.5e-7`, whose first digit and exponent show that they are within the bounds."""
+    digits_by_exponents: dict[str, str] = {}
+    for digit in range(1, 10):
+        exponents = [
+            exponent
+            for exponent in range(-_MAX_EXPONENT, _MAX_EXPONENT + 1)
+            if least < Bound(float(f"{digit}e{exponent}"), True) and float(f"{digit + 1}e{exponent}") <= most.value
+        ]
+        if written := _exponents(exponents):
+            digits_by_exponents[written] = digits_by_exponents.get(written, "") + str(digit)
+    return "|".join(f"[{digits}]{_DECIMALS}[eE]({written})" for written, digits in digits_by_exponents.items())
+
+
+def _exponents(exponents: list[int]) -> str:
+    negative = "|".join(str(-exponent) for exponent in exponents if exponent < 0)
+    others = "|".join(str(exponent) for exponent in exponents if exponent >= 0)
+    return "|".join(f"{sign}0?({values})" for sign, values in (("-", negative), (r"\+?", others)) if values)

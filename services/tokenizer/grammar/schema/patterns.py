@@ -1,0 +1,304 @@
+"""A schema's `pattern` as a tree, in ECMAScript's syntax with the common additions of Python's and Rust's.
+
+A pattern speaks of a string's characters, and a grammar of their spellings, so the text cannot just be passed on. It
+is also matched here, against names and constants, because a backtracking matcher may take exponential time.
+"""
+
+import bisect
+import re
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
+
+import regex
+
+from kvrelay.services.tokenizer.grammar.schema.budget import Budget
+from kvrelay.services.tokenizer.grammar.schema.characters import (
+    EVERY_CHARACTER,
+    Ranges,
+    complement,
+    ranges_of,
+    unicode_property,
+    union,
+)
+
+MAX_COUNT = 1 << 30  # An upper bound above this is no bound, since no output is so long.
+
+_MAX_DEPTH = 32
+_PROPERTY_UNITS = 4000  # Looking up a Unicode property reads every character.
+_QUANTIFIER = re.compile(r"(?:([*+?])|\{(\d{1,10})(,(\d{0,10}))?\})\??")
+_GROUP_OPENER = re.compile(r"\((?:\?(?::|=|!|P?<\w+>))?")
+_FLAGS = re.compile(r"\(\?([is]+)\)")
+_SURROGATE_PAIR = re.compile(r"u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
+_CODE_POINT = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U(00[0-9a-fA-F]{6})|[ux]\{([0-9a-fA-F]{1,6})\}")
+_PROPERTY = re.compile(r"([pP])(?:\{([\w=]{1,64})\}|([A-Z]))")
+_POSIX_CLASS = re.compile(r"\[:([a-z]{1,8}):\]")
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "v": "\v", "0": "\0"}
+_LINE_ENDS = ranges_of("\n\r\u2028\u2029")
+_CLASSES: dict[str, Ranges] = {
+    "d": ((ord("0"), ord("9")),),
+    "w": union((ord(low), ord(high)) for low, high in ("09", "AZ", "__", "az")),
+    "s": union([(0x2000, 0x200A), *_LINE_ENDS, *ranges_of(" \t\v\f\xa0\u1680\u202f\u205f\u3000\ufeff")]),
+}
+
+
+class UnsupportedPattern(Exception):
+    """The pattern is not valid, or needs what a grammar lacks, such as a look-behind or a back-reference."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is known of a node without walking it again."""
+
+    may_be_empty: bool = False
+    has_assertion: bool = False  # It holds an anchor or a look-ahead.
+    has_start: bool = False  # It holds `^`.
+
+
+class Anchor(Enum):
+    START = auto()
+    END = auto()
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(may_be_empty=True, has_assertion=True, has_start=self is Anchor.START)
+
+
+@dataclass(frozen=True, eq=False)
+class Characters:
+    ranges: Ranges
+    facts = Facts()
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A whole pattern, or a group. Each branch is a sequence."""
+
+    branches: tuple[tuple["Node", ...], ...]
+
+    @cached_property
+    def facts(self) -> Facts:
+        return Facts(
+            may_be_empty=any(all(node.facts.may_be_empty for node in branch) for branch in self.branches),
+            has_assertion=any(node.facts.has_assertion for branch in self.branches for node in branch),
+            has_start=any(node.facts.has_start for branch in self.branches for node in branch),
+        )
+
+    @cached_property
+    def beginning(self) -> str:
+        """Text that every string with a match begins with."""
+        first, *other_branches = self.branches
+        if other_branches or first[:1] != (Anchor.START,):
+            return ""
+        letters = []
+        for node in first[1:]:
+            if not isinstance(node, Characters) or not _is_single(node.ranges):
+                break
+            letters.append(chr(node.ranges[0][0]))
+        return "".join(letters)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    node: "Node"
+    least: int
+    most: int | None
+
+    @cached_property
+    def facts(self) -> Facts:
+        return self.node.facts if self.least else replace(self.node.facts, may_be_empty=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookahead:
+    node: Choice
+    is_negative: bool
+
+    @cached_property
+    def facts(self) -> Facts:
+        return replace(self.node.facts, may_be_empty=True, has_assertion=True)
+
+
+Node = Anchor | Characters | Choice | Repeat | Lookahead
+
+
+def parse_pattern(text: str, budget: Budget) -> Choice:
+    budget.spend(len(text))
+    return _Parser(text, budget).parse()
+
+
+def search(pattern: Choice, text: str, budget: Budget) -> bool:
+    """Whether the pattern matches anywhere in the text."""
+    return bool(_ends(pattern, text, set(range(len(text) + 1)), budget))
+
+
+def _ends(node: Node, text: str, starts: set[int], budget: Budget) -> set[int]:
+    """Where a match of the node may end, if it begins at one of `starts`."""
+    budget.spend(1 + len(starts) // 4)
+    match node:
+        case Anchor():
+            return starts & {0 if node is Anchor.START else len(text)}
+        case Characters(ranges):
+            return {start + 1 for start in starts if start < len(text) and _contains(ranges, ord(text[start]))}
+        case Lookahead(inner, is_negative):
+            return {start for start in starts if bool(_ends(inner, text, {start}, budget)) != is_negative}
+        case Choice(branches):
+            ends: set[int] = set()
+            for branch in branches:
+                places = starts
+                for item in branch:
+                    if not (places := _ends(item, text, places, budget)):
+                        break
+                ends |= places
+            return ends
+        case Repeat(inner, least, most):
+            for _ in range(min(least, len(text) + 1)):  # After that many, only empty matches remain.
+                starts = _ends(inner, text, starts, budget)
+            ends, count = set(starts), least
+            while starts and count != most:
+                starts = _ends(inner, text, starts, budget) - ends
+                ends |= starts
+                count += 1
+            return ends
+
+
+def _contains(ranges: Ranges, code: int) -> bool:
+    place = bisect.bisect_right(ranges, code, key=lambda each: each[0])
+    return place > 0 and code <= ranges[place - 1][1]
+
+
+class _Parser:
+    def __init__(self, text: str, budget: Budget) -> None:
+        self._text = text
+        self._budget = budget
+        self._place = 0
+        flags = self._match(_FLAGS)
+        self._ignores_case = bool(flags and "i" in flags[1])
+        self._dot = EVERY_CHARACTER if flags and "s" in flags[1] else complement(_LINE_ENDS)
+
+    def parse(self) -> Choice:
+        pattern = self._choice(depth=0)
+        if self._place < len(self._text):
+            raise UnsupportedPattern
+        return pattern
+
+    def _choice(self, depth: int) -> Choice:
+        if depth > _MAX_DEPTH:
+            raise UnsupportedPattern
+        branches: list[list[Node]] = [[]]
+        while self._place < len(self._text) and self._text[self._place] != ")":
+            if self._take("|"):
+                branches.append([])
+            else:
+                branches[-1].append(self._quantified(self._atom(depth)))
+        return Choice(tuple(map(tuple, branches)))
+
+    def _quantified(self, node: Node) -> Node:
+        if not (found := self._match(_QUANTIFIER)):
+            return node
+        if found[1]:
+            return Repeat(node, least=int(found[1] == "+"), most=1 if found[1] == "?" else None)
+        least = int(found[2])
+        most = least if not found[3] else int(found[4]) if found[4] else None
+        if least > MAX_COUNT or (most is not None and most < least):
+            raise UnsupportedPattern
+        return Repeat(node, least, None if most is None or most > MAX_COUNT else most)
+
+    def _atom(self, depth: int) -> Node:
+        if opener := self._match(_GROUP_OPENER):
+            inner = self._choice(depth + 1)
+            if not self._take(")"):
+                raise UnsupportedPattern
+            return Lookahead(inner, opener[0] == "(?!") if opener[0] in ("(?=", "(?!") else inner
+        if self._take("^") or self._take(r"\A"):
+            return Anchor.START
+        if self._take("$") or self._take(r"\z") or self._take(r"\Z"):
+            return Anchor.END
+        if self._take("."):
+            return Characters(self._dot)
+        if self._take("["):
+            return Characters(self._class())
+        if self._text[self._place] in "*+?":
+            raise UnsupportedPattern
+        return Characters(self._in_both_cases(self._character()))
+
+    def _class(self) -> Ranges:
+        is_negated = self._take("^")
+        ranges: list[tuple[int, int]] = []
+        while not self._take("]"):
+            if posix := self._match(_POSIX_CLASS):
+                ranges += (each for each in self._property(f"posix_{posix[1]}", posix[1]) if each[1] < 0x80)
+                continue
+            first = self._character()
+            if _is_single(first) and not self._text.startswith("-]", self._place) and self._take("-"):
+                last = self._character()
+                if not _is_single(last):  # As in `[a-\d]`, the hyphen stands for itself.
+                    ranges += first + ranges_of("-") + last
+                elif first <= last:
+                    ranges.append((first[0][0], last[0][0]))
+                else:
+                    raise UnsupportedPattern
+            else:
+                ranges += first
+        members = self._in_both_cases(union(ranges))
+        return complement(members) if is_negated else members
+
+    def _character(self) -> Ranges:
+        """One character, or the class that an escape names."""
+        if not self._take("\\"):
+            return ranges_of(self._next())
+        if pair := self._match(_SURROGATE_PAIR):
+            return ranges_of(bytes.fromhex(pair[1] + pair[2]).decode("utf-16-be"))
+        if digits := self._match(_CODE_POINT):
+            code = int(digits[digits.lastindex or 0], 16)
+            if code > EVERY_CHARACTER[0][1]:
+                raise UnsupportedPattern
+            return ((code, code),)
+        if named := self._match(_PROPERTY):
+            ranges = self._property(named[2] or named[3])
+            return ranges if named[1] == "p" else complement(ranges)
+        letter = self._next()
+        if letter in "dwsDWS":
+            return _CLASSES[letter] if letter.islower() else complement(_CLASSES[letter.lower()])
+        if letter.isascii() and letter.isalnum() and letter not in _CONTROLS:
+            raise UnsupportedPattern
+        return ranges_of(_CONTROLS.get(letter, letter))
+
+    def _property(self, *names: str) -> Ranges:
+        """The characters of the first of these properties that exists."""
+        for name in names:
+            self._budget.spend(_PROPERTY_UNITS)
+            try:
+                return unicode_property(name)
+            except regex.error:
+                continue
+        raise UnsupportedPattern
+
+    def _in_both_cases(self, ranges: Ranges) -> Ranges:
+        """Under `(?i)`, adds the other case of Latin, Greek and Cyrillic letters."""
+        if not self._ignores_case:
+            return ranges
+        letters = [chr(code) for low, high in ranges for code in range(low, min(high, 0x52F) + 1)]
+        self._budget.spend(len(letters) // 4)
+        return union(ranges + ranges_of("".join(other for char in letters if len(other := char.swapcase()) == 1)))
+
+    def _next(self) -> str:
+        if self._place == len(self._text):
+            raise UnsupportedPattern
+        self._place += 1
+        return self._text[self._place - 1]
+
+    def _take(self, text: str) -> bool:
+        is_there = self._text.startswith(text, self._place)
+        if is_there:
+            self._place += len(text)
+        return is_there
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self._text, self._place):
+            self._place = found.end()
+        return found
+
+
+def _is_single(ranges: Ranges) -> bool:
+    return len(ranges) == 1 and ranges[0][0] == ranges[0][1]
