@@ -47,7 +47,7 @@ def _text_settings(settings: Settings) -> Settings:
     if settings.get("model_type") not in TEXT_MODELS:
         return settings
     whole = {name: settings[name] for name in ("tie_word_embeddings", "quantization_config") if settings.get(name)}
-    return {**settings, "model_type": TEXT_MODELS[settings["model_type"]], **settings["text_config"], **whole}
+    return {**settings, "model_type": TEXT_MODELS[settings["model_type"]], **settings.get("text_config", {}), **whole}
 
 
 def _check_is_causal(settings: Settings) -> None:

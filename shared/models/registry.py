@@ -26,12 +26,16 @@ FAMILIES = {
     "mistral": "mistral",
     "mixtral": "mixtral",
     "qwen2": "qwen2",
+    "qwen2_5_vl_text": "qwen2_vl",
     "qwen2_moe": "qwen2_moe",
+    "qwen2_vl_text": "qwen2_vl",
     "qwen3": "qwen3",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_5_text": "qwen3_5",
     "qwen3_moe": "qwen3_moe",
     "qwen3_next": "qwen3_next",
+    "qwen3_vl_moe_text": "qwen3_vl_moe",
+    "qwen3_vl_text": "qwen3_vl",
 }
 # Checkpoints with a vision tower, and the type of their `text_config` where it names none.
 TEXT_MODELS = {
@@ -40,8 +44,12 @@ TEXT_MODELS = {
     "gemma4_unified": "gemma4_unified_text",
     "kimi_k25": "kimi_k2",
     "mistral3": "mistral",
+    "qwen2_5_vl": "qwen2_5_vl_text",
+    "qwen2_vl": "qwen2_vl_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
 
 

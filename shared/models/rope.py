@@ -51,7 +51,7 @@ def _parse_scaling(settings: Settings, default_theta: float, context: int) -> Ro
     kind = settings.get("rope_type") or settings.get("type") or RopeKind.DEFAULT
     theta = number(settings, "rope_theta", default_theta)
     original = count(settings, "original_max_position_embeddings", context)
-    if kind == RopeKind.DEFAULT:
+    if kind in (RopeKind.DEFAULT, "mrope"):  # M-RoPE differs only where there are images.
         return Rope(RopeKind.DEFAULT, theta)
     if kind == RopeKind.LINEAR:
         return Rope(RopeKind.LINEAR, theta, factor=number(settings, "factor"))

@@ -5,7 +5,11 @@ from dataclasses import dataclass
 
 _PREFIX = re.compile(r"^(model\.|language_model\.)+")
 _KV_SCALE = re.compile(r"\.self_attn\.(?:\w+\.)?(k|v|kv)_scale$")
-_IRRELEVANT = (r"^(vision_tower|multi_modal_projector)\.", r"\.rotary_emb\.", r"\.(q|prob)_scale$|\.[kv]_zero_point$")
+_IRRELEVANT = (
+    r"^(vision_tower|visual|multi_modal_projector)\.",
+    r"\.rotary_emb\.",
+    r"\.(q|prob)_scale$|\.[kv]_zero_point$",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

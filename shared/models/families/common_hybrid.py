@@ -23,7 +23,7 @@ HYBRID_DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_NAMES = TensorNames(ignored=(r"^visual\.", r"^mtp\."))
+_NAMES = TensorNames(ignored=(r"^mtp\.",))
 
 
 def read_hybrid(

@@ -39,13 +39,13 @@ _WITHHELD = {
 _OBSTACLES = {
     "is_encoder_decoder": "an encoder",
     "text_config": "a text model inside another",
-    "quantization_config": "quantized weights",
     "alibi": "ALiBi",
     "kv_lora_rank": "latent attention",
     "index_topk": "sparse attention",
     "attention_chunk_size": "chunked attention",
     "conv_kernel": "recurrent state",
     "mamba_d_conv": "recurrent state",
+    "quantization_config": "quantized weights",
 }
 # These scalings of RoPE change with a sequence's length, but only beyond the context that the setting gives.
 _ROPE_FIXED_UP_TO = {"dynamic": "max_position_embeddings", "longrope": "original_max_position_embeddings"}
