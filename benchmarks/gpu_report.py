@@ -10,6 +10,7 @@ from kvrelay.bench.table import format_tiers
 from kvrelay.shared.settings import format_size
 
 HANDOFF_TARGET = 1.15
+_LEAST_EXPERT_SPREAD = 0.8  # Random weights may send all tokens to a few experts, which would flatter a row.
 _SHARES_OF_MIXED = {"burst": 1, "lora": 0.8}  # These rows' targets are shares of `mixed`.
 
 
@@ -87,6 +88,9 @@ def _details(outcome: Outcome) -> list[str]:
     lines = [f"tokens: {format_tiers(figures['tokens_by_tier'])}; {pages}", "ms, p50/p99/max: " + ", ".join(spreads)]
     if figures.get("hit_rate"):
         lines.append(f"hit rate: {figures['hit_rate']:.1%}")
+    if spread := figures.get("expert_spread"):
+        verdict = f"target {_LEAST_EXPERT_SPREAD:.0%}: {_verdict(spread >= _LEAST_EXPERT_SPREAD)}"
+        lines.append(f"experts that a step touches: {spread:.1%} of what uniform routing gives; {verdict}")
     if samples := outcome.runs[0].get("rss_bytes"):
         fifths = [samples[(len(samples) - 1) * fifth // 5] for fifth in range(6)]
         lines.append("RSS without the arena, start to end: " + ", ".join(format_size(sum(s.values())) for s in fifths))

@@ -13,6 +13,7 @@ from kvrelay.bench.target import Result
 from kvrelay.bench.workloads import Workload, Workloads
 
 _PAGES = "kvrelay_pages_written_total"
+_EXPERTS_TOUCHED = "kvrelay_experts_touched_total", "kvrelay_experts_touched_if_uniform_total"
 
 
 @dataclass
@@ -58,11 +59,14 @@ class Row:
 
     def measure(self, run: Run) -> Figures:
         before = run.server.worker_metric(_PAGES, "result")
+        touched, if_uniform = map(run.server.worker_total, _EXPERTS_TOUCHED)
         figures = self.run(run)
         pages = _settled_pages(run.server) - before
         arrived = pages["stored"] + pages["present"]
         due = max(run.new_pages, pages.total())  # A page that no worker tried to write is in none of their counts.
         share = arrived / due if due else None
+        if more_if_uniform := run.server.worker_total(_EXPERTS_TOUCHED[1]) - if_uniform:
+            figures["expert_spread"] = (run.server.worker_total(_EXPERTS_TOUCHED[0]) - touched) / more_if_uniform
         return {"figure": self.figure(figures), "pages_in_arena": arrived, "arena_share": share} | figures
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from kvrelay.bench import load
 from kvrelay.bench.settings import BenchSettings
@@ -58,14 +59,12 @@ class Server:
     def worker_metric(self, name: str, label: str) -> Counter[str]:
         """A metric's total over the workers, for each value of the label."""
         totals: Counter[str] = Counter()
-        for service, process in self.services():
-            if service in ("prefill", "decode"):
-                text = _get(f"http://127.0.0.1:{_http_port(service, process)}/metrics")
-                for family in text_string_to_metric_families(text):
-                    for sample in family.samples:
-                        if sample.name == name:
-                            totals[sample.labels[label]] += int(sample.value)
+        for sample in self._worker_samples(name):
+            totals[sample.labels[label]] += int(sample.value)
         return totals
+
+    def worker_total(self, name: str) -> float:
+        return sum(sample.value for sample in self._worker_samples(name))
 
     def private_bytes(self) -> dict[str, int]:
         """Resident memory by service. The arena is left out: it has a fixed size, and would hide a leak."""
@@ -75,6 +74,13 @@ class Server:
                 memory = process.memory_info()
                 totals[service] += memory.rss - getattr(memory, "shared", 0)
         return dict(totals)
+
+    def _worker_samples(self, name: str) -> Iterator[Sample]:
+        for service, process in self.services():
+            if service in ("prefill", "decode"):
+                text = _get(f"http://127.0.0.1:{_http_port(service, process)}/metrics")
+                for family in text_string_to_metric_families(text):
+                    yield from (sample for sample in family.samples if sample.name == name)
 
 
 @contextlib.contextmanager

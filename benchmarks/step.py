@@ -16,11 +16,13 @@ import torch
 from kvrelay.shared.engine.execution.forward import Forward, working_bytes
 from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.engine.scheduling.plan import StepPlan
+from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import load_decoder
 from kvrelay.shared.models.mesh import Mesh
+from kvrelay.shared.models.quantization.formats import LoadQuantization
 
-PAGE_SIZE, MAX_ROWS, MAX_BATCH_TOKENS, POOL_PAGES = 64, 512, 8192, 5000
+PAGE_SIZE, MAX_ROWS, MAX_STREAMS, MAX_BATCH_TOKENS, POOL_PAGES = 64, 512, 256, 8192, 5000
 Step = list[tuple[int, int, int]]  # Each span has a start, a count and a number of outputs.
 
 
@@ -47,12 +49,12 @@ SCENARIOS: dict[str, list[Step]] = {
 class Bench:
     """Owns a model with random weights and a pool of random KV."""
 
-    def __init__(self, shape: Path, kv_dtype: str = "bfloat16") -> None:
-        self.config = config = load_config(shape)
-        device = torch.device("cuda")
+    def __init__(self, shape: Path, config: ModelConfig, kv_dtype: str = "bfloat16") -> None:
+        self.config, device = config, torch.device("cuda")
         self.decoder = load_decoder(shape, config, device=device, dtype=torch.bfloat16, dummy=True)
         layout = config.cache_layout(kv_dtype, PAGE_SIZE)
-        num_slabs = min(POOL_PAGES * layout.num_tables, torch.cuda.mem_get_info()[0] * 3 // 4 // layout.slab_bytes)
+        wanted = POOL_PAGES * layout.num_tables + MAX_STREAMS * layout.state_slabs
+        num_slabs = min(wanted, torch.cuda.mem_get_info()[0] * 3 // 4 // layout.slab_bytes)
         self.pool = Pool(layout, Mesh(), device, num_slabs=num_slabs, max_rows=MAX_ROWS, max_tokens=config.max_position)
         self.pool.slabs[:] = torch.randn(self.pool.slabs.shape[1], device=device).to(self.pool.dtype)
 
@@ -61,10 +63,14 @@ class Bench:
         self.forward.warm_up()
 
     def plan(self, step: Step) -> StepPlan:
-        """Also gives the step's sequences their pages, scattered over the pool."""
+        """Also gives the step's sequences their pages and states, scattered over the pool."""
         rng, layout = random.Random(0), self.pool.layout
         plan, mapping = StepPlan(), StepPlan()
-        slabs = itertools.cycle(rng.sample(range(len(self.pool.slabs)), len(self.pool.slabs)))
+        shuffled = rng.sample(range(len(self.pool.slabs)), len(self.pool.slabs))
+        mapping.new_states = shuffled[: len(step) * layout.state_slabs]
+        if layout.state_slabs:
+            plan.state_sources = plan.state_targets = mapping.new_states[:: layout.state_slabs]
+        slabs = itertools.cycle(shuffled[len(mapping.new_states) :])
         for row, (start, count, num_outputs) in enumerate(step):
             plan.add_span(row, start, rng.choices(range(self.config.vocab_size), k=count), num_outputs)
             for table, page in itertools.product(range(layout.num_tables), range(layout.pages_for(start + count))):
@@ -111,9 +117,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS), metavar="SCENARIO")
     parser.add_argument("--profile", action="store_true", help="also show where each step's time goes")
     parser.add_argument("--fp8", action="store_true", help="keep the KV in fp8")
+    parser.add_argument("--quantization", type=LoadQuantization, choices=list(LoadQuantization))
     options = parser.parse_args()
 
-    bench = Bench(options.shape, "fp8" if options.fp8 else "bfloat16")
+    bench = Bench(options.shape, load_config(options.shape, options.quantization), "fp8" if options.fp8 else "bfloat16")
     torch.cuda.empty_cache()
     began, free = time.perf_counter(), torch.cuda.mem_get_info()[0]
     bench.start()
