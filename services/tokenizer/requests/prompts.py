@@ -219,7 +219,9 @@ class _Preparation:
         most = job.truncate_prompt_tokens or num_tokens
         if most == -1:
             wanted = job.options.max_tokens
-            most = max(1, self._max_len - ((job.options.default_max_tokens or 1) if wanted is None else wanted))
+            most = self._max_len - ((job.options.default_max_tokens or 1) if wanted is None else wanted)
+            if most < 1:  # No prompt fits beside this max_tokens, so that is what will be clamped or refused.
+                most = self._max_len - 1
         return min(most, num_tokens)
 
     def _naming(self, place: int) -> contextlib.AbstractContextManager[None]:

@@ -245,6 +245,8 @@ async def test_max_tokens_is_clamped_for_each_prompt_but_a_full_context_is_still
         assert [request.sampling.max_tokens for request in door.fleet.requests] == [96, 1000]
         assert (response.headers[HEADER], ignored_counts(door)) == ("max_tokens", {"clamped": 1})
         assert (await door.grpc.generate([5], max_tokens=5000)).ignored == ("max_tokens",)
+        await door.grpc.generate([5] * 100, max_tokens=5000, truncate_prompt_tokens=-1)
+        assert door.fleet.requests[-1].sampling.max_tokens == 4096 - 100
         with Client(door.address) as blocking:
             whole = await asyncio.to_thread(blocking.generate, [5], max_tokens=5000)
             *_, last = await asyncio.to_thread(list, blocking.stream([5], max_tokens=5000))
