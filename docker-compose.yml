@@ -86,6 +86,7 @@ services:
       <<: *environment
       KVRELAY_BACKEND: ${KVRELAY_BACKEND:-redis://redis:6379}
       KVRELAY_MEMORY_BYTES: ${KVRELAY_MEMORY_BYTES:-384MiB}
+      KVRELAY_RESPONSE_BYTES: ${KVRELAY_RESPONSE_BYTES:-32MiB}
     volumes:
       - arena:/var/lib/kvrelay/arena
       - pages:/var/lib/kvrelay/pages

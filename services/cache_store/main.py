@@ -11,6 +11,7 @@ from kvrelay.services.cache_store.arena import open_arena
 from kvrelay.services.cache_store.arena_socket import offer_arena, socket_name
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.breaker import BUDGET_SECONDS
+from kvrelay.services.cache_store.responses.servicer import ResponseServicer
 from kvrelay.services.cache_store.servicer import MAX_REQUEST_BYTES, StoreServicer
 from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.cache_store.store import Store
@@ -47,6 +48,7 @@ async def _serve(settings: StoreSettings) -> None:
         spawn(store.breaker.keep_probing(), "backend probes")
         spawn(store.write_behind.run(), "write-behind")
         spawn(store.expire_pins_and_leases(), "expiry")
+        spawn(ResponseServicer(server, settings).keep_expiring(), "expiry of responses")
         with contextlib.suppress(TimeoutError):  # The arena serves whether the backend is there or not.
             await asyncio.wait_for(store.breaker.closed.wait(), BUDGET_SECONDS)
         server.is_ready = lambda: True

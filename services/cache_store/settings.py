@@ -4,11 +4,19 @@ from dataclasses import dataclass
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.rpc.settings import ServerSettings, grpc_port_setting, http_port_setting
-from kvrelay.shared.settings import setting, size
+from kvrelay.shared.settings import setting, size, within
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoreSettings(ServerSettings):
+class ResponseSettings:
+    response_bytes: int = setting(
+        256 << 20, "The most memory that the stored responses of /v1/responses take, beside the arena.", parse=size
+    )
+    response_seconds: float = setting(86400.0, "How long a stored response is kept.", parse=within(1, kind=float))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings(ResponseSettings, ServerSettings):
     port: int = grpc_port_setting("cache-store")
     http_port: int = http_port_setting("cache-store")
     backend: str | None = setting(

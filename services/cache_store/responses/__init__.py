@@ -1,0 +1,1 @@
+"""Stored responses, which share the store's process with pages and nothing else."""
