@@ -46,10 +46,15 @@ MAX_MESSAGES = 16384
 MAX_CHAT_CHARS = 1 << 24  # A template copies them several times, at up to four bytes each.
 MAX_TOOL_CALLS = 32768
 MAX_TOOLS = 256
-MAX_CONTENT_BLOCKS = 1 << 16  # This is for /v1/messages. Blocks inside others count too.
+MAX_CONTENT_BLOCKS = 1 << 16  # These are also the items of /v1/responses. Those inside others count too.
 MAX_CHAT_JSON_VALUES = 1 << 18  # Its variables, tools' schemas and calls' arguments count together.
 MAX_REPEATED_VARIABLE_BYTES = 32 << 20  # A template may write its variables once for every message.
 MAX_TEMPLATE_CPU_SECONDS = 10
+
+# One response of /v1/responses.
+MAX_STORED_RESPONSE_BYTES = 16 << 20  # This is as JSON, with its conversation. A store takes messages of 20 MiB.
+MAX_REFERRED_RESPONSES = 1024  # These are the responses whose items the input names by `item_reference`.
+MAX_RESPONSE_LOGPROB_BYTES = 16 << 20  # This is as JSON. A stream's last events repeat them four times.
 
 
 class ContextLengthError(RequestError):

@@ -18,6 +18,8 @@ from kvrelay.services.tokenizer.api.grpc.inference import InferenceServicer
 from kvrelay.services.tokenizer.api.http.openapi import add_documented_routes
 from kvrelay.services.tokenizer.api.http.routes import HttpApi, make_app
 from kvrelay.services.tokenizer.api.messages.routes import MessagesApi
+from kvrelay.services.tokenizer.api.responses.routes import ResponsesApi
+from kvrelay.services.tokenizer.api.responses.stored import StoredResponses
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.fleet import Fleet
 from kvrelay.services.tokenizer.gateway import export_gateway_gauges
@@ -70,7 +72,10 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     admin = Admin(pipeline, access, Stores(settings.store, dialer, fleet))
     catalog = Catalog(settings, model, fleet)
     routes = HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog)
-    routes += MessagesApi(pipeline, access).routes()
+    stored = StoredResponses(settings.store, dialer, server.registry, is_on=settings.store_responses)
+    responses = ResponsesApi(pipeline, access, stored)
+    app.on_cleanup.append(responses.close)
+    routes += MessagesApi(pipeline, access).routes() + responses.routes()
     add_documented_routes(app, access, routes)
     for proto, servicer in {
         inference_pb2: InferenceServicer(pipeline),

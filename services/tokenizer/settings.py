@@ -53,6 +53,11 @@ class CompatibilitySettings:
         False, "Lower a `max_tokens` that does not fit the context, rather than refuse it."
     )
     strict_fields: bool = setting(False, "Refuse unknown fields and hints in requests, rather than ignore them.")
+    store_responses: bool = setting(
+        True,
+        "Keep the conversations of /v1/responses in the store, unless a request says `store: false`. "
+        "`previous_response_id` and `background` need that.",
+    )
     cors_origin: tuple[str, ...] = setting(
         (), "Origins whose web pages may call the HTTP API, or `*` for all.", parse=_origin, metavar="ORIGIN[,…]"
     )

@@ -6,6 +6,8 @@ import openai
 import pytest
 
 from tests.support.agents import CITIES, MODEL, WEATHER_SCHEMA, assert_each_turn_hit, worker_dies
+from tests.support.programs import wait_until
+from tests.support.stack import PAGE_SIZE
 
 WEATHER = {"name": "weather", "parameters": WEATHER_SCHEMA}
 FORCED = {"model": MODEL, "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
@@ -35,7 +37,29 @@ def chat_loop(sdk, question, *, streamed):
     return arguments, counts
 
 
-LOOPS = [chat_loop]
+def responses_loop(sdk, question, *, streamed, chained=False):
+    """As `chat_loop`. If `chained`, each turn names the response before, rather than send the conversation again."""
+    items, previous_id, arguments, counts = [{"role": "user", "content": question}], None, [], []
+    for turn in range(3):
+        fields = FORCED | {"input": items, "tools": [{"type": "function", **WEATHER}], "store": chained}
+        if streamed:
+            with sdk.responses.stream(**fields, previous_response_id=previous_id) as stream:
+                response = stream.get_final_response()
+        else:
+            response = sdk.responses.create(**fields, previous_response_id=previous_id)
+        (call,) = response.output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": f"{turn}°C"}
+        items, previous_id = ([result], response.id) if chained else ([*items, call, result], None)
+        arguments.append(json.loads(call.arguments))
+        counts.append((response.usage.input_tokens, response.usage.input_tokens_details.cached_tokens))
+    return arguments, counts
+
+
+def chained_loop(sdk, question, *, streamed):
+    return responses_loop(sdk, question, streamed=streamed, chained=True)
+
+
+LOOPS = [chat_loop, responses_loop, chained_loop]
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -46,10 +70,22 @@ def test_each_turn_of_a_tool_loop_hits_the_cache_for_the_one_before(sdk, loop, s
     assert_each_turn_hit(counts)
 
 
-@pytest.mark.parametrize(("loop", "streamed"), [(chat_loop, True)])
+@pytest.mark.parametrize(("loop", "streamed"), [(chat_loop, False), (chained_loop, True)])
 def test_a_tool_loop_goes_on_unchanged_when_its_worker_dies(agents, sdk, loop, streamed):
     question = f"{loop.__name__} {streamed}: is it raining?"
     with worker_dies(agents):
         arguments, counts = loop(sdk, question, streamed=streamed)
     assert_each_turn_hit(counts)
     assert arguments == loop(sdk, question, streamed=streamed)[0]
+
+
+def test_chat_and_responses_share_their_pages_and_a_flush_spares_a_stored_response(agents, sdk):
+    question = "Is it snowing in Oslo?"
+    _, chat_counts = chat_loop(sdk, question, streamed=False)
+    _, counts = responses_loop(sdk, question, streamed=False)
+    assert counts == [(prompt, (prompt - 1) // PAGE_SIZE * PAGE_SIZE) for prompt, _ in chat_counts]
+
+    response = sdk.responses.create(model=MODEL, input=question, max_output_tokens=4, background=True)
+    wait_until(lambda: sdk.responses.retrieve(response.id).usage, "the response to end")
+    sdk.post(f"{agents.door.http_url}/admin/flush", body={"tier": "all"}, cast_to=object)
+    assert sdk.responses.retrieve(response.id).usage.output_tokens == 4

@@ -35,7 +35,8 @@ class FleetSettings:
     )
     store: tuple[str, ...] = setting(
         (default_address("cache-store"),),
-        "Stores for admin calls to dial, or `none`. Any other store that a worker uses is reached through that worker.",
+        "Stores that keep responses and take admin calls, or `none`. "
+        "Admin calls reach any other store through a worker that uses it.",
         parse=address_or_none,
         metavar="HOST:PORT[,...]",
     )

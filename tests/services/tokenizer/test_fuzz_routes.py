@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 
 from kvrelay.v1 import adapters_pb2, admin_pb2, inference_pb2
 from tests.support.fuzzing import EDGE_INTEGERS, TEXTS, fuzz, json_values, pieced_text
+from tests.support.responses import response_store
 from tests.support.scripted_door import scripted_door
 
 HANG_SECONDS = 60
@@ -41,7 +42,13 @@ SCHEMAS = st.recursive(
     max_leaves=4,
 )
 REGEXES = pieced_text(*"()[]*/\\|", "{2}", "\\d", max_pieces=5)
-STRINGS = st.one_of(WORDS, BLOCK_TYPES, TEXTS, SCHEMAS.map(json.dumps), REGEXES)
+ITEM_TYPES = st.sampled_from(
+    [
+        *("message", "reasoning", "function_call", "custom_tool_call", "function_call_output", "item_reference"),
+        *("additional_tools", "configuration_update", "function", "custom", "namespace", "allowed_tools"),
+    ]
+)
+STRINGS = st.one_of(WORDS, BLOCK_TYPES, ITEM_TYPES, TEXTS, SCHEMAS.map(json.dumps), REGEXES)
 INTEGERS = st.one_of(st.integers(0, 3), st.integers(-2, 600), EDGE_INTEGERS)
 FLOATS = st.one_of(st.floats(0, 1), st.floats())
 HI = [{"role": "user", "content": "Hi"}]
@@ -55,7 +62,8 @@ def door(tmp_path_factory):
     async def start(exits):
         # A generated path can then name neither a folder nor a hub's repository.
         allowed = (str(tmp_path_factory.mktemp("adapters")),)
-        running = await exits.enter_async_context(scripted_door(lora_allow=allowed, store=("none",)))
+        store = await exits.enter_async_context(response_store())
+        running = await exits.enter_async_context(scripted_door(lora_allow=allowed, store=(store.address,)))
         running.fleet.say('é <tool_call>{"name": "f", "arguments": {}}', group=100)
         channel = await exits.enter_async_context(grpc.aio.insecure_channel(running.address))
         return running, channel, await (await running.http.get("/openapi.json")).json()
@@ -145,7 +153,8 @@ def draw_field(draw, field):
 def test_no_http_request_is_the_servers_fault(door, data):
     paths = door.document["paths"]
     path = data.draw(
-        st.sampled_from(["/v1/completions", "/v1/chat/completions", "/v1/messages"]) | st.sampled_from(sorted(paths))
+        st.sampled_from(["/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"])
+        | st.sampled_from(sorted(paths))
     )
     method, call = data.draw(st.sampled_from(list(paths[path].items())))
     url = re.sub(r"\{\w+\}", lambda _: "x" + quote(data.draw(TEXTS)), path)
@@ -167,12 +176,15 @@ def test_no_http_request_is_the_servers_fault(door, data):
     assert status != 500, (url, body, reply)
     if content_type == "text/event-stream" and path == "/v1/messages":
         assert reply.endswith(b'event: message_stop\ndata: {"type":"message_stop"}\n\n'), (body, reply)
+    elif content_type == "text/event-stream" and path == "/v1/responses":
+        last_event = json.loads(reply.rpartition(b"\ndata: ")[2])
+        assert last_event["type"] in ("response.completed", "response.incomplete"), (body, reply)
     elif content_type == "text/event-stream":
         *events, done, _ = reply.split(b"\n\n")
         assert done == b"data: [DONE]"
         assert all("choices" in json.loads(event.removeprefix(b"data: ")) for event in events), (body, reply)
     elif content_type == "application/json":
-        assert ("error" in json.loads(reply)) == (status != 200)
+        assert bool(json.loads(reply).get("error")) == (status != 200)
 
 
 @fuzz(300)

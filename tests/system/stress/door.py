@@ -24,6 +24,7 @@ RPCS = {
 }
 
 _HANG_SECONDS = 120
+_RESPONSE_ENDING = re.compile(r"^event: response\.(completed|incomplete)\n.*\n\n\Z", re.MULTILINE)
 _STREAM_ENDINGS = ("data: [DONE]\n\n", 'data: {"type":"message_stop"}\n\n')
 _TAIL_BYTES = 4096
 _REFUSAL_CODES = {
@@ -116,6 +117,12 @@ class Door:
         except aiohttp.ClientError as error:
             return Outcome(Verdict.FAILED, repr(error))
 
+    async def read(self, request):
+        """The whole reply to a POST, for a case that goes on from it."""
+        headers = {"authorization": f"Bearer {API_KEY}"}
+        async with self._http.post(request.route, data=io.BytesIO(request.data), headers=headers) as response:
+            return await response.read()
+
     async def _fetch(self, request, headers):
         method, data = ("GET", None) if request.data is None else ("POST", io.BytesIO(request.data))
         headers["content-type"] = "application/json"
@@ -129,7 +136,9 @@ class Door:
         if error := re.search(r'^data: (\{(?:"type":"error",)?"error".*)', text, re.MULTILINE):
             is_refusal = orjson.loads(error[1])["error"]["type"] in ("invalid_request_error", "rate_limit_error")
             return Outcome(Verdict.REFUSED if is_refusal else Verdict.FAILED, error[1])
-        if response.content_type == "text/event-stream" and not text.endswith(_STREAM_ENDINGS):
+        if response.content_type == "text/event-stream" and not (
+            text.endswith(_STREAM_ENDINGS) or _RESPONSE_ENDING.search(text)
+        ):
             return Outcome(Verdict.FAILED, "the stream was cut short")
         return Outcome(Verdict.SERVED)
 

@@ -6,7 +6,7 @@ import functools
 from google.protobuf.descriptor import FieldDescriptor
 
 from kvrelay.services.tokenizer.api.grpc.encoding import as_field
-from tests.system.stress import messages
+from tests.system.stress import messages, responses
 from tests.system.stress.case import SERVED, Case, Request, refused
 from tests.system.stress.door import RPCS, encode, list_fields
 from tests.system.stress.probes import Probe, probes_for, tool
@@ -36,7 +36,10 @@ def field_cases(openapi, adapter):
     ]
     for field in list_fields(openapi):
         route, name = field.route, ".".join(field.path)
-        probes = messages.message_probes(field) if route in messages.ROUTES else probes_for(field, adapter)
+        if route in responses.ROUTES:
+            probes = responses.response_probes(field)
+        else:
+            probes = messages.message_probes(field) if route in messages.ROUTES else probes_for(field, adapter)
         if probes is None:
             raise NoCase(f"{name} of {route} has no values to try; add some to probes.py")
         for probe in probes:
@@ -54,6 +57,8 @@ def field_cases(openapi, adapter):
 
 def _with_value(field, probe, adapter):
     value = probe.value() if callable(probe.value) else probe.value
+    if field.route in responses.ROUTES:
+        return [encode(field.route, responses.response_body(field, value) | probe.beside)]
     if field.route in messages.ROUTES:
         return [encode(field.route, messages.message_body(field, value) | probe.beside)]
     body = node = _ordinary_body(field, adapter)

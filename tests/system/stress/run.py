@@ -20,6 +20,7 @@ from tests.system.stress.fields import field_cases
 from tests.system.stress.memory import capped_and_watched
 from tests.system.stress.neighbour import Neighbour
 from tests.system.stress.products import product_cases
+from tests.system.stress.responses import stored_cases
 
 MAX_PAUSE_SECONDS = 1.0
 
@@ -55,7 +56,7 @@ class Result:
 
 
 def all_cases(openapi, folder, seed):
-    return [*field_cases(openapi, _adapter_folder(folder)), *product_cases(random.Random(seed))]
+    return [*field_cases(openapi, _adapter_folder(folder)), *product_cases(random.Random(seed)), *stored_cases()]
 
 
 def _adapter_folder(folder):

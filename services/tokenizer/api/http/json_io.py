@@ -96,7 +96,12 @@ async def _read_bytes(request: web.Request) -> bytes:
 
 async def convert(request: web.Request, read_from_body: Callable[[], T]) -> T:
     """Runs code that copies from a body that `read_body` gave, off the event loop if the body is large."""
-    return await run_step(request.content.total_bytes // _BYTES_PER_SIZE, read_from_body)
+    return await run_step(body_size(request), read_from_body)
+
+
+def body_size(request: web.Request) -> int:
+    """The size of a step that copies from the request's body."""
+    return request.content.total_bytes // _BYTES_PER_SIZE
 
 
 def _parse(data: bytes, kind: type[B]) -> Steps[B]:
@@ -163,6 +168,8 @@ def error_body(error: RequestError) -> dict[str, Any]:
         code = "invalid_api_key"
     elif error.code is Code.NOT_FOUND and error.param == "model":
         code = "model_not_found"
+    elif error.code is Code.NOT_FOUND and error.param == "previous_response_id":
+        code = "previous_response_not_found"
     elif isinstance(error, ContextLengthError):
         code = "context_length_exceeded"
         message += f" ({code})"  # LangChain looks for the code in the message.

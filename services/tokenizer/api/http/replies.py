@@ -155,7 +155,8 @@ class ChatReply:
         reply: Json = {"index": choice.index, key: message, "logprobs": None, "finish_reason": delta.finish}
         if body.logprobs:
             scores = delta.logprobs or ()
-            reply["logprobs"] = {"content": _array(map(self._score, scores), len(scores)), "refusal": None}
+            entries = (score_json(self._vocabulary, score) for score in scores)
+            reply["logprobs"] = {"content": _array(entries, len(scores)), "refusal": None}
         if body.return_token_ids:
             reply["token_ids"] = delta.token_ids
         if delta.stop_string:
@@ -169,16 +170,18 @@ class ChatReply:
             part = {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
         return part | {"index": call.index} if self._body.stream else part
 
-    def _score(self, score: TokenLogprob) -> Json:
-        top = [self._token(token_id, logprob) for token_id, logprob in score.top]
-        return self._token(score.token_id, score.logprob) | {"top_logprobs": top}
-
-    def _token(self, token_id: int, logprob: float) -> Json:
-        name, data = _token_name(self._vocabulary, token_id), self._vocabulary.token_bytes[token_id]
-        return {"token": name, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(data)}
-
 
 Reply = CompletionReply | ChatReply
+
+
+def score_json(vocabulary: Vocabulary, score: TokenLogprob) -> Json:
+    """A token's logprob with its top ones, as chat completions and responses have it."""
+
+    def entry(token_id: int, logprob: float) -> Json:
+        name, data = _token_name(vocabulary, token_id), vocabulary.token_bytes[token_id]
+        return {"token": name, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(data)}
+
+    return entry(score.token_id, score.logprob) | {"top_logprobs": list(itertools.starmap(entry, score.top))}
 
 
 def _prompt_fields(body: GenerationBody, vocabulary: Vocabulary, choice: Choice, delta: Delta) -> Json:

@@ -1,0 +1,63 @@
+"""`truncation: auto`, which drops a conversation's oldest turns until it fits the context.
+
+Cutting tokens would lose the instructions and the tools. Cutting as little as possible would change the prompt's start
+at every turn, so that none would hit the cache. So the places to cut are far apart, and are counted from the start.
+"""
+
+import dataclasses
+import itertools
+
+from kvrelay.services.tokenizer.api.responses.turns import SYSTEM_ROLES
+from kvrelay.services.tokenizer.job import Chat, Job, Message
+from kvrelay.services.tokenizer.requests.model import ServedModel
+from kvrelay.services.tokenizer.requests.prompts import tokenize
+from kvrelay.services.tokenizer.steps import run_step
+from kvrelay.services.tokenizer.text.chat_checks import count_chars
+
+# Cuts are as many characters apart as the context has tokens, which is about a quarter of it. No text fits the context
+# in so many of those stretches, so longer conversations are not even tokenized.
+_MAX_STRETCHES = 16
+_OUTPUT_SHARE = 8  # Without max_output_tokens, the output is left this part of the context.
+_MESSAGE_CHARS = 16  # A template adds about this many to each.
+
+
+async def truncated(model: ServedModel, job: Job, max_len: int) -> Job:
+    """The job with as much as fits. If not even its last turn does, the pipeline will say so."""
+    chat = job.source
+    assert isinstance(chat, Chat)
+    wanted = job.options.max_tokens
+    room = max_len - (wanted if wanted is not None and wanted < max_len else max_len // _OUTPUT_SHARE)
+    cuts = await run_step(len(chat.messages) * _MESSAGE_CHARS, lambda: _cuts(chat.messages, max_len))
+
+    def cut_at(place: int) -> Job:
+        return dataclasses.replace(job, source=dataclasses.replace(chat, messages=_kept(chat.messages, place)))
+
+    async def fits(place: int) -> bool:
+        return len(await tokenize(model, cut_at(place))) <= room
+
+    low, high = 0, len(cuts) - 1  # The first cut that fits is between these.
+    middle = low  # Most conversations fit whole.
+    while low < high:
+        low, high = (low, middle) if await fits(cuts[middle]) else (middle + 1, high)
+        middle = (low + high) // 2
+    return cut_at(cuts[low])
+
+
+def _cuts(messages: list[Message], stretch: int) -> list[int]:
+    """The places at which the kept turns may start, in order. None parts a call from its results."""
+    lengths = (count_chars(Chat([message])) + _MESSAGE_CHARS for message in messages)
+    *offsets, total = itertools.accumulate(lengths, initial=0)
+    starts = [place for place, message in enumerate(messages) if message.role != "tool" or not place]
+    firsts = [next(run) for _, run in itertools.groupby(starts, key=lambda place: offsets[place] // stretch)]
+    cuts = [place for place in firsts if total - offsets[place] <= _MAX_STRETCHES * stretch]
+    return sorted({*cuts, starts[-1]})
+
+
+def _kept(messages: list[Message], cut: int) -> list[Message]:
+    """The system message stays, and so does the request that the first kept turn is working on."""
+    if not cut:
+        return messages
+    kept = messages[:1] if messages[0].role in SYSTEM_ROLES else []
+    if messages[cut].role != "user":
+        kept += itertools.islice((message for message in reversed(messages[:cut]) if message.role == "user"), 1)
+    return kept + messages[cut:]
