@@ -68,7 +68,7 @@ class DeltaNetConfig(MixerConfig):
         key_dim, value_dim = self.key_dim, self.value_dim
         heads, group = self.num_value_heads // num_ranks, self.num_value_heads // self.num_key_heads
         keys = heads // group * key_dim
-        columns = []
+        columns: list[tuple[int, ...]] = []
         for head in range(heads):
             key_head, member = divmod(head, group)
             if self.is_interleaved:
