@@ -4,16 +4,18 @@ import functools
 import itertools
 import json
 import random
+from enum import Enum, auto
 
-from llguidance import LLMatcher, LLTokenizer
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from kvrelay.services.tokenizer.job import Delta, Finish
 from kvrelay.services.tokenizer.requests.grammars import GrammarBuilder
 from kvrelay.services.tokenizer.text.formats.parser import TurnParser
 from kvrelay.services.tokenizer.text.templates import ChatTemplate
+from kvrelay.shared.grammar.matcher import Matcher
 from tests.support.door_steps import finish
-from tests.support.models import EOS_TOKEN_ID, tiny_model
+from tests.support.languages import as_a_worker_holds
+from tests.support.models import tiny_model
 
 END = "<|im_end|>"
 
@@ -174,24 +176,32 @@ def parse_every_way(turn, text, reason=Finish.STOP):
     return first
 
 
+class Markers(Enum):
+    """What a format's markers are to the tokenizer."""
+
+    TEXT = auto()
+    ADDED = auto()
+    SPECIAL = auto()
+
+
 @functools.cache
-def _tokenizers(markers):
+def _tokenizers(markers, kind):
     tokenizer = Tokenizer.from_file(str(tiny_model() / "tokenizer.json"))
-    tokenizer.add_special_tokens(list(markers))
+    if kind is not Markers.TEXT:
+        tokenizer.add_tokens([AddedToken(marker, special=kind is Markers.SPECIAL) for marker in markers])
+    return tokenizer, as_a_worker_holds(tokenizer)
+
+
+def language(turn, constraint=None, *, markers=Markers.SPECIAL, ignored=None):
+    """Builds the turn's grammar, and returns the test of whether a worker's matcher accepts a text."""
+    tokenizer, compiled = _tokenizers(() if markers is Markers.TEXT else turn.markers, markers)
     added = {token.content: token_id for token_id, token in tokenizer.get_added_tokens_decoder().items()}
-    return tokenizer, LLTokenizer(tokenizer.to_str(), eos_token=EOS_TOKEN_ID), added
-
-
-def language(turn, constraint=None, *, marker_tokens, ignored=None):
-    """Builds the turn's grammar, and returns the test of whether it accepts a text."""
-    tokenizer, compiled, added = _tokenizers(turn.markers if marker_tokens else ())
-    grammar = finish(GrammarBuilder(added, ignored).build(constraint, turn))
+    at_start = Matcher.compile(compiled, finish(GrammarBuilder(added, ignored).build(constraint, turn)))
 
     def accepts(*pieces):
         """Each piece is tokenized alone, so a marker that spans two is spelled out."""
-        matcher = LLMatcher(compiled, grammar, log_level=0)
+        matcher = at_start.copy()
         token_ids = [token_id for piece in pieces for token_id in tokenizer.encode(piece).ids]
-        assert not matcher.is_error(), matcher.get_error()
-        return matcher.try_consume_tokens(token_ids) == len(token_ids) and matcher.is_accepting()
+        return matcher.try_consume(token_ids) and matcher.mask()[1]
 
     return accepts

@@ -23,10 +23,14 @@ def tokenizers():
     """The tiny model's tokenizer with some added tokens, as the front door and as a worker holds it."""
     tokenizer = Tokenizer.from_file(str(tiny_model() / "tokenizer.json"))
     tokenizer.add_tokens(ADDED_TOKENS)
+    return tokenizer, as_a_worker_holds(tokenizer)
+
+
+def as_a_worker_holds(tokenizer):
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(tiny_model() / "tokenizer_config.json", folder)
         tokenizer.save(f"{folder}/tokenizer.json")
-        return tokenizer, TwinTokenizer(Path(folder))
+        return TwinTokenizer(Path(folder))
 
 
 def new_writer():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from kvrelay.services.tokenizer.grammar.schema.budget import SIZE_PER_UNIT, SchemaError, TooComplex
 from kvrelay.services.tokenizer.grammar.writer import GrammarWriter, Memo
 from kvrelay.services.tokenizer.ignored import Ignored
 from kvrelay.services.tokenizer.job import Constraint
@@ -10,9 +11,9 @@ from kvrelay.services.tokenizer.text.formats.base import Expected
 from kvrelay.services.tokenizer.text.formats.reasoning import Thinking, ThinkingTags
 from kvrelay.services.tokenizer.text.formats.syntax import NEWLINES, PARAM, Function, Syntax
 from kvrelay.services.tokenizer.text.formats.turn import Turn
+from kvrelay.shared.errors import invalid
 
 _WRITING_SIZE = INLINE_SIZE + 1  # This is for each schema.
-_LINE_SIZE = 64
 
 
 class GrammarBuilder:
@@ -39,9 +40,14 @@ class GrammarBuilder:
         syntax = Syntax(writer, (*form.markers, *(tags.markers or (tags.opener, tags.closer))), self._ignored)
         calls = []
         for tool in turn.callable_tools:
-            num_lines = len(writer.lines)
-            calls.append(form.call_grammar(syntax, Function.of(tool, is_forced=turn.is_forced)))
-            yield _WRITING_SIZE + (len(writer.lines) - num_lines) * _LINE_SIZE
+            spent = syntax.budget.spent
+            try:
+                calls.append(form.call_grammar(syntax, Function.of(tool, is_forced=turn.is_forced)))
+            except TooComplex:
+                raise invalid(f"{PARAM} cannot be enforced: their schemas are too complex", PARAM) from None
+            except SchemaError as error:
+                raise invalid(f"{PARAM} cannot be enforced: {error}", PARAM) from None
+            yield _WRITING_SIZE + (syntax.budget.spent - spent) * SIZE_PER_UNIT
         answer = writer.constraint(constraint) if constraint else ""
         expected = Expected(calls, answer, is_forced=turn.is_forced, is_single=turn.is_single, thinking=turn.thinking)
         start = f"{_thinking(syntax, tags, turn.thinking)} ({form.grammar(syntax, expected)})"

@@ -75,6 +75,12 @@ def spellings(ranges: Ranges, never_escaped: Ranges = PLAIN) -> str:
     return "|".join(choices)
 
 
+def bare_spelling(ranges: Ranges) -> str:
+    """A regex for one of the characters as itself. It is empty if there is none."""
+    characters = without(ranges, _SURROGATES)
+    return _regex_class(characters) if characters else ""
+
+
 def _regex_class(ranges: Ranges) -> str:
     parts = (rf"\x{{{low:x}}}" + (rf"-\x{{{high:x}}}" if high > low else "") for low, high in ranges)
     return f"[{''.join(parts)}]"

@@ -8,7 +8,14 @@ import itertools
 
 from kvrelay.services.tokenizer.grammar.lark import NOTHING, Rules, either, literal, repeat
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
-from kvrelay.services.tokenizer.grammar.schema.characters import EVERY_CHARACTER, PLAIN, Ranges, ranges_of, spellings
+from kvrelay.services.tokenizer.grammar.schema.characters import (
+    EVERY_CHARACTER,
+    PLAIN,
+    Ranges,
+    bare_spelling,
+    ranges_of,
+    spellings,
+)
 from kvrelay.services.tokenizer.grammar.schema.patterns import (
     Anchor,
     Characters,
@@ -135,6 +142,16 @@ class StringWriter:
     def _class(self, ranges: Ranges) -> str:
         if ranges not in self._classes:
             self._budget.spend(_SPELLING_UNITS * len(ranges))
-            regex = spellings(ranges)
+            regex = self._spell(ranges)
             self._classes[ranges] = self._rules.terminal(f"/{regex}/" if regex else NO_MATCH)
         return self._classes[ranges]
+
+    def _spell(self, ranges: Ranges) -> str:
+        return spellings(ranges)
+
+
+class BareStringWriter(StringWriter):
+    """Writes `any` and `matching` for a string that has no escapes, as tool formats with tags have."""
+
+    def _spell(self, ranges: Ranges) -> str:
+        return bare_spelling(ranges)

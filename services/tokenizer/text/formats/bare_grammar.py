@@ -1,42 +1,29 @@
 """What the grammars have in common for arguments that are not JSON: keys in any order, and strings with no escapes."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from kvrelay.services.tokenizer.grammar.lark import NOTHING, Member, either, literal
+from kvrelay.services.tokenizer.grammar.schema.budget import BudgetSpent, TooComplex
+from kvrelay.services.tokenizer.grammar.schema.formats import FREE_FORMATS, format_pattern
+from kvrelay.services.tokenizer.grammar.schema.patterns import UnsupportedPattern, parse_pattern
 from kvrelay.services.tokenizer.job import ConstraintKind
 from kvrelay.services.tokenizer.text.formats.schemas import (
-    MAX_PARTS,
     JsonType,
     Schema,
-    TooManyParts,
-    alternatives,
+    ToolSchema,
     list_of,
     properties_of,
 )
 from kvrelay.services.tokenizer.text.formats.syntax import PARAM, Function, Syntax, regex
 from kvrelay.shared.errors import invalid
 
-MAX_SIZE = 1 << 15  # This bounds the subschemas, keys and constants that one tool's grammar is written from.
-
 _FREE_KEY = r'/[^\s<>"{}\[\]:,]{1,128}/'
-_DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([zZ]|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_LABEL = r"[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}[tT]{_TIME}",
-    "duration": r"P(\d+W|(\d+[YMD]){1,3}(T(\d+[HMS]){1,3})?|T(\d+[HMS]){1,3})",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "ipv4": rf"({_OCTET}\.){{3}}{_OCTET}",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "email": rf"[\w.!#$%&'*+/=?^`{{|}}~-]+@{_LABEL}(\.{_LABEL})*",
-    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:[\w.~:/?#\[\]@!$&'()*+,;=%-]*",
-}
-_CONDITIONS = ("not", "if", "anyOf", "oneOf")  # A union is left over only where a schema has both kinds.
+_MEMBER_UNITS = 32
+_CONSTANT_UNITS = 4
+_CONDITIONS = ("not", "if", "$ref", "oneOf")  # `oneOf` is left over only where a schema also has `anyOf`.
 _OBJECT_KEYWORDS = (
     *("patternProperties", "minProperties", "maxProperties", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
@@ -50,7 +37,7 @@ class BareGrammar(ABC):
         self._syntax = syntax
         self._writer = syntax.writer
         self._function = function
-        self._size = 0
+        self._schema = ToolSchema(function.schema, syntax.budget)
 
     @abstractmethod
     def _member(self, key: str, schema: Any) -> str:
@@ -69,7 +56,7 @@ class BareGrammar(ABC):
         required = [name for name in list_of(schema, "required") if isinstance(name, str)]
         others = schema.get("additionalProperties", "properties" not in schema)
         properties = dict.fromkeys(required, others or True) | properties_of(schema)
-        self._spend(len(properties))
+        self._syntax.budget.spend(_MEMBER_UNITS * len(properties))
         is_required = set(required)
         members = [
             Member(self._member(literal(name), value), is_required=name in is_required)
@@ -88,25 +75,29 @@ class BareGrammar(ABC):
             if constraint.kind is ConstraintKind.REGEX:
                 return syntax.until(closer, regex(constraint.value))
             return f"{self._writer.constraint(constraint)} {syntax.text(closer)}"
-        if "enum" in schema and (values := list_of(schema, "enum")):
+        if values := list_of(schema, "enum"):
             return f"{self._writer.terminal(either(map(literal, values)))} {syntax.text(closer)}"
         self._refuse_or_report(schema, ())
         conditions = []
-        if isinstance(pattern := schema.get("pattern"), str):
-            conditions.append(regex(_anchored(pattern)))
-        if (name := schema.get("format")) is not None:
-            if isinstance(name, str) and name in _FORMATS:
-                conditions.append(regex(_FORMATS[name]))
-            else:
-                syntax.cannot_enforce(self._function, "format")
+        for keyword in ("pattern", "format"):
+            if keyword in schema and (condition := self._matching(keyword, schema[keyword])):
+                conditions.append(condition)
         if "minLength" in schema or "maxLength" in schema:
-            conditions.append(f"/(?s:.){self._repetition(schema, 'minLength', 'maxLength')}/")
+            least, most = self._count(schema, "minLength"), self._count(schema, "maxLength")
+            conditions.append(syntax.strings.any(least or 0, most))
         return syntax.until(closer, *conditions)
 
-    def _repetition(self, schema: Schema, least: str, most: str, num_written: int = 0) -> str:
-        """`{m,n}` for the bounds under these keywords, less what has been written."""
-        low, high = (self._count(schema, keyword) for keyword in (least, most))
-        return f"{{{max(0, (low or 0) - num_written)},{'' if high is None else max(0, high - num_written)}}}"
+    def _matching(self, keyword: str, value: Any) -> str:
+        """The terminal for a `pattern` or a `format`, or "" if it has none."""
+        if isinstance(value, str):
+            if keyword == "format" and value in FREE_FORMATS:
+                return ""
+            with contextlib.suppress(UnsupportedPattern):
+                pattern = format_pattern(value) if keyword == "format" else parse_pattern(value, self._syntax.budget)
+                if pattern:
+                    return self._syntax.strings.matching(pattern)
+        self._syntax.cannot_enforce(self._function, keyword)
+        return ""
 
     def _count(self, schema: Schema, keyword: str) -> int | None:
         value = schema.get(keyword)
@@ -121,12 +112,13 @@ class BareGrammar(ABC):
 
     def _alternatives(self, schema: Any) -> list[Schema]:
         try:
-            found = alternatives(schema, self._function.schema)
-        except TooManyParts:
-            self._spend(MAX_PARTS)
+            found = self._schema.alternatives(schema)
+        except BudgetSpent:
+            raise
+        except TooComplex:
             self._syntax.cannot_enforce(self._function, "anyOf")
-            return alternatives(True, {})
-        self._spend(sum(1 + len(list_of(each, "enum")) for each in found))
+            found = self._schema.alternatives(True)
+        self._syntax.budget.spend(_CONSTANT_UNITS * sum(len(list_of(each, "enum")) for each in found))
         return found
 
     def _either(self, expressions: Iterable[str]) -> str:
@@ -138,18 +130,3 @@ class BareGrammar(ABC):
         for keyword in (*_CONDITIONS, *keywords):
             if keyword in schema:
                 self._syntax.cannot_enforce(self._function, keyword)
-
-    def _spend(self, size: int) -> None:
-        self._size += size
-        if self._size > MAX_SIZE:
-            problem = f"the schema of {self._function.name!r} expands to more than {MAX_SIZE} parts"
-            raise invalid(f"{PARAM} cannot be enforced: {problem}", PARAM)
-
-
-def _anchored(pattern: str) -> str:
-    """JSON Schema's patterns may match anywhere, and a terminal must match the whole text."""
-    has_end = pattern.endswith("$") and not pattern.endswith("\\$")
-    if pattern.startswith("^") and has_end:
-        return pattern
-    before = "" if pattern.startswith("^") else "(?s:.*)"
-    return f"{before}(?:{pattern[: -1 if has_end else None].removeprefix('^')}){'' if has_end else '(?s:.*)'}"

@@ -8,7 +8,7 @@
 import secrets
 from typing import Any
 
-from kvrelay.services.tokenizer.grammar.lark import NOTHING, literal
+from kvrelay.services.tokenizer.grammar.lark import NOTHING, literal, repeat
 from kvrelay.services.tokenizer.text.formats.bare_grammar import BareGrammar
 from kvrelay.services.tokenizer.text.formats.base import OutputFormat, TemplateTurn
 from kvrelay.services.tokenizer.text.formats.json_text import CLOSER_OF, dumps, escape
@@ -127,7 +127,7 @@ class _Gemma4Grammar(BareGrammar):
         while self._unwritten:
             name, schema = self._unwritten.pop()
             body = self._either(self._typed(each) for each in self._alternatives(schema))
-            self._writer.lines.append(f"{name}: {body}")
+            self._writer.define(name, body)
         return whole
 
     def _member(self, key: str, schema: Any) -> str:
@@ -165,13 +165,14 @@ class _Gemma4Grammar(BareGrammar):
         rest = schema.get("additionalItems" if list_of(schema, "items") else "items", True)
         most = self._count(schema, "maxItems")
         written = [self._value(each) for each in leading[:most]]
-        self._spend(len(written))
+        least = self._count(schema, "minItems") or 0
+        first = ' "," '.join(written)
         if rest is False or most == len(written):
-            return ' "," '.join(written) or NOTHING
-        item = self._value(rest)
-        first = ' "," '.join(written) or item
-        items = f'{first} ("," {item}){self._repetition(schema, "minItems", "maxItems", len(written) or 1)}'
-        return items if written or self._count(schema, "minItems") else f"({items})?"
+            return first or NOTHING
+        if not written:
+            return self._writer.separated(self._value(rest), literal(","), least, most)
+        others = repeat(f'("," {self._value(rest)})', max(0, least - len(written)), most and most - len(written))
+        return f"{first} {others}"
 
 
 GEMMA4 = Gemma4Format(

@@ -5,15 +5,19 @@ import re
 from collections.abc import Collection
 from enum import StrEnum
 from typing import Any
-from urllib.parse import unquote
 
+from kvrelay.services.tokenizer.grammar.schema.budget import Budget, SchemaError, TooComplex
+from kvrelay.services.tokenizer.grammar.schema.references import References
 from kvrelay.services.tokenizer.job import Tool
 from kvrelay.services.tokenizer.text.formats.json_text import dumps
 
 Schema = dict[str, Any]
 
 INPUT = "input"  # A custom tool is offered as a function with this one parameter.
-MAX_PARTS = 256  # No more of one value's subschemas are looked at.
+
+_MAX_PARTS = 1024  # No more of one value's subschemas are looked at.
+_ITEMS_PER_UNIT = 8
+_LOOKUP_UNITS = 2048  # A parser looks up types on the event loop.
 
 
 class JsonType(StrEnum):
@@ -53,10 +57,6 @@ _PYTHON_AS_JSON = {"True": "true", "False": "false", "None": "null", "\\'": "'",
 _MAX_PYTHON_CHARS = 1 << 16
 
 
-class TooManyParts(Exception):
-    """A value's schema has more than MAX_PARTS references and alternatives."""
-
-
 def parameters_of(tool: Tool) -> Schema | None:
     if tool.is_custom:
         return {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
@@ -73,41 +73,53 @@ def list_of(schema: Schema, keyword: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The schema as a union. Each member has one JsonType as its `type`, and no reference, union or `const`."""
-    found: list[Schema] = []
-    pending: list[tuple[Schema, list[Any]]] = [({}, [schema])]  # Each has what is merged, and what is yet to be.
-    for _ in range(MAX_PARTS):
-        if not pending:
-            return found
-        merged, parts = pending.pop()
-        if not parts:
-            found += _by_type(merged)
-            continue
-        part, *rest = parts
-        if part is False:
-            continue
-        own = dict(part) if isinstance(part, dict) else {}
-        if "$ref" in own:
-            rest.append(_resolve(own.pop("$ref"), root))
-        rest += list_of(own, "allOf")[:MAX_PARTS]
-        own.pop("allOf", None)
+class ToolSchema:
+    """Reads the parts of one tool's schema. Its methods raise TooComplex and SchemaError."""
+
+    def __init__(self, root: Schema, budget: Budget) -> None:
+        self._budget = budget
+        self._references = References(root, budget)
+
+    def alternatives(self, schema: Any) -> list[Schema]:
+        """The schema as a union. Each member has one JsonType as its `type`, and no `const`.
+
+        A member has a `$ref` only if that leads to another document.
+        """
+        found: list[Schema] = []
+        pending: list[tuple[Schema, list[Any]]] = [({}, [schema])]  # Each has what is merged, and what is yet to be.
+        for _ in range(_MAX_PARTS):
+            if not pending:
+                return found
+            merged, parts = pending.pop()
+            self._budget.spend(1 + (len(parts) + _size(merged)) // _ITEMS_PER_UNIT)
+            if not parts:
+                found += _by_type(merged)
+            elif parts[0] is not False:
+                pending += self._expand(merged, parts[0] if isinstance(parts[0], dict) else {}, parts[1:])
+        raise TooComplex
+
+    def _expand(self, merged: Schema, part: Schema, rest: list[Any]) -> list[tuple[Schema, list[Any]]]:
+        own = {keyword: value for keyword, value in part.items() if keyword != "allOf"}
+        rest = rest + list_of(part, "allOf")
+        if "$ref" in part and (target := self._references.target(part)) is not None:
+            rest.append(target)
+            del own["$ref"]
         union = next((keyword for keyword in ("anyOf", "oneOf") if list_of(own, keyword)), None)
-        options = own.pop(union)[:MAX_PARTS] if union else None
+        options = own.pop(union) if union else []
+        self._budget.spend(len(options) + (len(options) + 1) * len(rest) // _ITEMS_PER_UNIT)
         merged = _merge(merged, own)
-        pending += [(merged, [option, *rest]) for option in reversed(options)] if options else [(merged, rest)]
-    raise TooManyParts
+        return [(merged, [option, *rest]) for option in reversed(options)] or [(merged, rest)]
 
 
 def argument_types(tool: Tool | None, name: str) -> Collection[JsonType]:
-    """An argument that the schema says nothing of may have any type."""
+    """An argument may have any type if the schema says nothing of it, or would take long to read."""
     root = (parameters_of(tool) if tool else None) or {}
+    schema = ToolSchema(root, Budget(_LOOKUP_UNITS))
     try:
-        for whole in alternatives(root, root):
-            if name in properties_of(whole):
-                return {each["type"] for each in alternatives(whole["properties"][name], root)} or ANY_TYPE
-        return {each["type"] for each in alternatives(root.get("additionalProperties"), root)} or ANY_TYPE
-    except TooManyParts:
+        wholes = [root] if name in properties_of(root) else schema.alternatives(root)
+        named = (properties_of(whole)[name] for whole in wholes if name in properties_of(whole))
+        return {each["type"] for each in schema.alternatives(next(named, root.get("additionalProperties")))} or ANY_TYPE
+    except (TooComplex, SchemaError):
         return ANY_TYPE
 
 
@@ -148,19 +160,8 @@ def _python_token_as_json(token: re.Match[str]) -> str:
     return '"' + re.sub(r'\\.|"', lambda char: _PYTHON_AS_JSON.get(char[0], char[0]), token[1]) + '"'
 
 
-def _resolve(reference: Any, root: Schema) -> Any:
-    """None, which allows anything, if the reference leads nowhere."""
-    if not (isinstance(reference, str) and reference.startswith("#")):
-        return None
-    target: Any = root
-    for step in reference.split("/")[1:]:
-        if isinstance(target, list) and step.isdecimal() and len(step) < 9 and int(step) < len(target):
-            target = target[int(step)]
-        elif isinstance(target, dict):
-            target = target.get(unquote(step).replace("~1", "/").replace("~0", "~"))
-        else:
-            return None
-    return target
+def _size(schema: Schema) -> int:
+    return len(schema) + len(properties_of(schema)) + len(list_of(schema, "required")) + len(list_of(schema, "enum"))
 
 
 def _merge(first: Schema, second: Schema) -> Schema:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from llguidance import regex_to_lark
 
 from kvrelay.services.tokenizer.grammar.lark import ANY_TEXT, NOTHING, literal
+from kvrelay.services.tokenizer.grammar.schema.budget import Budget
+from kvrelay.services.tokenizer.grammar.schema.strings import BareStringWriter
 from kvrelay.services.tokenizer.grammar.writer import GrammarWriter
 from kvrelay.services.tokenizer.ignored import Ignored, Reason
 from kvrelay.services.tokenizer.job import Constraint, ConstraintKind, Tool
@@ -16,6 +18,7 @@ from kvrelay.shared.errors import invalid
 PARAM = "tools"
 NEWLINES = r"/\n\n?/?"
 
+_MAX_UNITS = 1_000_000
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
@@ -44,6 +47,8 @@ class Syntax:
 
     def __init__(self, writer: GrammarWriter, markers: Iterable[str], ignored: Ignored) -> None:
         self.writer = writer
+        self.budget = Budget(_MAX_UNITS)  # This is for the schemas that a format reads itself.
+        self.strings = BareStringWriter(writer, self.budget)
         self._ignored = ignored
         self._tokens = sorted((marker for marker in markers if marker in writer.added_ids), key=len, reverse=True)
         # Newlines are terminals of their own, since alternatives often begin with one. See grammar/lark.py.

@@ -15,7 +15,7 @@ from kvrelay.services.tokenizer.text.formats.tagged import TaggedFormat
 from kvrelay.services.tokenizer.text.formats.turn import Turn
 from kvrelay.services.tokenizer.text.templates import ChatTemplate
 from kvrelay.shared.errors import RequestError
-from tests.support.formats import END, TEMPLATES, language, parse, parse_every_way, template
+from tests.support.formats import END, TEMPLATES, Markers, language, parse, parse_every_way, template
 from tests.support.models import CHAT_TEMPLATE
 
 SCHEMA = {
@@ -55,7 +55,7 @@ QUESTION = [Message("user", "Go.")]
 BARE_FORMATS = ["qwen_xml", "gemma4", "glm", "deepseek dsml"]
 
 every_template = pytest.mark.parametrize("name", TEMPLATES)
-both_spellings = pytest.mark.parametrize("marker_tokens", [False, True], ids=["spelled markers", "marker tokens"])
+every_kind_of_marker = pytest.mark.parametrize("markers", Markers)
 
 
 def after(name, reply):
@@ -100,9 +100,9 @@ def test_a_turn_parses_back_and_renders_as_it_was_written(name):
 
 
 @every_template
-@both_spellings
-def test_a_forced_call_follows_its_schema(name, marker_tokens):
-    accepts = language(turn_of(name, tool_choice="required"), marker_tokens=marker_tokens)
+@every_kind_of_marker
+def test_a_forced_call_follows_its_schema(name, markers):
+    accepts = language(turn_of(name, tool_choice="required"), markers=markers)
     assert accepts(output_of(name, ("edit", ARGUMENTS), thinking="Hm."))
     assert accepts(output_of(name, ("edit", {"body": None, "path": "/", "mode": 3}), ("edit_all", {})))
     assert accepts(output_of(name, ("edit_all", {})))
@@ -121,10 +121,10 @@ def test_a_forced_call_follows_its_schema(name, marker_tokens):
 
 
 @every_template
-@both_spellings
-def test_a_strict_tool_leaves_text_and_other_tools_free(name, marker_tokens):
+@every_kind_of_marker
+def test_a_strict_tool_leaves_text_and_other_tools_free(name, markers):
     turn = turn_of(name, [dataclasses.replace(TOOLS[0], strict=True), TOOLS[1]])
-    accepts, text = language(turn, marker_tokens=marker_tokens), "" if name == "llama3" else "1 < 2"
+    accepts, text = language(turn, markers=markers), "" if name == "llama3" else "1 < 2"
     assert accepts(output_of(name, text="1 < [2]", thinking="Hm."))
     assert accepts(output_of(name, ("edit", ARGUMENTS), text=text))
     assert accepts(output_of(name, ("edit_all", {"x": "y", "z": [1, {"k": None}]})))
@@ -132,29 +132,47 @@ def test_a_strict_tool_leaves_text_and_other_tools_free(name, marker_tokens):
 
 
 @every_template
-@both_spellings
-def test_only_allowed_tools_may_be_called_and_the_prompt_stays(name, marker_tokens):
+@every_kind_of_marker
+def test_only_allowed_tools_may_be_called_and_the_prompt_stays(name, markers):
     for allowed in (["edit_all"], []):
         prompt, turn = template(name).prompt(Chat(QUESTION, TOOLS, allowed_tools=frozenset(allowed)))
-        accepts = language(turn, marker_tokens=marker_tokens)
+        accepts = language(turn, markers=markers)
         assert prompt == template(name).render(Chat(QUESTION, TOOLS))
         assert accepts(output_of(name, text="No.")) and not accepts(output_of(name, ("edit", ARGUMENTS)))
         assert accepts(output_of(name, ("edit_all", {}))) == bool(allowed)
 
 
 @every_template
-@both_spellings
-def test_a_constraint_applies_after_the_thinking(name, marker_tokens):
+@every_kind_of_marker
+def test_a_constraint_applies_after_the_thinking(name, markers):
     choice = Constraint(ConstraintKind.CHOICE, ["yes"], "field")
     turn = turn_of(name, [])
-    accepts, budget = language(turn, choice, marker_tokens=marker_tokens), turn.thinking_markers
+    accepts, budget = language(turn, choice, markers=markers), turn.thinking_markers
     assert accepts(output_of(name, text="yes", thinking="no")) and not accepts(output_of(name, text="no"))
     assert accepts(f"{budget.opener}cut{budget.ending}{output_of(name, text='yes')}")
 
 
+@every_template
+def test_a_continued_turns_grammar_starts_where_it_stands(name):
+    def continued(content, **chat):
+        messages = [*QUESTION, Message("assistant", content)]
+        return template(name).prompt(Chat(messages, continue_final_message=True, **chat))[1]
+
+    schema = Constraint(ConstraintKind.JSON, {"type": "object", "properties": {"a": {"type": "integer"}}}, "field")
+    accepts = language(continued('{"a": 1'), schema)
+    assert accepts("2}") and not accepts('{"a": 12}')
+
+    call = output_of(name, ("edit", {"path": "/xy"}))
+    assert language(continued("So.", tools=TOOLS, tool_choice="required"))(call)
+    if name != "harmony":  # Its calls are messages of their own.
+        start, _, rest = call.partition("/x")
+        accepts = language(continued(f"{start}/x", tools=TOOLS, tool_choice="required"))
+        assert accepts(rest) and not accepts("b" * 12 + rest)
+
+
 @pytest.mark.parametrize("name", ["hermes", "mistral", "gemma4", "deepseek dsml"])
 def test_a_call_cannot_escape_its_schema_by_spelling_out_the_opener(name):
-    accepts = language(turn_of(name, [dataclasses.replace(TOOLS[0], strict=True)]), marker_tokens=True)
+    accepts = language(turn_of(name, [dataclasses.replace(TOOLS[0], strict=True)]))
     assert not accepts(*output_of(name, ("edit", {"path": "x"}), text="So"))
 
 
@@ -166,18 +184,49 @@ def test_harmonys_past_calls_are_rendered_as_the_model_writes_them():
 
 @pytest.mark.parametrize("name", BARE_FORMATS)
 def test_bare_arguments_come_in_any_order_and_once(name):
-    accepts = language(turn_of(name, required_tool="edit"), marker_tokens=True)
+    accepts = language(turn_of(name, required_tool="edit"))
     assert accepts(output_of(name, ("edit", dict(reversed(ARGUMENTS.items())))))
     assert not accepts(output_of(name, ("edit", {"path": "/", "twin": "/"})).replace("twin", "path"))
 
 
 @pytest.mark.parametrize("name", BARE_FORMATS)
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "pattern": "^a|b$"}, ['a"\n', "xb"], ["xa", "bx"]),
+        ({"type": "string", "pattern": "^(?!\\.)[a-z.]+$", "minLength": 2}, ["a."], [".a", "a"]),
+        ({"type": "string", "format": "path"}, ["", "é\\"], []),
+        ({"type": "array", "prefixItems": [{"type": "integer"}], "maxItems": 2}, [[1], [1, "a"]], [["a"], [1, 2, 3]]),
+        ({"type": "object", "additionalProperties": {"type": "boolean"}}, [{}, {"k": True}], [{"k": 1}]),
+        ({"const": {"k": ["a"]}}, [{"k": ["a"]}], [{"k": ["b"]}]),
+    ],
+)
+def test_bare_values_follow_their_schemas(name, schema, good, bad):
+    tool = Tool("f", parameters={"properties": {"a": schema}}, strict=True)
+    accepts = language(turn_of(name, [tool]))
+    assert [value for value in good + bad if accepts(output_of(name, ("f", {"a": value})))] == good
+
+
+@pytest.mark.parametrize("name", BARE_FORMATS)
+def test_a_schema_that_expands_without_end_is_refused(name):
+    union = {"anyOf": [{"$ref": "#/$defs/many"}] * 200}
+    definitions = {"many": {"enum": list(map(str, range(20_000)))}}
+    tool = Tool(
+        "f", parameters={"properties": {str(key): dict(union) for key in range(9)}, "$defs": definitions}, strict=True
+    )
+    turn = turn_of(name, [tool])
+    assert parse_every_way(turn, output_of(name, ("f", {"0": 1})))[2] == [("f", '{"0": 1}')]
+    with pytest.raises(RequestError, match="too complex"):
+        language(turn)
+
+
+@pytest.mark.parametrize("name", BARE_FORMATS)
 def test_what_a_format_cannot_enforce_is_refused_or_reported(name):
-    tool, ignored = Tool("f", parameters={"properties": {"a": {"type": "string", "format": "ipv6"}}}), Ignored()
-    language(turn_of(name, [tool], tool_choice="required"), marker_tokens=True, ignored=ignored)
+    tool, ignored = Tool("f", parameters={"properties": {"a": {"type": "string", "format": "colour"}}}), Ignored()
+    language(turn_of(name, [tool], tool_choice="required"), ignored=ignored)
     assert ignored.names() == ["tools:format"]
     with pytest.raises(RequestError, match=r"`format` in the strict tool 'f'"):
-        language(turn_of(name, [dataclasses.replace(tool, strict=True)]), marker_tokens=True)
+        language(turn_of(name, [dataclasses.replace(tool, strict=True)]))
 
 
 @every_template
@@ -187,7 +236,7 @@ def test_what_a_format_cannot_enforce_is_refused_or_reported(name):
 def test_a_custom_tools_text_follows_its_constraint_or_that_is_reported(name, kind, value):
     tool, ignored = Tool("c", is_custom=True, input_constraint=Constraint(kind, value, "tools")), Ignored()
     prompt, turn = template(name).prompt(Chat(QUESTION, [tool]))
-    accepts = language(turn, marker_tokens=True, ignored=ignored)
+    accepts = language(turn, ignored=ignored)
     can_enforce = kind is ConstraintKind.REGEX or isinstance(turn.format, TaggedFormat) or name == "gemma4"
     assert json.dumps(value)[1:-1] in prompt and accepts(output_of(name, ("c", {"input": '"12\n'})))
     assert accepts(output_of(name, ("c", {"input": '"x\n'}))) != can_enforce
