@@ -1,4 +1,4 @@
-"""The formats that a matrix can have besides floats."""
+"""The formats that a matrix can have besides floats. What `str` says of them enters the page keys."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -72,7 +72,9 @@ class Int4Format:
 
     def __str__(self) -> str:
         groups = f"in groups of {self.group_size}" if self.group_size else "by channel"
-        return f"int4 {groups} ({self.packing}{', act-order' if self.act_order else ''})"
+        zeros = "" if self.symmetric else ", asymmetric"
+        order = ", act-order" if self.act_order else ""
+        return f"int4 {groups} ({self.packing}{zeros}{order})"
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,11 @@ class Checkpoint:
             raise StartupError(f"{stored} is not one positive number; only per-tensor scales are supported for it")
         return scale.item()
 
+    def allow_zeros(self, name: str) -> None:
+        """If there is such a tensor and it is all zeros, nothing needs to read it."""
+        if name in self._unread and self.read(name, self.shape(name)).any():
+            self._unread.add(name)
+
     def are_equal(self, name: str, other: str, shape: tuple[int, ...]) -> bool:
         first = self.read(name, shape)
         return torch.equal(first, self.read(other, shape).to(first.dtype))

@@ -62,8 +62,10 @@ def read_int4(
     groups = read_input_groups(checkpoint, module, weight_format, shape[1])
     if checkpoint.is_dummy:
         floats = checkpoint.read(f"{module}.weight", shape, (rows,))
-        codes, scales, zeros = quantize_int4(floats, weight_format.group_size or shape[1], weight_format.symmetric)
-        codes = codes[:, columns]
+        order = slice(None) if groups is None else groups.argsort(stable=True)
+        group_size = weight_format.group_size or shape[1]
+        codes, scales, zeros = quantize_int4(floats[:, order], group_size, weight_format.symmetric)
+        codes = (codes if isinstance(order, slice) else codes[:, order.argsort()])[:, columns]
     else:
         stored = _StoredInt4(checkpoint, module, weight_format, shape, device)
         codes, scales, zeros = stored.codes(rows, columns), stored.scales(rows), stored.zeros(rows)
@@ -120,6 +122,8 @@ class _StoredInt4:
         name = f"{module}.weight_shape"
         if name in checkpoint and (stored := checkpoint.read(name, (2,), dtypes=_INDICES).tolist()) != list(shape):
             raise StartupError(f"{name} is {stored}, but config.json implies {list(shape)}")
+        # AutoGPTQ gives every module a bias, of zeros if the model has none. Any other stays for its block to read.
+        checkpoint.allow_zeros(f"{module}.bias")
 
     def codes(self, rows: slice, columns: slice) -> Tensor:
         name = "qweight" if self._is_transposed else "weight_packed"

@@ -1,0 +1,149 @@
+"""What `quantization_config` says, how it enters the page keys, and the memory that it implies."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.footprint import weight_bytes
+from kvrelay.shared.models.kv_fields import kv_fields
+
+SHAPES = Path(__file__).parents[4] / "benchmarks/shapes"
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+FLOAT8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
+
+
+def compressed(weights, inputs=None, **settings):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}, **settings}
+
+
+@pytest.fixture
+def config_with(tmp_path):
+    def make(quantization, flag=None, shape="llama-3.1-8b"):
+        settings = json.loads((SHAPES / shape / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(settings | {"quantization_config": quantization}))
+        return load_config(tmp_path, flag)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("entry", "skipped", "kept"),
+    [
+        ("model.layers.1.mlp", "layers.1.mlp.up_proj", "layers.11.mlp.up_proj"),
+        ("model.layers.1", "layers.1.mlp.up_proj", "layers.10.mlp.up_proj"),
+        ("model.layers.1.*", "layers.1.mlp.up_proj", "layers.10.mlp.up_proj"),
+        ("mlp.gate", "layers.0.mlp.gate", "layers.0.mlp.gate_proj"),
+        ("gate", "layers.0.block_sparse_moe.gate", "layers.0.mlp.shared_expert_gate"),
+        ("model.layers.*.self_attn", "layers.3.self_attn.o_proj", "layers.3.mlp.up_proj"),
+        ("model.language_model.layers.0.mlp.up_proj", "layers.0.mlp.up_proj", "layers.0.mlp.gate_proj"),
+        ("language_model.model.layers.0.mlp.up_proj", "layers.0.mlp.up_proj", "layers.0.mlp.gate_proj"),
+        ("re:.*mlp.gate$", "layers.0.mlp.gate", "layers.0.mlp.gate_proj"),
+        ("re:model.layers.[0-2].mlp", "layers.2.mlp.up_proj", "layers.3.mlp.up_proj"),
+        ("mtp.layers.0.mlp.up_proj", None, "layers.0.mlp.up_proj"),
+        ("vision_tower.encoder.layers.0.mlp", None, "layers.0.mlp.up_proj"),
+    ],
+)
+def test_a_skip_list_names_whole_parts(config_with, entry, skipped, kept):
+    quantization = config_with(FP8 | {"modules_to_not_convert": [entry]}).quantization
+    assert quantization.format_of(kept) and not (skipped and quantization.format_of(skipped))
+
+
+def test_modules_may_differ_in_format(config_with):
+    modules = "layers.0.self_attn.q_proj", "layers.0.mlp.down_proj", "layers.0.mlp.up_proj"
+
+    def formats(settings):
+        return [str(config_with(settings).quantization.format_of(module)) for module in modules]
+
+    dynamic = {"lm_head": {}, "-:.*attn.*": {}, r"+:.*\.down_proj": {"group_size": 32}}
+    assert formats(GPTQ | {"dynamic": dynamic}) == [
+        "None",
+        "int4 in groups of 32 (gptq)",
+        "int4 in groups of 128 (gptq)",
+    ]
+    some = GPTQ | {"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.up_proj"]]}
+    assert [name != "None" for name in formats(some)] == [True, False, True]
+    mixed = compressed(INT4, format="mixed-precision")
+    mixed["config_groups"]["group_0"]["format"] = "pack-quantized"
+    mixed["config_groups"]["group_1"] = {"targets": ["re:.*down_proj"], "weights": FLOAT8, "format": "float-quantized"}
+    assert [name[:4] for name in formats(mixed)] == ["int4", "fp8 ", "int4"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "quantized with bitsandbytes"),
+        ({"group_size": 64, "bits": 4}, "an unnamed method"),
+        (GPTQ | {"bits": 8}, "gptq in 8 bits"),
+        (GPTQ | {"dynamic": {".*down_proj": {"bits": 3}}}, "gptq in 3 bits"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        (GPTQ | {"lm_head": True}, "lm_head True"),
+        (GPTQ | {"group_size": 0}, "group_size is 0"),
+        (GPTQ | {"sym": "false"}, "sym is 'false'"),
+        (GPTQ | {"dynamic": {"-:(": {}}}, "not a regular expression"),
+        ({"quant_method": "gptq"}, "lacks the setting 'bits'"),
+        ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
+        (FP8 | {"weight_block_size": [1, 32]}, r"weight_block_size \[1, 32\]"),
+        (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
+        (FP8 | {"ignored_layers": "lm_head"}, "ignored_layers is 'lm_head', not a list"),
+        (FP8 | {"ignored_layers": [3]}, "names the module 3"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
+        (compressed(INT4 | {"num_bits": 8}), "in int8 weights"),
+        (compressed(INT4 | {"type": "float"}), "in float4 weights"),
+        (compressed(INT4, FLOAT8), "int4 weights and float8 activations"),
+        (compressed(INT4, format="marlin-24"), "format 'marlin-24'"),
+        (compressed(FLOAT8 | {"strategy": "group", "group_size": 32}), "strategy 'group'"),
+        (compressed(FLOAT8 | {"strategy": "block", "block_structure": [64, 64]}), "block_structure"),
+        (compressed(FLOAT8, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (compressed(INT4, transform_config={"config_groups": {"v": {}}}), "transform_config"),
+        ("fp8", "not an object"),
+    ],
+)
+def test_other_formats_are_refused_by_name(config_with, settings, reason):
+    with pytest.raises(StartupError, match=reason):
+        config_with(settings)
+
+
+def test_the_flag_leaves_fp8_alone_and_refuses_int4(config_with):
+    assert config_with(FP8, "fp8") == config_with(FP8)
+    with pytest.raises(StartupError, match="for float checkpoints, and this one is int4"):
+        config_with(GPTQ, "fp8")
+
+
+def test_the_key_fields_never_change(config_with):
+    def fields(settings, flag=None, has_fp8_units=True):
+        return config_with(settings, flag).quantization.key_fields(has_fp8_units=has_fp8_units)
+
+    assert fields(None) == fields({"quant_method": "compressed-tensors", "kv_cache_scheme": FLOAT8}) == {}
+    assert fields(None, "fp8") == {"quantization.0": " fp8 by channel at load, rounding dynamic"}
+    assert fields(None, "fp8", has_fp8_units=False) == {"quantization.0": " fp8 by channel at load, rounding none"}
+    assert fields(FP8 | {"activation_scheme": "static", "ignored_layers": ["re:x"]}) == {
+        "quantization.0": "x float",
+        "quantization.1": " fp8 by block, rounding static",
+    }
+    assert fields(GPTQ | {"desc_act": True}) == {"quantization.0": " int4 in groups of 128 (gptq, act-order)"}
+    assert fields(GPTQ | {"sym": False}) == {"quantization.0": " int4 in groups of 128 (gptq, asymmetric)"}
+
+
+def test_a_front_door_need_not_know_the_format(config_with):
+    assert kv_fields(config_with(GPTQ)) == kv_fields(config_with(None, "fp8")) == kv_fields(config_with(None))
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "flag", "ranks", "gigabytes"),
+    [
+        ("llama-3.1-8b", None, None, 1, 16.06),
+        ("llama-3.1-8b", None, "fp8", 1, 9.08),
+        ("llama-3.1-8b", GPTQ, None, 1, 5.81),
+        ("llama-3.1-8b", GPTQ, None, 2, 3.96),
+        ("llama-3.1-8b", FP8 | {"ignored_layers": ["mlp"]}, None, 1, 14.72),
+        ("qwen3-30b-a3b", FP8, None, 1, 31.15),
+    ],
+)
+def test_the_launcher_knows_the_packed_size(config_with, shape, settings, flag, ranks, gigabytes):
+    assert weight_bytes(config_with(settings, flag, shape), 2, ranks) / 1e9 == pytest.approx(gigabytes, abs=0.02)
