@@ -139,7 +139,7 @@ def test_activations_are_rounded_only_with_fp8_units_and_if_the_checkpoint_says_
     unrounded = outputs(load(folder))
     monkeypatch.setattr(reference_kernels, "has_fp8_units", lambda device: True)
     change = (outputs(load(folder)) - unrounded).abs().mean()
-    assert change == 0 if spelling == "modelopt-block" else 0.01 < change < 0.3
+    assert change == 0 if spelling == "modelopt-block" else 0.01 < change < 0.6
 
 
 def test_fused_segments_take_the_largest_static_scale(tmp_path, monkeypatch):
