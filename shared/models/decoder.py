@@ -38,6 +38,7 @@ class Decoder(Model):
         self._embedding_scale = weights.rounded(config.embedding_scale)
         self.expert_usage = weights.usage_by_layer  # Any thread may read these counts.
         self._loads: list[Callable[[Checkpoint], None]] = weights.loads
+        self._linears = weights.linears
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Fills all weights in place."""
@@ -76,7 +77,8 @@ class Decoder(Model):
 
     def scratch_bytes(self, num_tokens: int) -> int:
         blocks = max(layer.scratch_bytes(num_tokens) for layer in self.layers)
-        return blocks + 4 * num_tokens * self.config.hidden_size * self.dtype.itemsize
+        unpacking = max(linear.scratch_bytes(num_tokens) for linear in self._linears)
+        return blocks + unpacking + 4 * num_tokens * self.config.hidden_size * self.dtype.itemsize
 
     def kv_scales_digest(self) -> bytes:
         scales = [scale for layer in self.layers for scale in layer.mixer.kv_scales]
