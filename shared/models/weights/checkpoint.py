@@ -3,6 +3,7 @@
 import math
 import re
 import zlib
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,8 @@ Region = tuple[slice, ...]  # A slice for each leading dimension of a tensor.
 FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 
 _USUAL_NAMES = TensorNames()
-_RESIDENT_BYTES = 64 << 20  # The files' pages are given back each time so much has been read.
+_RESIDENT_BYTES = 16 << 20  # The files' pages are given back each time so much has been read.
+_RECENT_FILES = 8  # Only so many files can have resident pages.
 
 
 class Checkpoint:
@@ -28,14 +30,14 @@ class Checkpoint:
 
     def __init__(self, folder: Path, names: TensorNames = _USUAL_NAMES) -> None:
         self._folder = folder
-        self._files = [TensorFile(path) for path in weight_files(folder)]
         self._tensors: dict[str, tuple[TensorFile, Entry]] = {}
-        for file in self._files:
+        for file in map(TensorFile, weight_files(folder)):
             for entry in file.entries:
                 if name := names.base_name(entry.name):
                     self._tensors[name] = (file, entry)
         self._unread = {name for name in self._tensors if name != "lm_head.weight"}
         self._resident_bytes = 0
+        self._recent_files: deque[TensorFile] = deque(maxlen=_RECENT_FILES)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -60,6 +62,10 @@ class Checkpoint:
         if self._resident_bytes > _RESIDENT_BYTES:
             self._release_pages()
         self._resident_bytes += entry.size
+        if file not in self._recent_files:
+            if len(self._recent_files) == _RECENT_FILES:
+                self._recent_files[0].release_pages()
+            self._recent_files.append(file)
         return file.view(entry)[region]
 
     def read_scale(self, name: str) -> float:
@@ -80,7 +86,8 @@ class Checkpoint:
 
     def close(self) -> None:
         """Lets go of the files. Blocks keep the loader that they were built with."""
-        self._tensors, self._files = {}, []
+        self._tensors = {}
+        self._recent_files.clear()
 
     def skip_modules(self, modules: set[str]) -> None:
         """Says that the tensors of these modules are explained, though this rank will not read them."""
@@ -103,7 +110,7 @@ class Checkpoint:
         return self._tensors[name]
 
     def _release_pages(self) -> None:
-        for file in self._files:
+        for file in self._recent_files:
             file.release_pages()
         self._resident_bytes = 0
 

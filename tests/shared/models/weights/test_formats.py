@@ -80,7 +80,7 @@ def on_ranks(monkeypatch):
     ("pack", "stride", "digest"), [(pack_gptq, 5, "965cbb2ee3a9b751"), (pack_awq, 1, "ab84ea5c059b2a59")]
 )
 def test_the_packers_of_these_tests_write_what_the_real_tools_do(pack, stride, digest):
-    """The digests are those of `QuantLinear.pack` in AutoGPTQ 0.7.1 and `WQLinear_GEMM.from_linear` in AutoAWQ 0.2.9."""
+    """The digests come from `QuantLinear.pack` in AutoGPTQ 0.7.1 and `WQLinear_GEMM.from_linear` in AutoAWQ 0.2.9."""
     index = torch.arange(64 * 96).view(64, 96)
     codes, scales, zeros = index * index // 7 % 16, (1 + index[:, :3] % 5).half() / 64, 1 + index[:, :3] * 7 // 3 % 15
     tensors = pack(codes.int(), scales, zeros.int(), torch.arange(96) * stride % 96 // 32)
