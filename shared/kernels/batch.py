@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 PADDING_ROW = -1
 """The row of a token that only fills a CUDA graph's batch. It writes no KV, and its hidden state is garbage."""
 
+EXPANDED_KEYS = 8192
+"""Latent attention expands so many keys of all heads at a time, or in a longer context all keys of fewer heads."""
+
 NO_STATE = -1
 """Stands for a state of zeros where one is read, and for none where one is written."""
 
@@ -111,6 +114,24 @@ class AttentionArgs:
     def kv_scales(self, kv: LayerKv) -> tuple[float, float]:
         """The pool holds K and V divided by these."""
         return self.fp8_scales if kv.is_fp8 else (1.0, 1.0)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LatentArgs:
+    """The constants of one layer's latent attention. A page holds a token's latent, then its one rotated key."""
+
+    scale: float
+    up: Tensor  # [heads, key_dim + a value's size, latent size]: what makes each head's K and V from the latent.
+    key_dim: int  # The dimensions of a head's Q and K that are not rotated. They come first.
+    interleaved: bool  # In the projections' results, the members of a rotated pair are neighbours.
+    query_norm: Tensor | None  # None if the queries have no latent of their own.
+    latent_norm: Tensor
+    norm_eps: float
+    fp8_scale: float = 1.0
+
+    def kv_scale(self, kv: LayerKv) -> float:
+        """The pool holds its values divided by this."""
+        return self.fp8_scale if kv.is_fp8 else 1.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

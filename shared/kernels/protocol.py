@@ -10,9 +10,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Activation, AttentionArgs, Batch, DeltaArgs, LayerKv, LayerState, Update
+from kvrelay.shared.kernels.batch import (
+    Activation,
+    AttentionArgs,
+    Batch,
+    DeltaArgs,
+    LatentArgs,
+    LayerKv,
+    LayerState,
+    Update,
+)
 from kvrelay.shared.kernels.expert_formats.matrices import ExpertWeights
-from kvrelay.shared.kernels.latent import LatentArgs
 from kvrelay.shared.kernels.packed import Fp8Matrix, Int4Matrix
 from kvrelay.shared.kernels.routing import RouterArgs
 from kvrelay.shared.kernels.state_steps import StateSteps
@@ -82,7 +90,7 @@ class Kernels(Protocol):
         """What makes the `queries` of `attend_latents`."""
 
     def attend_latents(self, parts: Tensor, rotation: Tensor, queries: Any, args: LatentArgs, kv: LayerKv) -> Tensor:
-        """As `attend`, in the latent space. `parts` holds Q, which is not yet rotated."""
+        """As `attend`, over pages of latents. `parts` holds Q, which is not yet rotated."""
 
     def gated_delta(
         self, qkvz: Tensor, ba: Tensor, steps: StateSteps, args: DeltaArgs, state: LayerState, dtype: torch.dtype

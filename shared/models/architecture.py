@@ -1,42 +1,14 @@
 """A model as a family describes it: a stack of layers of blocks, between an embedding and an output layer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from kvrelay.shared.cache.groups import CacheLayout
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
-from kvrelay.shared.models.layers.layer import Layer
-from kvrelay.shared.models.projection import Projection
+from kvrelay.shared.models.layers.layer import LayerConfig
 from kvrelay.shared.models.quantization.rules import Quantization
 from kvrelay.shared.models.tensor_names import TensorNames
 
-if TYPE_CHECKING:
-    from kvrelay.shared.models.weights.loader import WeightLoader
-
 _MOST_RANKS_SUGGESTED = 16
-
-
-@dataclass(frozen=True)
-class LayerConfig:
-    """x += mixer(norm(x)), then x += feed_forward(norm(x)). All norms are RMS norms, and go by their tensors' names."""
-
-    mixer: MixerConfig
-    feed_forward: FeedForwardConfig
-    input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
-    output_norms: tuple[str, str] | None = None  # If given, each block's result is normed before it is added.
-
-    def projections(self, hidden_size: int) -> dict[str, Projection]:
-        return self.mixer.projections(hidden_size) | self.feed_forward.projections(hidden_size)
-
-    def num_parameters(self, model: ModelConfig, tp_size: int) -> int:
-        """The parameters of one rank."""
-        return sum(block.num_parameters(model.hidden_size) for block in (self.mixer, self.feed_forward)) // tp_size
-
-    def build(self, model: ModelConfig, weights: WeightLoader, index: int) -> Layer:
-        return Layer(self, model, weights, index)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,4 +52,4 @@ class ModelConfig:
     def num_parameters(self, tp_size: int = 1) -> int:
         """The parameters of rank 0, which has the most."""
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        return sum(layer.num_parameters(self, tp_size) for layer in self.layers) + embeddings
+        return sum(layer.num_parameters(self.hidden_size, tp_size) for layer in self.layers) + embeddings

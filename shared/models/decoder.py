@@ -30,7 +30,7 @@ class Decoder(Model):
         """Its tensors are empty until `load`."""
         super().__init__(config, weights.mesh, weights.kernels, weights.device, weights.dtype)
         self.embedding = weights.whole("embed_tokens.weight", config.vocab_size, config.hidden_size)
-        self.layers = [layer.build(config, weights, index) for index, layer in enumerate(config.layers)]
+        self.layers = [layer.build(weights, index, config.residual_scale) for index, layer in enumerate(config.layers)]
         caching = [index for index, layer in enumerate(config.layers) if not isinstance(layer.mixer.cache, SharedCache)]
         self._last_to_cache = self.layers[caching[-1]]
         self._final_norm = weights.norm("norm", config.hidden_size)

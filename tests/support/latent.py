@@ -4,9 +4,8 @@ import dataclasses
 
 import torch
 
-from kvrelay.shared.kernels.batch import PADDING_ROW, LayerKv
-from kvrelay.shared.kernels.latent import LatentArgs
-from kvrelay.shared.kernels.latent_expanded import attend_expanded
+from kvrelay.shared.kernels.batch import PADDING_ROW, LatentArgs, LayerKv
+from kvrelay.shared.kernels.latent_spans import LatentQueries
 from kvrelay.shared.kernels.reference import kernels as reference
 from kvrelay.shared.kernels.reference.attention import Queries
 from kvrelay.shared.kernels.triton import kernels as cuda
@@ -69,13 +68,12 @@ def check_attention(device, dtype, spans, sizes):
     kv = batch.kv[0]
     parts = randn(device, torch.float32, 2, len(rotation), sizes.heads * (sizes.key + sizes.rope)) * 0.7
     exact = dataclasses.replace(args, up=args.up.float())
-    expected = reference.attend_latents(parts, rotation, Queries(spans), exact, kv)
+    expected = reference.attend_latents(parts, rotation, LatentQueries(Queries(spans), []), exact, kv)
     queries = make_tiles(device, spans, tile_shapes(sizes.heads, dtype, kv))
-    found = cuda.attend_latents(parts, rotation, queries, args, kv)
+    found = cuda.attend_latents(parts, rotation, LatentQueries(queries, []), args, kv)
     assert_close(found, expected, 2 * TOLERANCE[dtype])
 
-    found.fill_(torch.nan)
-    for span in zip(*(column.tolist() for column in spans), strict=True):
-        attend_expanded(found, parts, rotation, span, args, kv)
+    all_long = LatentQueries(None, list(zip(*(column.tolist() for column in spans), strict=True)))
+    found = cuda.attend_latents(parts, rotation, all_long, args, kv)
     assert_close(found, expected, 2 * TOLERANCE[dtype])
     return [tiles.num_split for tiles in queries]

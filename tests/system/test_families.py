@@ -3,6 +3,7 @@
 import pytest
 
 from kvrelay import Client
+from kvrelay.shared.models.config import load_config
 from kvrelay.shared.request import TokenSources
 from tests.support.adapters import RECIPES, Peft
 from tests.support.models import FAMILIES, UNEQUAL_GROUPS, reference_greedy, reference_logprobs, tiny_model
@@ -22,8 +23,10 @@ def assert_greedy(model, prompt, output):
 
 
 def check_preemption(stack, client):
-    """Both requests start, and the pool cannot hold both to their ends."""
-    prompts = [random_prompt(seed, 230) for seed in (2, 3)]
+    """The requests all start, and the pool cannot hold them to their ends. With windows, that takes more of them."""
+    layout = load_config(stack.model).cache_layout("float32", PAGE_SIZE, num_ranks=2)
+    num_slabs, at_the_end = layout.pages_for(640) * layout.num_tables, layout.kv_slabs_for(layout.pages_for(400))
+    prompts = [random_prompt(2 + index, 230) for index in range(int(num_slabs / at_the_end) + 1)]
     answers = client.generate_batch(prompts, max_tokens=200, temperature=0, ignore_eos=True)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(stack.model, prompt, answer.token_ids)
@@ -32,7 +35,7 @@ def check_preemption(stack, client):
 
 def check_death_and_restart(stack, client, stored_prompt):
     """The store restarts too, and the worker comes back on one rank. So it reads from disk what two ranks wrote."""
-    prompt, output, [decode] = random_prompt(4, 100), [], stack.decodes
+    prompt, output, [decode] = random_prompt(99, 100), [], stack.decodes
     for part in client.stream(prompt, max_tokens=120, temperature=0, ignore_eos=True):
         if len(output) < 20 <= len(output) + len(part.token_ids):
             decode.kill()

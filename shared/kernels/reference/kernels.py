@@ -3,11 +3,10 @@
 import contextlib
 
 from kvrelay.shared.kernels.reference.attention import attend, attention_input, gate_heads, rotate_and_store, rotations
-from kvrelay.shared.kernels.reference.attention import attention_input as latent_input
 from kvrelay.shared.kernels.reference.decoder import add_norm, embed, gate, gated_linear, linear, pack
 from kvrelay.shared.kernels.reference.delta_net import gated_delta
 from kvrelay.shared.kernels.reference.experts import experts_scratch_bytes, router_logits, run_experts
-from kvrelay.shared.kernels.reference.latent import attend_latents, store_latents
+from kvrelay.shared.kernels.reference.latent import attend_latents, latent_input, store_latents
 from kvrelay.shared.kernels.reference.quantized import fp8_linear, has_fp8_units, int4_linear
 
 __all__ = [

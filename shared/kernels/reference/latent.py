@@ -1,19 +1,27 @@
 """Latent attention (MLA) in plain torch, in the latent space."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Batch, LayerKv
-from kvrelay.shared.kernels.latent import LatentArgs
-from kvrelay.shared.kernels.reference.attention import FP8_MAX, Queries, attend_fused, rotate
+from kvrelay.shared.kernels.batch import Batch, LatentArgs, LayerKv
+from kvrelay.shared.kernels.reference.attention import FP8_MAX, Queries, attend_fused, attention_input
 from kvrelay.shared.kernels.reference.decoder import rms_norm, sum_parts
+from kvrelay.shared.kernels.reference.latent_expanded import (
+    attend_in_both_forms,
+    rotate_pairs,
+    rotate_queries,
+    with_long_spans,
+)
+from kvrelay.shared.kernels.step_input import StepInput
 
 
 def store_latents(parts: Tensor, rotation: Tensor, args: LatentArgs, kv: LayerKv, batch: Batch) -> Tensor:
     down = sum_parts(parts).to(args.up.dtype)
     queries, latents, keys = down.tensor_split([-kv.head_dim, -2 * rotation.shape[2]], 1)
     latents = rms_norm(latents, args.latent_norm, args.norm_eps)
-    new = torch.cat((latents, _rotate(keys[:, None], rotation, args)[:, 0]), 1)
+    new = torch.cat((latents, rotate_pairs(keys[:, None], rotation, args)[:, 0]), 1)
     if kv.is_fp8:
         new = (new.float() / args.fp8_scale).clamp_(-FP8_MAX, FP8_MAX).to(kv.slabs.dtype)
     slabs = kv.page_table[batch.rows, batch.positions // kv.page_size]
@@ -21,13 +29,11 @@ def store_latents(parts: Tensor, rotation: Tensor, args: LatentArgs, kv: LayerKv
     return queries if args.query_norm is None else rms_norm(queries, args.query_norm, args.norm_eps)
 
 
-def rotate_queries(parts: Tensor, rotation: Tensor, args: LatentArgs) -> tuple[Tensor, Tensor]:
-    """The dimensions of Q that do not turn, and those that do. Both are [tokens, heads, size]."""
-    q = sum_parts(parts).to(args.up.dtype).unflatten(1, (len(args.up), -1))
-    return q[..., : args.key_dim], _rotate(q[..., args.key_dim :], rotation, args)
+def latent_input(num_heads: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
+    return with_long_spans(attention_input(num_heads, dtype, kv, max_rows))
 
 
-def attend_latents(parts: Tensor, rotation: Tensor, queries: Queries, args: LatentArgs, kv: LayerKv) -> Tensor:
+def attend_short(parts: Tensor, rotation: Tensor, queries: Queries, args: LatentArgs, kv: LayerKv) -> Tensor:
     key_up, value_up = args.up.tensor_split([args.key_dim], 1)
     still, turned = rotate_queries(parts, rotation, args)
     q = torch.cat((torch.einsum("thk,hkl->thl", still, key_up), turned), -1)
@@ -39,6 +45,4 @@ def attend_latents(parts: Tensor, rotation: Tensor, queries: Queries, args: Late
     return torch.einsum("thl,hvl->thv", attended[..., : value_up.shape[2]] * kv_scale, value_up).flatten(1)
 
 
-def _rotate(x: Tensor, rotation: Tensor, args: LatentArgs) -> Tensor:
-    first, second = (x[..., 0::2], x[..., 1::2]) if args.interleaved else x.chunk(2, -1)
-    return rotate(first, second, rotation).to(x.dtype)
+attend_latents = functools.partial(attend_in_both_forms, attend_short)

@@ -6,14 +6,17 @@ without its rotated end, as the value. Tiles and their splits are those of ordin
 the place of KV heads.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Batch, LayerKv
-from kvrelay.shared.kernels.latent import LatentArgs
+from kvrelay.shared.kernels.batch import Batch, LatentArgs, LayerKv
 from kvrelay.shared.kernels.reference.attention import FP8_MAX
+from kvrelay.shared.kernels.reference.latent_expanded import attend_in_both_forms, with_long_spans
+from kvrelay.shared.kernels.step_input import StepInput
 from kvrelay.shared.kernels.tiles import Tiles, TileShape, TilesInput
 from kvrelay.shared.kernels.triton.attention import LOG2_E, find_pages, load_tile, merge_splits, split_buffers
 from kvrelay.shared.kernels.triton.elementwise import load_total
@@ -51,8 +54,8 @@ def tile_shapes(num_heads: int, dtype: torch.dtype, kv: LayerKv) -> tuple[TileSh
     return single, span
 
 
-def latent_input(num_heads: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> TilesInput:
-    return TilesInput(*tile_shapes(num_heads, dtype, kv), max_rows)
+def latent_input(num_heads: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
+    return with_long_spans(TilesInput(*tile_shapes(num_heads, dtype, kv), max_rows))
 
 
 def _heads_per_tile(num_heads: int, rows: int) -> int:
@@ -256,7 +259,10 @@ def attend_absorbed(q: Tensor, queries: list[Tiles], args: LatentArgs, kv: Layer
     return out
 
 
-def attend_latents(parts: Tensor, rotation: Tensor, queries: list[Tiles], args: LatentArgs, kv: LayerKv) -> Tensor:
+def attend_short(parts: Tensor, rotation: Tensor, queries: list[Tiles], args: LatentArgs, kv: LayerKv) -> Tensor:
     key_up, value_up = args.up[:, : args.key_dim], args.up[:, args.key_dim :]
     attended = attend_absorbed(project_heads(parts, key_up, rotation, args.interleaved), queries, args, kv)
     return project_heads(attended.flatten(1)[None], value_up.mT).flatten(1)
+
+
+attend_latents = functools.partial(attend_in_both_forms, attend_short)

@@ -11,6 +11,8 @@ DEFAULTS = {
     "first_k_dense_replace": 3,
     "n_routed_experts": 256,
     "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
     "n_group": 8,
     "topk_group": 4,
     "norm_topk_prob": True,

@@ -121,5 +121,9 @@ def _read_embedding(settings: Settings) -> LayerEmbeddingConfig | None:
         return None
     if count(settings, "vocab_size_per_layer_input") != count(settings, "vocab_size"):
         raise StartupError("a vocab_size_per_layer_input other than vocab_size is not supported")
-    size = count(settings, "hidden_size_per_layer_input")
-    return LayerEmbeddingConfig(size=size, activation=read_activation(settings))
+    return LayerEmbeddingConfig(
+        vocab_size=count(settings, "vocab_size"),
+        num_layers=count(settings, "num_hidden_layers"),
+        size=count(settings, "hidden_size_per_layer_input"),
+        activation=read_activation(settings),
+    )

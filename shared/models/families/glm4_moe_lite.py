@@ -11,6 +11,8 @@ DEFAULTS = {
     "v_head_dim": 256,
     "first_k_dense_replace": 1,
     "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1536,
     "n_group": 1,
     "topk_group": 1,
     "routed_scaling_factor": 1.8,

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kvrelay.shared.kernels.batch import Activation, Update
-from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
 from kvrelay.shared.models.layers.experts import ExpertsConfig
-from kvrelay.shared.models.layers.layer import Layer
+from kvrelay.shared.models.layers.layer import Layer, LayerConfig
 from kvrelay.shared.models.projection import Projection, Split
 
 if TYPE_CHECKING:
@@ -25,6 +24,8 @@ _EMBEDDINGS = "per-layer embeddings"  # Their key in `Batch.shared`.
 class LayerEmbeddingConfig:
     """Each token has an embedding for each layer. After the MLP, the layer gates it by the residual and adds it."""
 
+    vocab_size: int
+    num_layers: int
     size: int
     activation: Activation
 
@@ -34,23 +35,25 @@ class Gemma4LayerConfig(LayerConfig):
     experts: ExpertsConfig | None = None
     embedding: LayerEmbeddingConfig | None = None
 
-    def num_parameters(self, model: ModelConfig, tp_size: int) -> int:
-        routed = self.experts.num_parameters(model.hidden_size) // tp_size if self.experts else 0
-        embedded = self.embedding.size * (model.vocab_size + 3 * model.hidden_size) if self.embedding else 0
-        return super().num_parameters(model, tp_size) + routed + embedded
+    def num_parameters(self, hidden_size: int, tp_size: int) -> int:
+        routed = self.experts.num_parameters(hidden_size) // tp_size if self.experts else 0
+        embedded = self.embedding.size * (self.embedding.vocab_size + 3 * hidden_size) if self.embedding else 0
+        return super().num_parameters(hidden_size, tp_size) + routed + embedded
 
-    def build(self, model: ModelConfig, weights: WeightLoader, index: int) -> Layer:
-        return Gemma4Layer(self, model, weights, index)
+    def build(self, weights: WeightLoader, index: int, residual_scale: float) -> Layer:
+        return Gemma4Layer(self, weights, index, residual_scale)
 
 
 class Gemma4Layer(Layer):
     """The first layer also owns the table of all layers' embeddings, and looks them up for the others."""
 
-    def __init__(self, config: Gemma4LayerConfig, model: ModelConfig, model_weights: WeightLoader, index: int) -> None:
-        super().__init__(config, model, model_weights, index)
+    def __init__(
+        self, config: Gemma4LayerConfig, model_weights: WeightLoader, index: int, residual_scale: float
+    ) -> None:
+        super().__init__(config, model_weights, index, residual_scale)
         weights, embedding = model_weights.within(f"layers.{index}"), config.embedding
         self._routed = _RoutedBranch(config.experts, weights) if config.experts else None
-        self._table = _EmbeddingTable(embedding, model, model_weights) if embedding and index == 0 else None
+        self._table = _EmbeddingTable(embedding, model_weights) if embedding and index == 0 else None
         self._embedding = _EmbeddingGate(embedding, weights, index) if embedding else None
         self._scale = weights.in_float32().whole("layer_scalar", 1)
 
@@ -106,16 +109,16 @@ class _RoutedBranch:
 class _EmbeddingTable:
     """Owns what makes all layers' embeddings of a token. Every rank has the whole of it."""
 
-    def __init__(self, config: LayerEmbeddingConfig, model: ModelConfig, weights: WeightLoader) -> None:
-        self._kernels, self._size, width = weights.kernels, config.size, model.num_layers * config.size
-        self._table = weights.whole("embed_tokens_per_layer.weight", model.vocab_size, width)
+    def __init__(self, config: LayerEmbeddingConfig, weights: WeightLoader) -> None:
+        self._kernels, self._size, width = weights.kernels, config.size, config.num_layers * config.size
+        self._table = weights.whole("embed_tokens_per_layer.weight", config.vocab_size, width)
         self._table_scale = weights.rounded(config.size**0.5)
         self._projection = weights.linear(
-            Projection(model.hidden_size, {"per_layer_model_projection": width}, Split.NONE)
+            Projection(weights.hidden_size, {"per_layer_model_projection": width}, Split.NONE)
         )
         self._norm = weights.norm("per_layer_projection_norm", config.size)
         # The projection is divided by the root of the hidden size and then normed, which only changes the epsilon.
-        self._eps = model.norm_eps * model.hidden_size
+        self._eps = weights.norm_eps * weights.hidden_size
 
     def look_up(self, embedded: Tensor, batch: Batch) -> Tensor:
         """[tokens, layers, size]: the table's rows, mixed with a projection of the tokens' ordinary embeddings."""

@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kvrelay.shared.kernels.batch import Update
+from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
+from kvrelay.shared.models.projection import Projection
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from kvrelay.shared.kernels.batch import Batch
-    from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
     from kvrelay.shared.models.weights.loader import WeightLoader
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """x += mixer(norm(x)), then x += feed_forward(norm(x)). All norms are RMS norms, and go by their tensors' names."""
+
+    mixer: MixerConfig
+    feed_forward: FeedForwardConfig
+    input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
+    output_norms: tuple[str, str] | None = None  # If given, each block's result is normed before it is added.
+
+    def projections(self, hidden_size: int) -> dict[str, Projection]:
+        return self.mixer.projections(hidden_size) | self.feed_forward.projections(hidden_size)
+
+    def num_parameters(self, hidden_size: int, tp_size: int) -> int:
+        """The parameters of one rank."""
+        return sum(block.num_parameters(hidden_size) for block in (self.mixer, self.feed_forward)) // tp_size
+
+    def build(self, weights: WeightLoader, index: int, residual_scale: float) -> Layer:
+        return Layer(self, weights, index, residual_scale)
 
 
 class Layer:
@@ -21,15 +43,15 @@ class Layer:
     that the layer before it left, and leaves one itself.
     """
 
-    def __init__(self, config: LayerConfig, model: ModelConfig, model_weights: WeightLoader, index: int) -> None:
+    def __init__(self, config: LayerConfig, model_weights: WeightLoader, index: int, residual_scale: float) -> None:
         weights = model_weights.within(f"layers.{index}")
         self.mixer = config.mixer.build(weights, index)
         self.feed_forward = config.feed_forward.build(weights)
-        self._input_norms = [weights.norm(name, model.hidden_size) for name in config.input_norms]
+        self._input_norms = [weights.norm(name, weights.hidden_size) for name in config.input_norms]
         output_names = config.output_norms or (None, None)
-        self._output_norms = [weights.norm(name, model.hidden_size) if name else None for name in output_names]
+        self._output_norms = [weights.norm(name, weights.hidden_size) if name else None for name in output_names]
         self._kernels, self._mesh, self._dtype = weights.kernels, weights.mesh, weights.dtype
-        self._eps, self._residual_scale = model.norm_eps, model.residual_scale
+        self._eps, self._residual_scale = weights.norm_eps, residual_scale
 
     def mix(self, residual: Tensor, update: Update | None, batch: Batch, wanted: Tensor | None) -> Tensor:
         """Runs the mixer, but for its last projection; see `Mixer.mix`."""

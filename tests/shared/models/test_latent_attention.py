@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.kernels import latent, latent_expanded
+from kvrelay.shared.kernels import latent_spans
+from kvrelay.shared.kernels.reference import latent_expanded
 from kvrelay.shared.models.config import load_config
-from kvrelay.shared.models.layers import latent_mixer
 from tests.support.models import reference_logprobs, tiny_model
 from tests.support.steps import Stepper, load, random_tokens, worst_error
 
@@ -21,17 +21,17 @@ def error_of(folder, stepper, lengths=(150, 17, 90), **options):
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "glm4_moe_lite"])
 def test_long_spans_are_expanded_beside_short_ones_and_a_few_heads_at_a_time(family, monkeypatch):
-    monkeypatch.setattr(latent, "LONG_TOKENS", 30)
-    monkeypatch.setattr(latent, "LONG_PAIRS", 1000)
-    monkeypatch.setattr(latent_expanded, "_KEYS_HELD", 64)
+    monkeypatch.setattr(latent_spans, "LONG_TOKENS", 30)
+    monkeypatch.setattr(latent_spans, "LONG_PAIRS", 1000)
+    monkeypatch.setattr(latent_expanded, "EXPANDED_KEYS", 64)
     monkeypatch.setattr(latent_expanded, "_CPU_QUERIES", 24)
-    starts = []
+    starts, attend = [], latent_expanded.attend_expanded
 
     def attend_expanded(out, parts, rotation, span, args, kv):
         starts.append(span[1])
-        latent_expanded.attend_expanded(out, parts, rotation, span, args, kv)
+        attend(out, parts, rotation, span, args, kv)
 
-    monkeypatch.setattr(latent_mixer, "attend_expanded", attend_expanded)
+    monkeypatch.setattr(latent_expanded, "attend_expanded", attend_expanded)
     folder = tiny_model(family)
     assert error_of(folder, Stepper(load(folder)), chunks=(1, 7, 64)) < 5e-4
     assert max(starts) > 64

@@ -1,22 +1,49 @@
 """Latent attention for a long span, with torch's fused attention over keys and values that are made for the occasion.
 
-It serves Triton's kernels and the reference alike. Importing it takes a second, so only models that need it do.
+It serves Triton's kernels and the reference alike.
 """
+
+import importlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
-from kvrelay.shared.kernels.batch import LayerKv
-from kvrelay.shared.kernels.latent import LatentArgs
-from kvrelay.shared.kernels.reference.latent import rotate_queries
+from kvrelay.shared.kernels.batch import EXPANDED_KEYS, LatentArgs, LayerKv
+from kvrelay.shared.kernels.latent_spans import LatentInput, LatentQueries
+from kvrelay.shared.kernels.reference.attention import rotate
+from kvrelay.shared.kernels.reference.decoder import sum_parts
+from kvrelay.shared.kernels.step_input import StepInput
 
-_KEYS_HELD = 8192  # With a longer context than this, only some of the heads are expanded at a time.
 _CPU_QUERIES = 256  # On the CPU torch makes the whole mask, so a span attends in parts.
 # Not cuDNN, which would compile a kernel for each new length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def with_long_spans(short: StepInput) -> StepInput:
+    """The input of `attend_in_both_forms`, from that of the kernel for the latent space."""
+    importlib.import_module("torch.nn.attention.bias")  # This takes a second, which no step should wait for.
+    return LatentInput(short)
+
+
+def attend_in_both_forms(
+    attend_short: Callable[[Tensor, Tensor, Any, LatentArgs, LayerKv], Tensor],
+    parts: Tensor,
+    rotation: Tensor,
+    queries: LatentQueries,
+    args: LatentArgs,
+    kv: LayerKv,
+) -> Tensor:
+    if queries.short is None:
+        out = args.up.new_empty(parts.shape[1], len(args.up) * (args.up.shape[1] - args.key_dim))
+    else:
+        out = attend_short(parts, rotation, queries.short, args, kv)
+    for span in queries.long:
+        attend_expanded(out, parts, rotation, span, args, kv)
+    return out
 
 
 def attend_expanded(
@@ -34,7 +61,7 @@ def attend_expanded(
     latents, rotated_keys = stored[:, :latent_dim], stored[:, None, latent_dim:]
 
     results = out[tokens].unflatten(1, (num_heads, -1))
-    step = max(1, num_heads * _KEYS_HELD // num_keys)
+    step = max(1, num_heads * EXPANDED_KEYS // num_keys)
     for heads in (slice(first, first + step) for first in range(0, num_heads, step)):
         up = args.up[heads]
         expanded = F.linear(latents, up.flatten(0, 1)).unflatten(1, up.shape[:2])
@@ -42,14 +69,21 @@ def attend_expanded(
         _attend(results[:, heads], q[:, heads], k, expanded[..., args.key_dim :], args.scale)
 
 
-def expanded_bytes(args: LatentArgs, head_dim: int) -> int:
-    """What `attend_expanded` holds besides the queries. `head_dim` is the size of a whole head of Q."""
-    num_heads, expanded_dim, latent_dim = args.up.shape
-    return _KEYS_HELD * (num_heads * (expanded_dim + 2 * head_dim) + 2 * latent_dim) * args.up.element_size()
+def rotate_queries(parts: Tensor, rotation: Tensor, args: LatentArgs) -> tuple[Tensor, Tensor]:
+    """The dimensions of Q that do not turn, and those that do. Both are [tokens, heads, size]."""
+    q = sum_parts(parts).to(args.up.dtype).unflatten(1, (len(args.up), -1))
+    return q[..., : args.key_dim], rotate_pairs(q[..., args.key_dim :], rotation, args)
+
+
+def rotate_pairs(x: Tensor, rotation: Tensor, args: LatentArgs) -> Tensor:
+    first, second = (x[..., 0::2], x[..., 1::2]) if args.interleaved else x.chunk(2, -1)
+    return rotate(first, second, rotation).to(x.dtype)
 
 
 def _attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
     """All are [tokens, heads, size], and the last query sees all keys."""
+    from torch.nn.attention.bias import causal_lower_right  # Other models are spared the import.
+
     size = max(q.shape[2], v.shape[2])  # The fused kernels want one size for all three.
     q, k, v = (F.pad(x, (0, size - x.shape[2])) if x.shape[2] < size else x for x in (q, k, v))
     step = len(q) if q.is_cuda else _CPU_QUERIES

@@ -1,21 +1,17 @@
-"""What latent attention hands to its kernels, and how a step's tokens are divided between its two forms.
+"""How a step's tokens are divided between the two forms of latent attention.
 
 Most tokens attend *in the latent space*: the weights that would make K are folded into Q, and those that would make V
 are applied to the result, so all heads read the same few bytes. That takes two to three times the arithmetic. So a long
 span of a prompt attends *expanded*: its keys and values are made again from the pages, used once and dropped.
 """
 
-from __future__ import annotations
+from typing import Any, NamedTuple
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Bound, LayerKv
+from kvrelay.shared.kernels.batch import Bound
 from kvrelay.shared.kernels.spans import Spans
 from kvrelay.shared.kernels.step_input import HostStep, Staged, StepInput, StepShape
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # A span is expanded if it has so many tokens that making its keys pays, and so many pairs of a query and a key that
 # it is worth its own launches, and its step's going without a CUDA graph.
@@ -23,26 +19,8 @@ LONG_TOKENS = 256
 LONG_PAIRS = 1 << 21
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LatentArgs:
-    """The constants of one layer. A page holds each token's normed latent, then its one rotated key."""
-
-    scale: float
-    up: Tensor  # [heads, key_dim + a value's size, latent size]: what makes each head's K and V from the latent.
-    key_dim: int  # The dimensions of a head's Q and K that are not rotated. They come first.
-    interleaved: bool  # In the projections' results, the members of a rotated pair are neighbours.
-    query_norm: Tensor | None  # None if the queries have no latent of their own.
-    latent_norm: Tensor
-    norm_eps: float
-    fp8_scale: float = 1.0
-
-    def kv_scale(self, kv: LayerKv) -> float:
-        """The pool holds its values divided by this."""
-        return self.fp8_scale if kv.is_fp8 else 1.0
-
-
 class LatentQueries(NamedTuple):
-    short: Any  # The `queries` of `attend_latents`, or None if all spans are long.
+    short: Any  # What the kernels have staged for the other spans, or None if all are long.
     long: list[tuple[int, int, int, int]]  # Each is a row, a start, a count and an offset, as in `Spans`.
 
 
