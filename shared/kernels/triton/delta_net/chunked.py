@@ -30,7 +30,7 @@ from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launc
 
 _CHUNK, _LOG2_CHUNK = tl.constexpr(CHUNK_TOKENS), tl.constexpr(CHUNK_TOKENS.bit_length() - 1)
 _SCAN_VALUES = 64  # A program of `_scan` takes so many of the matrix's columns.
-_PREPARE_WARPS, _SCAN_STAGES = 4, 3
+_PREPARE_WARPS, _SCAN_STAGES = 8, 3
 
 
 @triton.jit
@@ -155,6 +155,7 @@ def _scan(
     values = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
     in_matrix, inside = keys * V + values, (keys < K) & (values < V)
     matrix = tl.load(find_cell(states, source, head, K, V, TAPS) + in_matrix, inside & (source >= 0), other=0.0)
+    tl.assume(num_chunks > 0)  # Otherwise ptxas has each matmul wait for the one before it.
     for chunk in tl.range(first_chunk, first_chunk + num_chunks, num_stages=STAGES):
         first, count, target, _ = load_row(chunks, chunk)
         token_heads, is_token = (first + index).to(tl.int64) * HEADS + head, index < count

@@ -18,10 +18,10 @@ from kvrelay.shared.kernels.triton.delta_net.common import (
     states_of,
     unit,
 )
-from kvrelay.shared.kernels.triton.launch import await_inputs, launch
+from kvrelay.shared.kernels.triton.launch import await_inputs, launch, prefetch
 
-_VALUES_PER_WARP = 2048  # A warp holds so much of the matrix in its registers.
-_MAX_REGISTERS = 128  # Then an SM has room for two programs, and one moves its state while the other computes.
+_VALUES_PER_WARP = 4096  # A warp holds so much of the matrix in its registers.
+_TOKENS_AHEAD = 8
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def _delta_step(
     out, qkvz, ba, singles, states, columns, conv, decay_rate, dt_bias, norm, eps, tokens,
     BA_WIDTH: tl.constexpr, BA_PARTS: tl.constexpr, BLOCK_TAPS: tl.constexpr, BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, TAPS: tl.constexpr,
-    WIDTH: tl.constexpr, PARTS: tl.constexpr, ALIGNMENT: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, ALIGNMENT: tl.constexpr, AHEAD: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program takes one head of one token."""
     CHANNELS: tl.constexpr = 2 * K + V
@@ -79,6 +79,12 @@ def _delta_step(
     v_weights, v_inputs = _load_taps(conv + 2 * K, history + 2 * K, has_old, V, CHANNELS, TAPS, BLOCK_TAPS, BLOCK_V)
     q_at, k_at, v_at, z_at = load_columns(columns, head, ALIGNMENT)
     gain = tl.load(norm + values, values < V, other=0.0)
+    later = tl.program_id(0) + AHEAD * HEADS
+    if CHAINED and AHEAD and later < tl.num_programs(0):
+        # An SM has registers for only two matrices, too few to keep the memory busy. So the next is fetched into L2.
+        _, later_source, _, _ = load_row(singles, later // HEADS)
+        lines = tl.minimum(tl.arange(0, BLOCK_K * BLOCK_V // 32) * 32, K * V)
+        prefetch(find_cell(states, later_source, head, K, V, TAPS) + lines)
     await_inputs(CHAINED)
 
     q = load_input(qkvz, token, tokens, q_at + keys, keys < K, WIDTH, PARTS, DTYPE)
@@ -114,5 +120,5 @@ def run_singles(out: Tensor, qkvz: Tensor, ba: Tensor, singles: Tensor, args: De
         _delta_step, (len(singles) * len(args.columns),),
         out, qkvz, ba, singles, states_of(state), args.columns, args.conv, args.decay_rate, args.dt_bias, args.norm,
         args.norm_eps, len(out), ba.shape[2], len(ba), block_taps, block_k, block_v,
-        num_warps=warps, maxnreg=_MAX_REGISTERS, **head_sizes(qkvz, args),
+        num_warps=warps, AHEAD=_TOKENS_AHEAD, **head_sizes(qkvz, args),
     )  # fmt: skip
