@@ -110,6 +110,8 @@ def test_each_spelling_matches_transformers_on_any_number_of_ranks(spelling, on_
         ("deepseek_v3", "gptq-act-order", {"first_k_dense_replace": 2}),
         ("qwen3_5", "fp8-block", {}),
         ("qwen3_5", "awq", {}),
+        ("qwen3_5_moe", "fp8-block", {}),
+        ("qwen3_next", "fp8-block", {}),
         ("gemma4", "compressed-fp8-channel", {}),
     ],
 )
