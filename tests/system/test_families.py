@@ -4,6 +4,7 @@ import pytest
 
 from kvrelay import Client
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.request import TokenSources
 from tests.support.adapters import RECIPES, Peft
 from tests.support.models import FAMILIES, UNEQUAL_GROUPS, reference_greedy, reference_logprobs, tiny_model
@@ -14,6 +15,7 @@ from tests.support.stack import PAGE_SIZE, Stack, flush_devices
 LIKE_LLAMA = {"llama", "qwen2", "qwen3", "mistral", "granite", "qwen3_moe", "mixtral", "granite_moe"}
 # These run on one rank. Their shards are checked without services, in test_loading.
 ON_ONE_RANK = {"llama", "qwen2", "qwen3", "mistral", "granite"}
+REAL_GPT2 = "openai-community/gpt2"
 ADAPTED = r".*\.([qkvo]_proj|linear_attn\.(in|out)_proj\w*)"
 
 
@@ -52,9 +54,13 @@ def check_death_and_restart(stack, client, stored_prompt):
     assert_greedy(stack.model, stored_prompt, restored.token_ids)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gpt2"])  # GPT-2 stands for the long tail, which takes no adapters.
+# GPT-2 stands for the long tail, which takes no adapters.
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt2", pytest.param(REAL_GPT2, marks=pytest.mark.large)])
 def test_every_path_of_a_request_gives_transformers_tokens(tmp_path, family):
-    model = tiny_model(family, **UNEQUAL_GROUPS if family == "gemma3" else {})
+    if family == REAL_GPT2:
+        model = resolve_model(REAL_GPT2, None, weights=True)
+    else:
+        model = tiny_model(family, **UNEQUAL_GROUPS if family == "gemma3" else {})
     recipes = {"attention": RECIPES["attention"] | {"target_modules": ADAPTED}}
     peft = Peft(model, tmp_path / "adapters", recipes) if family in FAMILIES else None
     prompt = random_prompt(0, 601)
