@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from kvrelay.shared.errors import RequestError
+from kvrelay.shared.token_filter import TokenFilter
 
 MAX_TOP_LOGPROBS = 20
 MAX_PIN_SECONDS = 30 * 24 * 3600
@@ -29,7 +30,8 @@ class SamplingParams:
     stop_token_ids: frozenset[int] = frozenset()  # They include the model's EOS ids, unless those are ignored.
     logprobs: int | None = None  # Report the sampled token's logprob and this many of the best. None is off.
     prompt_logprobs: int | None = None  # This is like `logprobs`, for each prompt token but the first.
-    grammar: str = ""  # It is in llguidance's format. Empty is off.
+    grammar: str = ""  # Its form is in kvrelay.shared.grammar.source. Empty is off.
+    token_filter: TokenFilter | None = None
 
 
 @dataclass(frozen=True, slots=True)

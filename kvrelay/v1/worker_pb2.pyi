@@ -238,18 +238,48 @@ class SharedPrompt(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ...) -> None: ...
 
 class TokenRules(_message.Message):
-    __slots__ = ("id", "biased_token_ids", "biases", "stop_token_ids", "grammar")
+    __slots__ = ("id", "biased_token_ids", "biases", "stop_token_ids", "grammar", "token_filter")
     ID_FIELD_NUMBER: _ClassVar[int]
     BIASED_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     BIASES_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FILTER_FIELD_NUMBER: _ClassVar[int]
     id: int
     biased_token_ids: _containers.RepeatedScalarFieldContainer[int]
     biases: _containers.RepeatedScalarFieldContainer[float]
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     grammar: str
-    def __init__(self, id: _Optional[int] = ..., biased_token_ids: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ...) -> None: ...
+    token_filter: TokenFilter
+    def __init__(self, id: _Optional[int] = ..., biased_token_ids: _Optional[_Iterable[int]] = ..., biases: _Optional[_Iterable[float]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., token_filter: _Optional[_Union[TokenFilter, _Mapping]] = ...) -> None: ...
+
+class TokenFilter(_message.Message):
+    __slots__ = ("allowed", "bad_words", "thinking")
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    THINKING_FIELD_NUMBER: _ClassVar[int]
+    allowed: bytes
+    bad_words: _containers.RepeatedCompositeFieldContainer[BadWord]
+    thinking: ThinkingLimit
+    def __init__(self, allowed: _Optional[bytes] = ..., bad_words: _Optional[_Iterable[_Union[BadWord, _Mapping]]] = ..., thinking: _Optional[_Union[ThinkingLimit, _Mapping]] = ...) -> None: ...
+
+class BadWord(_message.Message):
+    __slots__ = ("token_ids",)
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ThinkingLimit(_message.Message):
+    __slots__ = ("max_tokens", "opener", "closer", "ending")
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OPENER_FIELD_NUMBER: _ClassVar[int]
+    CLOSER_FIELD_NUMBER: _ClassVar[int]
+    ENDING_FIELD_NUMBER: _ClassVar[int]
+    max_tokens: int
+    opener: bytes
+    closer: bytes
+    ending: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, max_tokens: _Optional[int] = ..., opener: _Optional[bytes] = ..., closer: _Optional[bytes] = ..., ending: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
     __slots__ = ("handle", "request_id", "prompt_id", "rules_id", "sampling", "priority", "output_token_ids", "hold", "traceparent", "owner")

@@ -25,6 +25,7 @@ MAX_BATCH_TOKENS = 1 << 24
 MAX_PROMPT_LOGPROBS = 1 << 22  # The top ones count too.
 MAX_UNSTREAMED_LOGPROBS = 1 << 22  # The top ones count too.
 MAX_BATCH_GRAMMAR_BYTES = 64 << 20  # A grammar that sequences share counts once.
+MAX_BATCH_FILTER_BYTES = 64 << 20  # So does a TokenFilter.
 
 # Single fields.
 MAX_CHOICES = 128
@@ -34,6 +35,8 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGIT_BIASES = 4096
 MAX_ALLOWED_TOKEN_IDS = 1 << 18
 MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 128
+MAX_BAD_WORD_TOKENS = 1 << 15  # This is for all the words, each in its spellings.
 MAX_SCHEMA_BYTES = 256 << 10  # This holds for a regex, a list of choices and template variables too.
 MAX_SCHEMA_DEPTH = 64
 MAX_ID_CHARS = 256

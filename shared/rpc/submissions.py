@@ -1,6 +1,6 @@
 """Requests on a Decode call, which carries what they share only once.
 
-A request's choices have the same prompt, and its prompts the same token rules (logit bias, stop tokens and grammar).
+A request's choices have the same prompt, and its prompts the same token rules (bias, stop tokens, grammar and filter).
 Both can be large. The front door defines each under an id, refers to that id in submissions, and releases it when its
 last sequence has ended. On the worker, sequences that refer to one id get the very same objects.
 """
@@ -13,9 +13,10 @@ from typing import Any
 
 from kvrelay.shared.request import Prompt, Request, SamplingParams
 from kvrelay.shared.rpc.wire import owner_from_wire, owner_to_wire, prompt_from_wire, prompt_to_wire
+from kvrelay.shared.token_filter import ThinkingBudget, TokenFilter
 from kvrelay.v1 import worker_pb2
 
-_RULE_FIELDS = ("logit_bias", "stop_token_ids", "grammar")
+_RULE_FIELDS = ("logit_bias", "stop_token_ids", "grammar", "token_filter")
 _OWN_FIELDS = [field.name for field in dataclasses.fields(SamplingParams) if field.name not in _RULE_FIELDS]
 _OPTIONAL_FIELDS = ("logprobs", "prompt_logprobs")
 
@@ -47,7 +48,7 @@ class SubmissionWriter:
             num_items += len(request.prompt.token_ids)
 
         bias = sampling.logit_bias or None
-        rules = self._use((id(bias), sampling.stop_token_ids, sampling.grammar), bias)
+        rules = self._use((id(bias), sampling.stop_token_ids, sampling.grammar, sampling.token_filter), bias)
         if rules.num_users == 1:
             message.rules.add(
                 id=rules.id,
@@ -55,8 +56,10 @@ class SubmissionWriter:
                 biases=sampling.logit_bias.values(),
                 stop_token_ids=sampling.stop_token_ids,
                 grammar=sampling.grammar,
+                token_filter=_filter_to_wire(sampling.token_filter) if sampling.token_filter else None,
             )
             num_items += len(sampling.logit_bias) + len(sampling.stop_token_ids) + len(sampling.grammar)
+            num_items += sampling.token_filter.size if sampling.token_filter else 0
 
         self._used_by_handle[handle] = (prompt, rules)
         message.submissions.add(
@@ -109,6 +112,7 @@ class SubmissionReader:
             "logit_bias": dict(zip(message.biased_token_ids, message.biases, strict=True)),
             "stop_token_ids": frozenset(message.stop_token_ids),
             "grammar": message.grammar,
+            "token_filter": _filter_from_wire(message.token_filter) if message.HasField("token_filter") else None,
         }
 
     def release(self, definition_id: int) -> None:
@@ -129,3 +133,19 @@ class SubmissionReader:
             traceparent=message.traceparent,
             owner=owner_from_wire(message.owner),
         )
+
+
+def _filter_to_wire(token_filter: TokenFilter) -> worker_pb2.TokenFilter:
+    thinking = token_filter.thinking
+    return worker_pb2.TokenFilter(
+        allowed=token_filter.allowed,
+        bad_words=[worker_pb2.BadWord(token_ids=word) for word in token_filter.bad_words],
+        thinking=worker_pb2.ThinkingLimit(**dataclasses.asdict(thinking)) if thinking else None,
+    )
+
+
+def _filter_from_wire(message: worker_pb2.TokenFilter) -> TokenFilter:
+    limit = message.thinking
+    thinking = ThinkingBudget(limit.max_tokens, limit.opener, limit.closer, tuple(limit.ending))
+    bad_words = tuple(tuple(word.token_ids) for word in message.bad_words)
+    return TokenFilter(message.allowed, bad_words, thinking if message.HasField("thinking") else None)

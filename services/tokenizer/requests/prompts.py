@@ -20,6 +20,7 @@ from kvrelay.services.tokenizer.job import Chat, Job
 from kvrelay.services.tokenizer.requests.grammars import GrammarBuilder
 from kvrelay.services.tokenizer.requests.model import ServedModel
 from kvrelay.services.tokenizer.requests.sampling import INT32_MAX, check_options, options_size
+from kvrelay.services.tokenizer.requests.token_filters import FilterBuilder
 from kvrelay.services.tokenizer.requests.totals import Totals
 from kvrelay.services.tokenizer.steps import INLINE_SIZE, Steps, run_steps
 from kvrelay.services.tokenizer.text.chat_checks import chat_size, check_chat, count_chars
@@ -29,6 +30,7 @@ from kvrelay.services.tokenizer.text.stop_strings import StopStrings
 from kvrelay.services.tokenizer.text.vocabulary import MAX_CHARS_AT_ONCE
 from kvrelay.shared.errors import RequestError, invalid
 from kvrelay.shared.request import Prompt
+from kvrelay.shared.token_filter import TokenFilter
 
 _JOB_SIZE = 64
 _IDS_PER_SIZE = 8
@@ -44,6 +46,7 @@ class Prepared:
     stop: StopStrings
     turn: Turn
     grammar: str
+    token_filter: TokenFilter | None = None
 
 
 async def prepare(
@@ -113,6 +116,7 @@ class _Preparation:
         yield from self._tokenize_jobs()
         model = self._model
         grammars = GrammarBuilder(model.vocabulary.added_ids, self._ignored)
+        filters = FilterBuilder(model, self._totals)
         prepared = []
         for place, job in enumerate(self._jobs):
             yield _JOB_SIZE
@@ -120,6 +124,7 @@ class _Preparation:
             turn = self._turns.get(place, _PLAIN_TURN)
             with self._naming(place):
                 grammar = yield from grammars.build(job.options.constraint, turn)
+                token_filter = yield from filters.build(job.options, turn.thinking_markers)
                 salt = tenant_salt(self._tenant, job.cache_salt)
                 prompt = Prompt(self._token_ids[place], salt, model.resolve(job.model))
             self._totals.add_grammar(job.options, grammar)
@@ -127,7 +132,7 @@ class _Preparation:
             # The ids as they came need not be kept as well, and a text that was cut is no longer the prompt.
             if not chat and (place in self._truncated or not isinstance(job.source, str)):
                 job = dataclasses.replace(job, source=prompt.token_ids)
-            prepared.append(Prepared(job, prompt, stop, turn=turn, grammar=grammar))
+            prepared.append(Prepared(job, prompt, stop, turn=turn, grammar=grammar, token_filter=token_filter))
         return prepared
 
     def _check_jobs(self) -> Steps[None]:

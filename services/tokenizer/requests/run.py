@@ -212,6 +212,8 @@ class Run:
                     self._max_len,
                     item.grammar,
                 )
+            if item.token_filter:
+                sampling = dataclasses.replace(sampling, token_filter=item.token_filter)
             if not streamed:
                 # Most outputs end long before max_tokens, so only what is sure to come is refused ahead.
                 may_end_early = sampling.stop_token_ids or options.stop or item.grammar

@@ -14,6 +14,7 @@ INT32_MAX = 2**31 - 1
 _RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (0, INT32_MAX),
     "min_tokens": (0, INT32_MAX),
+    "thinking_budget": (0, INT32_MAX),
     "temperature": (0, 100),
     "top_k": (-1, INT32_MAX),
     "top_p": (0, 1),
@@ -30,7 +31,8 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 def options_size(options: Options) -> int:
     """The size of a step that checks or resolves these options."""
-    return len(options.logit_bias) + len(options.stop_token_ids) + len(options.stop)
+    lists = (options.logit_bias, options.stop_token_ids, options.stop, options.allowed_token_ids, options.bad_words)
+    return sum(map(len, lists))
 
 
 def check_options(options: Options, vocab_size: int) -> None:
@@ -45,6 +47,11 @@ def check_options(options: Options, vocab_size: int) -> None:
     limits.check_count(options.stop, limits.MAX_STOP_STRINGS, "stop")
     if not all(0 < len(stop) <= limits.MAX_STOP_CHARS for stop in options.stop):
         raise invalid(f"each stop string must have 1 to {limits.MAX_STOP_CHARS} characters", "stop")
+    limits.check_count(options.allowed_token_ids, limits.MAX_ALLOWED_TOKEN_IDS, "allowed_token_ids")
+    limits.check_token_ids(options.allowed_token_ids, vocab_size, "allowed_token_ids")
+    limits.check_count(options.bad_words, limits.MAX_BAD_WORDS, "bad_words")
+    if not all(0 < len(word) <= limits.MAX_BAD_WORD_CHARS for word in options.bad_words):
+        raise invalid(f"each of bad_words must have 1 to {limits.MAX_BAD_WORD_CHARS} characters", "bad_words")
 
 
 def resolve_stop_ids(options: Options, eos_ids: frozenset[int]) -> frozenset[int]:

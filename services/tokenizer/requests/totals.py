@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.job import Options
 from kvrelay.shared.errors import invalid
+from kvrelay.shared.token_filter import TokenFilter
 
 
 @dataclass
@@ -29,6 +30,9 @@ class Totals:
         self._prompt_scores = _Total(limits.MAX_PROMPT_LOGPROBS, "prompt logprobs, the top ones included", "logprobs")
         self._grammar_bytes = _Total(limits.MAX_BATCH_GRAMMAR_BYTES, "bytes of grammar over all its prompts", "prompt")
         self._grammars: set[tuple[int, str]] = set()  # Each has the id of its Options.
+        self._filter_bytes = _Total(
+            limits.MAX_BATCH_FILTER_BYTES, "bytes of allowed ids, bad words and thinking markers", "prompt"
+        )
         self._unstreamed_scores = _Total(
             limits.MAX_UNSTREAMED_LOGPROBS, "output logprobs, the top ones included, and is not streamed", "logprobs"
         )
@@ -46,6 +50,9 @@ class Totals:
         if (id(options), grammar) not in self._grammars:
             self._grammars.add((id(options), grammar))
             self._grammar_bytes.add(len(grammar))
+
+    def add_token_filter(self, token_filter: TokenFilter) -> None:
+        self._filter_bytes.add(token_filter.size)
 
     def add_unstreamed_output(self, options: Options, num_tokens: int) -> None:
         if options.logprobs is not None:

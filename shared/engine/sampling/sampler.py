@@ -16,7 +16,8 @@ from torch import Tensor
 from kvrelay.shared.engine.sampling.grammar import Grammar, TokenBits, advance_all, preview_all
 from kvrelay.shared.engine.sampling.logprobs import score_tokens
 from kvrelay.shared.engine.sampling.penalties import InitialTables, Penalties, needs_penalties
-from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.engine.sampling.token_masks import TokenMask, TokenMasker, TokenMaskers
+from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.kernels.pinned_copy import to_device, to_host
 from kvrelay.shared.kernels.reference import sampling
 from kvrelay.shared.kernels.reference.sampling import FAILED, SAMPLING_RECORD, SCRATCH_ROWS, Edit, sampling_record
@@ -25,6 +26,8 @@ from kvrelay.shared.request import MAX_TOP_LOGPROBS, Request, SamplingParams, To
 
 GREEDY_BELOW = 1e-5  # At lower temperatures the noise is lost in the logits' rounding.
 MAX_TEMPERATURE = 1e6  # This is as good as uniform, and safe from overflow.
+
+_ANY_TOKEN = TokenMask(None)
 
 
 class RunningSequence(Protocol):
@@ -59,7 +62,7 @@ class Sample:
 
 @dataclass(slots=True)
 class _Extras:
-    """What `result` needs for a sequence with drafts, a grammar or logprobs."""
+    """What `result` needs for a sequence with drafts, a grammar or logprobs, or with no token left to sample."""
 
     index: int  # Its place among the step's sequences.
     first_record: int
@@ -67,6 +70,7 @@ class _Extras:
     grammar: Grammar | None
     top_logprobs: int | None
     first_score: int  # Its first row of the scores.
+    is_stuck: bool  # Its masks allow no token, so its sample means nothing.
 
 
 @dataclass(slots=True)
@@ -117,6 +121,9 @@ def _verify_drafts(extras: _Extras, tokens: list[int], scores: list[tuple[list[i
         return Sample([], error=grammar.error)
     if grammar is not None and grammar.ended:
         return Sample([], None if top is None else [], ended=True)
+    if extras.is_stuck:
+        message = "No token can follow: allowed_token_ids or bad_words rules out all that the other options allow."
+        return Sample([], error=invalid(message))
     sampled = tokens[extras.first_record : extras.first_record + 1 + len(extras.draft_ids)]
     num_accepted = 0
     while num_accepted < len(extras.draft_ids) and sampled[num_accepted] == extras.draft_ids[num_accepted]:
@@ -144,7 +151,7 @@ def memory_bytes(vocab_size: int, max_rows: int) -> int:
 class Sampler:
     """Samples for the sequences in the rows of `last_tokens` (int32 [max_rows]), on its device.
 
-    It owns each row's sampling record and penalties, and belongs to the step loop.
+    It owns each row's sampling record, penalties and masker, and belongs to the step loop.
     """
 
     def __init__(self, vocab_size: int, last_tokens: Tensor, mask_patience_seconds: float | None = None) -> None:
@@ -155,7 +162,9 @@ class Sampler:
         self._records = np.zeros(len(last_tokens), SAMPLING_RECORD)  # One for each row. Its key lacks the position.
         self._initial_tables = InitialTables(vocab_size)
         self._penalties: dict[int, Penalties] = {}
-        self._special_rows: set[int] = set()  # These rows have penalties, a grammar or logprobs.
+        self._masker_maker = TokenMaskers(vocab_size)
+        self._maskers: dict[int, TokenMasker] = {}
+        self._special_rows: set[int] = set()  # These rows have penalties, a masker, a grammar or logprobs.
         self._sample_tokens = sampling.sample_tokens
         if last_tokens.is_cuda:
             from kvrelay.shared.kernels.triton import sampling as triton_sampling
@@ -179,11 +188,14 @@ class Sampler:
         params, row = seq.sampling, seq.row
         self._records[row] = self._record(params, row)
         self._penalties.pop(row, None)
+        self._maskers.pop(row, None)
         self._special_rows.discard(row)
         if needs_penalties(params):
             initial = self._initial_tables.get(params, seq.request.prompt.token_ids)
             self._penalties[row] = Penalties(params, seq.num_prompt_tokens, initial)
-        if row in self._penalties or seq.grammar is not None or params.logprobs is not None:
+        if params.token_filter:
+            self._maskers[row] = self._masker_maker.new(params, seq.num_prompt_tokens)
+        if row in self._penalties or row in self._maskers or seq.grammar is not None or params.logprobs is not None:
             self._special_rows.add(row)
 
     def sample(self, logits: Tensor, seqs: Sequence[RunningSequence]) -> PendingSamples:
@@ -205,11 +217,13 @@ class Sampler:
             for index, seq in enumerate(seqs):
                 if seq.draft_ids or seq.row in self._special_rows:
                     first = first_records[index] if first_records else index
-                    masks = allowed[seq.grammar] if seq.grammar is not None else None
+                    masks = self._masks(seq, allowed[seq.grammar] if seq.grammar is not None else None)
                     draft_ids = self._add_drafts_and_edits(seq, masks, first, records, edits)
                     top = seq.sampling.logprobs
-                    if draft_ids or seq.grammar is not None or top is not None:
-                        extras.append(_Extras(index, first, draft_ids, seq.grammar, top, first_score=len(scored)))
+                    if draft_ids or seq.grammar is not None or top is not None or not masks:
+                        extras.append(
+                            _Extras(index, first, draft_ids, seq.grammar, top, len(scored), is_stuck=not masks)
+                        )
                     if top is not None:
                         scored += range(first, first + 1 + len(draft_ids))
 
@@ -255,24 +269,30 @@ class Sampler:
         records["key"] = _noise_keys(records["key"], positions)
         return records, first_records
 
+    def _masks(self, seq: RunningSequence, grammar: list[TokenBits] | None) -> list[TokenMask]:
+        """A mask for the next token and after each draft, for as long as some token could follow."""
+        if masker := self._maskers.get(seq.row):
+            return masker.masks(seq.token_ids, seq.draft_ids[: len(grammar) - 1] if grammar else seq.draft_ids, grammar)
+        return list(map(TokenMask, grammar)) if grammar else [_ANY_TOKEN] * (1 + len(seq.draft_ids))
+
     def _add_drafts_and_edits(
         self,
         seq: RunningSequence,
-        masks: list[TokenBits] | None,
+        masks: list[TokenMask],
         first: int,
         records: NDArray[np.void],
         edits: dict[int, Edit],
     ) -> list[int]:
-        """Fills in the sequence's records, which start at `first`. Returns the drafts that its grammar lets pass."""
-        draft_ids = seq.draft_ids[: len(masks) - 1] if masks else list(seq.draft_ids)
+        """Fills in the sequence's records, which start at `first`. Returns the drafts that its masks let pass."""
+        draft_ids = seq.draft_ids[: max(0, len(masks) - 1)]
         if draft_ids:
             records["draft"][first : first + len(draft_ids)] = draft_ids
         penalties = self._penalties.get(seq.row)
         tables = penalties.adjustments(seq.token_ids, draft_ids) if penalties else None
-        for index in range(1 + len(draft_ids)):
-            table = tables[index] if tables else None
-            if masks or table is not None:
-                edits[first + index] = Edit(table, masks[index] if masks else None)
+        for index, mask in enumerate(masks):
+            table = tables[index] if tables and not mask.is_forced else None
+            if mask.allowed is not None or table is not None:
+                edits[first + index] = Edit(table, mask.allowed)
         return draft_ids
 
 
