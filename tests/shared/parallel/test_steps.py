@@ -31,8 +31,7 @@ def test_ragged_steps_on_two_ranks_match_one_rank():
 @pytest.mark.parametrize("num_outputs", [0, 1])
 def test_no_page_is_touched_after_a_steps_last_collective(monkeypatch, num_outputs):
     """Otherwise rank 0 could end the step, and have a page copied out, while a follower is still writing it."""
-    stepper, pools = Stepper(load(tiny_model())), []
-    stepper.decoder.mesh = Mesh(0, 2)
+    stepper, pools = Stepper(load(tiny_model(), mesh=Mesh(0, 2))), []
     stepper.forward = ParallelForward(stepper.forward, Mesh(0, 2))
     monkeypatch.setattr(torch.distributed, "all_reduce", lambda _: pools.append(stepper.pool.slabs.nan_to_num()))
     stepper.step([(0, list(range(16)), num_outputs)])
