@@ -13,7 +13,7 @@ from kvrelay.services.tokenizer.bounded_json import is_too_deep
 from kvrelay.services.tokenizer.job import Chat, ConstraintKind, Message, Tool, ToolCall
 from kvrelay.services.tokenizer.text.formats.base import TemplateTurn
 from kvrelay.services.tokenizer.text.formats.json_text import dumps
-from kvrelay.services.tokenizer.text.formats.schemas import INPUT, parameters_of
+from kvrelay.services.tokenizer.text.formats.schemas import INPUT, list_of, parameters_of
 from kvrelay.services.tokenizer.text.template_traits import EFFORTS, EMPTY_THINKING, NO_EFFORT, TemplateTraits
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -75,8 +75,25 @@ def _describe(tool: Tool, traits: TemplateTraits) -> dict[str, Any]:
         description = f"{description or ''}\n\n`{INPUT}` must match this {kind}:\n{constraint.value}".lstrip()
     if traits.needs_whole_tools:
         description, parameters = description or "", {"type": "object", "properties": {}} | (parameters or {})
+    if traits.fails_on_null_type or traits.fails_on_choice_default:
+        parameters = _respelled(parameters, traits)
     fields = {"name": tool.name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+
+
+def _respelled(schema: Any, traits: TemplateTraits) -> Any:
+    """Some templates write schemas in a notation of their own, and fail on valid ones. Grammars use the original."""
+    if isinstance(schema, list):
+        return [_respelled(each, traits) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {keyword: _respelled(value, traits) for keyword, value in schema.items()}
+    if traits.fails_on_null_type and "null" in list_of(schema, "type"):
+        schema["anyOf"] = [{"type": name} for name in schema.pop("type")]
+    is_choice = list_of(schema, "enum") or list_of(schema, "oneOf")
+    if traits.fails_on_choice_default and is_choice and not isinstance(schema.get("default", ""), str):
+        schema["default"] = dumps(schema["default"])
+    return schema
 
 
 def _turn(message: Message, traits: TemplateTraits) -> TemplateTurn:

@@ -22,8 +22,14 @@ _SYSTEM = {"role": "system", "content": "Be a probe."}
 _USER = {"role": "user", "content": "Hi"}
 _ASSISTANT = {"role": "assistant", "content": "Hello"}
 _RESULT = {"role": "tool", "content": "Done", "tool_call_id": _PROBE}
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "A value."}}}
-_TOOLS = [{"type": "function", "function": {"name": "f", "description": "A tool.", "parameters": _PARAMETERS}}]
+
+
+def _function_of(schema: dict[str, Any]) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {"x": schema | {"description": "A value."}}}
+    return {"name": "f", "description": "A tool.", "parameters": parameters}
+
+
+_TOOLS = [{"type": "function", "function": _function_of({"type": "string"})}]
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,8 @@ class TemplateTraits:
     writes_calls: bool
     takes_arguments_as_text: bool  # It fails on a call whose arguments are an object.
     needs_whole_tools: bool  # It fails on a tool that lacks a description or parameters.
+    fails_on_null_type: bool  # It fails on a list of types that has "null".
+    fails_on_choice_default: bool  # It fails on a default that is no string, beside `enum` or `oneOf`.
     takes_system: bool
     drops_system_after_result: bool  # It writes the system message only if the last turn is the user's.
     takes_later_system: bool  # It writes a system message in the middle of a conversation, and in its place.
@@ -49,6 +57,10 @@ class TemplateTraits:
 def read_traits(render: TryRender, source: str, tool_source: str, tool_format: str) -> TemplateTraits:
     def with_call(arguments: Any, *after: TemplateTurn) -> str | None:
         return render([_USER, _call_turn(arguments), _RESULT, *after], tools=_TOOLS)
+
+    def fails_on(function: dict[str, Any]) -> bool:
+        tools = [{"type": "function", "function": function}]
+        return render([_USER], tools=tools) is None and render([_USER], tools=_TOOLS) is not None
 
     def is_switch(name: str) -> bool:
         on, off = (render([_USER], add_generation_prompt=True, **{name: value}) for value in (True, False))
@@ -67,13 +79,14 @@ def read_traits(render: TryRender, source: str, tool_source: str, tool_format: s
     if MISTRAL_THINKING.closer in source:  # Its first reasoning models have templates that write no calls.
         form = dataclasses.replace(form, thinking=MISTRAL_THINKING)
     after_result = render([_SYSTEM, _USER, _call_turn(arguments), _RESULT], tools=_TOOLS)
-    bare_tools = [{"type": "function", "function": {"name": "f"}}]
     return TemplateTraits(
         format=form,
         lists_tools=lists_tools,
         writes_calls=lists_tools if sample is None else _PROBE in sample and (lists_tools or form.signature in sample),
         takes_arguments_as_text=takes_text,
-        needs_whole_tools=render([_USER], tools=bare_tools) is None and render([_USER], tools=_TOOLS) is not None,
+        needs_whole_tools=fails_on({"name": "f"}),
+        fails_on_null_type=fails_on(_function_of({"type": ["string", "null"]})),
+        fails_on_choice_default=fails_on(_function_of({"type": "integer", "enum": [1], "default": 1})),
         takes_system=_SYSTEM["content"] in (render([_SYSTEM, _USER]) or ""),
         drops_system_after_result=after_result is not None and _SYSTEM["content"] not in after_result,
         takes_later_system=writes_in_place("system"),

@@ -1,5 +1,7 @@
 """Conversations that agents send, on templates that are as particular as real ones."""
 
+import json
+
 import pytest
 
 from kvrelay.services.tokenizer.job import Chat, Message, Tool, ToolCall
@@ -78,6 +80,26 @@ def test_a_template_that_needs_a_description_gets_an_empty_one():
     assert render(
         "{% for t in tools or [] %}{{ '(' + t.function.description }}){% endfor %}" + PLAIN, QUESTION, tools=TOOLS
     ).startswith("()")
+
+
+@pytest.mark.parametrize(
+    ("fails", "shown"),
+    [
+        (
+            "'' + x.type | default('')",
+            {"enum": ["a", None], "default": None, "anyOf": [{"type": "string"}, {"type": "null"}]},
+        ),
+        ("'' + x.default | default('')", {"type": ["string", "null"], "enum": ["a", None], "default": "null"}),
+        ("''", {"type": ["string", "null"], "enum": ["a", None], "default": None}),
+    ],
+)
+def test_a_schema_is_respelled_only_for_a_template_that_fails_on_it(fails, shown):
+    source = (
+        "{% for t in tools or [] %}{% set x = t.function.parameters.properties.x %}{% set _ = FAILS %}{{ x | tojson }}"
+    )
+    schema = {"properties": {"x": {"type": ["string", "null"], "enum": ["a", None], "default": None}}}
+    text = render(source.replace("FAILS", fails) + "{% endfor %}" + PLAIN, QUESTION, tools=[Tool("f", "", schema)])
+    assert text.startswith(json.dumps(shown))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
