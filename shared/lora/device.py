@@ -142,9 +142,7 @@ class TritonSlots(DeviceSlots):
 def add_slots(decoder: Decoder, settings: LoraSettings, max_rows: int) -> DeviceSlots | None:
     """Makes the slots, and wraps the decoder's projections to use them. Returns None if adapters are off."""
     is_compiled = decoder.kernels.IS_COMPILED
-    num_slots = settings.max_loras
-    if num_slots is None:
-        num_slots = 0 if is_compiled else DEFAULT_SLOTS
+    num_slots = settings.num_adapter_slots(on_cuda=is_compiled)
     if not num_slots:
         return None
     try:

@@ -39,7 +39,9 @@ class AdaptedLinear(Linear):
 
 
 def wrap_linears(decoder: Decoder, layout: ShardLayout, add: AddAdapters) -> None:
+    unwrapped = dict(layout.projections)
     for layer, block in decoder.blocks():
         for name, base in block.linears.items():
-            if adapted := layout.projections.get((layer, name)):
+            if adapted := unwrapped.pop((layer, name), None):
                 block.linears[name] = AdaptedLinear(base, add, *adapted)
+    assert not unwrapped, "the decoder must be loaded with `takes_adapters`"

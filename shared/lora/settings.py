@@ -31,3 +31,8 @@ class LoraSettings:
         "Host memory for adapters that have no slot and no request, so they need not be read again.",
         parse=size,
     )
+
+    def num_adapter_slots(self, *, on_cuda: bool) -> int:
+        if self.max_loras is None:
+            return 0 if on_cuda else DEFAULT_SLOTS
+        return self.max_loras

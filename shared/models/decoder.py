@@ -107,6 +107,7 @@ def load_decoder(
     mesh: Mesh = Mesh(),
     kernels: Kernels | None = None,
     expert_parallel: bool = False,
+    takes_adapters: bool = False,
 ) -> Decoder:
     """Builds this rank's shard of a model, and loads it. `kernels` are by default those for the device."""
     config.check_ranks(mesh.size)
@@ -125,6 +126,7 @@ def load_decoder(
         norm_offset=config.norm_offset,
         quantization=config.quantization,
         keeps_experts_whole=expert_parallel,
+        takes_adapters=takes_adapters,
     )
     try:
         decoder = Decoder(config, weights)

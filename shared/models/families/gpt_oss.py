@@ -43,4 +43,4 @@ def describe(settings: Settings) -> ModelConfig:
     )
     windows = read_windows(settings, slides=lambda layer: layer % 2 == 0)
     layers = [LayerConfig(read_attention(settings, window, sinks=True), experts) for window in windows]
-    return read_model(settings, layers)
+    return read_model(settings, layers, overflows_float16=True)

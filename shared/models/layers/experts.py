@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from kvrelay.shared.kernels.routing import ExpertGroups, RouterArgs, Scoring, Sw
 from kvrelay.shared.models.expert_projection import ExpertProjection
 from kvrelay.shared.models.layers.block import FeedForward, FeedForwardConfig
 from kvrelay.shared.models.layers.expert_layouts import ExpertShard, Layout, StackedExperts, mlp_pieces
-from kvrelay.shared.models.layers.mlp import MlpConfig
+from kvrelay.shared.models.layers.mlp import MlpConfig, run_mlp
 from kvrelay.shared.models.projection import Projection, Split
 from kvrelay.shared.models.quantization.formats import Format, Int4Format, block_size
 
@@ -67,14 +68,12 @@ class ExpertsConfig(FeedForwardConfig):
             if groups.kept > groups.count or groups.kept * size < self.top_k:
                 raise ValueError(f"topk_group is {groups.kept}, of {groups.count} groups of {size} experts")
 
-    @property
-    def shared_mlp(self) -> MlpConfig | None:
-        if self.shared is None:
-            return None
-        return MlpConfig(inner_size=self.shared.inner_size, activation=self.activation, name=self.shared.name)
-
     def projections(self, hidden_size: int) -> dict[str, Projection]:
-        return {}  # Adapters change neither the router nor the experts.
+        """Only the shared expert's. Adapters change neither the router nor the routed experts."""
+        if self.shared is None:
+            return {}
+        mlp = MlpConfig(inner_size=self.shared.inner_size, activation=self.activation, name=self.shared.name)
+        return mlp.projections(hidden_size)
 
     def num_parameters(self, hidden_size: int) -> int:
         shared = 3 * self.shared.inner_size if self.shared else 0
@@ -88,18 +87,18 @@ class Experts(FeedForward):
     """Owns one rank's weights: the whole router, and either a shard of each expert's inner size or some whole experts.
 
     Every rank routes every token, and makes the same choices. Where it can, the shared expert is cut into pieces of a
-    routed expert's size, which every token chooses. It then costs no kernels of its own.
+    routed expert's size, which every token chooses. It then costs no kernels of its own. Otherwise it is the block's
+    `linears`.
     """
 
     def __init__(self, config: ExpertsConfig, weights: WeightLoader) -> None:
-        super().__init__(config, weights)
         self._config, self._itemsize = config, weights.dtype.itemsize
         layout = _find_layout(config, weights)
         gate_up, down = (weights.format_of(module) for module in layout.modules())
         shard = _choose_shard(config, weights, down)
         num_shared = _count_shared(config, weights, shard, (gate_up, down))
         self._experts = _build_experts(config, weights, layout, shard, (gate_up, down), num_shared)
-        self._shared = config.shared_mlp.build(weights) if config.shared_mlp and not num_shared else None
+        super().__init__(dataclasses.replace(config, shared=None) if num_shared else config, weights)
 
         exact = weights.in_float32()
         own = exact if config.float32_logits else weights
@@ -126,8 +125,8 @@ class Experts(FeedForward):
         routed_on = x if router_input is None else router_input
         logits = self.kernels.router_logits(routed_on, self._router_weight, self._router_bias)
         parts = self.kernels.run_experts(x, logits, rows, self._router, self._experts)
-        if self._shared is not None:
-            shared = self._shared.forward(x, batch).sum(0)
+        if self.linears:
+            shared = run_mlp(self.linears, x, self._config.activation, batch).sum(0)
             if self._router.gates_shared:
                 shared *= logits[..., self._config.num_experts, None].sum(0).sigmoid()
             parts[0] += shared
@@ -135,10 +134,10 @@ class Experts(FeedForward):
 
     def scratch_bytes(self, num_tokens: int) -> int:
         routed = self.kernels.experts_scratch_bytes(num_tokens, self._itemsize, self._router, self._experts)
-        if self._shared is None:
+        if self._config.shared is None or not self.linears:
             return routed
-        shared_result = 2 * num_tokens * self._router_weight.shape[1] * self._itemsize
-        return routed + self._shared.scratch_bytes(num_tokens) + shared_result
+        shared_width = 3 * self._config.shared.inner_size + 2 * self._router_weight.shape[1]
+        return routed + num_tokens * shared_width * self._itemsize
 
 
 def _find_layout(config: ExpertsConfig, weights: WeightLoader) -> Layout:
@@ -168,11 +167,11 @@ def _count_shared(
     config: ExpertsConfig, weights: WeightLoader, shard: ExpertShard, formats: tuple[Format | None, Format | None]
 ) -> int:
     """How many routed experts the shared one amounts to, or 0 if it cannot run as they do."""
-    if config.shared is None or config.bias or config.clamp or len(shard.experts) < config.num_experts:
+    if config.shared is None or config.bias or config.clamp or weights.takes_adapters:
         return 0
     count, remainder = divmod(config.shared.inner_size, config.inner_size)
     own_formats = tuple(weights.format_of(f"{config.shared.name}.{name}") for name in ("gate_proj", "down_proj"))
-    if remainder or own_formats != formats:
+    if remainder or own_formats != formats or len(shard.experts) < config.num_experts:
         return 0
     blocks = [block_size(each, config.shared.inner_size) for each in formats if each]
     return 0 if count > 1 and any(config.inner_size % block for block in blocks) else count

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvrelay.shared.kernels.batch import Batch
+    from kvrelay.shared.models.weights.linear import Linear
     from kvrelay.shared.models.weights.loader import WeightLoader
 
 
@@ -44,7 +45,12 @@ class Mlp(FeedForward):
         self._config, self._itemsize = config, weights.dtype.itemsize
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.linears["down"](self.linears["gate_up"].gated(x, self._config.activation, batch), batch)
+        return run_mlp(self.linears, x, self._config.activation, batch)
 
     def scratch_bytes(self, num_tokens: int) -> int:
         return 3 * num_tokens * self._config.inner_size * self._itemsize
+
+
+def run_mlp(linears: dict[str, Linear], x: Tensor, activation: Activation, batch: Batch) -> Tensor:
+    """`linears` are those of `MlpConfig.projections`."""
+    return linears["down"](linears["gate_up"].gated(x, activation, batch), batch)

@@ -32,6 +32,7 @@ class WeightLoader(WeightSite):
     norm_eps: float
     norm_offset: float
     linears: list[Linear] = field(default_factory=list)  # All prefixes share the list.
+    takes_adapters: bool = False  # Every projection must then be a `Linear`, for adapters to wrap.
     keeps_experts_whole: bool = False  # Each rank has some of the experts, and not a shard of each.
     usage_by_layer: dict[int, Tensor] = field(default_factory=dict)  # All prefixes share it; see `expert_usage`.
 

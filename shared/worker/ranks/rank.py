@@ -88,6 +88,7 @@ def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, pe
             dummy=dummy,
             mesh=peers.mesh,
             expert_parallel=settings.expert_parallel,
+            takes_adapters=settings.num_adapter_slots(on_cuda=device.type == "cuda") > 0,
         )
     peers.smallest(0)  # Ranks on the CPU share its memory, so none may measure it before all have their weights.
     return decoder
