@@ -151,9 +151,9 @@ def _find_layout(config: ExpertsConfig, weights: WeightLoader) -> Layout:
 def _choose_shard(config: ExpertsConfig, weights: WeightLoader, down: Format | None) -> ExpertShard:
     """Experts stay whole if that was asked for, or if shards of them would cut the blocks that share a scale."""
     mesh, experts, inner = weights.mesh, range(config.num_experts), range(config.inner_size)
-    cuts_blocks = (
-        mesh.size > 1 and down is not None and config.inner_size % (mesh.size * block_size(down, config.inner_size))
-    )
+    block_inputs = block_size(down, config.inner_size) if down else 1
+    cuts_blocks = any(config.inner_size * rank // mesh.size % block_inputs for rank in range(mesh.size))
+    cuts_blocks |= config.inner_size < mesh.size
     if not (weights.keeps_experts_whole or cuts_blocks):
         inner = inner[mesh.shard(config.inner_size)]
     elif config.num_experts >= mesh.size:

@@ -131,6 +131,7 @@ class DummyCheckpoint(Checkpoint):
         self._values = torch.from_numpy(values).float().to(device, dtype)
         self._norm_offset, self._has_head = norm_offset, has_head
         self._embedding_gain = 1
+        self._recent_files = deque()
         self._unread = set()
 
     def spread_routing(self) -> None:
