@@ -16,7 +16,7 @@ from kvrelay.shared.kernels.reference import lora
 from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, Staged, StepInput, StepShape
 from kvrelay.shared.lora.files import read_adapter
 from kvrelay.shared.lora.linear import AddAdapters, wrap_linears
-from kvrelay.shared.lora.settings import DEFAULT_CUDA_RANK, DEFAULT_SLOTS, MAX_RANK, NO_SLOT, LoraSettings
+from kvrelay.shared.lora.settings import DEFAULT_CUDA_RANK, MAX_RANK, NO_SLOT, LoraSettings
 from kvrelay.shared.lora.source import find_folder
 from kvrelay.shared.lora.weights import AdapterShard, PackedAdapter, ShardLayout, padded
 from kvrelay.shared.models.decoder import Decoder
