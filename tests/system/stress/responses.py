@@ -66,6 +66,8 @@ def response_probes(field):
             return one_of("mode", "auto", "required")
         case ["tool_choice", "tools"]:
             return bounded(limits.MAX_TOOLS, [_TOOL].__mul__, "tools")
+        case ["tool_choice", "tools", "type"]:  # It is taken for a hosted tool's.
+            return [full_body(SERVED)]
         case ["tool_choice", *_]:
             return [full_body(refused("tool_choice"))]
         case [*_, "tools"]:

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from time import monotonic
 
 from kvrelay.services.tokenizer.api.responses.draft import BYTES_PER_SIZE, Draft
-from kvrelay.services.tokenizer.api.responses.snapshot import Status
+from kvrelay.services.tokenizer.api.responses.snapshot import Snapshot, Status
 from kvrelay.services.tokenizer.api.responses.stored import Handle, StoredResponses
 from kvrelay.services.tokenizer.job import Caller
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
@@ -26,6 +26,7 @@ log = Logger(__name__)
 
 Start = Callable[[Run], Awaitable[tuple[Draft, Handle | None]]]
 """Starts the run, and returns its draft and the previous response."""
+Accepted = tuple[Handle, Snapshot]
 
 LEASE_SECONDS = 20.0
 _TICK_SECONDS = 0.2
@@ -51,9 +52,9 @@ class Background:
     def lease_seconds(self) -> float:
         return max(LEASE_SECONDS, _TICKS_PER_LEASE * self.tick_seconds)
 
-    async def start(self, caller: Caller, start: Start) -> Handle:
+    async def start(self, caller: Caller, start: Start) -> Accepted:
         """Returns once the response is stored. Until then it can be refused, and it ends if its client leaves."""
-        accepted: asyncio.Future[Handle] = asyncio.get_running_loop().create_future()
+        accepted: asyncio.Future[Accepted] = asyncio.get_running_loop().create_future()
         task = spawn(self._run(caller, start, accepted), "a background response")
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
@@ -89,7 +90,7 @@ class Background:
             for task in late:
                 task.cancel()
 
-    async def _run(self, caller: Caller, start: Start, accepted: asyncio.Future[Handle]) -> None:
+    async def _run(self, caller: Caller, start: Start, accepted: asyncio.Future[Accepted]) -> None:
         reporter = None
         try:
             async with self._pipeline.admit(caller) as run:
@@ -98,7 +99,7 @@ class Background:
                 draft.input = []  # The store has it now.
                 reporter = _Reporter(self, draft, handle)
                 if not accepted.done():
-                    accepted.set_result(handle)
+                    accepted.set_result((handle, draft.snapshot()))
                 await self._generate(draft, reporter)
         except Exception as error:
             if reporter is None:

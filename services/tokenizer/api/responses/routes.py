@@ -29,7 +29,8 @@ from kvrelay.services.tokenizer.api.responses.bodies import (
 )
 from kvrelay.services.tokenizer.api.responses.draft import BYTES_PER_SIZE, Draft
 from kvrelay.services.tokenizer.api.responses.history import History, HistoryReader, listed_items
-from kvrelay.services.tokenizer.api.responses.stored import Found, Handle, StoredResponses
+from kvrelay.services.tokenizer.api.responses.snapshot import Snapshot
+from kvrelay.services.tokenizer.api.responses.stored import Handle, StoredResponses
 from kvrelay.services.tokenizer.api.responses.tools import Toolbox
 from kvrelay.services.tokenizer.api.responses.truncation import truncated
 from kvrelay.services.tokenizer.auth import Access, Audience
@@ -82,7 +83,7 @@ class ResponsesApi:
             while run.num_open:
                 await draft.read()
             await self._stored.keep_if_possible(draft, previous)
-        return _encoded(await run_step(draft.size, lambda: draft.snapshot().to_json()))
+        return await _whole(await run_step(draft.size, draft.snapshot))
 
     async def input_tokens(self, request: web.Request) -> web.Response:
         body = await read_body(request, InputTokensBody)
@@ -96,7 +97,7 @@ class ResponsesApi:
         query = _read_query(request, RetrieveQuery)
         found = await self._stored.find(*self._name(request), with_fields=not query.stream)
         if not query.stream:
-            return await _whole(found)
+            return await _whole(found.snapshot)
         if not found.num_events:
             raise invalid("only a response that was created with background and stream can be streamed", "stream")
         return await self._follow(request, found.handle, query.starting_after + 1)
@@ -113,7 +114,7 @@ class ResponsesApi:
         if not found.is_background:
             raise invalid("only a response that was created with background can be cancelled")
         await found.handle.cancel()
-        return await _whole(await found.handle.read(with_fields=True))
+        return await _whole((await found.handle.read(with_fields=True)).snapshot)
 
     async def input_items(self, request: web.Request) -> web.Response:
         """Lists the items that a stored response was given, with those of the responses before it."""
@@ -190,10 +191,10 @@ class ResponsesApi:
         if body.store is False:
             raise invalid("a background response must be stored, so store cannot be false", "store")
         start = functools.partial(self._start, request, body)
-        handle = await self._background.start(caller_of(request, self._access), start)
+        handle, queued = await self._background.start(caller_of(request, self._access), start)
         if body.stream:
             return await self._follow(request, handle, 0)
-        return await _whole(await handle.read(with_fields=True))
+        return await _whole(queued)
 
     async def _follow(self, request: web.Request, handle: Handle, first_event: int) -> web.StreamResponse:
         """An error here is the connection's and not the response's, so the client may follow it again."""
@@ -207,11 +208,8 @@ class ResponsesApi:
         return response
 
 
-async def _whole(found: Found) -> web.Response:
-    return _encoded(await run_step(found.num_bytes // BYTES_PER_SIZE, found.snapshot.to_json))
-
-
-def _encoded(data: bytes) -> web.Response:
+async def _whole(snapshot: Snapshot) -> web.Response:
+    data = await run_step((len(snapshot.settings) + len(snapshot.outcome)) // BYTES_PER_SIZE, snapshot.to_json)
     return web.Response(body=data, content_type="application/json")
 
 

@@ -25,6 +25,7 @@ from kvrelay.v1.response_store_pb2_grpc import ResponseStoreServiceStub
 log = Logger(__name__)
 
 _CALL_SECONDS = 10.0
+_DNS_PATIENCE_SECONDS = 0.2
 # After a call has failed, writes avoid its store for this many times as long as it took. So a store that hangs delays
 # few answers, and one that refuses connections, which costs nothing, is used again as soon as it is back.
 _AVOIDANCE = 4
@@ -36,15 +37,21 @@ class StoreLink:
 
     def __init__(self, address: str, server_name: str, dialer: Dialer) -> None:
         self.address = address
-        self.avoided_until = 0.0
         self._server_name = server_name
         self._dialer = dialer
         self._channel: grpc.aio.Channel | None = None
-        self._is_failing = False
+        self._failure_seconds = 0.0  # How long the last call took if it failed, and otherwise zero.
+        self._avoided_until = 0.0
+
+    @property
+    def is_avoided(self) -> bool:
+        return monotonic() < self._avoided_until
 
     async def call(self, method: str, request: Any) -> Any:
         """Raises the store's own refusal, or else UNAVAILABLE. It dials once more if its connection has broken."""
         began = monotonic()
+        # While one call finds out whether the store still hangs, others need not.
+        self._avoided_until = max(self._avoided_until, began + self._failure_seconds)
         try:
             try:
                 reply = await self._attempt(method, request)
@@ -55,13 +62,14 @@ class StoreLink:
                 reply = await self._attempt(method, request)
         except grpc.aio.AioRpcError as error:
             if (code := code_of_status(error.code().value[0])) in _REFUSALS:
+                self._failure_seconds = self._avoided_until = 0.0
                 raise RequestError(code, error.details() or "") from None
-            self.avoided_until = monotonic() + _AVOIDANCE * (monotonic() - began)
-            if not self._is_failing:
+            if not self._failure_seconds:
                 log.warning("a store of responses failed", address=self.address, error=error.details())
-            self._is_failing = True
+            self._failure_seconds = monotonic() - began
+            self._avoided_until = monotonic() + _AVOIDANCE * self._failure_seconds
             raise _unavailable() from None
-        self._is_failing, self.avoided_until = False, 0.0
+        self._failure_seconds = self._avoided_until = 0.0
         return reply
 
     def close(self) -> None:
@@ -84,7 +92,7 @@ class StoreLinks:
         self._dialer = dialer
         self._by_name: dict[str, dict[str, StoreLink]] = {name: {} for name in names}
         self._resolved_at = -math.inf
-        self._resolving = asyncio.Lock()
+        self._resolving: asyncio.Task[None] | None = None
 
     async def put(self, request: pb.PutResponseRequest, preferred: StoreLink | None) -> StoreLink:
         """Returns the store that took it. A conversation takes least room if all its responses are in one."""
@@ -92,7 +100,7 @@ class StoreLinks:
         links.sort(key=lambda link: link is not preferred)
         failure = _unavailable()
         for link in links:
-            if link.avoided_until <= monotonic():
+            if not link.is_avoided:
                 try:
                     await link.call("PutResponse", request)
                 except RequestError as error:
@@ -113,7 +121,7 @@ class StoreLinks:
         links = await self._ranked(request.name.id)
         is_certain = all(self._by_name.values())
         # A store that hangs must not keep the others from being asked.
-        num_first = 1 if links and links[0].avoided_until <= monotonic() else 0
+        num_first = 1 if links and not links[0].is_avoided else 0
         for group in (links[:num_first], links[num_first:]):
             tasks = [asyncio.create_task(ask(link)) for link in group]
             try:
@@ -131,9 +139,7 @@ class StoreLinks:
     async def delete_everywhere(self, name: pb.ResponseName, home: StoreLink) -> None:
         """A write that timed out may have left a second copy, so the other stores are told too."""
         request = pb.DeleteResponseRequest(name=name)
-        others = [
-            link for link in await self._ranked(name.id) if link is not home and link.avoided_until <= monotonic()
-        ]
+        others = [link for link in await self._ranked(name.id) if link is not home and not link.is_avoided]
         await asyncio.gather(*(link.call("DeleteResponse", request) for link in others), return_exceptions=True)
         await home.call("DeleteResponse", request)
 
@@ -143,13 +149,18 @@ class StoreLinks:
                 link.close()
 
     async def _ranked(self, response_id: str) -> list[StoreLink]:
-        if not self._resolving.locked() or self._resolved_at == -math.inf:  # Otherwise the last addresses will do.
-            async with self._resolving:
-                if monotonic() > self._resolved_at + RESOLVE_SECONDS:
-                    await asyncio.gather(*map(self._resolve, self._by_name))
-                    self._resolved_at = monotonic()
+        if self._resolving is None and monotonic() > self._resolved_at + RESOLVE_SECONDS:
+            self._resolving = spawn(self._resolve_all(), "resolving stores")
+        if self._resolving:  # If DNS is slow, the last addresses will do, where there are any.
+            await asyncio.wait(
+                [self._resolving], timeout=_DNS_PATIENCE_SECONDS if all(self._by_name.values()) else None
+            )
         links = [link for links in self._by_name.values() for link in links.values()]
         return sorted(links, key=lambda link: hashlib.sha256(f"{link.address} {response_id}".encode()).digest())
+
+    async def _resolve_all(self) -> None:
+        await asyncio.gather(*map(self._resolve, self._by_name))
+        self._resolved_at, self._resolving = monotonic(), None
 
     async def _resolve(self, name: str) -> None:
         """A name that does not resolve keeps the addresses that it had."""

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import openai
 import pytest
 from openai.types.responses import ResponseItemList
 
 from kvrelay.services.tokenizer import limits
-from kvrelay.services.tokenizer.api.responses import background
+from kvrelay.services.tokenizer.api.responses import background, store_calls
 from kvrelay.shared.errors import Code, RequestError
 from tests.support.agents import last_prompt, written_call
 from tests.support.programs import free_port
@@ -71,6 +73,10 @@ async def test_any_front_door_retrieves_continues_and_deletes(site, stream):
     second = await create(site.other, previous_response_id=first["id"], input=[result], tools=[WEATHER])
     expected = last_prompt(site.one).replace("<|im_start|>system\nBe brief.<|im_end|>\n", "") + written
     assert last_prompt(site.other).startswith(expected + "<|im_end|>\n<|im_start|>tool\n5°C")
+
+    listed = await (await site.one.http.get(f"/v1/responses/{second['id']}/input_items?order=asc")).json()
+    kinds = [item.type for item in ResponseItemList.model_validate(listed).data]
+    assert kinds == ["message", "reasoning", "function_call", "function_call_output"]
 
     await site.other.sdk.responses.delete(first["id"])
     for call in (site.one.sdk.responses.retrieve, site.one.sdk.responses.delete, site.one.sdk.responses.cancel):
@@ -181,8 +187,42 @@ async def test_without_its_store_a_front_door_answers_and_says_so_and_uses_it_ag
             assert not (await create(door, metadata={"a": "x" * 8000}))["store"]
 
 
+async def test_a_store_that_hangs_delays_one_answer_and_not_the_next(monkeypatch):
+    monkeypatch.setattr(store_calls, "_CALL_SECONDS", 2.0)
+    connections = []
+    async with await asyncio.start_server(
+        lambda _, writer: connections.append(writer), "127.0.0.1", free_port()
+    ) as mute:
+        async with door_to(SimpleNamespace(address=f"127.0.0.1:{mute.sockets[0].getsockname()[1]}")) as door:
+            assert not (await create(door))["store"] and connections
+            with mock.patch.object(store_calls.StoreLink, "call") as call:
+                assert not (await create(door))["store"]
+            call.assert_not_called()
+        for writer in connections:
+            writer.close()
+
+
+async def test_a_background_stream_loses_no_event_while_its_store_is_cut_off(site, monkeypatch):
+    call, num_updates = store_calls.StoreLink.call, itertools.count()
+
+    async def lossy_call(link, method, request):
+        """Of every three updates, one is lost and one arrives without its reply coming back."""
+        fate = next(num_updates) % 3 if method == "UpdateResponse" else 2
+        reply = await call(link, method, request) if fate else None
+        if fate < 2:
+            raise RequestError(Code.UNAVAILABLE, "cut off")
+        return reply
+
+    monkeypatch.setattr(store_calls.StoreLink, "call", lossy_call)
+    site.one.fleet.say("One, two. " * 100)
+    response = await create(site.one, background=True, stream=True)
+    assert (response["status"], text_of(response["output"][0]).split()) == ("completed", ["One,", "two."] * 100)
+    assert next(num_updates) >= 3
+
+
 async def test_a_background_response_is_polled_through_another_door(site):
     started = await create(site.one, background=True)
+    assert (started["status"], started["output"]) == ("queued", [])
     ended = await polled(site.other, started)
     assert (ended["status"], text_of(ended["output"][0]), ended["background"]) == ("completed", "Hello", True)
     assert (await site.other.sdk.responses.cancel(ended["id"])).status == "completed"
