@@ -69,9 +69,9 @@ class StructuredOutputs(Body):
 
 
 class GenerationBody(Body):
-    labels = ("user", "safety_identifier", "metadata")
+    labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
     hints = (
-        *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
+        *("prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
         *("store", "service_tier", "verbosity", "prediction", "guided_decoding_backend", "session_id"),
     )
     neutral = {

@@ -59,6 +59,29 @@ MESSAGES = {
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": "x = 1"} | CACHED]},
     ],
 }
+RESPONSES = {
+    "model": "tiny",
+    "max_output_tokens": 32000,
+    "stream": True,
+    "store": False,
+    "prompt_cache_key": "s1",
+    "include": ["reasoning.encrypted_content"],
+    "reasoning": {"effort": "medium", "summary": "auto"},
+    "text": {"verbosity": "low"},
+    "tools": [{"type": "function", "name": "read", "description": "Reads.", "parameters": SCHEMA}],
+    "input": [
+        {"role": "system", "content": "You edit code.\nThe folder is /app."},
+        {"role": "user", "content": [{"type": "input_text", "text": "Fix it."}]},
+        {"type": "function_call", "call_id": "c1", "name": "read", "arguments": '{"path":"a"}'},
+        {"role": "assistant", "content": [{"type": "output_text", "text": "Look first."}]},
+        {"type": "function_call_output", "call_id": "c1", "output": "x = 1"},
+    ],
+}
+ENDINGS = {
+    "/v1/chat/completions": '"finish_reason":"tool_calls"',
+    "/v1/messages": '"stop_reason":"tool_use"',
+    "/v1/responses": "event: response.completed",
+}
 MARKS = {"system[].cache_control", "messages[].content[].cache_control"}
 # Each has its route, its body, and what is ignored beside the max_tokens that is clamped. The template has no efforts.
 SHAPES = {
@@ -76,6 +99,11 @@ SHAPES = {
         {"usage", "messages[].cache_control", "reasoning_effort"},
     ),
     "opencode, Anthropic's provider": ("/v1/messages", MESSAGES, MARKS),
+    "opencode, OpenAI's provider": (
+        "/v1/responses",
+        RESPONSES,
+        {"reasoning.summary", "text.verbosity", "reasoning_effort"},
+    ),
     "Claude Code": (
         "/v1/messages?beta=true",
         MESSAGES
@@ -103,7 +131,7 @@ async def test_the_whole_conversation_reaches_the_model_and_its_call_comes_back(
         assert response.status == 200, events
         assert set(response.headers[HEADER].split(", ")) == ignored | {"max_tokens"}
         assert '"name":"read"' in events
-        assert ('"stop_reason":"tool_use"' if "system" in body else '"finish_reason":"tool_calls"') in events
+        assert ENDINGS[route.partition("?")[0]] in events
         prompt = last_prompt(door)
-        past = ("You edit code.", "/app.", "Fix it.", f"Look first.</think>{written_call('read', path='a')}", "x = 1")
+        past = ("You edit code.", "/app.", "Fix it.", "Look first.", written_call("read", path="a"), "x = 1")
         assert all(text in prompt for text in past) and "billing" not in prompt

@@ -216,6 +216,18 @@ async def test_every_spelling_of_a_lark_grammar_is_one_grammar(door):
     assert "Hello" in first and others == [first] * 3
 
 
+async def test_a_keyword_that_is_not_enforced_is_reported_unless_the_schema_is_strict(door):
+    schema = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    response = await chat(door, response_format={"type": "json_schema", "json_schema": {"schema": schema}})
+    assert response.headers[HEADER] == "response_format:uniqueItems"
+    *_, last = [delta async for delta in door.grpc.stream(HI, json_schema=schema)]
+    assert (await door.grpc.generate(HI, json_schema=schema)).ignored == last.ignored == ("json_schema:uniqueItems",)
+    strict = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    assert "uniqueItems" in (await (await chat(door, response_format=strict)).json())["error"]["message"]
+    with pytest.raises(RequestError, match="uniqueItems"):
+        await door.grpc.generate(HI, json_schema=schema, strict_schema=True)
+
+
 async def test_the_stop_string_is_named_and_may_be_kept(door):
     stops = {"stop": ["x", " wor"], "include_stop_str_in_output": True}
     (choice,) = (await (await chat(door, **stops)).json())["choices"]

@@ -188,7 +188,8 @@ async def test_options_reach_the_workers_as_a_chats_do(door):
         chat = {"messages": HI, "enable_thinking": False} | sampling | same
         assert (await door.http.post("/v1/chat/completions", json=chat)).ok
         first, second = door.fleet.requests[-2:]
-        assert (first.prompt, first.sampling) == (second.prompt, second.sampling), given
+        # Token filters compare by identity, so the parameters are compared as text.
+        assert (first.prompt, repr(first.sampling)) == (second.prompt, repr(second.sampling)), given
 
 
 async def test_hosted_tools_are_left_out_unless_forced(door):
