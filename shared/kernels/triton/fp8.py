@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.shared.kernels.batch import Activation
@@ -14,21 +15,29 @@ from kvrelay.shared.kernels.packed import INPUT_BLOCK, Fp8Matrix, padded_inputs
 from kvrelay.shared.kernels.reference import quantized as reference
 from kvrelay.shared.kernels.reference.attention import FP8_MAX
 from kvrelay.shared.kernels.triton.elementwise import activate, gate
-from kvrelay.shared.kernels.triton.launch import GpuTraits, await_inputs, gpu_traits, launch, prefetch
-from kvrelay.shared.kernels.triton.matmul import Tiling
-from kvrelay.shared.kernels.triton.packed_tiles import empty_result, fit_tiling, store_tile, tile_grid, tile_rows
+from kvrelay.shared.kernels.triton.launch import GpuTraits, await_inputs, gpu_traits, launch
+from kvrelay.shared.kernels.triton.packed_tiles import (
+    Tiling,
+    empty_result,
+    fit_tiling,
+    prefetch_runs,
+    release_next,
+    release_point,
+    store_tile,
+    tile_grid,
+    tile_rows,
+)
 
 _FP8 = torch.float8_e4m3fn
 _FP8_MAX, _SMALLEST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(reference.SMALLEST_SCALE)
-# By the next power of two of the tokens.
+# By the next power of two of the tokens: for plain projections, and for gated ones.
 _TILINGS = {
-    16: Tiling(16, outputs=64, inputs=256, stages=5),
-    32: Tiling(32, outputs=64, inputs=256, stages=4),
-    64: Tiling(64, outputs=64, inputs=256, stages=4),
-    128: Tiling(128, outputs=64, inputs=128, stages=4),
-    256: Tiling(128, outputs=128, inputs=128, stages=4, warps=8),
+    16: (Tiling(16, 64, 256, stages=4, parts=2, prefetched=512), Tiling(16, 64, 256, stages=4, prefetched=512)),
+    32: (Tiling(32, 64, 256, stages=4, parts=2, prefetched=512), Tiling(32, 64, 256, stages=4, prefetched=512)),
+    64: (Tiling(64, 64, 256, stages=4, prefetched=512), Tiling(64, 64, 128, stages=5, prefetched=512)),
+    128: (Tiling(128, 64, 256, stages=4, prefetched=512), Tiling(128, 128, 128, stages=3, prefetched=256)),
+    256: (Tiling(128, 128, 128, stages=6, warps=8), Tiling(256, 128, 128, stages=4, warps=8)),
 }
-_PREFETCHED_LINES = 4
 _SMALLEST_GROUP = 32  # The tensor cores take so many inputs at a time.
 
 
@@ -81,11 +90,11 @@ def widen(values, DTYPE: tl.constexpr, ASSEMBLY: tl.constexpr):
         return bits.to(tl.float16, bitcast=True).to(DTYPE)
 
 
-@triton.jit(do_not_specialize=["tokens", "last_group"])
+@triton.jit(do_not_specialize=["tokens", "last_group", "prefetched", "release"])
 def _project_fp8(
     out, x, x_scales, values, scales, bias, tokens, outputs, inputs, padded, share, scales_width, last_group,
-    ACTIVATION: tl.constexpr, GROUP: tl.constexpr, SCALE_ROWS: tl.constexpr, RAGGED: tl.constexpr,
-    ASSEMBLY: tl.constexpr, PREFETCH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+    prefetched, release, ACTIVATION: tl.constexpr, GROUP: tl.constexpr, SCALE_ROWS: tl.constexpr, RAGGED: tl.constexpr,
+    ASSEMBLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies BLOCK_N rows by BLOCK_M tokens, over one part's `share` of the inputs.
@@ -96,14 +105,22 @@ def _project_fp8(
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     rows = tile_rows(tile, outputs, ACTIVATION is not None, BLOCK_N)
     starts = values + rows[:, None].to(tl.int64) * padded + part * share
-    if CHAINED and PREFETCH:
-        prefetch(starts + tl.minimum(tl.arange(0, PREFETCH)[None, :] * 128, share - 1))
     row_scales = tl.load(scales + rows // SCALE_ROWS)
-    await_inputs(CHAINED, BRIEF=False)
+    if CHAINED:
+        prefetch_runs(starts + tl.arange(0, 2)[None, :] * (prefetched // 2), prefetched // 2)
+        gdc_wait()
+    if x_scales is None:
+        token_scales = tl.full((BLOCK_M,), 256, tl.float32)  # It makes up for `widen`.
+    elif GROUP:
+        token_scales = tl.full((BLOCK_M,), 1, tl.float32)
+    else:
+        token_scales = tl.load(x_scales + m, m < tokens, other=0.0)
 
     result = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     tl.assume(share > 0)  # If the loop might not run, ptxas waits for each matmul before it issues the next.
     for column in tl.range(0, share, BLOCK_K, num_stages=STAGES):  # This pipelines the scales too.
+        if CHAINED:
+            release_next(column == release)
         k = part * share + column + tl.arange(0, BLOCK_K)[:, None]
         mask = (m[None, :] < tokens) & (k < inputs) if RAGGED else m[None, :] < tokens
         xs = tl.load(x + m[None, :] * inputs + k, mask, other=0.0)
@@ -120,10 +137,7 @@ def _project_fp8(
             result = tl.dot(weights, xs, result)
     if not GROUP:
         result *= row_scales[:, None]
-        if x_scales is not None:
-            result *= tl.load(x_scales + m, m < tokens, other=0.0)[None, :]
-    if x_scales is None:
-        result *= 256
+    result *= token_scales[None, :]
     store_tile(out, result, bias, rows, tile, m, part, tokens, outputs, ACTIVATION)
 
 
@@ -199,16 +213,24 @@ def fp8_linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, activation: Ac
 
 @functools.cache
 def _tiling(tokens: int, rows: int, inputs: int, gated: bool, group: int, itemsize: int, gpu: GpuTraits) -> Tiling:
-    best = _TILINGS[min(tokens, max(_TILINGS))]
+    best = _TILINGS[min(tokens, max(_TILINGS) if itemsize == 1 and gpu.hopper else 128)][gated]
     best = best._replace(inputs=group or best.inputs)
+    if group and best.tokens * best.outputs > 32 * 64 * best.warps:  # Each product needs registers beside the result.
+        best = best._replace(tokens=min(best.tokens, 128), outputs=64, warps=4, stages=4, parts=2)
     tiling = fit_tiling(best, rows, inputs, tokens, itemsize * best.tokens + best.outputs, gpu)
     return tiling._replace(parts=1) if gated else tiling
 
 
 @functools.cache
 def _large_tiling(tokens: int, rows: int, gated: bool, by_block: bool, gpu: GpuTraits) -> Tiling:
-    fills_gpu = tokens // 128 * (rows // 256) > gpu.num_sms * 3 // 4
-    return Tiling(128, 256 if fills_gpu and not gated and not by_block else 128, INPUT_BLOCK, stages=4, warps=8)
+    if by_block:  # Several small programs share an SM, so that one scales its product while another multiplies.
+        return Tiling(64, 128, INPUT_BLOCK, stages=3)
+    if gated:
+        return Tiling(128, 128, INPUT_BLOCK, stages=4, warps=8)
+    tiles = tokens // 128 * triton.cdiv(rows, 128)
+    if tiles > gpu.num_sms * 3 // 2:
+        return Tiling(128, 256, INPUT_BLOCK, stages=4, warps=8)
+    return Tiling(128, 128, INPUT_BLOCK, stages=4 if tiles <= gpu.num_sms else 3, warps=8)
 
 
 def round_inputs(x: Tensor, group_size: int, input_scale: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -235,15 +257,15 @@ def project(
     bias: Tensor | None,
     activation: Activation | None,
     tiling: Tiling,
-    prefetched: int = _PREFETCHED_LINES,
 ) -> Tensor:
     (tokens, inputs), (rows, padded) = x.shape, matrix.values.shape
-    values = matrix.values if x_scales is None else matrix.values.view(_FP8)
+    values, share = matrix.values if x_scales is None else matrix.values.view(_FP8), padded // tiling.parts
     launch(
         _project_fp8, tile_grid(tiling, rows, tokens),
         out, x, x_scales, values, matrix.scales, bias,
-        tokens, out.shape[-1], inputs, padded, padded // tiling.parts, matrix.scales.shape[1], len(matrix.scales) - 1,
-        activation and str(activation), matrix.group, matrix.scale_rows, inputs < padded, x.is_cuda, prefetched,
+        tokens, out.shape[-1], inputs, padded, share, matrix.scales.shape[1], len(matrix.scales) - 1,
+        min(tiling.prefetched, share), release_point(tiling, share),
+        activation and str(activation), matrix.group, matrix.scale_rows, inputs < padded, x.is_cuda,
         tiling.tokens, tiling.outputs, tiling.inputs, tiling.stages, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.packed import INPUT_BLOCK, Int4Matrix
@@ -14,19 +15,29 @@ from kvrelay.shared.kernels.reference import quantized as reference
 from kvrelay.shared.kernels.reference.decoder import linear
 from kvrelay.shared.kernels.triton.elementwise import gate
 from kvrelay.shared.kernels.triton.launch import GpuTraits, await_inputs, gpu_traits, launch, prefetch
-from kvrelay.shared.kernels.triton.matmul import Tiling
-from kvrelay.shared.kernels.triton.packed_tiles import empty_result, fit_tiling, store_tile, tile_grid, tile_rows
+from kvrelay.shared.kernels.triton.packed_tiles import (
+    Tiling,
+    empty_result,
+    fit_tiling,
+    prefetch_runs,
+    release_next,
+    release_point,
+    store_tile,
+    tile_grid,
+    tile_rows,
+)
 
-# By the next power of two of the tokens. Larger steps are bound by arithmetic, at which cuBLAS is better.
+# By the next power of two of the tokens: for plain projections, and for gated ones. Larger steps go to cuBLAS.
+_WIDE = Tiling(256, 128, 128, stages=3, warps=8)
 _TILINGS = {
-    16: Tiling(16, outputs=64, inputs=256, stages=4, parts=4),
-    32: Tiling(32, outputs=64, inputs=128, stages=4, parts=4),
-    64: Tiling(64, outputs=128, inputs=128, stages=4, parts=2),
-    128: Tiling(128, outputs=128, inputs=128, stages=4, parts=1, warps=8),
-    256: Tiling(128, outputs=128, inputs=128, stages=4, parts=1, warps=8),
-    512: Tiling(128, outputs=128, inputs=128, stages=4, parts=1, warps=8),
+    16: (Tiling(16, 64, 256, stages=3, parts=3, prefetched=512), Tiling(16, 128, 256, stages=3, prefetched=512)),
+    32: (Tiling(32, 64, 256, stages=3, parts=3, prefetched=512), Tiling(32, 128, 128, 4, warps=8, prefetched=512)),
+    64: (Tiling(64, 128, 256, stages=3, warps=8, prefetched=512), Tiling(64, 128, 128, 3, warps=8, prefetched=512)),
+    128: (Tiling(128, 128, 128, stages=4, warps=8), Tiling(128, 128, 128, stages=3)),
+    256: (_WIDE, _WIDE),
+    512: (_WIDE, _WIDE),
+    1024: (_WIDE, _WIDE),
 }
-_PREFETCHED_BLOCKS = 8
 
 
 def _unpacking(kind: str, one: int, base: int) -> tl.constexpr:
@@ -103,24 +114,30 @@ def _load_weights(
     return _unpack(packed.reshape(BLOCK_N, BLOCKS, 4, 4), own_scales, DTYPE, ASSEMBLY)
 
 
-@triton.jit(do_not_specialize=["tokens", "share", "last_group"])
+@triton.jit(do_not_specialize=["tokens", "share", "last_group", "prefetched", "release"])
 def _project_int4(
-    out, x, words, scales, bias, tokens, outputs, num_rows, inputs, share, last_group,
+    out, x, words, scales, bias, tokens, outputs, num_rows, inputs, share, last_group, prefetched, release,
     ACTIVATION: tl.constexpr, GROUP: tl.constexpr, RAGGED: tl.constexpr, ASSEMBLY: tl.constexpr,
-    PREFETCH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies BLOCK_N rows by BLOCK_M tokens, over one part's `share` of the blocks of inputs."""
     part, tile = tl.program_id(1), tl.program_id(2)
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     rows = tile_rows(tile, outputs, ACTIVATION is not None, BLOCK_N)
-    if CHAINED and PREFETCH:
-        early = part * share + tl.minimum(tl.arange(0, PREFETCH), share - 1)[:, None]
-        prefetch(words + (early * num_rows + rows[None, :]) * 16)
-    await_inputs(CHAINED, BRIEF=False)
+    if CHAINED:
+        runs = tile_rows(tile, outputs, ACTIVATION is not None, BLOCK_N, STEP=8)[None, :]
+        for first in range(0, prefetched, 16):
+            ahead = first + tl.arange(0, 16)[:, None]
+            early = part * share + tl.minimum(ahead, prefetched - 1)
+            prefetch_runs(words + (early * num_rows + runs) * 16, tl.where(ahead < prefetched, 8 * 64, 0))
+            prefetch(scales + early * 128 // GROUP * num_rows + runs)
+        gdc_wait()
 
     result = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     tl.assume(share > 0)  # If the loop might not run, ptxas waits for each matmul before it issues the next.
     for done in range(0, share, BLOCK_K // 128):
+        if CHAINED:
+            release_next(done == release)
         block = part * share + done
         k = block * 128 + tl.arange(0, BLOCK_K)[:, None]
         mask = (m[None, :] < tokens) & (k < inputs) if RAGGED else m[None, :] < tokens
@@ -161,6 +178,8 @@ def int4_linear(x: Tensor, matrix: Int4Matrix, bias: Tensor | None, activation: 
     tokens = max(16, triton.next_power_of_2(len(x)))
     if tokens in _TILINGS and matrix.groups is None and _group(matrix) % 32 == 0:
         tiling = _tiling(tokens, rows, blocks * INPUT_BLOCK, activation is not None, gpu_traits(x.device))
+        if activation is not None and tiling.parts > 1:
+            return gate(project(x, matrix, bias, None, tiling), activation, x.dtype)
         return project(x, matrix, bias, activation, tiling)
     parts = linear(x, dequantize(matrix, x.shape[1]), bias)
     return parts if activation is None else gate(parts, activation, x.dtype)
@@ -168,9 +187,8 @@ def int4_linear(x: Tensor, matrix: Int4Matrix, bias: Tensor | None, activation: 
 
 @functools.cache
 def _tiling(tokens: int, rows: int, inputs: int, gated: bool, gpu: GpuTraits) -> Tiling:
-    best = _TILINGS[tokens if gpu.hopper else min(tokens, 32)]
-    tiling = fit_tiling(best, rows, inputs, tokens, 2 * best.tokens + 0.625 * best.outputs, gpu)
-    return tiling._replace(parts=1) if gated else tiling
+    best = _TILINGS[tokens if gpu.hopper else min(tokens, 64)][gated]
+    return fit_tiling(best, rows, inputs, tokens, 2 * best.tokens + 0.625 * best.outputs, gpu)
 
 
 def project(
@@ -179,15 +197,17 @@ def project(
     bias: Tensor | None,
     activation: Activation | None,
     tiling: Tiling,
-    prefetched: int = _PREFETCHED_BLOCKS,
 ) -> Tensor:
     (tokens, inputs), (blocks, rows, _) = x.shape, matrix.words.shape
     out = empty_result(x, rows, activation is not None, tiling.parts)
+    share = blocks // tiling.parts
+    prefetched = min(tiling.prefetched // INPUT_BLOCK, share) if out.shape[-1] % 8 == 0 else 0
     launch(
         _project_int4, tile_grid(tiling, rows, tokens),
         out, x.contiguous(), matrix.words, matrix.scales.view(torch.int32), bias,
-        tokens, out.shape[-1], rows, inputs, blocks // tiling.parts, len(matrix.scales) - 1,
-        activation and str(activation), _group(matrix), inputs % INPUT_BLOCK > 0, x.is_cuda, prefetched,
+        tokens, out.shape[-1], rows, inputs, share, len(matrix.scales) - 1,
+        prefetched, release_point(tiling, share * INPUT_BLOCK) // INPUT_BLOCK,
+        activation and str(activation), _group(matrix), inputs % INPUT_BLOCK > 0, x.is_cuda,
         tiling.tokens, tiling.outputs, tiling.inputs, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

@@ -5,22 +5,53 @@ As in `matmul`, the weight is the left operand. A gated tile has 8 rows of the g
 and so on. The tensor cores give rows that are 8 apart to one thread, which can then apply the gate by itself.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.shared.kernels.packed import INPUT_BLOCK
 from kvrelay.shared.kernels.triton.elementwise import activate
 from kvrelay.shared.kernels.triton.launch import GpuTraits
-from kvrelay.shared.kernels.triton.matmul import Tiling
 
 _EPILOGUE_BYTES = 8 << 10  # Shared memory that is left for all but the pipeline's stages.
 
 
+class Tiling(NamedTuple):
+    tokens: int
+    outputs: int
+    inputs: int
+    stages: int
+    warps: int = 4
+    parts: int = 1  # Split-K: the inputs are divided among so many programs.
+    prefetched: int = 0  # So many of its inputs' weights a program brings into the L2 cache while it waits.
+    lead: int = 1 << 20  # The next kernel may start when so many inputs are left.
+
+
 @triton.jit
-def tile_rows(tile, outputs, GATED: tl.constexpr, BLOCK_N: tl.constexpr):
-    """The weight's rows. A gated weight has twice `outputs`. The last tile wraps around rather than being masked."""
-    index = tl.arange(0, BLOCK_N)
+def prefetch_runs(pointers, num_bytes):
+    """Starts to bring so many bytes at each address into the L2 cache. All are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
+        "=r,l,r", [pointers, num_bytes], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def release_next(is_time):
+    """Lets the next kernel start, once all programs have said so."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents;} // $0",
+        "=r,r", [is_time.to(tl.int32)], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def tile_rows(tile, outputs, GATED: tl.constexpr, BLOCK_N: tl.constexpr, STEP: tl.constexpr = 1):
+    """Every STEP-th of the tile's rows. A gated weight has twice `outputs`. The last tile wraps around."""
+    index = tl.arange(0, BLOCK_N // STEP) * STEP
     if GATED:
         return (tile * (BLOCK_N // 2) + index // 16 * 8 + index % 8) % outputs + index // 8 % 2 * outputs
     else:
@@ -51,13 +82,19 @@ def fit_tiling(best: Tiling, rows: int, inputs: int, tokens: int, input_bytes: f
     `best.parts` is how many programs an SM should have. The inputs are split as far as that allows.
     """
     step = best.inputs
-    while inputs % step or (step > 64 and 2 * step * input_bytes > gpu.shared_bytes - _EPILOGUE_BYTES):
+    while inputs % step or (step > INPUT_BLOCK and 2 * step * input_bytes > gpu.shared_bytes - _EPILOGUE_BYTES):
         step //= 2
     programs, parts = triton.cdiv(rows, best.outputs) * triton.cdiv(tokens, best.tokens), 1
-    while programs * parts * 2 <= best.parts * gpu.num_sms and inputs % (parts * 2 * step) == 0 and parts < 8:
+    most_parts = 8 if tokens <= 16 else 4  # Their reader has to add them up.
+    while programs * parts * 2 <= best.parts * gpu.num_sms and inputs % (parts * 2 * step) == 0 and parts < most_parts:
         parts *= 2
     stages = min(best.stages, int((gpu.shared_bytes - _EPILOGUE_BYTES) // (step * input_bytes)))
     return best._replace(inputs=step, stages=stages, parts=parts)
+
+
+def release_point(tiling: Tiling, share: int) -> int:
+    """After how many of its `share` of the inputs a program lets the next kernel start."""
+    return max(0, share - tiling.lead) // tiling.inputs * tiling.inputs
 
 
 def empty_result(x: Tensor, rows: int, gated: bool, parts: int) -> Tensor:

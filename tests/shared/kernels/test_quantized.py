@@ -27,7 +27,7 @@ INT4_CASES = [
     (Case(3, 64, 288, group=96), {}),
     (Case(3, 72, 96, group=32, gated=True), {"shuffled": True}),
     (Case(3, 72, 48, group=16), {}),
-    (Case(600, 40, 256, group=128, biased=True), {}),
+    (Case(1100, 40, 256, group=128, biased=True), {}),
 ]
 
 
