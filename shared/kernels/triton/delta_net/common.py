@@ -2,6 +2,7 @@
 """What the recurrent and the chunked kernels share: finding a head's inputs and its cell, its gates, and its norm."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -20,7 +21,7 @@ def padded(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
-def head_sizes(qkvz: Tensor, args: DeltaArgs) -> dict[str, int]:
+def head_sizes(qkvz: Tensor, args: DeltaArgs) -> dict[str, Any]:
     """The constants that say how a layer's heads lie in `qkvz`."""
     common = math.gcd(args.key_dim, args.value_dim)
     return {
