@@ -237,7 +237,8 @@ def round_inputs(x: Tensor, group_size: int, input_scale: Tensor | None) -> tupl
     """e4m3 [tokens, padded inputs], and the scales: [groups, tokens]. A `group_size` of 0 stands for all inputs."""
     (tokens, inputs), padded = x.shape, padded_inputs(x.shape[1])
     if group_size:
-        num_groups, group, at_once = padded // group_size, group_size, 16
+        num_groups, group = padded // group_size, group_size
+        at_once = min(16, triton.next_power_of_2(num_groups))
     else:
         num_groups, group, at_once = 1, triton.next_power_of_2(padded), 1
     out, scales = x.new_empty(tokens, padded, dtype=_FP8), x.new_empty(num_groups, tokens, dtype=torch.float32)

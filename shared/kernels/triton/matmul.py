@@ -24,11 +24,19 @@ class Tiling(NamedTuple):
     warps: int = 4
 
 
+@triton.jit
+def _load_weights(pointers, columns, share, RAGGED: tl.constexpr):
+    if RAGGED:
+        return tl.load(pointers, columns[None, :] < share, other=0.0, eviction_policy="evict_first")
+    else:
+        return tl.load(pointers, eviction_policy="evict_first")
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
     out, x, weight, bias, tokens, outputs, inputs, share,
     ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    CHAINED: tl.constexpr,
+    RAGGED: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies BLOCK_N rows of the weight by all tokens, over one part's `share` of the inputs."""
     part = tl.program_id(0)
@@ -45,11 +53,13 @@ def _project(
     # The weight is the left operand: the tensor cores want 64 rows of that, but only 8 columns of the right one.
     result, values = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for column in range(0, share, BLOCK_K):
-        xs = tl.load(x + m * inputs + part * share + column + k[:, None], m < tokens, other=0.0)
+        own = column + k
+        wanted = (m < tokens) & (own[:, None] < share) if RAGGED else m < tokens
+        xs = tl.load(x + m * inputs + part * share + column + k[:, None], wanted, other=0.0)
         at = rows + column + k[None, :]
-        result = tl.dot(tl.load(at, eviction_policy="evict_first"), xs, result)
+        result = tl.dot(_load_weights(at, own, share, RAGGED), xs, result)
         if ACTIVATION is not None:
-            values = tl.dot(tl.load(at + outputs * inputs, eviction_policy="evict_first"), xs, values)
+            values = tl.dot(_load_weights(at + outputs * inputs, own, share, RAGGED), xs, values)
     if bias is not None:
         result += tl.load(bias + n, part == 0, other=0.0)
         if ACTIVATION is not None:
@@ -62,7 +72,7 @@ def _project(
 @functools.cache
 def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, num_sms: int) -> Tiling | None:
     """The fastest of a sweep on an H100. Long runs of a row stream best, as far as shared memory allows."""
-    if tokens > 128 or outputs % 128 or inputs % 256:
+    if tokens > 128 or outputs % (128 if gated else 64) or inputs % 64 or inputs < 256:
         return None
     run, stages = {16: (256, 3), 128: (128, 4)}.get(tokens, (128, 5))
     if gated:
@@ -91,7 +101,8 @@ def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation
     launch(
         _project, (tiling.parts, outputs // tiling.outputs),
         out, x, weight, bias, tokens, outputs, inputs, inputs // tiling.parts,
-        activation, tiling.tokens, tiling.outputs, tiling.inputs, num_warps=tiling.warps, num_stages=tiling.stages,
+        activation, tiling.tokens, tiling.outputs, tiling.inputs, inputs % tiling.inputs > 0,
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
 

@@ -4,8 +4,6 @@ import hashlib
 import json
 import re
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,22 +20,14 @@ from kvrelay.shared.models.weights.checkpoint import Checkpoint
 from kvrelay.shared.models.weights.fp8_linear import Fp8Linear
 from kvrelay.shared.models.weights.int4_linear import Int4Linear
 from tests.support.adapters import RECIPES, Peft, adapted_stepper
-from tests.support.models import reference_logprobs, tiny_model
+from tests.support.models import tiny_model
 from tests.support.quantized_models import SPELLINGS, WIDE, pack_awq, pack_gptq, quantized_model
-from tests.support.steps import Stepper, load
+from tests.support.steps import load
+from tests.support.whole_model import TOKENS, assert_matches, on_ranks, outputs
 
-TOKENS = list(range(10, 50))
 CPU = torch.device("cpu")
 BIASED = WIDE | {"attention_bias": True, "mlp_bias": True}
 DOWN = "model.layers.0.mlp.down_proj"
-
-
-def outputs(decoder):
-    return Stepper(decoder).step([(0, TOKENS, len(TOKENS))])
-
-
-def assert_matches(found, folder):
-    torch.testing.assert_close(found, reference_logprobs(folder, TOKENS), atol=5e-4, rtol=0)
 
 
 def down(decoder):
@@ -56,26 +46,6 @@ def edited(tmp_path, spelling, tensors=dict, **settings):
     return folder
 
 
-@pytest.fixture
-def on_ranks(monkeypatch):
-    """Runs a model's ranks as threads, and returns the logprobs."""
-
-    def run(decoders):
-        barrier, terms = threading.Barrier(len(decoders), timeout=60), {}
-
-        def all_reduce(tensor):
-            terms[threading.get_ident()] = tensor.clone()
-            barrier.wait()
-            tensor.copy_(sum(terms.values()))
-            barrier.wait()
-
-        monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
-        with ThreadPoolExecutor(len(decoders)) as pool:
-            return next(pool.map(outputs, decoders))
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("pack", "stride", "digest"), [(pack_gptq, 5, "965cbb2ee3a9b751"), (pack_awq, 1, "ab84ea5c059b2a59")]
 )
@@ -89,7 +59,7 @@ def test_the_packers_of_these_tests_write_what_the_real_tools_do(pack, stride, d
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_each_spelling_matches_transformers_on_any_number_of_ranks(spelling, on_ranks, monkeypatch):
+def test_each_spelling_matches_transformers_on_any_number_of_ranks(spelling, monkeypatch):
     """Two ranks cut blocks, three cut groups at odd places, and twelve share KV heads and have less than a group."""
     monkeypatch.setattr(linear, "_CHUNK_WEIGHTS", 1)
     model = quantized_model(spelling, **BIASED)
@@ -115,19 +85,19 @@ def test_each_spelling_matches_transformers_on_any_number_of_ranks(spelling, on_
         ("gemma4", "compressed-fp8-channel", {}),
     ],
 )
-def test_other_blocks_take_quantized_projections(family, spelling, overrides, on_ranks):
+def test_other_blocks_take_quantized_projections(family, spelling, overrides):
     model = quantized_model(spelling, family, **overrides)
     assert_matches(outputs(load(model.folder)), model.dequantized)
     assert_matches(on_ranks([load(model.folder, mesh=Mesh(rank, 2)) for rank in range(2)]), model.dequantized)
 
 
-def test_a_shard_may_begin_inside_a_word(on_ranks):
+def test_a_shard_may_begin_inside_a_word():
     for spelling in ("awq", "gptq", "compressed-int4-channel"):
         model = quantized_model(spelling, intermediate_size=104)
         assert_matches(on_ranks([load(model.folder, mesh=Mesh(rank, 3)) for rank in range(3)]), model.dequantized)
 
 
-def test_quantizing_at_load_is_rounding_by_channel_whatever_the_ranks(on_ranks):
+def test_quantizing_at_load_is_rounding_by_channel_whatever_the_ranks():
     folder, expected = tiny_model(**BIASED), quantized_model("compressed-fp8-channel", **BIASED).dequantized
     config = load_config(folder, "fp8")
     for size in (1, 2):
