@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay import Client
 from tests.support.formats import TEMPLATES
-from tests.support.models import EOS_TOKEN_ID, tiny_model
+from tests.support.models import tiny_model
 from tests.support.stack import Stack
 
 SCHEMA = {
@@ -73,15 +73,15 @@ def test_a_budget_ends_the_thinking_and_a_grammar_takes_over(stack):
 def test_filters_give_the_same_tokens_through_preemption_and_a_workers_death(stack):
     with Client(stack.door.address) as client:
         letters = [client.tokenize(letter, add_special_tokens=False)[0] for letter in "xqz"]
-        options = {"allowed_token_ids": [*letters, EOS_TOKEN_ID], "bad_words": ["xq"], "thinking_budget": 150}
-        options |= THINKING | {"min_tokens": 200, "max_tokens": 200}
-        for answer in client.sample(n=12, **options):
+        options = {"allowed_token_ids": letters, "bad_words": ["xq"], "thinking_budget": 150}
+        options |= THINKING | {"max_tokens": 200}
+        for answer in client.sample(n=32, **options):
             assert len(answer.reasoning_content) == 150 and answer.text and set(answer.text) <= set("xqz")
             assert "xq" not in answer.reasoning_content and "xq" not in answer.text
         assert sum(worker.metric("kvrelay_retractions_total") for worker in stack.decodes) > 0
         assert sum(worker.metric("kvrelay_draft_tokens_total", result="accepted") for worker in stack.decodes) > 0
 
-        options |= {"thinking_budget": 800, "min_tokens": 850, "max_tokens": 850}
+        options |= {"thinking_budget": 800, "max_tokens": 850}
         undisturbed = client.generate(**options)
         before = [worker.metric("kvrelay_generation_tokens_total") for worker in stack.decodes]
         stream = client.stream(**options)
