@@ -9,7 +9,7 @@ from kvrelay.shared.grammar.source import Prefix
 MAX_PREFIX_CHARS = 1 << 20
 
 _SIZE_PER_CHAR = 4
-_OPENER = re.compile(r'\{\s*(?="|\}|$)|\[\s*(?=["{\[\]0-9-]|true|false|null|$)')
+_OPENER = re.compile(r'\{\s*+(?="|\}|$)|\[\s*+(?=["{\[\]0-9-]|true|false|null|$)')
 _JSON_PIECE = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[ \t\r\n]+|[^"{}\[\] \t\r\n]+|.', re.DOTALL)
 
 

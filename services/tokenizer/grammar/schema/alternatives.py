@@ -69,7 +69,7 @@ class Expander:
             shapes = self._apply(shapes, clause)
         if (unevaluated := schema.get("unevaluatedProperties", True)) is not True:
             is_certain = len(shapes) == 1 and is_schema(unevaluated) and "not" not in schema and "if" not in schema
-            return [_closed(shapes[0], unevaluated)] if is_certain else with_gap(shapes, "unevaluatedProperties")
+            return [_closed(shapes[0], unevaluated)] if is_certain else self._with_gap(shapes, "unevaluatedProperties")
         return shapes
 
     def _apply(self, shapes: list[Shape], clause: Clause) -> list[Shape]:
@@ -118,16 +118,16 @@ class Expander:
                 if self._may_have_values(both := shape & other):
                     results.append(both)
                 if len(results) > max(limit, len(shapes)):
-                    return with_gap(shapes, keyword)
+                    return self._with_gap(shapes, keyword)
         return results
+
+    def _with_gap(self, shapes: list[Shape], keyword: str) -> list[Shape]:
+        self._budget.spend(sum(1 + shape.size // 16 for shape in shapes))
+        gap = Shape(gaps=(Gap(keyword),))
+        return [shape if gap.gaps[0] in shape.gaps else shape & gap for shape in shapes]
 
     def _may_have_values(self, shape: Shape) -> bool:
         return bool(shape.kinds & ~Kind.SCALAR) or shape.values is None or bool(shape.values - shape.excluded)
-
-
-def with_gap(shapes: list[Shape], keyword: str) -> list[Shape]:
-    gap = Shape(gaps=(Gap(keyword),))
-    return [shape & gap for shape in shapes]
 
 
 def _closed(shape: Shape, unevaluated: Any) -> Shape:

@@ -55,7 +55,6 @@ def unicode_property(name: str) -> Ranges:
     return tuple((run.start(), run.end() - 1) for run in runs.finditer(every_character, concurrent=True))
 
 
-@functools.lru_cache(maxsize=1024)
 def spellings(ranges: Ranges, never_escaped: Ranges = PLAIN) -> str:
     """A regex for one of the characters inside a JSON string, raw or escaped. It is empty if there is none."""
     choices = []

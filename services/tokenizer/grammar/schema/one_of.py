@@ -6,7 +6,6 @@ from kvrelay.services.tokenizer.grammar.schema.alternatives import (
     MAX_CONDITION_SHAPES,
     UNIONS,
     Expander,
-    with_gap,
 )
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
 from kvrelay.services.tokenizer.grammar.schema.inspector import Inspector
@@ -37,11 +36,11 @@ class ExactExpander(Expander):
 
     def _apply(self, shapes: list[Shape], clause: Clause) -> list[Shape]:
         if not self._with_conditions and clause.keyword not in UNIONS:
-            return with_gap(shapes, clause.keyword)
+            return self._with_gap(shapes, clause.keyword)
         if not clause.is_exclusive:
             return super()._apply(shapes, clause)
         if len(shapes) * len(clause.branches) > max(self._max_union_shapes, len(clause.branches)):
-            return with_gap(shapes, "oneOf")
+            return self._with_gap(shapes, "oneOf")
         branches = [self._intersect(shapes, self.shapes(branch), "oneOf") for branch in clause.branches]
         everything = list(itertools.chain.from_iterable(branches))
         if self._are_distinct_constants(everything):
@@ -54,7 +53,7 @@ class ExactExpander(Expander):
         if tagged := self._require_any_tag(branches):
             return tagged
         exclusive = self._exclude_each_other(branches, clause) if can_compare else None
-        return with_gap(everything, "oneOf") if exclusive is None else exclusive
+        return self._with_gap(everything, "oneOf") if exclusive is None else exclusive
 
     def _overlap(self, shapes: list[Shape], others: list[Shape]) -> bool:
         return bool(self._intersect(shapes, others, "oneOf"))

@@ -30,12 +30,13 @@ NO_MATCH = '("a" & "b")'
 
 _QUOTE = literal('"')
 _PLAIN_CHARACTERS = frozenset(chr(code) for low, high in PLAIN for code in range(low, high + 1))
+_FREE_CHARACTER = f"/{spellings(EVERY_CHARACTER, never_escaped=())}/"
 _SPELLING_UNITS = 16  # This is for each range of a class.
 _MAX_ASSERTIONS_IN_A_ROW = 64
 
 
 class StringWriter:
-    """Each method but `quoted` returns an expression for a string's inside, which only a terminal may hold."""
+    """The `quoted` methods return terminals. The others return a string's inside, which only a terminal may hold."""
 
     def __init__(self, rules: Rules, budget: Budget) -> None:
         self._rules = rules
@@ -46,15 +47,23 @@ class StringWriter:
     def quoted(self, inside: str) -> str:
         return self._rules.terminal(f"{_QUOTE} {inside} {_QUOTE}")
 
+    def quoted_all_of(self, required: list[str], forbidden: list[str]) -> str:
+        """Like `quoted(all_of(...))`, with the intersection outermost.
+
+        Only then does llguidance see that whole classes of tokens fit, and skip them when it computes a mask.
+        """
+        unwanted = [self.quoted(either(forbidden))] if forbidden else []
+        return self.all_of([self.quoted(each) for each in required or [self.any()]], unwanted)
+
     def free(self, least: int = 0, most: int | None = None) -> str:
-        return repeat(self._rules.terminal(f"/{spellings(EVERY_CHARACTER, never_escaped=())}/"), least, most)
+        return repeat(self._rules.terminal(_FREE_CHARACTER), least, most)
 
     def any(self, least: int = 0, most: int | None = None) -> str:
         """Like `free`, in the alphabet of constants and patterns."""
         return repeat(self._class(EVERY_CHARACTER), least, most)
 
     def constant(self, text: str) -> str:
-        self._budget.spend(1 + len(text) // 8)
+        self._budget.spend(1 + len(text) // (8 if text.isascii() else 1))
         parts: list[str] = []
         for is_plain, run in itertools.groupby(text, _PLAIN_CHARACTERS.__contains__):
             piece = "".join(run)

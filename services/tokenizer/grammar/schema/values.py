@@ -95,6 +95,7 @@ class ValueWriter:
         expressions: list[str] = []
         constants: list[Any] = []
         num_properties = 0
+        self._budget.spend(len(shapes))
         for shape in shapes:
             if shape not in self._written:
                 self._written[shape] = self._unlisted_values(shape)
@@ -119,8 +120,8 @@ class ValueWriter:
             expressions += self._numbers.unlisted(shape, kinds & Kind.NUMBER)
         if shape.values is None and kinds & Kind.STRING:
             is_free = not shape.patterns and not shape.excluded
-            inside = self._strings.free(*shape.length) if is_free else self._string(shape)
-            expressions.append(self._strings.quoted(inside))
+            limits = ([self._strings.free(*shape.length)], []) if is_free else self._string_limits(shape)
+            expressions.append(self._strings.quoted_all_of(*limits))
         if kinds & Kind.ARRAY and (items := self._items(shape)):
             expressions.append(self._rules.rule(f'"[" {items} "]"'))
         if kinds & Kind.OBJECT and (properties := self._properties(shape)):
@@ -130,8 +131,8 @@ class ValueWriter:
     def _note_gaps(self, shape: Shape, kinds: Kind) -> None:
         self.unenforced.update({gap.keyword: None for gap in shape.gaps if gap.kinds & kinds})
 
-    def _string(self, shape: Shape) -> str:
-        """The inside of a string that has no listed values."""
+    def _string_limits(self, shape: Shape) -> tuple[list[str], list[str]]:
+        """What the inside of a string must match, and what it must not."""
         required = [self._strings.any(*shape.length)] if shape.length != Count() else []
         forbidden = [
             self._strings.constant(value) for value in sorted(map(str, shape.excluded)) if value in shape.excluded
@@ -141,7 +142,7 @@ class ValueWriter:
                 (required if pattern.must_match else forbidden).append(self._strings.matching(pattern.tree))
             except UnsupportedPattern:
                 self.unenforced[pattern.keyword] = None
-        return self._strings.all_of(required, forbidden)
+        return required, forbidden
 
     # Arrays.
 
@@ -254,7 +255,7 @@ class ValueWriter:
                     continue
                 required = [spelled[pattern] for pattern in matched]
                 if ANYTHING not in name_shapes:
-                    required.append(either(map(self._string, name_shapes)))
+                    required.append(either(self._strings.all_of(*self._string_limits(each)) for each in name_shapes))
                 forbidden = list(map(self._strings.constant, listed))
                 if is_exact or not matched:
                     forbidden += [spelled[pattern] for pattern in patterns if pattern not in matched]
@@ -265,8 +266,8 @@ class ValueWriter:
         return members
 
     def _other_property(self, required: list[str], forbidden: list[str], value: str | None) -> Member:
-        inside = self._strings.all_of(required, forbidden) if required or forbidden else self._strings.free()
-        return Member(f"{self._strings.quoted(inside)} {self._colon} {value}", is_repeatable=True)
+        name = self._strings.quoted_all_of(required if required or forbidden else [self._strings.free()], forbidden)
+        return Member(f"{name} {self._colon} {value}", is_repeatable=True)
 
 
 def _begin_differently(patterns: list[Choice]) -> bool:

@@ -224,10 +224,11 @@ def chain(length, link):
         chain(2000, lambda inner: inner),
         {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]},
         {"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(500)}},
+        {"anyOf": [{"maxLength": n} for n in range(3000)], "dependencies": {str(n): [] for n in range(9000)}},
         {"pattern": "(a|$)" * 40},
         {"$ref": "#"},
     ],
-    ids=["unions", "negations", "depth", "references", "products", "dependencies", "anchors", "itself"],
+    ids=["unions", "negations", "depth", "references", "products", "dependencies", "gaps", "anchors", "itself"],
 )
 def test_a_schema_that_would_explode_is_served_or_refused_in_bounded_time(schema):
     began, writer = time.thread_time(), new_writer()
