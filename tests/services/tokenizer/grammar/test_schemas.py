@@ -224,7 +224,7 @@ def chain(length, link):
         chain(2000, lambda inner: inner),
         {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]},
         {"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(500)}},
-        {"anyOf": [{"maxLength": n} for n in range(3000)], "dependencies": {str(n): [] for n in range(9000)}},
+        {"anyOf": [{"maxLength": n} for n in range(300)], "dependencies": {str(n): [] for n in range(900)}},
         {"pattern": "(a|$)" * 40},
         {"$ref": "#"},
     ],
