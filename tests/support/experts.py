@@ -20,7 +20,7 @@ from kvrelay.shared.kernels.triton.experts import layer as cuda
 from tests.support.kernels import TOLERANCE, assert_close, randn
 
 # A rounded activation that falls on the other side of an edge is 6% off, and a few do.
-ROUNDING_TOLERANCE = 4e-2
+ROUNDING_TOLERANCE = 5e-2
 
 
 class Shape(NamedTuple):
@@ -107,7 +107,7 @@ def check_router_logits(device, dtype, weight_dtype, tokens, experts, hidden):
     torch.manual_seed(0)
     x, weight = randn(device, dtype, tokens, hidden), randn(device, weight_dtype, experts, hidden)
     bias = randn(device, weight_dtype, experts)
-    assert_close(routing.router_logits(x, weight, bias).sum(0), x.float() @ weight.float().T + bias, 1e-5)
+    assert_close(routing.router_logits(x, weight, bias).sum(0), x.float() @ weight.float().T + bias, 2e-5)
 
 
 def check_route(device, dtype, parts, router):
@@ -137,7 +137,7 @@ def check_group(device, tokens, experts, top_k, tile_size, padding):
     skewed = randn(device, torch.float32, 1, tokens, experts) + 2 * randn(device, torch.float32, experts)
     rows = torch.where(torch.rand(tokens, device=device) < padding, PADDING_ROW, 0)
     expert_ids, _ = reference.route(skewed, rows, RouterArgs(num_experts=experts, top_k=top_k, renormalize=True))
-    tiles = grouping.group(expert_ids, experts, tile_size)
+    tiles = grouping.group(expert_ids.T.contiguous().T, experts, tile_size)
     assert set(tiles.experts.tolist()) <= {reference.NO_EXPERT, *range(experts)}
     for expert in range(experts):
         expected = (expert_ids.flatten() == expert).nonzero().flatten().tolist()

@@ -134,10 +134,10 @@ class Experts(FeedForward):
 
     def scratch_bytes(self, num_tokens: int) -> int:
         routed = self.kernels.experts_scratch_bytes(num_tokens, self._itemsize, self._router, self._experts)
-        if self._config.shared is None or not self.linears:
-            return routed
-        shared_width = 3 * self._config.shared.inner_size + 2 * self._router_weight.shape[1]
-        return routed + num_tokens * shared_width * self._itemsize
+        config, hidden = self._config, self._router_weight.shape[1]
+        widened = 4 * hidden if config.float32_logits else 0
+        shared = (3 * config.shared.inner_size + 2 * hidden) * self._itemsize if config.shared and self.linears else 0
+        return routed + num_tokens * (widened + shared)
 
 
 def _find_layout(config: ExpertsConfig, weights: WeightLoader) -> Layout:

@@ -124,6 +124,17 @@ def test_formats(name):
     experts.check_layer(layer, 3)
 
 
+@pytest.mark.parametrize("name", ["int4 in small groups, act-order", "mxfp4"])
+def test_one_token_takes_several_runs_at_a_time(name):
+    experts.check_layer(Layer("cpu", torch.float16, Shape(experts=2, top_k=2, hidden=96, inner=32), FORMATS[name]), 1)
+    experts.check_layer(Layer("cpu", torch.float16, Shape(experts=1, top_k=1, hidden=608, inner=32), FORMATS[name]), 1)
+
+
+def test_many_pairs_by_whole_blocks_of_fp8():
+    shape = Shape(experts=2, top_k=1, hidden=256, inner=256)
+    experts.check_layer(Layer("cpu", torch.float16, shape, FORMATS["fp8 by block, rounded"]), 40)
+
+
 @pytest.mark.parametrize("make", [fp8, int4, mxfp4])
 def test_formats_in_float32(make):
     experts.check_layer(Layer("cpu", torch.float32, RAGGED, make), 1)

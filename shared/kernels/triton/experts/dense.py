@@ -6,17 +6,19 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.dense import DenseMatrices
-from kvrelay.shared.kernels.triton.experts.tiling import MatmulTiling, Tiling, for_both
+from kvrelay.shared.kernels.triton.experts.tiling import MatmulTiling, Tiling, Tilings, for_both
 
-HOPPER_TILINGS = {
-    1: Tiling(gate_up=MatmulTiling(64, 256, warps=4, stages=3), down=MatmulTiling(64, 128, warps=4, stages=4)),
-    16: Tiling(gate_up=MatmulTiling(64, 256, warps=4, stages=3), down=MatmulTiling(64, 128, warps=4, stages=4)),
-    32: Tiling(gate_up=MatmulTiling(128, 64, warps=4, stages=5), down=MatmulTiling(64, 128, warps=4, stages=3)),
-    64: Tiling(gate_up=MatmulTiling(128, 64, warps=4, stages=4), down=MatmulTiling(128, 64, warps=4, stages=3)),
-    128: Tiling(gate_up=MatmulTiling(256, 64, warps=8, stages=4), down=MatmulTiling(128, 64, warps=4, stages=3)),
-}
-PORTABLE_TILINGS = {16: for_both(64, 64, warps=4, stages=4), 64: for_both(128, 32, warps=8, stages=4)}
-FLOAT32_TILINGS = dict.fromkeys((16, 32), for_both(64, 32, warps=4, stages=3))
+HOPPER_TILINGS = Tilings(
+    {
+        1: Tiling(gate_up=MatmulTiling(32, 128, warps=2, stages=6), down=MatmulTiling(64, 128, warps=4, stages=4)),
+        16: for_both(64, 128, warps=4, stages=3),
+        32: for_both(64, 128, warps=4, stages=3),
+        64: for_both(128, 64, warps=4, stages=3),
+        128: for_both(256, 64, warps=8, stages=4),
+    }
+)
+PORTABLE_TILINGS = Tilings({16: for_both(64, 64, warps=4, stages=4), 64: for_both(128, 32, warps=8, stages=4)})
+FLOAT32_TILINGS = Tilings(dict.fromkeys((16, 32), for_both(64, 32, warps=4, stages=3)))
 
 
 def operands(x: Tensor, matrices: DenseMatrices) -> tuple:

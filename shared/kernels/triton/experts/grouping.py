@@ -11,7 +11,8 @@ from kvrelay.shared.kernels.triton.experts.routing import NO_EXPERT
 from kvrelay.shared.kernels.triton.launch import await_inputs, launch
 
 NO_PAIR = tl.constexpr(-1)
-_SCAN_TOKENS = 1024  # The grouping kernel reads the expert ids of this many tokens at a time.
+_NO_TOKEN = tl.constexpr(2**30)  # As an id, it is above every expert's.
+_SCAN_TOKENS = (256, 1024)  # Grouping reads the ids of the first number of tokens at once, or else of the second.
 
 
 class PairTiles(NamedTuple):
@@ -22,26 +23,24 @@ class PairTiles(NamedTuple):
 
 
 @triton.jit
-def _load_expert_ids(expert_ids, token_indices, tokens, SLOTS: tl.constexpr, BLOCK_SLOTS: tl.constexpr):
-    """These tokens' pairs, the pairs' experts, and which of the pairs exist: each [tokens, BLOCK_SLOTS]."""
-    slots = tl.arange(0, BLOCK_SLOTS)[None, :]
-    pairs = token_indices[:, None] * SLOTS + slots
-    exists = (token_indices[:, None] < tokens) & (slots < SLOTS)
-    return pairs, tl.load(expert_ids + pairs, exists, other=NO_EXPERT, cache_modifier=".cg"), exists
+def _load_slot(expert_ids, slot, token_indices, tokens):
+    """The loads pass by the L1 cache, since a program may ask before it awaits its inputs."""
+    at = expert_ids + slot * tokens + token_indices
+    return tl.load(at, token_indices < tokens, other=_NO_TOKEN, cache_modifier=".cg")
 
 
 @triton.jit
-def _find_pairs(expert_ids, expert, token_indices, tokens, SLOTS: tl.constexpr, BLOCK_SLOTS: tl.constexpr):
+def _find_pairs(expert_ids, expert, token_indices, tokens, SLOTS: tl.constexpr):
     """Each of these tokens' pair with the expert, or NO_PAIR. A token chooses an expert at most once."""
-    pairs, ids, _ = _load_expert_ids(expert_ids, token_indices, tokens, SLOTS, BLOCK_SLOTS)
-    return tl.max(tl.where((ids == expert) & (ids != NO_EXPERT), pairs, NO_PAIR), 1)
+    pairs = tl.full(token_indices.shape, NO_PAIR, tl.int32)
+    for slot in tl.static_range(SLOTS):
+        is_chosen = _load_slot(expert_ids, slot, token_indices, tokens) == expert
+        pairs = tl.where(is_chosen, token_indices * SLOTS + slot, pairs)
+    return pairs
 
 
 @triton.jit
-def find_tile(
-    expert_ids, tile, tokens,
-    EXPERTS: tl.constexpr, SLOTS: tl.constexpr, TILE_SIZE: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
-):  # fmt: skip
+def find_tile(expert_ids, tile, tokens, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, TILE_SIZE: tl.constexpr):
     """A tile's expert and pairs as in `PairTiles`, for a step of at most TILE_SIZE tokens. It saves `group`'s launch.
 
     There is a tile for each expert, or one for each pair if that makes fewer. In the second case, the tile of an
@@ -50,8 +49,8 @@ def find_tile(
     tile_per_pair = tokens * SLOTS < EXPERTS
     expert = tile
     if tile_per_pair:
-        expert = tl.load(expert_ids + tile, cache_modifier=".cg")
-    pairs = _find_pairs(expert_ids, expert, tl.arange(0, TILE_SIZE), tokens, SLOTS, BLOCK_SLOTS)
+        expert = tl.load(expert_ids + tile % SLOTS * tokens + tile // SLOTS, cache_modifier=".cg")
+    pairs = _find_pairs(expert_ids, expert, tl.arange(0, TILE_SIZE), tokens, SLOTS)
     first_pair = tl.min(tl.where(pairs == NO_PAIR, tokens * SLOTS, pairs))
     is_used = tl.where(tile_per_pair, first_pair == tile, first_pair < tokens * SLOTS)
     return tl.where(is_used, expert, NO_EXPERT), pairs
@@ -60,8 +59,7 @@ def find_tile(
 @triton.jit(do_not_specialize=["tokens"])
 def _group(
     tile_experts, tile_pairs, expert_ids, tokens,
-    SLOTS: tl.constexpr, TILE_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    SLOTS: tl.constexpr, TILE_SIZE: tl.constexpr, BLOCK_TOKENS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program fills the tiles of one expert, and program 0 marks the tiles of the padding as unused.
 
@@ -73,9 +71,10 @@ def _group(
     await_inputs(CHAINED)
     lower_by_token, own_by_token = tl.zeros_like(block), tl.zeros_like(block)
     for start in range(0, tokens, BLOCK_TOKENS):
-        _, ids, exists = _load_expert_ids(expert_ids, start + block, tokens, SLOTS, BLOCK_SLOTS)
-        lower_by_token += tl.sum((exists & (ids < expert)).to(tl.int32), 1)
-        own_by_token += tl.sum((exists & (ids == expert)).to(tl.int32), 1)
+        for slot in tl.static_range(SLOTS):
+            ids = _load_slot(expert_ids, slot, start + block, tokens)
+            lower_by_token += (ids < expert).to(tl.int32)
+            own_by_token += (ids == expert).to(tl.int32)
     lower, own = tl.sum(lower_by_token), tl.sum(own_by_token)
     first_tile = lower // TILE_SIZE + program
     end_tile = (lower + own) // TILE_SIZE + program + 1
@@ -85,7 +84,7 @@ def _group(
     if expert != NO_EXPERT:
         filled = first_tile * TILE_SIZE
         for start in range(0, tokens, BLOCK_TOKENS):
-            pairs = _find_pairs(expert_ids, expert, start + block, tokens, SLOTS, BLOCK_SLOTS)
+            pairs = _find_pairs(expert_ids, expert, start + block, tokens, SLOTS)
             found = (pairs != NO_PAIR).to(tl.int32)
             tl.store(tile_pairs + filled + tl.cumsum(found, 0) - 1, pairs, pairs != NO_PAIR)
             filled += tl.sum(found)
@@ -94,13 +93,11 @@ def _group(
 
 
 def group(expert_ids: Tensor, experts: int, tile_size: int) -> PairTiles:
-    """Sorts the pairs by expert, and within an expert by token."""
+    """Sorts the pairs by expert, and within an expert by token. `expert_ids` lies as `route` leaves it."""
     tokens, slots = expert_ids.shape
     programs = experts + 1
     num_tiles = tokens * slots // tile_size + programs
     tiles = PairTiles(experts=expert_ids.new_empty(num_tiles), pairs=expert_ids.new_empty(num_tiles, tile_size))
-    launch(
-        _group, (programs,), tiles.experts, tiles.pairs, expert_ids, tokens,
-        slots, tile_size, _SCAN_TOKENS, triton.next_power_of_2(slots), num_warps=16,
-    )  # fmt: skip
+    scanned = min((size for size in _SCAN_TOKENS if tokens <= size), default=max(_SCAN_TOKENS))
+    launch(_group, (programs,), *tiles, expert_ids, tokens, slots, tile_size, scanned, num_warps=8)
     return tiles

@@ -2,28 +2,39 @@
 """The matmul of experts in int4."""
 
 import math
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.int4 import Int4Matrices
-from kvrelay.shared.kernels.triton.experts.dense import within
 from kvrelay.shared.kernels.triton.experts.nibbles import (
     FLOAT32_TILINGS,
     HOPPER_TILINGS,
     PORTABLE_TILINGS,
     RUN,
-    load_words,
+    WORDS,
+    load_by_run,
+    multiply_runs,
 )
 
 __all__ = ["FLOAT32_TILINGS", "HOPPER_TILINGS", "PORTABLE_TILINGS", "multiply", "operands"]
 
 
-def operands(x: Tensor, matrices: Int4Matrices) -> tuple:
+class Operands(NamedTuple):
+    x: Tensor
+    words: Tensor
+    groups: Tensor
+    order: Tensor | None
+    GROUP: Any
+    STRETCH: Any  # A run is divided into stretches of so many inputs, within which no group ends.
+
+
+def operands(x: Tensor, matrices: Int4Matrices) -> Operands:
     size = matrices.group_size
-    stretch = RUN.value if size >= matrices.shape.inputs else math.gcd(size, RUN.value)  # No group ends within one.
-    return x, matrices.values, matrices.groups, matrices.order, tl.constexpr(size), tl.constexpr(stretch)
+    stretch = RUN.value if size >= matrices.shape.inputs else math.gcd(size, RUN.value)
+    return Operands(x, matrices.values, matrices.groups, matrices.order, tl.constexpr(size), tl.constexpr(stretch))
 
 
 @triton.jit
@@ -47,11 +58,16 @@ def _spread(by_group):
 
 
 @triton.jit
-def _unpack(words, groups, DTYPE: tl.constexpr):
+def _unpack(operands, expert, runs, n, ROWS: tl.constexpr, INPUTS: tl.constexpr, DTYPE: tl.constexpr):
     """A nibble in the last bits of a suitable power of two is that power plus the nibble, so nothing is converted."""
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
     POWER: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400  # These are 128 and 1,024.
     POWERS: tl.constexpr = POWER * 0x10001
+    GROUPS: tl.constexpr = (INPUTS + operands.GROUP - 1) // operands.GROUP
+    words = load_by_run(operands.words, expert, runs, n, ROWS, INPUTS, WORDS)
+    stretches = runs[:, None] * RUN + tl.arange(0, RUN // operands.STRETCH)[None, :] * operands.STRETCH
+    group_ids = tl.minimum(stretches // operands.GROUP, GROUPS - 1)
+    groups = tl.load(operands.groups + expert * (GROUPS * ROWS) + (group_ids * ROWS + n[:, None]))
     codes = _by_input(
         words & 0x000F000F | POWERS,
         (words >> 4) & 0x000F000F | POWERS,
@@ -68,22 +84,6 @@ def multiply(
     operands, x_rows, num_x_rows, has_pair, expert, n,
     ROWS: tl.constexpr, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    x, values, groups, order = operands[0], operands[1], operands[2], operands[3]
-    GROUP: tl.constexpr = operands[4]
-    STRETCH: tl.constexpr = operands[5]
-    RUNS: tl.constexpr = (INPUTS + RUN - 1) // RUN
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    k, stretches = tl.arange(0, RUN), tl.arange(0, RUN // STRETCH) * STRETCH
-    x_at = x + x_rows[None, :] * INPUTS
-    groups_at = groups + expert * (GROUPS * ROWS) + n[:, None]
-    result = tl.zeros((n.shape[0], x_rows.shape[0]), tl.float32)
-    for step in tl.range(RUNS, num_stages=STAGES):
-        columns, has_input = k + step * RUN, within(k, step * RUN, INPUTS)
-        if order is not None:
-            columns = tl.load(order + expert * INPUTS + columns, has_input, other=0)
-        xs = tl.load(x_at + columns[:, None], has_pair[None, :] & has_input[:, None], other=0.0)
-        group_ids = tl.minimum((stretches + step * RUN) // GROUP, GROUPS - 1)
-        words = load_words(values, expert * RUNS + step, n, ROWS)
-        weights = _unpack(words, tl.load(groups_at + group_ids[None, :] * ROWS), xs.dtype)
-        result = tl.dot(weights, xs, result, input_precision="ieee")
-    return result
+    return multiply_runs(
+        _unpack, operands, operands.x, operands.order, x_rows, has_pair, expert, n, ROWS, INPUTS, BLOCK_K, STAGES
+    )

@@ -164,7 +164,7 @@ def _project_tiles(
         weight = tl.sum(tl.where(slots == tile, weights, 0.0))
         pairs = tl.where(in_tile == 0, tile, NO_PAIR)
     elif tile_experts is None:
-        expert, pairs = find_tile(expert_ids, tile, tokens, EXPERTS, SLOTS, TILE_SIZE, BLOCK_SLOTS)
+        expert, pairs = find_tile(expert_ids, tile, tokens, EXPERTS, SLOTS, TILE_SIZE)
     else:
         expert = tl.load(tile_experts + tile, cache_modifier=".cg")
         pairs = tl.load(tile_pairs + tile * TILE_SIZE + in_tile, cache_modifier=".cg")
@@ -255,18 +255,16 @@ def run_experts(
     if not tokens:
         return parts
     gate_up, down = _tilings(experts.gate_up, x), _tilings(experts.down, x)
-    sizes = gate_up.keys() & down.keys()
-    tile_size = choose_tile_size(sizes, triton.next_power_of_2(tokens), router.top_k, router.num_experts)
+    tile_size = choose_tile_size(gate_up, down, triton.next_power_of_2(tokens), router)
     plan = make_plan(logit_parts, rows, router, tile_size)
     gated = x.new_empty(tokens * router.num_slots, inner)
-    project(gated, x, plan, router, experts, gate_up[tile_size].gate_up, gated=True)
-    return project(parts, gated, plan, router, experts, down[tile_size].down, gated=False)
+    project(gated, x, plan, router, experts, gate_up.by_size[tile_size].gate_up, gated=True)
+    return project(parts, gated, plan, router, experts, down.by_size[tile_size].down, gated=False)
 
 
 def experts_scratch_bytes(tokens: int, itemsize: int, router: RouterArgs, experts: ExpertWeights) -> int:
     _, hidden, inner = experts.down.shape
     pairs = tokens * router.num_slots
-    # The logits may be in parts, or need the activations in float32.
-    logits = 4 * (tokens * (hidden + router.num_experts) + 4096 * router.num_experts)
+    logits = 4 * (tokens + 4096) * (router.num_experts + 16)  # Those of a small step are in many parts.
     rounded = 2 * max(tokens * hidden, pairs * max(inner, 128)) if isinstance(experts.down, Fp8Matrices) else 0
     return logits + rounded + pairs * ((inner + hidden) * itemsize + _BYTES_PER_PAIR) + _TILE_TABLE_BYTES

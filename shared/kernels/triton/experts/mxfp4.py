@@ -1,26 +1,36 @@
 # mypy: allow-untyped-defs
 """The matmul of experts in MXFP4. `expert_formats.mxfp4` says why shifts and masks are enough to unpack them."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.mxfp4 import Mxfp4Matrices
-from kvrelay.shared.kernels.triton.experts.dense import within
 from kvrelay.shared.kernels.triton.experts.nibbles import (
     FLOAT32_TILINGS,
     HOPPER_TILINGS,
     PORTABLE_TILINGS,
     RUN,
-    load_words,
+    WORDS,
+    load_by_run,
+    multiply_runs,
 )
 
 __all__ = ["FLOAT32_TILINGS", "HOPPER_TILINGS", "PORTABLE_TILINGS", "multiply", "operands"]
 
 
-def operands(x: Tensor, matrices: Mxfp4Matrices) -> tuple:
-    return x, matrices.values, matrices.exponents.view(torch.uint8), matrices.row_scales
+class Operands(NamedTuple):
+    x: Tensor
+    words: Tensor
+    exponents: Tensor
+    row_scales: Tensor
+
+
+def operands(x: Tensor, matrices: Mxfp4Matrices) -> Operands:
+    return Operands(x, matrices.values, matrices.exponents.view(torch.uint8), matrices.row_scales)
 
 
 @triton.jit
@@ -39,9 +49,11 @@ def _scaled(pair, scales, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _unpack(words, exponents, DTYPE: tl.constexpr):
-    """Triton gives the loads the tensor cores' layout only if all here derives from loads, so there is no `arange`."""
-    words = words.to(tl.uint32, bitcast=True).reshape(words.shape[0], 4, 4)
+def _unpack(operands, expert, runs, n, ROWS: tl.constexpr, INPUTS: tl.constexpr, DTYPE: tl.constexpr):
+    """Triton loads straight into the tensor cores' layout only while no `arange` enters the arithmetic here."""
+    words = load_by_run(operands.words, expert, runs, n, ROWS, INPUTS, WORDS)
+    exponents = load_by_run(operands.exponents, expert, runs, n, ROWS, INPUTS, 4)
+    words = words.to(tl.uint32, bitcast=True).reshape(n.shape[0], 4, 4)
     scales = exponents.to(tl.int32)[:, None, :] * 0x00800080
     first = _scaled(words & 0x81C081C0, scales, DTYPE)
     second = _scaled(words << 3 & 0x81C081C0, scales, DTYPE)
@@ -56,18 +68,7 @@ def multiply(
     operands, x_rows, num_x_rows, has_pair, expert, n,
     ROWS: tl.constexpr, INPUTS: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    x, values, exponents, row_scales = operands
-    RUNS: tl.constexpr = (INPUTS + RUN - 1) // RUN
-    k = tl.arange(0, RUN)
-    x_at = x + x_rows[None, :] * INPUTS + k[:, None]
-    result = tl.zeros((n.shape[0], x_rows.shape[0]), tl.float32)
-    for step in tl.range(RUNS, num_stages=STAGES):
-        run = expert * RUNS + step
-        xs = tl.load(x_at + step * RUN, has_pair[None, :] & within(k, step * RUN, INPUTS)[:, None], other=0.0)
-        weights = _unpack(
-            load_words(values, run, n, ROWS),
-            tl.load(exponents + run * (ROWS * 4) + (n[:, None] * 4 + tl.arange(0, 4)[None, :])),
-            xs.dtype,
-        )
-        result = tl.dot(weights, xs, result, input_precision="ieee")
-    return result * tl.load(row_scales + expert * ROWS + n)[:, None]
+    result = multiply_runs(
+        _unpack, operands, operands.x, None, x_rows, has_pair, expert, n, ROWS, INPUTS, BLOCK_K, STAGES
+    )
+    return result * tl.load(operands.row_scales + expert * ROWS + n)[:, None]

@@ -15,40 +15,57 @@ from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launc
 NO_EXPERT = tl.constexpr(reference.NO_EXPERT)
 _NO_KEY = tl.constexpr(1 - 2**31)  # It is below the sort key of any float.
 _LEAST_TOTAL = tl.constexpr(reference.LEAST_TOTAL)
-MAX_SPLIT_TOKENS = 256  # cuBLAS computes the logits of larger steps.
-LOGIT_INPUTS = 512  # Each part of the logits covers so many inputs.
-_LOGIT_BLOCK = 16  # A program computes so many logits of so many tokens.
+
+
+class LogitTiling(NamedTuple):
+    outputs: int
+    tokens: int
+    inputs: int  # Each part of the logits covers so many.
+    warps: int
+
+
+LOGIT_TILINGS = {32: LogitTiling(16, 16, 512, warps=4), 256: LogitTiling(32, 32, 512, warps=4)}
+"""By the most tokens that they are for. cuBLAS computes the logits of larger steps."""
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _logits(
     out, x, weight, bias, tokens,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """The weight is cut so fine that a program holds all of its piece before the tokens are ready."""
+    """The weight is cut so fine that a program holds all of its piece before the tokens are ready.
+
+    A float32 weight is taken as the sum of two numbers of the activations' type, which tensor cores multiply exactly.
+    """
     part = tl.program_id(0)
-    n, m = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    m = tl.program_id(2) * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
     k = part * BLOCK_K + tl.arange(0, BLOCK_K)
-    piece = tl.load(
-        weight + n[:, None] * INPUTS + k[None, :], (n[:, None] < OUTPUTS) & (k[None, :] < INPUTS), other=0.0
-    )
-    result = tl.zeros((BLOCK, BLOCK), tl.float32)
+    piece = tl.load(weight + n * INPUTS + k[None, :], (n < OUTPUTS) & (k[None, :] < INPUTS), other=0.0)
+    leading = piece.to(x.dtype.element_ty)
+    result = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     if bias is not None:
-        result += tl.load(bias + n, (n < OUTPUTS) & (part == 0), other=0.0)[:, None]
+        result += tl.load(bias + n, (n < OUTPUTS) & (part == 0), other=0.0)
     await_inputs(CHAINED)
-    xs = tl.load(x + m[None, :] * INPUTS + k[:, None], (m[None, :] < tokens) & (k[:, None] < INPUTS), other=0.0)
-    result = tl.dot(piece, xs.to(piece.dtype), result, input_precision="tf32x3")
-    at = out + (part * tokens + m[None, :]) * OUTPUTS + n[:, None]
-    tl.store(at, result, (m[None, :] < tokens) & (n[:, None] < OUTPUTS))
+    xs = tl.load(x + m * INPUTS + k[:, None], (m < tokens) & (k[:, None] < INPUTS), other=0.0)
+    result = tl.dot(leading, xs, result)
+    if piece.dtype == tl.float32:
+        result = tl.dot((piece - leading).to(xs.dtype), xs, result)
+    tl.store(out + (part * tokens + m) * OUTPUTS + n, result, (m < tokens) & (n < OUTPUTS))
 
 
 def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (tokens, inputs), outputs = x.shape, len(weight)
-    if not 0 < tokens <= MAX_SPLIT_TOKENS or x.dtype == torch.float32 or not gpu_traits(x.device).hopper:
+    tiling = next((tiling for most, tiling in LOGIT_TILINGS.items() if 0 < tokens <= most), None)
+    if tiling is None or x.dtype == torch.float32 or not gpu_traits(x.device).hopper:
         return reference.router_logits(x, weight, bias)
-    out = x.new_empty(triton.cdiv(inputs, LOGIT_INPUTS), tokens, outputs, dtype=torch.float32)
-    grid = len(out), triton.cdiv(outputs, _LOGIT_BLOCK), triton.cdiv(tokens, _LOGIT_BLOCK)
-    launch(_logits, grid, out, x, weight, bias, tokens, outputs, inputs, _LOGIT_BLOCK, LOGIT_INPUTS)
+    out = x.new_empty(triton.cdiv(inputs, tiling.inputs), tokens, outputs, dtype=torch.float32)
+    launch(
+        _logits, (len(out), triton.cdiv(outputs, tiling.outputs), triton.cdiv(tokens, tiling.tokens)),
+        out, x, weight, bias, tokens, outputs, inputs, tiling.outputs, tiling.tokens, tiling.inputs,
+        num_warps=tiling.warps,
+    )  # fmt: skip
     return out
 
 
@@ -147,8 +164,8 @@ def choose(choice, token, tokens, slots, last_slot):
     shared_weight = 1.0
     if choice.GATES_SHARED:
         shared_weight = tl.sigmoid(_sum_logits(choice, token, tokens, choice.EXPERTS + 0 * slots, slots >= 0))
-    # A softmax keeps the order of its logits, so the choice need not wait for it.
     scores = tl.sigmoid(logits) if choice.SIGMOID else _softmax(logits)
+    # A softmax keeps the order of its logits, so the choice need not wait for it.
     merits = scores if choice.SIGMOID or choice.GROUPS > 1 else logits
     if choice.choice_bias is not None:
         merits = scores + tl.load(choice.choice_bias + experts, exists, other=0.0)
@@ -192,13 +209,14 @@ def _route(
     chosen_ids, chosen_weights = choose(choice, token, tokens, slots, SLOTS)
     if rows is not None:
         chosen_ids = tl.where(is_padding, NO_EXPERT, chosen_ids)
-    tl.store(expert_ids + token * SLOTS + slots, chosen_ids, slots < SLOTS)
+    tl.store(expert_ids + slots * tokens + token, chosen_ids, slots < SLOTS)
     tl.store(weights + token * SLOTS + slots, chosen_weights, slots < SLOTS)
 
 
 def route(logit_parts: Tensor, rows: Tensor | None, router: RouterArgs) -> tuple[Tensor, Tensor]:
+    """The ids lie slot by slot in memory, which is how `grouping` reads them."""
     tokens, slots = logit_parts.shape[1], router.num_slots
-    expert_ids = logit_parts.new_empty(tokens, slots, dtype=torch.int32)
+    expert_ids = logit_parts.new_empty(slots, tokens, dtype=torch.int32).T
     weights = logit_parts.new_empty(tokens, slots, dtype=torch.float32)
     arguments = weights, choice_for(logit_parts, router), rows, tokens, slots, triton.next_power_of_2(slots)
     launch(_route, (tokens,), expert_ids, *arguments, num_warps=1)

@@ -1,7 +1,8 @@
 """How the two matmuls of a step's experts are divided among programs."""
 
-from collections.abc import Collection, Mapping
 from typing import NamedTuple
+
+from kvrelay.shared.kernels.routing import RouterArgs
 
 FEW_TOKENS = 16  # A step of up to this many tokens fits in one tile an expert, so its pairs need no grouping.
 
@@ -20,8 +21,12 @@ class Tiling(NamedTuple):
     down: MatmulTiling
 
 
-Tilings = Mapping[int, Tiling]
-"""By the pairs that make a tile. That of 1 is for a step of one token, whose tiles have room for FEW_TOKENS."""
+class Tilings(NamedTuple):
+    # By the pairs that make a tile. That of 1 is for a step of one token, whose tiles have room for FEW_TOKENS.
+    by_size: dict[int, Tiling]
+    # Up to this size, a tile holds twice an expert's average pairs, so that most experts' weights are read once.
+    # Beyond it arithmetic is the limit, and a half-empty tile costs more than a second one.
+    roomy_up_to: int = 128
 
 
 def for_both(rows: int, inputs: int, *, warps: int, stages: int) -> Tiling:
@@ -29,9 +34,10 @@ def for_both(rows: int, inputs: int, *, warps: int, stages: int) -> Tiling:
     return Tiling(gate_up=tiling, down=tiling)
 
 
-def choose_tile_size(sizes: Collection[int], max_tokens: int, top_k: int, experts: int) -> int:
-    """The smallest tile that holds twice an expert's average pairs, so that most experts' weights are read once."""
+def choose_tile_size(gate_up: Tilings, down: Tilings, max_tokens: int, router: RouterArgs) -> int:
+    sizes = gate_up.by_size.keys() & down.by_size.keys()
     if max_tokens <= FEW_TOKENS:
         return 1 if max_tokens == 1 and 1 in sizes else FEW_TOKENS
-    wanted = max(2 * max_tokens * top_k // experts, FEW_TOKENS)
+    average = max_tokens * router.top_k // router.num_experts
+    wanted = max(FEW_TOKENS, average, min(2 * average, gate_up.roomy_up_to))
     return min((size for size in sizes if size >= wanted), default=max(sizes))
