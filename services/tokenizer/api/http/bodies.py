@@ -7,6 +7,7 @@ from pydantic import Field
 from kvrelay.services.tokenizer import job, limits
 from kvrelay.services.tokenizer.api.http.conversation import Conversation, Message
 from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Prompts, Strings, TokenIds
+from kvrelay.services.tokenizer.api.http.sampling import SamplingFields
 from kvrelay.services.tokenizer.bounded_json import ValueBudget
 from kvrelay.services.tokenizer.job import ConstraintKind
 from kvrelay.services.tokenizer.requests.sampling import INT32_MAX
@@ -68,7 +69,7 @@ class StructuredOutputs(Body):
     grammar: str | None = Field(None, description="In Lark's form.")
 
 
-class GenerationBody(Body):
+class GenerationBody(SamplingFields):
     labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
     hints = (
         *("prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
@@ -93,27 +94,8 @@ class GenerationBody(Body):
     model: str = Field("", description="The served model or an adapter.")
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, description="Takes precedence over max_tokens.")
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], float] = Field(
-        {}, max_length=limits.MAX_LOGIT_BIASES
-    )
-    seed: int | None = None
     n: int = 1
     best_of: int | None = Field(None, description="Must be 1 or equal n.")
-    stop: str | Strings = []
-    stop_token_ids: TokenIds = []
-    include_stop_str_in_output: bool = False
-    allowed_token_ids: TokenIds | None = None
-    bad_words: Strings = []
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: JsonObject | str | None = None
@@ -132,31 +114,8 @@ class GenerationBody(Body):
         if self.best_of not in (None, 1, self.n):
             raise invalid("best_of is not supported, other than 1 or equal to n", "best_of")
         limits.check_range(self.max_completion_tokens, 0, INT32_MAX, "max_completion_tokens")
-        if self.allowed_token_ids == []:
-            raise invalid("allowed_token_ids is empty", "allowed_token_ids")
-        return job.Options(
-            max_tokens=self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
-            seed=self.seed,
-            n=self.n,
-            min_tokens=self.min_tokens,
-            stop=[self.stop] if self.stop and isinstance(self.stop, str) else list(self.stop),
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            constraint=self._constraint(),
-            skip_special_tokens=self.skip_special_tokens,
-            include_stop_str_in_output=self.include_stop_str_in_output,
-            allowed_token_ids=self.allowed_token_ids or [],
-            bad_words=self.bad_words,
-            **more,
-        )
+        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return super().options(max_tokens=max_tokens, n=self.n, constraint=self._constraint(), **more)
 
     def _job(self, source: job.Source, options: job.Options, **more: Any) -> job.Job:
         most = self.truncate_prompt_tokens

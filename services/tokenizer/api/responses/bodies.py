@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 from kvrelay.services.tokenizer import job, limits
 from kvrelay.services.tokenizer.api.effort import Effort, thinking_and_effort, thinking_budget
 from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Strings
+from kvrelay.services.tokenizer.api.http.sampling import SamplingFields
 from kvrelay.services.tokenizer.api.responses.items import InputItem, Item, message_fields
 from kvrelay.services.tokenizer.api.responses.tools import ResponseTool, ResponseToolChoice, Toolbox
 from kvrelay.services.tokenizer.api.responses.turns import to_messages
@@ -46,7 +47,7 @@ class TextOptions(Body):
     neutral = {"verbosity": ("medium",)}
     hints = ("verbosity",)
 
-    format: TextFormat = Field(default_factory=TextFormat)
+    format: TextFormat = Field(default_factory=TextFormat.model_construct)
 
 
 class ResponseReasoning(Body):
@@ -122,12 +123,16 @@ class InputTokensBody(Body):
         return chat
 
 
-class ResponseBody(InputTokensBody):
+class ResponseBody(InputTokensBody, SamplingFields):
     """Answers a conversation, as OpenAI's Responses API does."""
 
     labels = ("user", "safety_identifier", "prompt_cache_key", "client_metadata")
     neutral = InputTokensBody.neutral | {
         "moderation": (),
+        # These are a chat's spellings of what would change the answer.
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "reasoning_effort", "enable_thinking"), ()),
+        **dict.fromkeys(("response_format", "structured_outputs", "messages"), ()),
+        "n": (1,),
         "service_tier": ("auto", "default"),
         "context_management": ([],),
         "stream_options": ({}, {"include_obfuscation": False}, {"include_usage": True}),
@@ -138,15 +143,6 @@ class ResponseBody(InputTokensBody):
     )
 
     max_output_tokens: int | None = Field(None, description="Thinking counts. By default, the rest of the context.")
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: str | Strings = []
     thinking_budget: int | None = Field(None, description="The most tokens of thinking. -1 is no limit.")
     top_logprobs: int = 0
     include: Strings = Field([], description="message.output_text.logprobs and reasoning.encrypted_content count.")
@@ -165,17 +161,8 @@ class ResponseBody(InputTokensBody):
         limits.check_range(self.max_output_tokens, 0, INT32_MAX, "max_output_tokens")
         limits.check_range(self.top_logprobs, 0, MAX_TOP_LOGPROBS, "top_logprobs")
         check_schema(self.metadata, "metadata")
-        options = job.Options(
+        options = self.options(
             max_tokens=self.max_output_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            seed=self.seed,
-            stop=[self.stop] if self.stop and isinstance(self.stop, str) else list(self.stop),
             logprobs=self.top_logprobs if self.wants_logprobs else None,
             constraint=self.text.format.constraint(),
             thinking_budget=thinking_budget(self.thinking_budget, "thinking_budget"),

@@ -148,6 +148,13 @@ async def test_structured_output_parses_with_the_sdk(door):
     assert "town" in door.fleet.requests[-1].sampling.grammar
 
 
+async def test_sampling_reaches_the_workers(door):
+    await create(door, max_output_tokens=9, temperature=0.5, top_p=0.25, seed=7, logit_bias={"5": -2})
+    sampling = door.fleet.requests[-1].sampling
+    assert (sampling.max_tokens, sampling.temperature, sampling.top_p, sampling.seed) == (9, 0.5, 0.25, 7)
+    assert sampling.logit_bias == {5: -2}
+
+
 async def test_the_last_effort_reaches_the_template():
     async with scripted_door("{{ messages[0].content }} {{ reasoning_effort }}") as door:
         await create(door, reasoning={"effort": "low"})
@@ -230,6 +237,7 @@ async def test_bad_requests_are_refused_by_name(door):
         ({"text": {"format": {"type": "text", "schema": WEATHER_SCHEMA}}, "metadata": nested}, "metadata", "nested"),
         ({"max_output_tokens": 5000}, "max_output_tokens", "maximum context length"),
         ({"conversation": "conv_1"}, "conversation", "not supported"),
+        ({"max_tokens": 5}, "max_tokens", "not supported"),
         ({"prompt": {"id": "pmpt_1"}}, "prompt", "not supported"),
         ({"previous_response_id": "resp_1"}, "previous_response_id", "--store none"),
         ({"background": True}, "background", "--store none"),
