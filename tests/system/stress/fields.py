@@ -144,6 +144,7 @@ def _ordinary_part(route, name):
         "tools": [tool(route, "f")],
         "tool_choice": tool(route, "f"),
         "custom": {"name": "f"},
+        "format": {"type": "text"},
         "grammar": {"syntax": "lark", "definition": 'start: "a"'},
         "allowed_tools": {"tools": [tool(route, "f")]},
         "response_format": {"type": "json_schema"},

@@ -212,7 +212,9 @@ def _custom_tools(route, path):
             return one_of("syntax", "lark", "regex")
         case [*_, "definition" | "input_lark" | "input_regex"]:
             small = "a+" if path[-1] == "input_regex" else 'start: "a"'
-            return [Probe("small", small, SERVED), full_body(refused(f"the limit is {limits.MAX_SCHEMA_BYTES}"))]
+            size = limits.MAX_SCHEMA_BYTES
+            past = Probe("past limit", lambda: small.ljust(size + 1), refused(f"the limit is {size}"))
+            return [Probe("small", small, SERVED), past, full_body(TOO_LONG)]
         case [*_, "reasoning_effort"]:
             return _thinking(route, path)
 
