@@ -11,9 +11,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
+from kvrelay.services.tokenizer.api.http.anthropic_clients import anthropic_error_body, is_from_anthropic_client
 from kvrelay.services.tokenizer.api.http.fields import Body
 from kvrelay.services.tokenizer.api.http.long_json import encode, encode_in_chunks
-from kvrelay.services.tokenizer.api.messages.errors import anthropic_error_body, is_from_anthropic_client
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.bounded_json import parse_body
 from kvrelay.services.tokenizer.ignored import HEADER, Ignored

@@ -7,6 +7,11 @@ from aiohttp import web
 
 from kvrelay import __version__
 from kvrelay.services.tokenizer.api.http import bodies
+from kvrelay.services.tokenizer.api.http.anthropic_clients import (
+    anthropic_card,
+    anthropic_page,
+    is_from_anthropic_client,
+)
 from kvrelay.services.tokenizer.api.http.cors import allow_origins
 from kvrelay.services.tokenizer.api.http.event_stream import EventStream, errors_as_events
 from kvrelay.services.tokenizer.api.http.json_io import (
@@ -22,8 +27,6 @@ from kvrelay.services.tokenizer.api.http.json_io import (
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.api.http.replies import ChatReply, CompletionReply, Json, Reply, timing_json, usage_json
-from kvrelay.services.tokenizer.api.messages.errors import is_from_anthropic_client
-from kvrelay.services.tokenizer.api.messages.models import anthropic_card, anthropic_page
 from kvrelay.services.tokenizer.auth import Access, Audience
 from kvrelay.services.tokenizer.job import Delta
 from kvrelay.services.tokenizer.requests.choice import Choice

@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from kvrelay.services.tokenizer.api.http.anthropic_clients import anthropic_error_body
 from kvrelay.services.tokenizer.api.http.event_stream import STREAM_HEADERS, errors_as_events, named_event
 from kvrelay.services.tokenizer.api.http.json_io import (
     caller_of,
@@ -14,7 +15,6 @@ from kvrelay.services.tokenizer.api.http.json_io import (
 )
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.api.messages.bodies import CountTokensBody, MessagesBody
-from kvrelay.services.tokenizer.api.messages.errors import anthropic_error_body
 from kvrelay.services.tokenizer.api.messages.replies import MessageEvents, whole_message
 from kvrelay.services.tokenizer.auth import Access, Audience
 from kvrelay.services.tokenizer.job import Job

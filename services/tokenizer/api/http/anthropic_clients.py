@@ -1,5 +1,6 @@
-"""Errors in Anthropic's shape."""
+"""What Anthropic's clients expect of any route: their shape of errors, and more fields of /v1/models."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp import web
@@ -40,3 +41,18 @@ def _overflow(error: ContextLengthError) -> str:
     if prompt >= max_len:  # The longest prompt leaves room for one token.
         return f"prompt is too long: {prompt} tokens > {max_len - 1} maximum"
     return f"input length and `max_tokens` exceed context limit: {prompt} + {error.max_tokens} > {max_len}"
+
+
+def anthropic_card(name: str, created: int, max_len: int) -> dict[str, Any]:
+    return {
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(created, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": max_len,
+    }
+
+
+def anthropic_page(names: list[str]) -> dict[str, Any]:
+    """All the models are on one page."""
+    return {"has_more": False, "first_id": names[0], "last_id": names[-1]}
