@@ -71,8 +71,11 @@ class Kernels(Protocol):
         The dimensions of a head that lie past those of the `rotation` are not rotated.
         """
 
-    def attention_input(self, group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
-        """What makes the `queries` of `attend`, where `group` heads share each KV head."""
+    def attention_input(self, group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int = 0) -> StepInput:
+        """What makes the `queries` of `attend`, where `group` heads share each KV head.
+
+        The `window` only lets it judge the work: queries that were made without one serve any.
+        """
 
     def attend(self, q: Tensor, queries: Any, args: AttentionArgs, kv: LayerKv) -> Tensor:
         """Causal attention over the pages: [tokens, heads × head size]. Tokens outside `queries` get garbage."""

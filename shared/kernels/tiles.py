@@ -29,6 +29,7 @@ class TileShape(NamedTuple):
     warps: int
     stages: int
     tma: bool  # K and V are loaded by the tensor memory accelerator.
+    window: int = 0  # A token sees so many keys at most, unless this is 0.
 
 
 class Tiles(NamedTuple):
@@ -97,6 +98,8 @@ def cut(spans: Spans, shape: TileShape) -> np.ndarray:
         tiles[:, _COUNT] = np.minimum(tiles[:, _COUNT] - skipped, shape.tokens)
         tiles[:, _OFFSET] += skipped
     keys = tiles[:, _START] + tiles[:, _COUNT].astype(np.int64)
+    if shape.window:
+        keys = np.minimum(keys, shape.window - 1 + tiles[:, _COUNT].astype(np.int64))
     fair = np.minimum(keys * shape.enough // keys.sum(), -(-keys // shape.min_split_keys))
     tiles[:, _NUM_SPLITS] = np.maximum(np.minimum(fair, shape.max_splits), 1)
     tiles = tiles.take((-keys).argsort(), 0)

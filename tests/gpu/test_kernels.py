@@ -19,6 +19,7 @@ def test_elementwise(dtype):
         kernels.check_add_norm("cuda", dtype, parts, normed)
     kernels.check_rotate_and_store("cuda", dtype, dtype, 80, True)
     kernels.check_rotate_and_store("cuda", dtype, kernels.FP8, 128, False)
+    kernels.check_rotate_and_store("cuda", dtype, dtype, 256, True, pairs=32, gated=True)
 
 
 @pytest.mark.parametrize("tokens", [1, 17, 64, 100, 200])
@@ -32,7 +33,8 @@ def test_projections(tokens):
 def test_attention(case):
     options = {"head_dim": 128, **kernels.ATTENTION_CASES[case]}
     kernels.check_attention("cuda", torch.bfloat16, [*kernels.RAGGED, (1000, 1500)], **options)
-    assert min(kernels.check_attention("cuda", torch.bfloat16, [(9000, 1), (5, 1), (8192, 64)], **options)) > 1
+    num_split = kernels.check_attention("cuda", torch.bfloat16, [(9000, 1), (5, 1), (8192, 64)], **options)
+    assert max(num_split) == 0 if 0 < options.get("window", 0) <= 128 else min(num_split) > 1
 
 
 @all_dtypes

@@ -129,7 +129,7 @@ def check_attention(
     args = AttentionArgs(
         scale=2 * head_dim**-0.5, window=window, sinks=sinks, score_cap=score_cap, fp8_scales=(0.5, 3.0)
     )
-    queries = make_tiles(device, spans, tile_shapes(group, dtype, kv))
+    queries = make_tiles(device, spans, tile_shapes(group, dtype, kv, window))
     expected = reference.attend(q.float(), Queries(spans), args, kv)
     assert_close(cuda.attend(q, queries, args, kv), expected, TOLERANCE[dtype])
     return [tiles.num_split for tiles in queries]
@@ -141,9 +141,11 @@ ATTENTION_CASES = {
     "small pages": {"page_size": 4},
     "large pages": {"page_size": 256},
     "window": {"window": 100},
+    "long window": {"window": 1024, "group": 2, "head_dim": 256},
     "tiny window": {"window": 5, "page_size": 16},
     "odd sizes": {"group": 7, "head_dim": 80},
     "no groups": {"group": 1, "head_dim": 256},
+    "largest heads": {"group": 8, "head_dim": 512},
     "one token a tile": {"group": 40},
     "fp8": {"kv_dtype": FP8},
     "sinks": {"sinks": True, "window": 128, "group": 8, "head_dim": 64},

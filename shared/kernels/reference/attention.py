@@ -146,7 +146,7 @@ class _QueriesInput(StepInput):
         return staged.details
 
 
-def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
+def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int = 0) -> StepInput:
     return _QueriesInput()
 
 

@@ -5,6 +5,8 @@ A tile's queries are its tokens × the heads that share one KV head, so K and V 
 whose keys are split (flash-decoding) write partial results, which a second kernel merges.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -20,44 +22,76 @@ LOG2_E = 1.4426950408889634  # Scores are kept in base 2, the base of the hardwa
 _SINK_SCALE = tl.constexpr(LOG2_E)
 
 
-def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv) -> tuple[TileShape, TileShape]:
+class _Tiling(NamedTuple):
+    rows: int
+    keys: int
+    stages: int
+    warps: int = 4
+    per_sm: int = 1  # So many tiles for each SM fill the GPU.
+
+
+# For half precision, by the largest head that they serve: the fastest of a sweep on an H100.
+_HOPPER_SINGLES = {
+    64: _Tiling(rows=16, keys=64, stages=3, per_sm=8),
+    128: _Tiling(rows=16, keys=64, stages=3, per_sm=4),
+    256: _Tiling(rows=16, keys=64, stages=2, per_sm=4),
+    512: _Tiling(rows=16, keys=32, stages=3, per_sm=4),
+}
+_HOPPER_SPANS = {
+    64: _Tiling(rows=64, keys=64, stages=3, per_sm=2),
+    128: _Tiling(rows=64, keys=64, stages=3, per_sm=2),
+    256: _Tiling(rows=128, keys=64, stages=2, warps=8),
+    512: _Tiling(rows=64, keys=32, stages=2, warps=8),
+}
+_SHORT_WINDOW = 128  # Splitting so few keys saves less than merging them costs.
+
+
+def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv, window: int = 0) -> tuple[TileShape, TileShape]:
     """The tile shapes for single tokens and for longer spans. `group` heads share each KV head."""
-    gpu, vector_bytes = gpu_traits(kv.slabs.device), dtype.itemsize * kv.head_dim
-    is_half = dtype != torch.float32
-    is_roomy = gpu.hopper and is_half and vector_bytes <= 256  # Shared memory holds larger tiles.
-    is_cramped = gpu.shared_bytes < 200 * vector_bytes  # Shared memory would not hold the usual tiles.
-    least_rows = max(16, triton.next_power_of_2(group))
-    keys = 64 if is_roomy else 16 if is_cramped else 32
-    stages = 3 if gpu.hopper and is_half else 1 if is_cramped else 2
-    single = TileShape(
-        tokens=1,
-        rows=least_rows,
-        keys=keys,
-        enough=triton.cdiv(4 * gpu.num_sms, kv.num_heads),
-        max_splits=32,
-        min_split_keys=64,
-        warps=4,
-        stages=stages,
-        tma=False,
-    )
-    rows = max(least_rows, (64 if is_half else 32) // (2 if is_cramped else 1))
-    # The tensor memory accelerator counts the pool's vectors in 32 bits.
-    suits_tma = kv.page_size >= keys and kv.head_dim % 16 == 0 and kv.slabs.numel() // kv.head_dim < 2**31
-    span = single._replace(
-        tokens=rows // group,
-        rows=rows,
-        enough=triton.cdiv((2 if is_roomy else 1) * gpu.num_sms, kv.num_heads),
-        max_splits=16,
-        min_split_keys=256,
-        tma=is_roomy and suits_tma,
-    )
-    if is_roomy and kv.is_fp8:  # Twice the keys are the same bytes a turn.
-        single = single._replace(keys=128, min_split_keys=128, stages=2)
-    return single, span
+    gpu = gpu_traits(kv.slabs.device)
+    is_tuned = gpu.hopper and dtype != torch.float32
+    if is_tuned:
+        size = max(64, triton.next_power_of_2(kv.head_dim))
+        single, span = _HOPPER_SINGLES[size], _HOPPER_SPANS[size]
+        if kv.is_fp8 and size <= 128:  # Twice the keys are the same bytes a turn.
+            single = single._replace(keys=128, stages=2)
+    else:
+        single, span = _small_tilings(dtype, kv.head_dim, gpu.shared_bytes)
+
+    def shape(tiling: _Tiling, *, is_span: bool) -> TileShape:
+        rows = max(tiling.rows, triton.next_power_of_2(group))
+        return TileShape(
+            tokens=rows // group if is_span else 1,
+            rows=rows,
+            keys=tiling.keys,
+            enough=0 if 0 < window <= _SHORT_WINDOW else triton.cdiv(tiling.per_sm * gpu.num_sms, kv.num_heads),
+            max_splits=16 if is_span else 32,
+            min_split_keys=256 if is_span else max(64, tiling.keys),
+            warps=tiling.warps,
+            stages=tiling.stages,
+            tma=is_span and is_tuned and suits_tma(kv, tiling.keys),
+            window=window,
+        )
+
+    return shape(single, is_span=False), shape(span, is_span=True)
 
 
-def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> TilesInput:
-    return TilesInput(*tile_shapes(group, dtype, kv), max_rows)
+def _small_tilings(dtype: torch.dtype, head_dim: int, shared_bytes: int) -> tuple[_Tiling, _Tiling]:
+    """For float32 and for older cards. They are chosen to fit in shared memory."""
+    vectors, rows = shared_bytes // (dtype.itemsize * head_dim), 32 if dtype == torch.float32 else 64
+    span = _Tiling(rows, keys=32, stages=2)
+    if vectors < 200:
+        span = _Tiling(rows // 2 if vectors >= 96 else 16, keys=16, stages=1)
+    return span._replace(rows=16, per_sm=4), span
+
+
+def suits_tma(kv: LayerKv, keys: int) -> bool:
+    """Whether the tensor memory accelerator, which counts the pool's vectors in 32 bits, can load blocks of keys."""
+    return kv.page_size >= keys and kv.head_dim % 16 == 0 and kv.slabs.numel() // kv.head_dim < 2**31
+
+
+def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int = 0) -> TilesInput:
+    return TilesInput(*tile_shapes(group, dtype, kv, window), max_rows)
 
 
 @triton.jit
@@ -245,4 +279,5 @@ def merge_splits(out: Tensor, tiles: Tiles, partials: Tensor, log_masses: Tensor
     launch(
         _merge, (tiles.num_split * kv_heads, programs), out, tiles.table, partials, log_masses,
         kv_heads, group, head_dim, block_dim, shape.tokens, shape.max_splits, rows,
+        num_warps=8 if shape.max_splits * block_dim > 8192 else 4,
     )  # fmt: skip

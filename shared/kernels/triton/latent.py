@@ -12,7 +12,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Batch, LatentArgs, LayerKv
 from kvrelay.shared.kernels.reference.attention import FP8_MAX
 from kvrelay.shared.kernels.reference.latent_expanded import attend_in_both_forms, with_long_spans
@@ -28,30 +30,26 @@ _FP8_MAX = tl.constexpr(FP8_MAX)
 def tile_shapes(num_heads: int, dtype: torch.dtype, kv: LayerKv) -> tuple[TileShape, TileShape]:
     """The tile shapes for single tokens and for longer spans."""
     gpu = gpu_traits(kv.slabs.device)
+    if (needed := 2 * 16 * 4 * kv.head_dim) > gpu.shared_bytes:  # The smallest blocks of Q and K, in float32.
+        raise StartupError(
+            f"latent attention needs {needed >> 10} KiB of shared memory, and this GPU has {gpu.shared_bytes >> 10}"
+        )
     is_roomy = gpu.hopper and dtype != torch.float32
-    most_rows = 64 if is_roomy else 16
-    group = _heads_per_tile(num_heads, most_rows)
-    blocks = num_heads // group
+    # Hopper's fast matmuls need 64 rows, and pay even where one token's heads fill only some of them.
+    rows, keys = (64, 64) if is_roomy else (16, 16)
+    group = _heads_per_tile(num_heads, rows)
     single = TileShape(
         tokens=1,
-        rows=_block(group),
-        keys=32 if is_roomy else 16,
-        enough=triton.cdiv(2 * gpu.num_sms, blocks),
+        rows=rows,
+        keys=keys,
+        enough=triton.cdiv(gpu.num_sms, num_heads // group),
         max_splits=32,
         min_split_keys=64,
-        warps=8 if group > 32 else 4,
-        stages=3 if is_roomy else 1,
+        warps=8 if is_roomy else 4,
+        stages=2 if is_roomy else 1,
         tma=False,
     )
-    span = single._replace(
-        tokens=most_rows // group,
-        rows=most_rows,
-        enough=triton.cdiv(gpu.num_sms, blocks),
-        max_splits=16,
-        min_split_keys=256,
-        warps=8 if is_roomy else 4,
-    )
-    return single, span
+    return single, single._replace(tokens=rows // group, max_splits=16, min_split_keys=256)
 
 
 def latent_input(num_heads: int, dtype: torch.dtype, kv: LayerKv, max_rows: int) -> StepInput:
@@ -185,9 +183,47 @@ def project_heads(parts: Tensor, weight: Tensor, rotation: Tensor | None = None,
     return out
 
 
+@triton.jit
+def _scan_latents(
+    total, top, mass, q, q_rotated, positions, begin, end, kv, latent_tiles, rotated_tiles, pages, layer,
+    start, last_key, scale,
+    LAYERS: tl.constexpr, PAGE: tl.constexpr, LATENT: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
+    STAGES: tl.constexpr,
+):  # fmt: skip
+    """Folds blocks `begin` to `end` into a running softmax: its weighted `total`, `top` score and `mass`."""
+    steps, columns = tl.arange(0, KEYS), tl.arange(0, q.shape[1])[None, :]
+    rotated = LATENT + tl.arange(0, q_rotated.shape[1])[None, :]
+    page = find_pages(pages, begin * KEYS, last_key, PAGE, KEYS)
+    for block in tl.range(begin, end, num_stages=STAGES):
+        keys = block * KEYS + steps
+        if latent_tiles is not None:
+            vector = (page * LAYERS + layer) * PAGE + block * KEYS % PAGE
+            latents, k_rotated = latent_tiles.load([vector, 0]), rotated_tiles.load([vector, 0])
+        else:
+            at = kv + ((page.to(tl.int64) * LAYERS + layer) * PAGE + block * KEYS % PAGE) * DIM
+            at += steps[:, None] % PAGE * DIM
+            written = keys[:, None] <= last_key  # What lies past the sequence's end may be NaN.
+            latents = tl.load(at + columns, written & (columns < LATENT), other=0.0)
+            k_rotated = tl.load(at + rotated, written & (rotated < DIM), other=0.0)
+        page = find_pages(pages, (block + 1) * KEYS, last_key, PAGE, KEYS)
+
+        values = latents.to(q.dtype)
+        scores = tl.dot(q_rotated, k_rotated.to(q.dtype).T, input_precision="ieee")
+        scores = tl.dot(q, values.T, scores, input_precision="ieee")
+        # The branch also hides from Triton that these matmuls feed the next. It would have both halves of the warps
+        # compute all the scores.
+        if (block + 1) * KEYS > start + 1:
+            scores = tl.where(keys[None, :] <= positions[:, None], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        mass, top = mass * decay + tl.sum(weights, 1), new_top
+        total = tl.dot(weights.to(q.dtype), values, total * decay[:, None], input_precision="ieee")
+    return total, top, mass
+
+
 @triton.jit(do_not_specialize=["layer"])
 def _attend_latents(
-    out, queries, kv, page_table, tiles, partials, log_masses, scale, v_scale, layer,
+    out, queries, kv, latent_tiles, rotated_tiles, page_table, tiles, partials, log_masses, scale, v_scale, layer,
     TABLE_WIDTH: tl.constexpr, BLOCKS: tl.constexpr, GROUP: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr,
     LATENT: tl.constexpr, DIM: tl.constexpr, BLOCK_LATENT: tl.constexpr, BLOCK_ROTATED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
@@ -196,7 +232,7 @@ def _attend_latents(
     await_inputs(CHAINED, BRIEF=False)
     if count == 0:
         return
-    rows, steps = tl.arange(0, ROWS), tl.arange(0, KEYS)
+    rows = tl.arange(0, ROWS)
     columns, rotated = tl.arange(0, BLOCK_LATENT)[None, :], LATENT + tl.arange(0, BLOCK_ROTATED)[None, :]
     used = rows < count * GROUP
     heads = ((offset + rows // GROUP).to(tl.int64) * BLOCKS + tl.program_id(0) % BLOCKS) * GROUP + rows % GROUP
@@ -211,23 +247,17 @@ def _attend_latents(
     total, mass = tl.zeros((ROWS, BLOCK_LATENT), tl.float32), tl.zeros((ROWS,), tl.float32)
     top = tl.full((ROWS,), -1e30, tl.float32)  # With -inf, a block that a row cannot see would give inf - inf.
     pages = page_table + row * TABLE_WIDTH
-    page = find_pages(pages, begin * KEYS, last_key, PAGE, KEYS)
-    for block in tl.range(begin, end, num_stages=STAGES):
-        keys = block * KEYS + steps
-        at = kv + ((page.to(tl.int64) * LAYERS + layer) * PAGE + block * KEYS % PAGE) * DIM
-        at += steps[:, None] % PAGE * DIM
-        written = keys[:, None] <= last_key  # What lies past the sequence's end may be NaN.
-        latents = tl.load(at + columns, written & (columns < LATENT), other=0.0).to(q.dtype)
-        k_rotated = tl.load(at + rotated, written & (rotated < DIM), other=0.0).to(q.dtype)
-        page = find_pages(pages, (block + 1) * KEYS, last_key, PAGE, KEYS)
-
-        scores = tl.dot(q_rotated, k_rotated.T, input_precision="ieee")
-        scores = tl.dot(q, latents.T, scores, input_precision="ieee")
-        scores = tl.where(keys[None, :] <= positions[:, None], scores * scale, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        mass, top = mass * decay + tl.sum(weights, 1), new_top
-        total = tl.dot(weights.to(q.dtype), latents, total * decay[:, None], input_precision="ieee")
+    if latent_tiles is not None:  # The tensor memory accelerator takes the blocks that are written to their ends.
+        edge = tl.minimum(tl.maximum((last_key + 1) // KEYS, begin), end)
+        total, top, mass = _scan_latents(
+            total, top, mass, q, q_rotated, positions, begin, edge, kv, latent_tiles, rotated_tiles, pages, layer,
+            start, last_key, scale, LAYERS, PAGE, LATENT, DIM, KEYS, STAGES,
+        )  # fmt: skip
+        begin = edge
+    total, top, mass = _scan_latents(
+        total, top, mass, q, q_rotated, positions, begin, end, kv, None, None, pages, layer,
+        start, last_key, scale, LAYERS, PAGE, LATENT, DIM, KEYS, STAGES if latent_tiles is None else 1,
+    )  # fmt: skip
 
     mass = tl.where(mass == 0, 1.0, mass)  # A split may hold no key that this row sees.
     total *= (v_scale / mass)[:, None]
@@ -245,12 +275,16 @@ def attend_absorbed(q: Tensor, queries: list[Tiles], args: LatentArgs, kv: Layer
     out, kv_scale = q.new_empty(tokens, num_heads, latent_dim), args.kv_scale(kv)
     for tiles in queries:
         shape = tiles.shape
-        group = _heads_per_tile(num_heads, shape.rows // shape.tokens)
+        group = _heads_per_tile(num_heads, shape.rows)
         blocks = num_heads // group
         partials, log_masses = split_buffers(out, tiles)
+        latent_tiles, rotated_tiles = (
+            TensorDescriptor.from_tensor(part, [shape.keys, _block(part.shape[1])]) if shape.tma else None
+            for part in kv.slabs.view(-1, dim).tensor_split([latent_dim], 1)
+        )
         launch(
             _attend_latents, (len(tiles.table) * blocks,),
-            out, q, kv.slabs, kv.page_table, tiles.table, partials, log_masses,
+            out, q, kv.slabs, latent_tiles, rotated_tiles, kv.page_table, tiles.table, partials, log_masses,
             args.scale * kv_scale * LOG2_E, kv_scale, kv.layer,
             kv.page_table.shape[1], blocks, group, kv.num_layers, kv.page_size, latent_dim, dim, _block(latent_dim),
             _block(dim - latent_dim), shape.tokens, shape.rows, shape.keys, shape.stages, num_warps=shape.warps,

@@ -82,7 +82,7 @@ class Attention(Mixer):
         super().__init__(config, weights)
         self._config, self._layer, self._dtype, self._mesh = config, layer, weights.dtype, weights.mesh
         self._rotary = Rotary(config.rope, config.head_dim, weights)
-        self._queries_key = "attention", config.num_heads, config.num_kv_heads, config.head_dim
+        self._queries_key = "attention", config.num_heads, config.num_kv_heads, config.head_dim, config.window
         self._args = self._load_args(weights)
         self.kv_scales = self._args.fp8_scales
 
@@ -101,7 +101,7 @@ class Attention(Mixer):
 
     def step_inputs(self, kv: LayerKv, max_rows: int) -> dict[Hashable, StepInput]:
         group = self._mesh.num_heads(self._config.num_heads) // kv.num_heads
-        return {self._queries_key: self.kernels.attention_input(group, self._dtype, kv, max_rows)}
+        return {self._queries_key: self.kernels.attention_input(group, self._dtype, kv, max_rows, self._config.window)}
 
     def scratch_bytes(self, num_tokens: int) -> int:
         qkv_width = sum(self._config.projections(1)["qkv"].segments.values())

@@ -84,7 +84,7 @@ def test_attention(case):
 
 
 @both_dtypes
-@pytest.mark.parametrize("window", [0, 70])
+@pytest.mark.parametrize("window", [0, 300])
 def test_attention_with_split_keys(dtype, window):
     assert min(kernels.check_attention("cpu", dtype, [(700, 1), (5, 1), (600, 5)], window=window, sinks=window > 0)) > 1
 
