@@ -11,7 +11,7 @@ from kvrelay.shared.kernels.reference.quantized import round_to_fp8
 
 # Of the result's norm. Hopper's fp8 units add with fewer bits than float32 has.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 8e-3}
-FP8_UNITS_TOLERANCE = 1.5e-2
+FP8_UNITS_TOLERANCE = 8e-3
 
 
 class Case(NamedTuple):

@@ -18,8 +18,10 @@ from kvrelay.shared.kernels.triton.elementwise import activate, gate
 from kvrelay.shared.kernels.triton.launch import GpuTraits, await_inputs, gpu_traits, launch
 from kvrelay.shared.kernels.triton.packed_tiles import (
     Tiling,
+    can_unpack,
     empty_result,
     fit_tiling,
+    multiply_floats,
     prefetch_runs,
     release_next,
     release_point,
@@ -188,15 +190,36 @@ def _project_fp8_large(
     tl.store(out + m[:, None].to(tl.int64) * outputs + n[None, :], result, mask)
 
 
+@triton.jit
+def _dequantize_fp8(
+    out, values, scales, rows, inputs, padded, scales_width,
+    GROUP: tl.constexpr, SCALE_ROWS: tl.constexpr, BLOCK_N: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    n = tl.program_id(1).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    k = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
+    inside = (n < rows) & (k < inputs)
+    weights = widen(tl.load(values + n * padded + k, n < rows), tl.float16, ASSEMBLY=False).to(tl.float32) * 256
+    if GROUP:
+        weights *= tl.load(scales + k // GROUP * scales_width + n // SCALE_ROWS, inside)
+    else:
+        weights *= tl.load(scales + n, n < rows)
+    await_inputs(CHAINED, BRIEF=False)
+    tl.store(out + n * inputs + k, weights, inside)
+
+
 def has_fp8_units(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def fp8_linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, activation: Activation | None) -> Tensor:
     (rows, inputs), group = matrix.values.shape, matrix.group
-    if x.dtype == torch.float32 or 0 < group < _SMALLEST_GROUP:
+    if x.dtype == torch.float32:
         return reference.fp8_linear(x, matrix, bias, activation)
     gpu, tokens = gpu_traits(x.device), max(16, triton.next_power_of_2(len(x)))
+    if not can_unpack(gpu) or 0 < group < _SMALLEST_GROUP or not (matrix.rounds_inputs or tokens in _TILINGS):
+        if matrix.rounds_inputs:
+            x = reference.round_to_fp8(x, group, matrix.input_scale).to(x.dtype)
+        return multiply_floats(x, dequantize(matrix, x.shape[1], x.dtype), bias, activation)
     has_whole_blocks = group == matrix.scale_rows == INPUT_BLOCK
     is_large = tokens not in _TILINGS and gpu.hopper and matrix.rounds_inputs and (has_whole_blocks or not group)
     if is_large and group and activation:  # Two results and their products would not fit in the registers.
@@ -213,7 +236,7 @@ def fp8_linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, activation: Ac
 
 @functools.cache
 def _tiling(tokens: int, rows: int, inputs: int, gated: bool, group: int, itemsize: int, gpu: GpuTraits) -> Tiling:
-    best = _TILINGS[min(tokens, max(_TILINGS) if itemsize == 1 and gpu.hopper else 128)][gated]
+    best = _TILINGS[min(tokens, 64 if itemsize > 1 else 256 if gpu.hopper else 128)][gated]
     best = best._replace(inputs=group or best.inputs)
     if group and best.tokens * best.outputs > 32 * 64 * best.warps:  # Each product needs registers beside the result.
         best = best._replace(tokens=min(best.tokens, 128), outputs=64, warps=4, stages=4, parts=2)
@@ -231,6 +254,17 @@ def _large_tiling(tokens: int, rows: int, gated: bool, by_block: bool, gpu: GpuT
     if tiles > gpu.num_sms * 3 // 2:
         return Tiling(128, 256, INPUT_BLOCK, stages=4, warps=8)
     return Tiling(128, 128, INPUT_BLOCK, stages=4 if tiles <= gpu.num_sms else 3, warps=8)
+
+
+def dequantize(matrix: Fp8Matrix, inputs: int, dtype: torch.dtype) -> Tensor:
+    (rows, padded), block_rows = matrix.values.shape, 32
+    out = matrix.values.new_empty(rows, inputs, dtype=dtype)
+    launch(
+        _dequantize_fp8, (padded // INPUT_BLOCK, triton.cdiv(rows, block_rows)),
+        out, matrix.values, matrix.scales, rows, inputs, padded, matrix.scales.shape[1],
+        matrix.group, matrix.scale_rows, block_rows,
+    )  # fmt: skip
+    return out
 
 
 def round_inputs(x: Tensor, group_size: int, input_scale: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -12,13 +12,14 @@ from triton.language.extra.cuda import gdc_wait
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.packed import INPUT_BLOCK, Int4Matrix
 from kvrelay.shared.kernels.reference import quantized as reference
-from kvrelay.shared.kernels.reference.decoder import linear
 from kvrelay.shared.kernels.triton.elementwise import gate
 from kvrelay.shared.kernels.triton.launch import GpuTraits, await_inputs, gpu_traits, launch, prefetch
 from kvrelay.shared.kernels.triton.packed_tiles import (
     Tiling,
+    can_unpack,
     empty_result,
     fit_tiling,
+    multiply_floats,
     prefetch_runs,
     release_next,
     release_point,
@@ -38,6 +39,7 @@ _TILINGS = {
     512: (_WIDE, _WIDE),
     1024: (_WIDE, _WIDE),
 }
+_MOST_TOKENS_ELSEWHERE = 256  # Other cards than Hopper take the tiling of 64 tokens up to here.
 
 
 def _unpacking(kind: str, one: int, base: int) -> tl.constexpr:
@@ -114,10 +116,22 @@ def _load_weights(
     return _unpack(packed.reshape(BLOCK_N, BLOCKS, 4, 4), own_scales, DTYPE, ASSEMBLY)
 
 
+@triton.jit
+def _by_fours(tile):
+    """Reorders each 16 inputs so that a thread's two pairs are neighbours, as Triton wants them without wgmma.
+
+    Both operands are reordered alike, so the product stays the same, and no value moves.
+    """
+    rows: tl.constexpr = tile.shape[0]
+    inputs: tl.constexpr = tile.shape[1]
+    return tile.reshape(rows, inputs // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, inputs)
+
+
 @triton.jit(do_not_specialize=["tokens", "share", "last_group", "prefetched", "release"])
 def _project_int4(
     out, x, words, scales, bias, tokens, outputs, num_rows, inputs, share, last_group, prefetched, release,
     ACTIVATION: tl.constexpr, GROUP: tl.constexpr, RAGGED: tl.constexpr, ASSEMBLY: tl.constexpr,
+    FOUR_A_THREAD: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies BLOCK_N rows by BLOCK_M tokens, over one part's `share` of the blocks of inputs."""
@@ -145,6 +159,8 @@ def _project_int4(
         weights = _load_weights(
             words, scales, rows, num_rows, block, last_group, GROUP, BLOCK_K // 128, x.dtype.element_ty, ASSEMBLY
         )
+        if FOUR_A_THREAD:
+            weights, xs = _by_fours(weights), _by_fours(xs.T).T
         result = tl.dot(weights, xs, result)
     store_tile(out, result, bias, rows, tile, m, part, tokens, outputs, ACTIVATION)
 
@@ -175,14 +191,14 @@ def int4_linear(x: Tensor, matrix: Int4Matrix, bias: Tensor | None, activation: 
     if x.dtype == torch.float32:
         return reference.int4_linear(x, matrix, bias, activation)
     blocks, rows, _ = matrix.words.shape
-    tokens = max(16, triton.next_power_of_2(len(x)))
-    if tokens in _TILINGS and matrix.groups is None and _group(matrix) % 32 == 0:
-        tiling = _tiling(tokens, rows, blocks * INPUT_BLOCK, activation is not None, gpu_traits(x.device))
+    gpu, tokens = gpu_traits(x.device), max(16, triton.next_power_of_2(len(x)))
+    is_small = tokens <= (max(_TILINGS) if gpu.hopper else _MOST_TOKENS_ELSEWHERE)
+    if is_small and can_unpack(gpu) and matrix.groups is None and _group(matrix) % 32 == 0:
+        tiling = _tiling(tokens, rows, blocks * INPUT_BLOCK, activation is not None, gpu)
         if activation is not None and tiling.parts > 1:
             return gate(project(x, matrix, bias, None, tiling), activation, x.dtype)
         return project(x, matrix, bias, activation, tiling)
-    parts = linear(x, dequantize(matrix, x.shape[1]), bias)
-    return parts if activation is None else gate(parts, activation, x.dtype)
+    return multiply_floats(x, dequantize(matrix, x.shape[1]), bias, activation)
 
 
 @functools.cache
@@ -208,6 +224,7 @@ def project(
         tokens, out.shape[-1], rows, inputs, share, len(matrix.scales) - 1,
         prefetched, release_point(tiling, share * INPUT_BLOCK) // INPUT_BLOCK,
         activation and str(activation), _group(matrix), inputs % INPUT_BLOCK > 0, x.is_cuda,
+        not gpu_traits(x.device).hopper or tiling.tokens < 16,
         tiling.tokens, tiling.outputs, tiling.inputs, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

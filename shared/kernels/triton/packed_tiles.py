@@ -12,8 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.packed import INPUT_BLOCK
-from kvrelay.shared.kernels.triton.elementwise import activate
+from kvrelay.shared.kernels.reference.decoder import linear
+from kvrelay.shared.kernels.triton.elementwise import activate, gate
 from kvrelay.shared.kernels.triton.launch import GpuTraits
 
 _EPILOGUE_BYTES = 8 << 10  # Shared memory that is left for all but the pipeline's stages.
@@ -74,6 +76,17 @@ def store_tile(out, result, bias, rows, tile, m, part, tokens, outputs, ACTIVATI
     tl.store(
         out + (part * tokens + m[None, :]).to(tl.int64) * outputs + n, final, (m[None, :] < tokens) & (n < outputs)
     )
+
+
+def can_unpack(gpu: GpuTraits) -> bool:
+    """Triton does not use the tensor cores of cards before Ampere, which are those with so little shared memory."""
+    return gpu.shared_bytes > 64 << 10
+
+
+def multiply_floats(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> Tensor:
+    """For a weight that has just been dequantized. The kernels of `matmul` would prefetch it too early."""
+    parts = linear(x, weight, bias)
+    return parts if activation is None else gate(parts, activation, x.dtype)
 
 
 def fit_tiling(best: Tiling, rows: int, inputs: int, tokens: int, input_bytes: float, gpu: GpuTraits) -> Tiling:

@@ -46,7 +46,10 @@ class Fp8Linear(StoredLinear):
         return dequantize_fp8(self.matrix, self.shard.inputs).to(self.dtype)
 
     def scratch_bytes(self, num_tokens: int) -> int:
-        return num_tokens * (self.matrix.values.shape[1] + 4 * len(self.matrix.scales))  # The rounded activations.
+        """Room for the rounded activations, or else for the dequantized shard, which a large step on a GPU makes."""
+        if self.matrix.rounds_inputs:
+            return num_tokens * (self.matrix.values.shape[1] + 4 * len(self.matrix.scales))
+        return self.matrix.values.numel() * self.dtype.itemsize if self.kernels.IS_COMPILED else 0
 
     def _load_weights(self, checkpoint: Checkpoint) -> None:
         matrix, step, input_scales = self.matrix, self.matrix.scale_rows, []

@@ -18,6 +18,8 @@ FP8_CASES = [
     (Case(520, 144, 200, biased=True), {}),
     (Case(520, 256, 256, group=128, gated=True, biased=True), {"scale_rows": 128}),
     (Case(2, 64, 48, group=16), {}),
+    (Case(300, 128, 200, group=128), {"rounds": False, "scale_rows": 128}),
+    (Case(300, 40, 72, gated=True), {"rounds": False}),
 ]
 INT4_CASES = [
     (Case(1, 128, 1024, group=128, biased=True), {}),
@@ -51,6 +53,14 @@ def test_fp8(triton_kernels, case, options):
 def test_int4(triton_kernels, case, options):
     check_int4(reference, "cpu", torch.float32, case, **options)
     check_int4(triton_kernels, "cpu", torch.float16, case, **options)
+
+
+def test_int4_as_older_cards_order_its_inputs(triton_kernels, monkeypatch):
+    from kvrelay.shared.kernels.triton import int4
+
+    traits = int4.gpu_traits(torch.device("cpu"))._replace(hopper=False, shared_bytes=99 << 10)
+    monkeypatch.setattr(int4, "gpu_traits", lambda device: traits)
+    check_int4(triton_kernels, "cpu", torch.float16, Case(70, 64, 256, group=64))
 
 
 def test_every_fp8_number_is_read_as_torch_reads_it():
