@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.matrices import Matrices, StackShape
-from kvrelay.shared.kernels.reference.quantized import round_to_fp8
 
 
 class Fp8Matrices(Matrices):
@@ -35,12 +34,6 @@ class Fp8Matrices(Matrices):
         step = self.block_outputs
         self.values[experts, rows] = values
         self.scales[experts, :, rows.start // step : rows.stop // step] = scales[:, ::step].mT
-
-    def apply(self, x: Tensor, expert: int) -> Tensor:
-        if not self.rounds_inputs:
-            return super().apply(x, expert)
-        result = round_to_fp8(x, self.block_inputs, self.input_scale) @ self.dequantized(expert).T
-        return (result if self.bias is None else result + self.bias[expert]).to(x.dtype)
 
     def dequantized(self, expert: int) -> Tensor:
         scales = self.scales[expert].T.repeat_interleave(self.block_outputs, 0)

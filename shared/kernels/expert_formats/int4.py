@@ -6,14 +6,12 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.matrices import Matrices, StackShape
-from kvrelay.shared.kernels.expert_formats.nibbles import by_half_word, by_input, empty_words
+from kvrelay.shared.kernels.expert_formats.nibbles import empty_words, pack_words
+from kvrelay.shared.kernels.packed import unpack_int4
 
 
 class Int4Matrices(Matrices):
-    """Code i of a half word is its nibble i.
-
-    A group's zero point takes the lowest four bits of its float32 scale. They are free if the scale had 16 bits.
-    """
+    """A group's zero point takes the lowest four bits of its float32 scale. A 16-bit scale leaves them free."""
 
     def __init__(self, shape: StackShape, device: torch.device, *, group_size: int, act_order: bool = False) -> None:
         super().__init__(shape)
@@ -25,13 +23,12 @@ class Int4Matrices(Matrices):
 
     def store(self, experts: slice, rows: slice, codes: Tensor, scales: Tensor, zeros: Tensor) -> None:
         """`codes` is uint8 [experts, rows, inputs]. `scales` (float32) and `zeros` are [experts, rows, groups]."""
-        first, second, third, fourth = by_half_word(codes)
-        self.values.view(torch.int16)[experts, :, rows] = first | second << 4 | third << 8 | fourth << 12
+        self.values[experts, :, rows] = pack_words(codes)
         self.groups[experts, :, rows] = (scales.view(torch.int32) & ~15 | zeros).mT
 
     def dequantized(self, expert: int) -> Tensor:
-        halves, inputs = self.values[expert].view(torch.int16), self.shape.inputs
-        codes = by_input(torch.stack([halves >> shift & 15 for shift in (0, 4, 8, 12)]), inputs)
+        inputs = self.shape.inputs
+        codes = unpack_int4(self.values[expert])[:, :inputs]
         groups = self.groups[expert].T.repeat_interleave(self.group_size, 1)[:, :inputs]
         weight = (codes - (groups & 15)) * (groups & ~15).view(torch.float32)
         return weight if self.order is None else weight[:, self.order[expert].argsort()]

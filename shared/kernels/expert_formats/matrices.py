@@ -7,7 +7,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation
-from kvrelay.shared.kernels.reference.decoder import linear
 from kvrelay.shared.kernels.routing import SwigluClamp
 
 
@@ -29,10 +28,6 @@ class Matrices(ABC):
     @abstractmethod
     def dequantized(self, expert: int) -> Tensor:
         """[outputs, inputs]"""
-
-    def apply(self, x: Tensor, expert: int) -> Tensor:
-        """One expert's result in plain torch, which is what the format's kernel must compute."""
-        return linear(x, self.dequantized(expert).to(x.dtype), None if self.bias is None else self.bias[expert])[0]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

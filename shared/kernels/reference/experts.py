@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.dense import DenseMatrices
-from kvrelay.shared.kernels.expert_formats.matrices import ExpertWeights
+from kvrelay.shared.kernels.expert_formats.fp8 import Fp8Matrices
+from kvrelay.shared.kernels.expert_formats.matrices import ExpertWeights, Matrices
 from kvrelay.shared.kernels.expert_usage import count_step
 from kvrelay.shared.kernels.reference.decoder import gate, linear
+from kvrelay.shared.kernels.reference.quantized import round_to_fp8
 from kvrelay.shared.kernels.routing import ExpertGroups, RouterArgs, Scoring
 
 NO_EXPERT = -1  # This stands for a padding token's experts, and for those of another rank.
@@ -85,9 +87,17 @@ def run_experts(
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert, tokens, token_weights in zip(in_use, tokens_by_expert, weights_by_expert, strict=True):
         if expert != NO_EXPERT:
-            inner = _gate(experts.gate_up.apply(x.index_select(0, tokens), expert), experts)
-            total.index_add_(0, tokens, experts.down.apply(inner, expert) * token_weights)
+            inner = _gate(project(x.index_select(0, tokens), experts.gate_up, expert), experts)
+            total.index_add_(0, tokens, project(inner, experts.down, expert) * token_weights)
     return total[None]
+
+
+def project(x: Tensor, matrices: Matrices, expert: int) -> Tensor:
+    weight, bias = matrices.dequantized(expert), None if matrices.bias is None else matrices.bias[expert]
+    if isinstance(matrices, Fp8Matrices) and matrices.rounds_inputs:
+        result = round_to_fp8(x, matrices.block_inputs, matrices.input_scale) @ weight.T
+        return (result if bias is None else result + bias).to(x.dtype)
+    return linear(x, weight.to(x.dtype), bias)[0]
 
 
 def _gate(gate_up: Tensor, experts: ExpertWeights) -> Tensor:

@@ -54,12 +54,17 @@ def test_reference_routes_ties_nan_and_padding():
 
 def test_reference_runs_and_counts_each_expert_in_use_once(monkeypatch):
     layer, calls = Layer("cpu", torch.float32, SPARSE, usage=new_usage(SPARSE.experts, "cpu")), []
-    apply = layer.experts.down.apply
-    monkeypatch.setattr(layer.experts.down, "apply", lambda x, at: calls.append((at, len(x))) or apply(x, at))
+    project = reference.project
+
+    def counted(x, matrices, expert):
+        calls.append((expert, len(x)))
+        return project(x, matrices, expert)
+
+    monkeypatch.setattr(reference, "project", counted)
     x, logits, rows = layer.inputs(3)
     logits[0, 0, [7, 2]], logits[0, 2, [10, 7]], rows[1] = 20, 20, PADDING_ROW
     layer.run(reference, x, logits, rows)
-    assert calls == [(2, 1), (7, 2), (10, 1)]
+    assert calls[::2] == calls[1::2] == [(2, 1), (7, 2), (10, 1)]
     tokens, steps = by_expert(usage := layer.router.usage)
     assert (tokens[[2, 7, 10]].tolist(), tokens.sum(), steps.sum(), usage[STEPS]) == ([1, 2, 1], 4, 3, 1)
     assert usage[TOUCHED_IF_UNIFORM] == pytest.approx(2 + 2 * 9 / 11)
@@ -158,7 +163,7 @@ def test_all_tokens_choose_the_same_experts(shape, tokens):
 
 @pytest.mark.parametrize("tokens", [3, 17])
 def test_tilings_of_smaller_cards(monkeypatch, tokens):
-    traits = GpuTraits(num_sms=40, hopper=False, chains=False, shared_bytes=64 << 10)
+    traits = GpuTraits(num_sms=40, hopper=False, chains=False, shared_bytes=99 << 10)
     monkeypatch.setattr(cuda, "gpu_traits", lambda device: traits)
     experts.check_layer(Layer("cpu", torch.float16, DENSE), tokens)
 

@@ -18,7 +18,7 @@ HOPPER_TILINGS = Tilings(
     }
 )
 PORTABLE_TILINGS = Tilings({16: for_both(64, 64, warps=4, stages=4), 64: for_both(128, 32, warps=8, stages=4)})
-FLOAT32_TILINGS = Tilings(dict.fromkeys((16, 32), for_both(64, 32, warps=4, stages=3)))
+SCALAR_TILINGS = Tilings(dict.fromkeys((16, 32), for_both(64, 32, warps=4, stages=3)))
 
 
 def operands(x: Tensor, matrices: DenseMatrices) -> tuple:

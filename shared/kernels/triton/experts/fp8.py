@@ -24,7 +24,7 @@ HOPPER_TILINGS = Tilings(
     }
 )
 PORTABLE_TILINGS = Tilings({16: for_both(64, 128, warps=4, stages=3), 64: for_both(64, 128, warps=4, stages=2)})
-FLOAT32_TILINGS = Tilings({16: for_both(32, 128, warps=4, stages=2)})
+SCALAR_TILINGS = Tilings({16: for_both(32, 128, warps=4, stages=2)})
 
 
 class Operands(NamedTuple):

@@ -45,6 +45,7 @@ _STEPS, _TOUCHED_IF_UNIFORM = tl.constexpr(expert_usage.STEPS), tl.constexpr(exp
 _BY_EXPERT = tl.constexpr(expert_usage.BY_EXPERT)
 _COUNTED_ROWS = tl.constexpr(512)
 PREFETCH_BYTES = 32 << 20  # So much of one token's down projections is brought into L2 while the gates are computed.
+_AMPERE_SHARED_BYTES = 99 << 10  # Every later card has at least this.
 _BYTES_PER_PAIR = 64  # Ids, weights and tiles take this.
 _TILE_TABLE_BYTES = 2 << 20  # Each expert has a spare tile. This is room for 2,000 experts.
 
@@ -203,11 +204,11 @@ def _project_tiles(
 
 
 def _tilings(matrices: Matrices, x: Tensor) -> Tilings:
-    """Exact float32 matmuls cannot use the tensor cores. The portable tilings fit in 64 KiB of shared memory."""
-    module = _FORMATS[type(matrices)]
-    if x.dtype == torch.float32:
-        return module.FLOAT32_TILINGS
-    return module.HOPPER_TILINGS if gpu_traits(x.device).hopper else module.PORTABLE_TILINGS
+    """Exact float32 matmuls cannot use the tensor cores, nor does Triton use those of cards before Ampere."""
+    module, gpu = _FORMATS[type(matrices)], gpu_traits(x.device)
+    if x.dtype == torch.float32 or gpu.shared_bytes < _AMPERE_SHARED_BYTES:
+        return module.SCALAR_TILINGS
+    return module.HOPPER_TILINGS if gpu.hopper else module.PORTABLE_TILINGS
 
 
 def make_plan(logit_parts: Tensor, rows: Tensor | None, router: RouterArgs, tile_size: int) -> Plan:

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.mxfp4 import Mxfp4Matrices
 from kvrelay.shared.kernels.triton.experts.nibbles import (
-    FLOAT32_TILINGS,
     HOPPER_TILINGS,
     PORTABLE_TILINGS,
     RUN,
+    SCALAR_TILINGS,
     WORDS,
     load_by_run,
     multiply_runs,
 )
 
-__all__ = ["FLOAT32_TILINGS", "HOPPER_TILINGS", "PORTABLE_TILINGS", "multiply", "operands"]
+__all__ = ["HOPPER_TILINGS", "PORTABLE_TILINGS", "SCALAR_TILINGS", "multiply", "operands"]
 
 
 class Operands(NamedTuple):

@@ -4,12 +4,12 @@
 import triton
 import triton.language as tl
 
-from kvrelay.shared.kernels.expert_formats import nibbles
+from kvrelay.shared.kernels.packed import INPUT_BLOCK, WORDS_PER_BLOCK
 from kvrelay.shared.kernels.triton.experts.dense import within
 from kvrelay.shared.kernels.triton.experts.tiling import Tilings, for_both
 
-RUN = tl.constexpr(nibbles.RUN)
-WORDS = tl.constexpr(nibbles.WORDS_PER_RUN)
+RUN = tl.constexpr(INPUT_BLOCK)
+WORDS = tl.constexpr(WORDS_PER_BLOCK)
 
 HOPPER_TILINGS = Tilings(
     {
@@ -22,7 +22,7 @@ HOPPER_TILINGS = Tilings(
     roomy_up_to=32,
 )
 PORTABLE_TILINGS = Tilings({16: for_both(64, 128, warps=4, stages=3), 64: for_both(64, 128, warps=4, stages=2)})
-FLOAT32_TILINGS = Tilings({16: for_both(32, 128, warps=4, stages=2)})
+SCALAR_TILINGS = Tilings({16: for_both(32, 128, warps=4, stages=2)})
 
 
 @triton.jit
