@@ -19,14 +19,23 @@ LONG_TOKENS = 256
 LONG_PAIRS = 1 << 21
 
 
+class Span(NamedTuple):
+    """One of `Spans`."""
+
+    row: int
+    start: int
+    count: int  # type: ignore[assignment]
+    offset: int
+
+
 class LatentQueries(NamedTuple):
     short: Any  # What the kernels have staged for the other spans, or None if all are long.
-    long: list[tuple[int, int, int, int]]  # Each is a row, a start, a count and an offset, as in `Spans`.
+    long: list[Span]
 
 
 class _Details(NamedTuple):
     short: Staged
-    long: tuple[list, list]  # Those among all tokens, and among the wanted ones.
+    long: tuple[list[Span], list[Span]]  # Those among all tokens, and among the wanted ones.
     has_short: tuple[bool, bool]
 
 
@@ -64,7 +73,7 @@ def _all_short(staged: Staged) -> Staged:
     return staged._replace(details=_Details(staged, ([], []), (True, True)))
 
 
-def _divide(spans: Spans) -> tuple[Spans, list]:
+def _divide(spans: Spans) -> tuple[Spans, list[Span]]:
     """The short spans and the long ones."""
     is_long = (spans.counts >= LONG_TOKENS) & (spans.counts * (spans.starts + spans.counts // 2) >= LONG_PAIRS)
-    return spans.where(~is_long), list(zip(*(column.tolist() for column in spans.where(is_long)), strict=True))
+    return spans.where(~is_long), list(map(Span, *(column.tolist() for column in spans.where(is_long))))

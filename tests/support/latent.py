@@ -5,7 +5,7 @@ import dataclasses
 import torch
 
 from kvrelay.shared.kernels.batch import PADDING_ROW, LatentArgs, LayerKv
-from kvrelay.shared.kernels.latent_spans import LatentQueries
+from kvrelay.shared.kernels.latent_spans import LatentQueries, Span
 from kvrelay.shared.kernels.reference import kernels as reference
 from kvrelay.shared.kernels.reference.attention import Queries
 from kvrelay.shared.kernels.triton import kernels as cuda
@@ -73,7 +73,7 @@ def check_attention(device, dtype, spans, sizes):
     found = cuda.attend_latents(parts, rotation, LatentQueries(queries, []), args, kv)
     assert_close(found, expected, 2 * TOLERANCE[dtype])
 
-    all_long = LatentQueries(None, list(zip(*(column.tolist() for column in spans), strict=True)))
+    all_long = LatentQueries(None, list(map(Span, *(column.tolist() for column in spans))))
     found = cuda.attend_latents(parts, rotation, all_long, args, kv)
     assert_close(found, expected, 2 * TOLERANCE[dtype])
     return [tiles.num_split for tiles in queries]

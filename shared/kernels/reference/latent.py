@@ -1,14 +1,14 @@
 """Latent attention (MLA) in plain torch, in the latent space."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Batch, LatentArgs, LayerKv
+from kvrelay.shared.kernels.latent_spans import LatentQueries
 from kvrelay.shared.kernels.reference.attention import FP8_MAX, Queries, attend_fused, attention_input
 from kvrelay.shared.kernels.reference.decoder import rms_norm, sum_parts
 from kvrelay.shared.kernels.reference.latent_expanded import (
+    attend_expanded,
     attend_in_both_forms,
     rotate_pairs,
     rotate_queries,
@@ -45,4 +45,5 @@ def attend_short(parts: Tensor, rotation: Tensor, queries: Queries, args: Latent
     return torch.einsum("thl,hvl->thv", attended[..., : value_up.shape[2]] * kv_scale, value_up).flatten(1)
 
 
-attend_latents = functools.partial(attend_in_both_forms, attend_short)
+def attend_latents(parts: Tensor, rotation: Tensor, queries: LatentQueries, args: LatentArgs, kv: LayerKv) -> Tensor:
+    return attend_in_both_forms(attend_short, attend_expanded, parts, rotation, queries, args, kv)

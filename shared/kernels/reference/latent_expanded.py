@@ -1,10 +1,7 @@
-"""Latent attention for a long span, with torch's fused attention over keys and values that are made for the occasion.
-
-It serves Triton's kernels and the reference alike.
-"""
+"""Latent attention for a long span, by torch's fused attention over keys and values made for the occasion."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvrelay.shared.kernels.batch import EXPANDED_KEYS, LatentArgs, LayerKv
-from kvrelay.shared.kernels.latent_spans import LatentInput, LatentQueries
+from kvrelay.shared.kernels.latent_spans import LatentInput, LatentQueries, Span
 from kvrelay.shared.kernels.reference.attention import rotate
 from kvrelay.shared.kernels.reference.decoder import sum_parts
 from kvrelay.shared.kernels.step_input import StepInput
@@ -31,6 +28,7 @@ def with_long_spans(short: StepInput) -> StepInput:
 
 def attend_in_both_forms(
     attend_short: Callable[[Tensor, Tensor, Any, LatentArgs, LayerKv], Tensor],
+    attend_long: Callable[[Tensor, Tensor, Tensor, Span, LatentArgs, LayerKv], None],
     parts: Tensor,
     rotation: Tensor,
     queries: LatentQueries,
@@ -42,31 +40,33 @@ def attend_in_both_forms(
     else:
         out = attend_short(parts, rotation, queries.short, args, kv)
     for span in queries.long:
-        attend_expanded(out, parts, rotation, span, args, kv)
+        attend_long(out, parts, rotation, span, args, kv)
     return out
 
 
-def attend_expanded(
-    out: Tensor, parts: Tensor, rotation: Tensor, span: tuple[int, int, int, int], args: LatentArgs, kv: LayerKv
-) -> None:
-    """Fills the span's tokens of `out`, which is [tokens, heads × a value's size]. `parts` holds all tokens' Q."""
-    row, start, count, offset = span
-    tokens, num_keys = slice(offset, offset + count), start + count
-    num_heads, _, latent_dim = args.up.shape
-    q = torch.cat(rotate_queries(parts[:, tokens], rotation[tokens], args), -1)
-    pages = kv.page_table[row, : -(-num_keys // kv.page_size)]
-    stored = kv.slabs[pages, 0, kv.layer, 0].flatten(0, 1)[:num_keys].to(out.dtype)
+def expand(span: Span, args: LatentArgs, kv: LayerKv) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields some heads at a time, their K and V as [keys, heads, size], and the rotated K that all heads share."""
+    num_keys, (num_heads, _, latent_dim) = span.start + span.count, args.up.shape
+    pages = kv.page_table[span.row, : -(-num_keys // kv.page_size)]
+    stored = kv.slabs[pages, 0, kv.layer, 0].flatten(0, 1)[:num_keys].to(args.up.dtype)
     if args.kv_scale(kv) != 1:
         stored *= args.kv_scale(kv)
-    latents, rotated_keys = stored[:, :latent_dim], stored[:, None, latent_dim:]
-
-    results = out[tokens].unflatten(1, (num_heads, -1))
+    latents, rotated_keys = stored.tensor_split([latent_dim], 1)
     step = max(1, num_heads * EXPANDED_KEYS // num_keys)
     for heads in (slice(first, first + step) for first in range(0, num_heads, step)):
         up = args.up[heads]
-        expanded = F.linear(latents, up.flatten(0, 1)).unflatten(1, up.shape[:2])
-        k = torch.cat((expanded[..., : args.key_dim], rotated_keys.expand(-1, len(up), -1)), -1)
-        _attend(results[:, heads], q[:, heads], k, expanded[..., args.key_dim :], args.scale)
+        yield heads, F.linear(latents, up.flatten(0, 1)).unflatten(1, up.shape[:2]), rotated_keys
+
+
+def attend_expanded(out: Tensor, parts: Tensor, rotation: Tensor, span: Span, args: LatentArgs, kv: LayerKv) -> None:
+    """Fills the span's tokens of `out`, which is [tokens, heads × a value's size]. `parts` holds all tokens' Q."""
+    tokens = slice(span.offset, span.offset + span.count)
+    q = torch.cat(rotate_queries(parts[:, tokens], rotation[tokens], args), -1)
+    results = out[tokens].unflatten(1, (len(args.up), -1))
+    for heads, expanded, rotated_keys in expand(span, args, kv):
+        k, v = expanded.tensor_split([args.key_dim], 2)
+        k = torch.cat((k, rotated_keys[:, None].expand(-1, k.shape[1], -1)), -1)
+        _attend(results[:, heads], q[:, heads], k, v, args.scale)
 
 
 def rotate_queries(parts: Tensor, rotation: Tensor, args: LatentArgs) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,20 @@ def load_total(parts, token, tokens, columns, mask, WIDTH: tl.constexpr, PARTS: 
 
 
 @triton.jit
+def load_rotated(
+    parts, rotation, token, tokens, first_column, pairs, mask,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+):  # fmt: skip
+    """The first and the second members of the pairs that begin at that column, turned by the token's angles."""
+    low = first_column + (2 * pairs if INTERLEAVED else pairs)
+    first = load_total(parts, token, tokens, low, mask, WIDTH, PARTS)
+    second = load_total(parts, token, tokens, low + (1 if INTERLEAVED else PAIRS), mask, WIDTH, PARTS)
+    cos = tl.load(rotation + token * 2 * PAIRS + pairs, mask, other=0.0)
+    sin = tl.load(rotation + token * 2 * PAIRS + PAIRS + pairs, mask, other=0.0)
+    return first * cos - second * sin, second * cos + first * sin
+
+
+@triton.jit
 def _embed(
     out, table, token_ids, rows, last_tokens, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
 ):

@@ -6,8 +6,6 @@ without its rotated end, as the value. Tiles and their splits are those of ordin
 the place of KV heads.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -16,13 +14,15 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Batch, LatentArgs, LayerKv
+from kvrelay.shared.kernels.latent_spans import LONG_TOKENS, LatentQueries, Span
 from kvrelay.shared.kernels.reference.attention import FP8_MAX
 from kvrelay.shared.kernels.reference.latent_expanded import attend_in_both_forms, with_long_spans
 from kvrelay.shared.kernels.step_input import StepInput
 from kvrelay.shared.kernels.tiles import Tiles, TileShape, TilesInput
 from kvrelay.shared.kernels.triton.attention import LOG2_E, find_pages, load_tile, merge_splits, split_buffers
-from kvrelay.shared.kernels.triton.elementwise import load_total
-from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
+from kvrelay.shared.kernels.triton.elementwise import load_rotated, load_total
+from kvrelay.shared.kernels.triton.latent_expanded import attend_expanded
+from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, is_compiling, launch
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 
@@ -65,20 +65,6 @@ def _block(size: int) -> int:
 
 
 @triton.jit
-def _load_rotated(
-    parts, rotation, token, tokens, first_column, pairs, mask,
-    WIDTH: tl.constexpr, PARTS: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
-):  # fmt: skip
-    """The first and the second members of the pairs that begin at that column, turned by the token's angles."""
-    low = first_column + (2 * pairs if INTERLEAVED else pairs)
-    first = load_total(parts, token, tokens, low, mask, WIDTH, PARTS)
-    second = load_total(parts, token, tokens, low + (1 if INTERLEAVED else PAIRS), mask, WIDTH, PARTS)
-    cos = tl.load(rotation + token * 2 * PAIRS + pairs, mask, other=0.0)
-    sin = tl.load(rotation + token * 2 * PAIRS + PAIRS + pairs, mask, other=0.0)
-    return first * cos - second * sin, second * cos + first * sin
-
-
-@triton.jit
 def _load_normed(
     parts, gains, eps, token, tokens, first_column, columns,
     WIDTH: tl.constexpr, PARTS: tl.constexpr, SIZE: tl.constexpr,
@@ -108,7 +94,7 @@ def _store_latents(
     page = tl.load(page_table + row * TABLE_WIDTH + position // PAGE, row >= 0, other=0).to(tl.int64)
     await_inputs(CHAINED)
     latent = _load_normed(parts, latent_norm, eps, token, tokens, QUERY, columns, WIDTH, PARTS, LATENT)
-    first, second = _load_rotated(
+    first, second = load_rotated(
         parts, rotation, token, tokens, QUERY + LATENT, pairs, pairs < PAIRS, WIDTH, PARTS, PAIRS, INTERLEAVED
     )
     if query_norm is not None:
@@ -161,7 +147,7 @@ def _project_heads(
         if tl.program_id(0) == 0:
             pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
             mask = (token < tokens) & (pairs < PAIRS)
-            first, second = _load_rotated(
+            first, second = load_rotated(
                 parts, rotation, token, tokens, source + INPUTS, pairs, mask, WIDTH, PARTS, PAIRS, INTERLEAVED
             )
             tl.store(target + OUTPUTS + pairs, first, mask)
@@ -299,4 +285,7 @@ def attend_short(parts: Tensor, rotation: Tensor, queries: list[Tiles], args: La
     return project_heads(attended.flatten(1)[None], value_up.mT).flatten(1)
 
 
-attend_latents = functools.partial(attend_in_both_forms, attend_short)
+def attend_latents(parts: Tensor, rotation: Tensor, queries: LatentQueries, args: LatentArgs, kv: LayerKv) -> Tensor:
+    if is_compiling() and parts.shape[1] >= LONG_TOKENS:  # No step of the warm-up has a long span.
+        queries = queries._replace(long=[Span(row=0, start=0, count=1, offset=0)])
+    return attend_in_both_forms(attend_short, attend_expanded, parts, rotation, queries, args, kv)

@@ -48,6 +48,11 @@ def launch(
     kernel.run(out, *args, grid=grid, warmup=_compile_only.get(), CHAINED=chained, launch_pdl=chained, **meta)
 
 
+def is_compiling() -> bool:
+    """Whether this is inside `compile_only`."""
+    return _compile_only.get()
+
+
 @contextmanager
 def compile_only() -> Iterator[None]:
     """Inside, kernels do not run. Those not yet compiled are compiled side by side, and are ready on leaving."""

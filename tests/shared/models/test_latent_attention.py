@@ -25,13 +25,8 @@ def test_long_spans_are_expanded_beside_short_ones_and_a_few_heads_at_a_time(fam
     monkeypatch.setattr(latent_spans, "LONG_PAIRS", 1000)
     monkeypatch.setattr(latent_expanded, "EXPANDED_KEYS", 64)
     monkeypatch.setattr(latent_expanded, "_CPU_QUERIES", 24)
-    starts, attend = [], latent_expanded.attend_expanded
-
-    def attend_expanded(out, parts, rotation, span, args, kv):
-        starts.append(span[1])
-        attend(out, parts, rotation, span, args, kv)
-
-    monkeypatch.setattr(latent_expanded, "attend_expanded", attend_expanded)
+    starts, expand = [], latent_expanded.expand
+    monkeypatch.setattr(latent_expanded, "expand", lambda span, *rest: starts.append(span.start) or expand(span, *rest))
     folder = tiny_model(family)
     assert error_of(folder, Stepper(load(folder)), chunks=(1, 7, 64)) < 5e-4
     assert max(starts) > 64
