@@ -221,17 +221,16 @@ def fp8_linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, activation: Ac
             x = reference.round_to_fp8(x, group, matrix.input_scale).to(x.dtype)
         return multiply_floats(x, dequantize(matrix, x.shape[1], x.dtype), bias, activation)
     has_whole_blocks = group == matrix.scale_rows == INPUT_BLOCK
-    is_large = tokens not in _TILINGS and gpu.hopper and matrix.rounds_inputs and (has_whole_blocks or not group)
+    is_large = tokens not in _TILINGS and gpu.hopper and (has_whole_blocks or not group)
     if is_large and group and activation:  # Two results and their products would not fit in the registers.
         return gate(fp8_linear(x, matrix, bias, None), activation, x.dtype)
     rounded, x_scales = round_inputs(x, group, matrix.input_scale) if matrix.rounds_inputs else (x.contiguous(), None)
     gated = activation is not None
-    if is_large:
+    if is_large and x_scales is not None:
         tiling = _large_tiling(tokens, rows, gated, group > 0, gpu)
-    else:
-        tiling = _tiling(tokens, rows, inputs, gated, group, rounded.element_size(), gpu)
-    out = empty_result(x, rows, gated, tiling.parts)
-    return (project_large if is_large else project)(out, rounded, x_scales, matrix, bias, activation, tiling)
+        return project_large(empty_result(x, rows, gated, 1), rounded, x_scales, matrix, bias, activation, tiling)
+    tiling = _tiling(tokens, rows, inputs, gated, group, rounded.element_size(), gpu)
+    return project(empty_result(x, rows, gated, tiling.parts), rounded, x_scales, matrix, bias, activation, tiling)
 
 
 @functools.cache

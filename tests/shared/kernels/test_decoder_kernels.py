@@ -54,6 +54,7 @@ def test_add_norm(dtype, parts, normed):
         (19, 256, 1024, "gelu_tanh", True),
         (40, 256, 512, "silu", True),
         (100, 2304, 256, "silu", True),
+        (2, 256, 320, "silu", True),
         (3, 4200, 40, "silu", True),
     ],
 )

@@ -1,5 +1,6 @@
-"""Attention compiled for several GPUs, to see that it fits their shared memory. No GPU is needed."""
+"""Kernels compiled for several GPUs, to see that they fit their shared memory. No GPU is needed."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ import torch
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import AttentionArgs, LatentArgs, LayerKv
 from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles
+from tests.support.quantized_kernels import Case, random_fp8, random_int4
 
 pytest.importorskip("triton")
 
@@ -28,14 +30,24 @@ HEADS = {
 }
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_attention_fits_in_shared_memory(capability, tmp_path):
-    """In a process of its own, since this one has Triton's interpreter."""
-    command = [sys.executable, "-m", "tests.shared.kernels.test_other_gpus", str(capability)]
+def compile_apart(kernels, capability, tmp_path):
+    """In a process of its own, since this one has Triton's interpreter. Returns each kernel's shared bytes."""
+    command = [sys.executable, "-m", "tests.shared.kernels.test_other_gpus", kernels.__name__, str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[3], env=environment)
     assert result.returncode == 0, result.stderr
-    needed = json.loads(result.stdout)
+    return json.loads(result.stdout)
+
+
+def test_quantized_matmuls_fit_in_shared_memory(tmp_path):
+    needed = compile_apart(quantized_shared_bytes, 89, tmp_path)
+    assert len(needed) == 6
+    assert 0 < max(needed.values()) <= SHARED_BYTES[89], needed
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_attention_fits_in_shared_memory(capability, tmp_path):
+    needed = compile_apart(attention_shared_bytes, capability, tmp_path)
     assert len(needed) == 2 * len(HEADS[capability])
     assert 0 < max(needed.values()) <= SHARED_BYTES[capability], needed
 
@@ -58,15 +70,16 @@ def test_a_card_too_small_for_latent_attention_is_refused(monkeypatch):
         latent.tile_shapes(20, F16, LayerKv(torch.empty(1, 1, 1, 1, 64, LATENT, dtype=F16), None, 0))
 
 
-def shared_bytes_by_kernel(capability):
+@contextlib.contextmanager
+def compiling_for(capability, *modules):
+    """Inside, these modules' kernels are compiled for that card, and added to the list that it yields."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import CUDABackend
 
-    from kvrelay.shared.kernels.triton import attention, latent
     from kvrelay.shared.kernels.triton.launch import GpuTraits
 
-    target, compiled, needed = GPUTarget("cuda", capability, 32), [], {}
+    target, compiled = GPUTarget("cuda", capability, 32), []
     driver = {"get_current_device": lambda: 0, "get_current_stream": lambda _: 0, "get_current_target": lambda: target}
     triton.runtime.driver.set_active(SimpleNamespace(**driver))
     traits = GpuTraits(num_sms=40, hopper=capability == 90, chains=False, shared_bytes=SHARED_BYTES[capability])
@@ -74,12 +87,36 @@ def shared_bytes_by_kernel(capability):
     def compile_kernel(kernel, grid, *args, **meta):
         compiled.append(kernel.run(*args, grid=grid, warmup=True, CHAINED=False, **meta))
 
-    with (
-        mock.patch.multiple(attention, gpu_traits=lambda _: traits, launch=compile_kernel),
-        mock.patch.multiple(latent, gpu_traits=lambda _: traits, launch=compile_kernel),
+    with contextlib.ExitStack() as patches:
+        for module in modules:
+            patches.enter_context(mock.patch.multiple(module, gpu_traits=lambda _: traits, launch=compile_kernel))
         # Shared memory is laid out before the slow stages.
-        mock.patch.multiple(CUDABackend, make_ptx=name_only, make_cubin=lambda *_: b""),
-    ):
+        patches.enter_context(mock.patch.multiple(CUDABackend, make_ptx=name_only, make_cubin=lambda *_: b""))
+        yield compiled
+
+
+def quantized_shared_bytes(capability):
+    from kvrelay.shared.kernels.triton import fp8, int4
+
+    needed = {}
+    with compiling_for(capability, fp8, int4) as compiled:
+        for case in (Case(1, 256, 1024, group=32), Case(256, 256, 1024, group=128)):
+            x = torch.empty(case.tokens, case.inputs, dtype=F16)
+            for name, multiply, (matrix, _) in [
+                ("int4", int4.int4_linear, random_int4(case, "cpu", F16)),
+                ("fp8", fp8.fp8_linear, random_fp8(case._replace(group=0), "cpu")),
+                ("widened fp8", fp8.fp8_linear, random_fp8(case, "cpu", rounds=False)),
+            ]:
+                multiply(x, matrix, None, None)
+                needed[f"{name} {case}"] = compiled.pop().metadata.shared
+    return needed
+
+
+def attention_shared_bytes(capability):
+    from kvrelay.shared.kernels.triton import attention, latent
+
+    needed = {}
+    with compiling_for(capability, attention, latent) as compiled:
         for dtype, head_dim in HEADS[capability]:
             if head_dim == LATENT:
                 module, attend, heads, group, planes = latent, latent.attend_absorbed, 20, 20, (1, 2, 1)
@@ -102,4 +139,4 @@ def name_only(backend, source, metadata, *_):
 
 
 if __name__ == "__main__":
-    print(json.dumps(shared_bytes_by_kernel(int(sys.argv[1]))))
+    print(json.dumps(globals()[sys.argv[1]](int(sys.argv[2]))))
