@@ -12,7 +12,9 @@ _PREFIX_MARK = "%prefix "  # It is not valid Lark, so a worker that does not kno
 
 # Time and memory are bounded by the process that runs llguidance. Its own counts need only end hopeless work sooner.
 # Verbose errors quote the output.
-LIMITS = LLParserLimits(step_max_items=1_000_000, initial_lexer_fuel=4_000_000, verbose_errors=False)
+LIMITS = LLParserLimits(
+    initial_lexer_fuel=4_000_000, step_lexer_fuel=2_000_000, step_max_items=1_000_000, verbose_errors=False
+)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from llguidance import regex_to_lark
 from kvrelay.services.tokenizer.bounded_json import check_schema
 from kvrelay.services.tokenizer.grammar.check import CheckerBusy, GrammarChecker
 from kvrelay.services.tokenizer.grammar.continuation import read_prefix
-from kvrelay.services.tokenizer.grammar.lark import ANY_TEXT, NOTHING, Rules, either, literal, nested
+from kvrelay.services.tokenizer.grammar.lark import NOTHING, Rules, either, literal, nested
 from kvrelay.services.tokenizer.grammar.schema.budget import TooComplex
 from kvrelay.services.tokenizer.grammar.schema.documents import Method, SchemaUse, Unenforced, write_schemas
 from kvrelay.services.tokenizer.ignored import Ignored, Reason
@@ -95,12 +95,6 @@ class GrammarWriter(Rules):
         if text in self.added_ids:
             return f"<[{self.added_ids[text]}]>"
         return literal(text) if text else ""
-
-    def text_until(self, marker: str) -> str:
-        """Any text, up to and with the first `marker`."""
-        if marker in self.added_ids:
-            return f"{ANY_TEXT} {self.marker(marker)}"
-        return self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
 
     def json(self, schema: Any, *, strict: bool, param: str, root: Any = None) -> str:
         """A JSON value that follows the schema. If that is a part of a larger one, `root` is where `$ref` looks.

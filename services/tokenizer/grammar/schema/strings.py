@@ -5,6 +5,7 @@ only for itself, so that the lexer's `&` and `~` are exact: a name that is ruled
 """
 
 import itertools
+import json
 
 from kvrelay.services.tokenizer.grammar.lark import NOTHING, Rules, either, literal, repeat
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
@@ -31,6 +32,7 @@ NO_MATCH = '("a" & "b")'
 _QUOTE = literal('"')
 _PLAIN_CHARACTERS = frozenset(chr(code) for low, high in PLAIN for code in range(low, high + 1))
 _FREE_CHARACTER = f"/{spellings(EVERY_CHARACTER, never_escaped=())}/"
+_MAX_ESCAPABLE = 512
 _SPELLING_UNITS = 16  # This is for each range of a class.
 _MAX_ASSERTIONS_IN_A_ROW = 64
 
@@ -69,6 +71,17 @@ class StringWriter:
             piece = "".join(run)
             parts += [literal(piece)] if is_plain else [self._class(ranges_of(char)) for char in piece]
         return " ".join(parts) or NOTHING
+
+    def quoted_constants(self, texts: list[str]) -> str:
+        """One of the texts. The lexer is quick on any number of literals, but not on thousands of escapable characters.
+
+        So a long list has each text in just two spellings: with the fewest escapes, and with all but ASCII escaped.
+        """
+        if sum(len(text) - sum(map(_PLAIN_CHARACTERS.__contains__, text)) for text in texts) <= _MAX_ESCAPABLE:
+            return self.quoted(either(map(self.constant, texts)))
+        self._budget.spend(sum(2 + len(text) // 8 for text in texts))
+        spelled = (json.dumps(text, ensure_ascii=is_ascii) for text in texts for is_ascii in (False, True))
+        return self._rules.terminal(either(map(literal, dict.fromkeys(spelled))))
 
     def all_of(self, required: list[str], forbidden: list[str]) -> str:
         parts = [f"({each})" for each in required or [self.any()]]

@@ -104,8 +104,8 @@ class ValueWriter:
                 raise TooComplex
             expressions += self._written[shape]
             constants += self._inspector.constants(shape)
-        if texts := [self._strings.constant(value) for value in constants if isinstance(value, str)]:
-            expressions.append(self._strings.quoted(either(texts)))
+        if texts := [value for value in constants if isinstance(value, str)]:
+            expressions.append(self._strings.quoted_constants(texts))
         if listed := [value for value in constants if not isinstance(value, str)]:
             expressions.append(self._numbers.listed(listed))
         return list(dict.fromkeys(expressions))

@@ -42,6 +42,12 @@ def test_every_spelling_of_a_character_is_admitted(schema):
     assert r'{"größe": "Zürich/\ud83d<\u007f"}' not in language  # Half a pair is no character.
 
 
+def test_thousands_of_constants_that_are_not_ascii_are_served():
+    names = [f"{chr(0x4E00 + number)}市" for number in range(5000)]
+    language = Language.of({"enum": names}, strict=True)
+    assert json.dumps(names[-1]) in language and f'"{names[7]}"' in language and '"市"' not in language
+
+
 def test_a_listed_name_cannot_pass_as_another_by_its_spelling():
     language = Language.of({"properties": {"aü": INTEGER}})
     assert r'{"a\u00fc": 1, "b": "x"}' in language

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from kvrelay.services.tokenizer.grammar.lark import ANY_TEXT
 from kvrelay.services.tokenizer.job import Constraint, ConstraintKind
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.grammar.matcher import MatcherError
@@ -20,7 +21,8 @@ def test_a_regex_matches_text_that_is_an_added_token():
 
 def test_an_added_token_is_text_in_a_string_and_a_marker_where_one_is_expected():
     writer = new_writer()
-    language = Language(writer, f"{writer.text_until('</think>')} {writer.json(PERSON, strict=True, param='field')}")
+    thought = f"{ANY_TEXT} {writer.marker('</think>')}"
+    language = Language(writer, f"{thought} {writer.json(PERSON, strict=True, param='field')}")
     assert 'a <table></think>{"name": "<table></think>", "age": 1}' in language
     assert 'a</think>b</think>{"age": 1}' not in language
 
