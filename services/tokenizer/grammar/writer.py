@@ -158,13 +158,14 @@ class GrammarWriter(Rules):
 
     def _write(self, lines: list[str], num_bytes: int, param: str) -> Steps[tuple[_Written, bool]]:
         """Tries each way to write the schemas, the best first. Also returns whether the checker had time for it."""
-        refusal = None
+        refusal, is_too_complex = None, False
         for method in Method if self._schemas else [Method.EXACT]:
             if method is Method.WITHOUT_CONDITIONS and all(use.strict for use in self._schemas):
                 continue
             try:
                 rules = yield from write_schemas(self._schemas, method, num_bytes)
             except TooComplex:
+                is_too_complex = True
                 continue
             if gaps := [each for each in rules.unenforced if each.is_strict]:
                 keywords = ", ".join(each.keyword for each in gaps if each.param == gaps[0].param)
@@ -181,6 +182,8 @@ class GrammarWriter(Rules):
                 return _Written(grammar, rules.unenforced), False
             if not problem:
                 return _Written(grammar, rules.unenforced), True
+            if is_too_complex:
+                problem = f"it is too complex to be enforced in part, and as a whole it fails: {problem}"
             refusal = refusal or invalid(f"{param} cannot be enforced: {problem}", param)
         assert refusal
         raise refusal

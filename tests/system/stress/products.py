@@ -143,12 +143,26 @@ def _grammars(rng):
     yield _one("2,048 small schemas", "CompleteBatch", lambda: each_its_own(many), ACCEPTED, leave_after=6)
 
     def large(count):
-        return each_its_own(schema_of_size(limits.MAX_SCHEMA_BYTES - 32) | {"$comment": name} for name in names[:count])
+        return each_its_own(
+            schema_of_size(limits.MAX_SCHEMA_BYTES - 32) | {"required": [name]} for name in names[:count]
+        )
 
     yield _one("100 of the largest schemas", "CompleteBatch", lambda: large(100), ACCEPTED, leave_after=10)
-    hards = [HARD_TO_COMPILE | {"title": name} for name in names[:16]]
+    hards = [HARD_TO_COMPILE | {"minimum": -number} for number in range(16)]
     yield _one(
         "16 schemas that are hard to compile", "CompleteBatch", lambda: each_its_own(hards), either, leave_after=8
+    )
+
+    def conditions(name):
+        lengths = [{"maxLength": length} for length in range(3000)]
+        return {"anyOf": lengths, "dependencies": {f"{name}{number}": [] for number in range(9000)}}
+
+    yield _one(
+        "16 schemas that spend the front door's budget",
+        "CompleteBatch",
+        lambda: each_its_own(map(conditions, names[:16])),
+        accepted_or_refused("cannot be enforced"),
+        leave_after=8,
     )
 
     # These compile at once. Their time and memory come with the first token, after which the rest is forced.
