@@ -25,8 +25,8 @@ from kvrelay.shared.models.projection import Projection
 _MAX_BYTES = 4 << 30
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _TENSOR = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>(?:model\.|language_model\.)*layers\.(?P<layer>\d{1,4})\.(?P<target>\w+\.\w+))"
-    r"\.lora_(?P<side>[AB])(?:\.default)?\.weight",
+    r"(?:base_model\.model\.)?(?P<module>(?:model\.|language_model\.)*layers\.(?P<layer>\d{1,4})\."
+    r"(?P<target>\w+(?:\.\w+){1,2}))\.lora_(?P<side>[AB])(?:\.default)?\.weight",
     re.ASCII,
 )
 _VISION = re.compile(r"\b(vision_tower|multi_modal_projector|visual)\.")  # Text never passes through these.

@@ -43,6 +43,11 @@ class Peft:
             ids, names = torch.tensor([token_ids]), [name or "__base__"]
             return self._model(input_ids=ids, adapter_names=names, output_hidden_states=True)
 
+    def merged(self, folder):
+        """Saves the model with the first adapter in its weights, which is the last use of this object."""
+        self._model.merge_and_unload().save_pretrained(folder)
+        return folder
+
     def logprobs(self, name, token_ids):
         return self.run(name, token_ids).logits[0].log_softmax(-1)
 

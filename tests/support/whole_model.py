@@ -9,7 +9,7 @@ import torch
 from tests.support.models import reference_logprobs
 from tests.support.steps import Stepper
 
-TOKENS = list(range(10, 50))
+TOKENS = list(range(10, 80))  # They are more than the tiny models' windows.
 
 
 def outputs(decoder):

@@ -39,14 +39,15 @@ def test_gpt_oss_in_mxfp4_hands_over_to_ranks_of_whole_experts(tmp_path):
 @pytest.mark.parametrize("spelling", ["fp8-block", pytest.param("gptq", marks=pytest.mark.large)])
 def test_quantized_experts_with_an_adapter_on_the_shared_one(tmp_path, spelling):
     model = quantized_model(spelling, "qwen2_moe", moe_intermediate_size=128, shared_expert_intermediate_size=256)
-    recipe = RECIPES["everywhere"] | {"target_modules": r".*\.shared_expert\.\w+_proj"}
+    # PEFT takes a bare `up_proj` to mean the routed experts' too.
+    targets = [f"shared_expert.{name}_proj" for name in ("gate", "up", "down")]
+    recipe = RECIPES["everywhere"] | {"target_modules": targets}
     peft = Peft(model.dequantized, tmp_path / "adapters", {"tuned": recipe})
     stack = Stack(model.folder, tmp_path, door_args=["--lora", f"tuned={peft.folders['tuned']}"])
     stack.decodes[0].args += ["--tp-size", "2"]
     with stack, Client(stack.door.address) as client:
         expected = reference_greedy(model.dequantized, PROMPT, 20)
         assert greedy(client, PROMPT, 20).token_ids == expected
-        adapted = greedy(client, PROMPT, 20, model="tuned").token_ids
-        peft.assert_greedy("tuned", PROMPT, adapted)
-        assert adapted != expected
+        adapted = reference_greedy(peft.merged(tmp_path / "merged"), PROMPT, 20)
+        assert greedy(client, PROMPT, 20, model="tuned").token_ids == adapted != expected
         stack.assert_clean()

@@ -1,6 +1,4 @@
 import shutil
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,18 +8,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from kvrelay.shared.errors import RequestError, StartupError
 from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
-from tests.support.models import reference_logprobs, reference_model, tiny_model
-from tests.support.steps import Stepper, load
-
-TOKENS = list(range(10, 80))
-
-
-def outputs(decoder):
-    return Stepper(decoder).step([(0, TOKENS, len(TOKENS))])
-
-
-def assert_matches(found, folder):
-    torch.testing.assert_close(found, reference_logprobs(folder, TOKENS), atol=5e-4, rtol=0)
+from tests.support.models import reference_model, tiny_model
+from tests.support.steps import load
+from tests.support.whole_model import TOKENS, assert_matches, on_ranks, outputs
 
 
 def edited(tmp_path, edit):
@@ -150,28 +139,17 @@ def test_other_weights_load_into_the_same_tensors(family):
         ("qwen3_next", 2),
     ],
 )
-def test_ranks_together_match_transformers(family, size, monkeypatch):
-    """Ranks are threads here, so that no process group is needed."""
+def test_ranks_together_match_transformers(family, size):
     folder = (
         tiny_model(attention_bias=True, mlp_bias=True, intermediate_size=100)
         if family == "llama"
         else tiny_model(family)
     )
-    barrier, terms = threading.Barrier(size, timeout=60), {}
-
-    def all_reduce(tensor):
-        terms[threading.get_ident()] = tensor.clone()
-        barrier.wait()
-        tensor.copy_(sum(terms.values()))
-        barrier.wait()
-
-    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
     decoders = [load(folder, mesh=Mesh(rank, size)) for rank in range(size)]
     qkv = next(layer.mixer.linears["qkv"] for layer in decoders[1].layers if "qkv" in layer.mixer.linears)
     query_heads = 24 if family in ("qwen3_5", "qwen3_next") else 12  # Their gates are as wide as their queries.
     assert len(qkv.weight) == (query_heads // size + 2 * max(1, 6 // size)) * 16
-    with ThreadPoolExecutor(size) as pool:
-        assert_matches(next(pool.map(outputs, decoders)), folder)
+    assert_matches(on_ranks(decoders), folder)
 
 
 def test_kv_heads_must_divide_among_ranks():
