@@ -248,7 +248,10 @@ def reference_model(folder):
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    if getattr(model.config, "attn_logit_softcapping", None):  # the default attention of some releases drops the cap
+        model.set_attn_implementation("eager")
+    return model
 
 
 def _save_model(folder, family, seed, overrides):

@@ -21,7 +21,7 @@ from kvrelay.shared.kernels.triton.delta_net.common import (
 from kvrelay.shared.kernels.triton.launch import await_inputs, launch, prefetch
 
 _VALUES_PER_WARP = 4096  # A warp holds so much of the matrix in its registers.
-_TOKENS_AHEAD = 8
+_TOKENS_AHEAD = 4  # A program prefetches its head's state of so much later a token. Further ahead, L2 drops it again.
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def _delta_step(
     q_at, k_at, v_at, z_at = load_columns(columns, head, ALIGNMENT)
     gain = tl.load(norm + values, values < V, other=0.0)
     later = tl.program_id(0) + AHEAD * HEADS
-    if CHAINED and AHEAD and later < tl.num_programs(0):
+    if CHAINED and later < tl.num_programs(0):
         # An SM has registers for only two matrices, too few to keep the memory busy. So the next is fetched into L2.
         _, later_source, _, _ = load_row(singles, later // HEADS)
         lines = tl.minimum(tl.arange(0, BLOCK_K * BLOCK_V // 32) * 32, K * V)
