@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
+from kvrelay.shared.engine.settings import GPU_MEMORY_FRACTION
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.footprint import weight_bytes
@@ -11,7 +12,7 @@ from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.worker.machine import Gpu
 from kvrelay.shared.worker.settings import WorkerSettings
 
-_GPU_FRACTION = 0.9  # All the workers of a GPU together take this much of its memory.
+_SHARED_GPU_FRACTION = 0.9  # Workers that share a GPU take this much of its memory together.
 _HOST_POOLS_FRACTION = 0.3  # All the pools on the CPU together take this much of the host's memory.
 _CPU_WORKING_BYTES = 1 << 30  # This is roughly what torch and a step's activations take.
 _GPU_WORKING_BYTES = 3 << 30  # This is roughly what a CUDA context, activations and graphs take.
@@ -48,13 +49,14 @@ def _divide_gpus(settings: WorkerSettings, config: ModelConfig, roles: list[Role
         team = teams[number % len(teams)]
         sharers = roles[number % len(teams) :: len(teams)]
         fixed = rank_bytes / min(gpu.total_bytes for gpu in team)
-        pools = _GPU_FRACTION - fixed * len(sharers)
+        whole = _SHARED_GPU_FRACTION if len(sharers) > 1 else GPU_MEMORY_FRACTION
+        pools = whole - fixed * len(sharers)
         if settings.memory_fraction:
             fraction = _capped(settings.memory_fraction, len(sharers))
         elif pools > 0:
             fraction = fixed + pools * _POOL_WEIGHTS[role] / sum(_POOL_WEIGHTS[sharer] for sharer in sharers)
         else:  # The model may still fit, and if it does not, the worker can say by how much.
-            fraction = _GPU_FRACTION / len(sharers)
+            fraction = whole / len(sharers)
         names = ",".join(_visible_name(gpu) for gpu in team)
         shares.append(Share({"device": "cuda", "memory_fraction": round(fraction, 4)}, {"CUDA_VISIBLE_DEVICES": names}))
     return shares
@@ -81,7 +83,7 @@ def _cpu_share(settings: WorkerSettings, config: ModelConfig, roles: list[Role],
 
 def _capped(fraction: float, num_sharers: int) -> float:
     """--memory-fraction is each worker's, as far as that fits."""
-    return min(fraction, max(fraction, _GPU_FRACTION) / num_sharers)
+    return min(fraction, max(fraction, _SHARED_GPU_FRACTION) / num_sharers)
 
 
 def _weight_bytes(config: ModelConfig, is_half: bool, tp_size: int) -> int:

@@ -7,6 +7,9 @@ from kvrelay.shared.models.quantization.formats import LoadQuantization
 from kvrelay.shared.models.settings import ModelSettings
 from kvrelay.shared.settings import setting, within
 
+# Where the weights take most of a GPU, each further percent is a tenth more pool. The rest covers estimates that err.
+GPU_MEMORY_FRACTION = 0.95
+
 
 class SchedulePolicy(StrEnum):
     FCFS = "fcfs"
@@ -94,7 +97,7 @@ class EngineSettings(SchedulerSettings, ModelSettings):
     memory_fraction: float | None = setting(
         None,
         "The share of the device's memory, or of the cgroup's limit, for weights, activations and the pool. "
-        "By default 0.9 on CUDA; on the CPU the pool takes at most a quarter.",
+        f"By default {GPU_MEMORY_FRACTION} on CUDA; on the CPU the pool takes at most a quarter.",
         parse=within(0.001, 1, float),
     )
     tp_size: int = setting(

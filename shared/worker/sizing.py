@@ -7,6 +7,7 @@ import torch
 
 from kvrelay.shared.cache.groups import CacheLayout
 from kvrelay.shared.engine.scheduling.scheduler import Limits
+from kvrelay.shared.engine.settings import GPU_MEMORY_FRACTION
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.role import Role
@@ -88,7 +89,7 @@ def pool_slabs(settings: WorkerSettings, device: torch.device, layout: CacheLayo
         free, total = torch.cuda.mem_get_info(device)
         held = torch.cuda.memory_reserved(device) + _CUDA_OVERHEAD_BYTES
         free -= _CUDA_OVERHEAD_BYTES // 2 + working_bytes
-        share = int(total * (settings.memory_fraction or 0.9)) - held - working_bytes
+        share = int(total * (settings.memory_fraction or GPU_MEMORY_FRACTION)) - held - working_bytes
     else:
         memory = host_memory()
         total, free = memory.total_bytes // ranks, memory.available_bytes // ranks - working_bytes

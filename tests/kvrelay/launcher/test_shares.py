@@ -25,8 +25,8 @@ def placements(*args, **settings):
 
 
 def test_each_worker_gets_a_gpu_of_its_own_while_there_are_enough():
-    assert placements("decode prefill", GPUS) == [("3", 0.9), ("GPU-1f", 0.9)]
-    assert placements("decode decode decode", GPUS) == [("3", 0.45), ("GPU-1f", 0.9), ("3", 0.45)]
+    assert placements("decode prefill", GPUS) == [("3", 0.95), ("GPU-1f", 0.95)]
+    assert placements("decode decode decode", GPUS) == [("3", 0.45), ("GPU-1f", 0.95), ("3", 0.45)]
 
 
 def test_on_a_shared_gpu_both_hold_the_weights_and_decode_gets_most_of_the_rest():
