@@ -46,7 +46,8 @@ def rotate_and_store(
         v.copy_(F.rms_norm(v.float(), (kv.head_dim,), eps=args.norm_eps))
     if rotation is not None:
         turning = qk[..., : 2 * rotation.shape[2]]
-        turning.copy_(rotate(*turning.chunk(2, -1), rotation))
+        first, second = turning.chunk(2, -1)
+        turning.copy_(rotate(first, second, rotation))
     if not args.has_kv:
         return qkv
 

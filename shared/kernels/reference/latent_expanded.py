@@ -91,6 +91,7 @@ def _attend(out: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
         for first in range(0, len(q), step):
             queries = q[first : first + step]
             num_keys = len(k) - len(q) + first + len(queries)
-            by_head = (x.transpose(0, 1)[None] for x in (queries, k[:num_keys], v[:num_keys]))
-            result = F.scaled_dot_product_attention(*by_head, causal_lower_right(len(queries), num_keys), scale=scale)
+            mask = causal_lower_right(len(queries), num_keys)
+            queries, keys, values = (x.transpose(0, 1)[None] for x in (queries, k[:num_keys], v[:num_keys]))
+            result = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
             out[first : first + step] = result[0, ..., : out.shape[2]].transpose(0, 1)

@@ -10,7 +10,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Batch, LatentArgs, LayerKv
@@ -154,62 +153,29 @@ def _project_heads(
             tl.store(target + OUTPUTS + PAIRS + pairs, second, mask)
 
 
+def _projection_tiling(tokens: int) -> tuple[int, int, int, int, int]:
+    """The blocks of tokens, outputs and inputs, then the warps and stages, on Hopper."""
+    return (16, 64, 64, 4, 4) if tokens <= 64 else (64, 128, 64, 4, 4)
+
+
 def project_heads(parts: Tensor, weight: Tensor, rotation: Tensor | None = None, interleaved: bool = False) -> Tensor:
     """`weight` is [heads, inputs, outputs], with any strides. Returns [tokens, heads, outputs and any pairs]."""
     tokens, (num_heads, inputs, outputs) = parts.shape[1], weight.shape
     pairs = 0 if rotation is None else rotation.shape[2]
     is_roomy = gpu_traits(weight.device).hopper and weight.dtype != torch.float32
-    block_m, block_n, block_k = (16, 64, 64) if tokens <= 64 or not is_roomy else (64, 128, 64)
+    block_m, block_n, block_k, warps, stages = _projection_tiling(tokens) if is_roomy else (16, 64, 64, 4, 2)
     out = weight.new_empty(tokens, num_heads, outputs + 2 * pairs)
     launch(
         _project_heads, (triton.cdiv(outputs, block_n), num_heads, triton.cdiv(tokens, block_m)),
         out, parts, weight, rotation, tokens, num_heads, inputs, outputs, *weight.stride(), pairs, interleaved,
-        len(parts), block_m, block_n, block_k, _block(pairs), num_stages=4 if is_roomy else 2,
+        len(parts), block_m, block_n, block_k, _block(pairs), num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return out
 
 
-@triton.jit
-def _scan_latents(
-    total, top, mass, q, q_rotated, positions, begin, end, kv, latent_tiles, rotated_tiles, pages, layer,
-    start, last_key, scale,
-    LAYERS: tl.constexpr, PAGE: tl.constexpr, LATENT: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr,
-    STAGES: tl.constexpr,
-):  # fmt: skip
-    """Folds blocks `begin` to `end` into a running softmax: its weighted `total`, `top` score and `mass`."""
-    steps, columns = tl.arange(0, KEYS), tl.arange(0, q.shape[1])[None, :]
-    rotated = LATENT + tl.arange(0, q_rotated.shape[1])[None, :]
-    page = find_pages(pages, begin * KEYS, last_key, PAGE, KEYS)
-    for block in tl.range(begin, end, num_stages=STAGES):
-        keys = block * KEYS + steps
-        if latent_tiles is not None:
-            vector = (page * LAYERS + layer) * PAGE + block * KEYS % PAGE
-            latents, k_rotated = latent_tiles.load([vector, 0]), rotated_tiles.load([vector, 0])
-        else:
-            at = kv + ((page.to(tl.int64) * LAYERS + layer) * PAGE + block * KEYS % PAGE) * DIM
-            at += steps[:, None] % PAGE * DIM
-            written = keys[:, None] <= last_key  # What lies past the sequence's end may be NaN.
-            latents = tl.load(at + columns, written & (columns < LATENT), other=0.0)
-            k_rotated = tl.load(at + rotated, written & (rotated < DIM), other=0.0)
-        page = find_pages(pages, (block + 1) * KEYS, last_key, PAGE, KEYS)
-
-        values = latents.to(q.dtype)
-        scores = tl.dot(q_rotated, k_rotated.to(q.dtype).T, input_precision="ieee")
-        scores = tl.dot(q, values.T, scores, input_precision="ieee")
-        # The branch also hides from Triton that these matmuls feed the next. It would have both halves of the warps
-        # compute all the scores.
-        if (block + 1) * KEYS > start + 1:
-            scores = tl.where(keys[None, :] <= positions[:, None], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-        mass, top = mass * decay + tl.sum(weights, 1), new_top
-        total = tl.dot(weights.to(q.dtype), values, total * decay[:, None], input_precision="ieee")
-    return total, top, mass
-
-
 @triton.jit(do_not_specialize=["layer"])
 def _attend_latents(
-    out, queries, kv, latent_tiles, rotated_tiles, page_table, tiles, partials, log_masses, scale, v_scale, layer,
+    out, queries, kv, page_table, tiles, partials, log_masses, scale, v_scale, layer,
     TABLE_WIDTH: tl.constexpr, BLOCKS: tl.constexpr, GROUP: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr,
     LATENT: tl.constexpr, DIM: tl.constexpr, BLOCK_LATENT: tl.constexpr, BLOCK_ROTATED: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
@@ -218,7 +184,7 @@ def _attend_latents(
     await_inputs(CHAINED, BRIEF=False)
     if count == 0:
         return
-    rows = tl.arange(0, ROWS)
+    rows, steps = tl.arange(0, ROWS), tl.arange(0, KEYS)
     columns, rotated = tl.arange(0, BLOCK_LATENT)[None, :], LATENT + tl.arange(0, BLOCK_ROTATED)[None, :]
     used = rows < count * GROUP
     heads = ((offset + rows // GROUP).to(tl.int64) * BLOCKS + tl.program_id(0) % BLOCKS) * GROUP + rows % GROUP
@@ -233,17 +199,26 @@ def _attend_latents(
     total, mass = tl.zeros((ROWS, BLOCK_LATENT), tl.float32), tl.zeros((ROWS,), tl.float32)
     top = tl.full((ROWS,), -1e30, tl.float32)  # With -inf, a block that a row cannot see would give inf - inf.
     pages = page_table + row * TABLE_WIDTH
-    if latent_tiles is not None:  # The tensor memory accelerator takes the blocks that are written to their ends.
-        edge = tl.minimum(tl.maximum((last_key + 1) // KEYS, begin), end)
-        total, top, mass = _scan_latents(
-            total, top, mass, q, q_rotated, positions, begin, edge, kv, latent_tiles, rotated_tiles, pages, layer,
-            start, last_key, scale, LAYERS, PAGE, LATENT, DIM, KEYS, STAGES,
-        )  # fmt: skip
-        begin = edge
-    total, top, mass = _scan_latents(
-        total, top, mass, q, q_rotated, positions, begin, end, kv, None, None, pages, layer,
-        start, last_key, scale, LAYERS, PAGE, LATENT, DIM, KEYS, STAGES if latent_tiles is None else 1,
-    )  # fmt: skip
+    page = find_pages(pages, begin * KEYS, last_key, PAGE, KEYS)
+    for block in tl.range(begin, end, num_stages=STAGES):
+        keys = block * KEYS + steps
+        at = kv + ((page.to(tl.int64) * LAYERS + layer) * PAGE + block * KEYS % PAGE) * DIM
+        at += steps[:, None] % PAGE * DIM
+        written = keys[:, None] <= last_key  # What lies past the sequence's end may be NaN.
+        latents = tl.load(at + columns, written & (columns < LATENT), other=0.0).to(q.dtype)
+        k_rotated = tl.load(at + rotated, written & (rotated < DIM), other=0.0).to(q.dtype)
+        page = find_pages(pages, (block + 1) * KEYS, last_key, PAGE, KEYS)
+
+        scores = tl.dot(q_rotated, k_rotated.T, input_precision="ieee")
+        scores = tl.dot(q, latents.T, scores, input_precision="ieee")
+        # The branch also hides from Triton that these matmuls feed the next. If it saw that, it would have both groups
+        # of four warps compute all the scores.
+        if (block + 1) * KEYS > start + 1:
+            scores = tl.where(keys[None, :] <= positions[:, None], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        mass, top = mass * decay + tl.sum(weights, 1), new_top
+        total = tl.dot(weights.to(q.dtype), latents, total * decay[:, None], input_precision="ieee")
 
     mass = tl.where(mass == 0, 1.0, mass)  # A split may hold no key that this row sees.
     total *= (v_scale / mass)[:, None]
@@ -264,13 +239,9 @@ def attend_absorbed(q: Tensor, queries: list[Tiles], args: LatentArgs, kv: Layer
         group = _heads_per_tile(num_heads, shape.rows)
         blocks = num_heads // group
         partials, log_masses = split_buffers(out, tiles)
-        latent_tiles, rotated_tiles = (
-            TensorDescriptor.from_tensor(part, [shape.keys, _block(part.shape[1])]) if shape.tma else None
-            for part in kv.slabs.view(-1, dim).tensor_split([latent_dim], 1)
-        )
         launch(
             _attend_latents, (len(tiles.table) * blocks,),
-            out, q, kv.slabs, latent_tiles, rotated_tiles, kv.page_table, tiles.table, partials, log_masses,
+            out, q, kv.slabs, kv.page_table, tiles.table, partials, log_masses,
             args.scale * kv_scale * LOG2_E, kv_scale, kv.layer,
             kv.page_table.shape[1], blocks, group, kv.num_layers, kv.page_size, latent_dim, dim, _block(latent_dim),
             _block(dim - latent_dim), shape.tokens, shape.rows, shape.keys, shape.stages, num_warps=shape.warps,

@@ -137,6 +137,7 @@ def test_other_weights_load_into_the_same_tensors(family):
         ("gemma4_moe", 12),
         ("qwen3_5", 3),
         ("qwen3_next", 2),
+        ("minimax_m2", 12),
     ],
 )
 def test_ranks_together_match_transformers(family, size):
