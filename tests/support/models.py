@@ -156,7 +156,6 @@ FAMILIES = {
             "num_experts_per_tok": 2,
             "intermediate_size": 64,
             "sliding_window": 48,
-            "swiglu_limit": 1.5,  # So low a limit clamps many values.
             "max_position_embeddings": 131072,
         },
     ),

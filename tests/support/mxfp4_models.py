@@ -28,7 +28,8 @@ def mxfp4_model() -> QuantizedModel:
     for name in [name for name in packed if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
         experts, inputs, outputs = packed.pop(name).shape
         groups = experts, outputs, inputs // 32
-        blocks, scales = random(0, 256, (*groups, 16)), random(119, 124, groups)
+        least = 121 if "gate_up" in name else 116  # The gates are large enough that the limit clamps many.
+        blocks, scales = random(0, 256, (*groups, 16)), random(least, least + 5, groups)
         scales[:, 3], scales[:, 5, 0] = 0, 0  # A row of zeros has the least exponent, and so has a group of them.
         packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)

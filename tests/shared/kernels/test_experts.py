@@ -103,6 +103,7 @@ def test_group(tokens, num_experts, top_k, padding):
         (torch.float32, ODD, "silu", 17),
         (torch.float16, DENSE, "silu", 16),
         (torch.float16, DENSE, "gelu_tanh", 33),
+        (torch.float16, DENSE, "silu", 130),
         (torch.float16, SPARSE, "silu", 5),
         (torch.float16, Shape(experts=2, top_k=1, hidden=256, inner=128), "silu", 20),
     ],

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.fp8 import Fp8Matrices
 from kvrelay.shared.kernels.triton.experts.dense import within
-from kvrelay.shared.kernels.triton.experts.tiling import Tilings, for_both
+from kvrelay.shared.kernels.triton.experts.tiling import MatmulTiling, Tiling, Tilings, for_both
 from kvrelay.shared.kernels.triton.fp8 import round_inputs, widen
 
 # All read 128 inputs at a time, which is one block of them.
@@ -19,8 +19,10 @@ HOPPER_TILINGS = Tilings(
         1: for_both(64, 128, warps=4, stages=6),
         16: for_both(128, 128, warps=4, stages=3),
         32: for_both(128, 128, warps=4, stages=3),
-        64: for_both(128, 128, warps=4, stages=3),
-        128: for_both(128, 128, warps=8, stages=3),
+        64: Tiling(
+            gate_up=MatmulTiling(128, 128, warps=4, stages=3),
+            down=MatmulTiling(128, 128, warps=4, stages=3, registers=168),
+        ),
     }
 )
 PORTABLE_TILINGS = Tilings({16: for_both(64, 128, warps=4, stages=3), 64: for_both(64, 128, warps=4, stages=2)})

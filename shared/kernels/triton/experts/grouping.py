@@ -24,9 +24,8 @@ class PairTiles(NamedTuple):
 
 @triton.jit
 def _load_slot(expert_ids, slot, token_indices, tokens):
-    """The loads pass by the L1 cache, since a program may ask before it awaits its inputs."""
     at = expert_ids + slot * tokens + token_indices
-    return tl.load(at, token_indices < tokens, other=_NO_TOKEN, cache_modifier=".cg")
+    return tl.load(at, token_indices < tokens, other=_NO_TOKEN)
 
 
 @triton.jit
@@ -40,7 +39,10 @@ def _find_pairs(expert_ids, expert, token_indices, tokens, SLOTS: tl.constexpr):
 
 
 @triton.jit
-def find_tile(expert_ids, tile, tokens, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, TILE_SIZE: tl.constexpr):
+def find_tile(
+    expert_ids, tile, tokens,
+    EXPERTS: tl.constexpr, SLOTS: tl.constexpr, TILE_SIZE: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
+):  # fmt: skip
     """A tile's expert and pairs as in `PairTiles`, for a step of at most TILE_SIZE tokens. It saves `group`'s launch.
 
     There is a tile for each expert, or one for each pair if that makes fewer. In the second case, the tile of an
@@ -49,8 +51,11 @@ def find_tile(expert_ids, tile, tokens, EXPERTS: tl.constexpr, SLOTS: tl.constex
     tile_per_pair = tokens * SLOTS < EXPERTS
     expert = tile
     if tile_per_pair:
-        expert = tl.load(expert_ids + tile % SLOTS * tokens + tile // SLOTS, cache_modifier=".cg")
-    pairs = _find_pairs(expert_ids, expert, tl.arange(0, TILE_SIZE), tokens, SLOTS)
+        expert = tl.load(expert_ids + tile % SLOTS * tokens + tile // SLOTS)
+    # Unlike `_find_pairs`, this is one load. Triton would repeat that one's loads for every layout that the matmul has.
+    slots, token_indices = tl.arange(0, BLOCK_SLOTS)[:, None], tl.arange(0, TILE_SIZE)[None, :]
+    ids = _load_slot(expert_ids, slots, tl.where(slots < SLOTS, token_indices, tokens), tokens)
+    pairs = tl.max(tl.where(ids == expert, token_indices * SLOTS + slots, NO_PAIR), 0)
     first_pair = tl.min(tl.where(pairs == NO_PAIR, tokens * SLOTS, pairs))
     is_used = tl.where(tile_per_pair, first_pair == tile, first_pair < tokens * SLOTS)
     return tl.where(is_used, expert, NO_EXPERT), pairs
@@ -99,5 +104,5 @@ def group(expert_ids: Tensor, experts: int, tile_size: int) -> PairTiles:
     num_tiles = tokens * slots // tile_size + programs
     tiles = PairTiles(experts=expert_ids.new_empty(num_tiles), pairs=expert_ids.new_empty(num_tiles, tile_size))
     scanned = min((size for size in _SCAN_TOKENS if tokens <= size), default=max(_SCAN_TOKENS))
-    launch(_group, (programs,), *tiles, expert_ids, tokens, slots, tile_size, scanned, num_warps=8)
+    launch(_group, (programs,), *tiles, expert_ids, tokens, slots, tile_size, scanned, num_warps=min(16, scanned // 32))
     return tiles

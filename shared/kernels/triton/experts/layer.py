@@ -32,8 +32,8 @@ from kvrelay.shared.kernels.triton.experts.tiling import FEW_TOKENS, MatmulTilin
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 
 # Each module has three tables of tilings, `operands` for the host, and `multiply` for the device. That gives rows `n`
-# of an expert's matrix times rows `x_rows` of the activations, as float32 [rows, pairs]. The weights are the left
-# operand: tensor cores want 64 rows of that but only 8 columns of the right one, and can take it from registers.
+# of an expert's matrix times rows `x_rows` of the activations, as float32 [rows, pairs]. In small tiles the weights are
+# the left operand, since tensor cores want 64 rows of that but only 8 columns of the right one.
 _FORMATS: dict[type[Matrices], ModuleType] = {
     DenseMatrices: dense,
     Fp8Matrices: fp8,
@@ -44,7 +44,7 @@ _TILES_TOGETHER = tl.constexpr(8)  # Neighbouring tiles run side by side, to sha
 _STEPS, _TOUCHED_IF_UNIFORM = tl.constexpr(expert_usage.STEPS), tl.constexpr(expert_usage.TOUCHED_IF_UNIFORM)
 _BY_EXPERT = tl.constexpr(expert_usage.BY_EXPERT)
 _COUNTED_ROWS = tl.constexpr(512)
-PREFETCH_BYTES = 32 << 20  # So much of one token's down projections is brought into L2 while the gates are computed.
+PREFETCH_BYTES = 8 << 20  # So much of one token's down projections is brought into L2 while the gates are computed.
 _AMPERE_SHARED_BYTES = 99 << 10  # Every later card has at least this.
 _BYTES_PER_PAIR = 64  # Ids, weights and tiles take this.
 _TILE_TABLE_BYTES = 2 << 20  # Each expert has a spare tile. This is room for 2,000 experts.
@@ -122,7 +122,7 @@ def _count_tile(usage, expert, pairs, tile, tile_experts):
     tl.atomic_add(counts, tl.sum((pairs != NO_PAIR).to(tl.int32)).to(tl.float64), sem="relaxed")
     is_first = True
     if tile_experts is not None:  # The first tiles belong to the padding, so this one has a predecessor.
-        is_first = tl.load(tile_experts + tile - 1, cache_modifier=".cg") != expert
+        is_first = tl.load(tile_experts + tile - 1) != expert
     if is_first:
         tl.atomic_add(counts + 1, 1.0, sem="relaxed")
 
@@ -141,10 +141,11 @@ def _project_tiles(
 
     With an activation this is the gated projection, from a row for each token to a row for each pair. Without one it
     is the down projection, from a row for each pair to weighted parts, [slots, tokens, OUTPUTS]. That starts only once
-    the gated one has had its inputs, so it may read the routing before it awaits its own.
+    the gated one has had its inputs, so it may route one token and prefetch its experts before it awaits its own.
     """
     GATED: tl.constexpr = ACTIVATION is not None
     ROUTES: tl.constexpr = pair_weights is None
+    EARLY: tl.constexpr = ROUTES and not GATED
     ROWS: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
     WIDTH: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     BLOCKS: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
@@ -155,30 +156,30 @@ def _project_tiles(
     is_real = True
     if ROUTES and rows is not None:
         is_real = tl.load(rows) >= 0
-    if GATED:
+    if not EARLY:
         await_inputs(CHAINED, BRIEF=False)
 
     if ROUTES:
         slots = tl.arange(0, BLOCK_SLOTS)
-        ids, weights = choose(choice, 0, 1, slots, tile if GATED else SLOTS)
+        ids, weights = choose(choice, 0, 1, slots, tile if GATED else SLOTS, EARLY)
         expert = tl.where(is_real, tl.sum(tl.where(slots == tile, ids, 0)), NO_EXPERT)
         weight = tl.sum(tl.where(slots == tile, weights, 0.0))
         pairs = tl.where(in_tile == 0, tile, NO_PAIR)
     elif tile_experts is None:
-        expert, pairs = find_tile(expert_ids, tile, tokens, EXPERTS, SLOTS, TILE_SIZE)
+        expert, pairs = find_tile(expert_ids, tile, tokens, EXPERTS, SLOTS, TILE_SIZE, BLOCK_SLOTS)
     else:
-        expert = tl.load(tile_experts + tile, cache_modifier=".cg")
-        pairs = tl.load(tile_pairs + tile * TILE_SIZE + in_tile, cache_modifier=".cg")
+        expert = tl.load(tile_experts + tile)
+        pairs = tl.load(tile_pairs + tile * TILE_SIZE + in_tile)
 
-    if not GATED:
-        if CHAINED and PREFETCH:  # noqa: SIM102 (these are constants, and the next is not)
-            if expert != NO_EXPERT:
-                _prefetch_share(values + expert.to(tl.int64) * STRIDE, block, BLOCKS, PREFETCH)
-        if usage is not None:
-            if program == 0:
-                _count_step(usage, rows, tokens, NUM_OWN, MISS)
-            if (block == 0) & (expert != NO_EXPERT) & (expert < NUM_OWN):
-                _count_tile(usage, expert, pairs, tile, tile_experts)
+    if CHAINED and PREFETCH:  # noqa: SIM102 (these are constants, and the next is not)
+        if expert != NO_EXPERT:
+            _prefetch_share(values + expert.to(tl.int64) * STRIDE, block, BLOCKS, PREFETCH)
+    if usage is not None:
+        if program == 0:
+            _count_step(usage, rows, tokens, NUM_OWN, MISS)
+        if (block == 0) & (expert != NO_EXPERT) & (expert < NUM_OWN):
+            _count_tile(usage, expert, pairs, tile, tile_experts)
+    if EARLY:
         await_inputs(CHAINED, BRIEF=False)
 
     if expert != NO_EXPERT:
@@ -236,12 +237,12 @@ def project(
     launch(
         _project_tiles, (plan.num_tiles * triton.cdiv(num_rows, tiling.rows),),
         out, module.operands(x, matrices), matrices.values if prefetched else None, matrices.bias,
-        plan.choice, plan.expert_ids, plan.weights, tile_experts, tile_pairs, plan.rows, router.usage,
-        plan.tokens, plan.num_tiles,
+        plan.choice, plan.expert_ids, plan.weights, tile_experts, tile_pairs, plan.rows,
+        None if gated else router.usage, plan.tokens, plan.num_tiles,
         module.multiply, num_experts, router.num_own, router.num_slots, 1 - router.top_k / router.num_experts,
         out.shape[-1], inputs, str(experts.activation) if gated else None, limit, alpha, stride, prefetched,
         plan.tile_size, tiling.rows, tiling.inputs, triton.next_power_of_2(router.num_slots), tiling.stages,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
     return out
 
@@ -266,6 +267,6 @@ def run_experts(
 def experts_scratch_bytes(tokens: int, itemsize: int, router: RouterArgs, experts: ExpertWeights) -> int:
     _, hidden, inner = experts.down.shape
     pairs = tokens * router.num_slots
-    logits = 4 * (tokens + 4096) * (router.num_experts + 16)  # Those of a small step are in many parts.
+    logits = 4 * (tokens + 8192) * (router.num_experts + 16)  # Those of a small step are in many parts.
     rounded = 2 * max(tokens * hidden, pairs * max(inner, 128)) if isinstance(experts.down, Fp8Matrices) else 0
     return logits + rounded + pairs * ((inner + hidden) * itemsize + _BYTES_PER_PAIR) + _TILE_TABLE_BYTES

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.shared.kernels.expert_formats.mxfp4 import Mxfp4Matrices
 from kvrelay.shared.kernels.triton.experts.nibbles import (
-    HOPPER_TILINGS,
+    HOPPER_SMALL_TILES,
     PORTABLE_TILINGS,
     RUN,
     SCALAR_TILINGS,
@@ -18,8 +18,14 @@ from kvrelay.shared.kernels.triton.experts.nibbles import (
     load_by_run,
     multiply_runs,
 )
+from kvrelay.shared.kernels.triton.experts.tiling import MatmulTiling, Tiling, Tilings
 
 __all__ = ["HOPPER_TILINGS", "PORTABLE_TILINGS", "SCALAR_TILINGS", "multiply", "operands"]
+
+_LARGE_TILES = {
+    128: Tiling(gate_up=MatmulTiling(128, 128, warps=4, stages=3), down=MatmulTiling(256, 128, warps=8, stages=3))
+}
+HOPPER_TILINGS = Tilings(HOPPER_SMALL_TILES | _LARGE_TILES, roomy_up_to=32)
 
 
 class Operands(NamedTuple):

@@ -6,21 +6,17 @@ import triton.language as tl
 
 from kvrelay.shared.kernels.packed import INPUT_BLOCK, WORDS_PER_BLOCK
 from kvrelay.shared.kernels.triton.experts.dense import within
-from kvrelay.shared.kernels.triton.experts.tiling import Tilings, for_both
+from kvrelay.shared.kernels.triton.experts.tiling import MatmulTiling, Tiling, Tilings, for_both
 
 RUN = tl.constexpr(INPUT_BLOCK)
 WORDS = tl.constexpr(WORDS_PER_BLOCK)
 
-HOPPER_TILINGS = Tilings(
-    {
-        1: for_both(32, 512, warps=4, stages=4),
-        16: for_both(128, 128, warps=4, stages=4),
-        32: for_both(128, 128, warps=4, stages=3),
-        64: for_both(128, 128, warps=4, stages=3),
-        128: for_both(256, 128, warps=8, stages=3),
-    },
-    roomy_up_to=32,
-)
+HOPPER_SMALL_TILES = {
+    1: Tiling(gate_up=MatmulTiling(64, 256, warps=4, stages=4), down=MatmulTiling(32, 512, warps=4, stages=4)),
+    16: for_both(128, 128, warps=4, stages=4),
+    32: for_both(128, 128, warps=4, stages=3),
+    64: for_both(128, 128, warps=4, stages=3),
+}
 PORTABLE_TILINGS = Tilings({16: for_both(64, 128, warps=4, stages=3), 64: for_both(64, 128, warps=4, stages=2)})
 SCALAR_TILINGS = Tilings({16: for_both(32, 128, warps=4, stages=2)})
 

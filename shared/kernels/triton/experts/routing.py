@@ -24,7 +24,7 @@ class LogitTiling(NamedTuple):
     warps: int
 
 
-LOGIT_TILINGS = {32: LogitTiling(16, 16, 512, warps=4), 256: LogitTiling(32, 32, 512, warps=4)}
+LOGIT_TILINGS = {16: LogitTiling(16, 16, 512, warps=4), 256: LogitTiling(64, 32, 256, warps=4)}
 """By the most tokens that they are for. cuBLAS computes the logits of larger steps."""
 
 
@@ -146,24 +146,27 @@ def _in_best_groups(merits, EXPERTS: tl.constexpr, GROUPS: tl.constexpr, KEPT: t
 
 
 @triton.jit
-def _sum_logits(choice, token, tokens, columns, mask):
-    """The loads pass by the L1 cache, since a program may ask before it awaits its inputs."""
+def _sum_logits(choice, token, tokens, columns, mask, CACHE: tl.constexpr):
     at = choice.logit_parts + token * choice.WIDTH + columns
-    total = tl.load(at, mask, other=float("-inf"), cache_modifier=".cg").to(tl.float32)
+    total = tl.load(at, mask, other=float("-inf"), cache_modifier=CACHE).to(tl.float32)
     for part in tl.static_range(1, choice.PARTS):
-        total += tl.load(at + part * tokens * choice.WIDTH, mask, other=0.0, cache_modifier=".cg").to(tl.float32)
+        total += tl.load(at + part * tokens * choice.WIDTH, mask, other=0.0, cache_modifier=CACHE).to(tl.float32)
     return total
 
 
 @triton.jit
-def choose(choice, token, tokens, slots, last_slot):
-    """One token's experts and weights in these slots. If `last_slot` leaves some out, no weight is right."""
+def choose(choice, token, tokens, slots, last_slot, EARLY: tl.constexpr = False):
+    """One token's experts and weights in these slots. If `last_slot` leaves some out, no weight is right.
+
+    A program that asks EARLY has not awaited its inputs, so its L1 cache may be stale.
+    """
+    CACHE: tl.constexpr = ".cg" if EARLY else ""
     experts = tl.arange(0, choice.BLOCK_EXPERTS)
     exists = experts < choice.EXPERTS
-    logits = _sum_logits(choice, token, tokens, experts, exists)
+    logits = _sum_logits(choice, token, tokens, experts, exists, CACHE)
     shared_weight = 1.0
     if choice.GATES_SHARED:
-        shared_weight = tl.sigmoid(_sum_logits(choice, token, tokens, choice.EXPERTS + 0 * slots, slots >= 0))
+        shared_weight = tl.sigmoid(_sum_logits(choice, token, tokens, choice.EXPERTS + 0 * slots, slots >= 0, CACHE))
     scores = tl.sigmoid(logits) if choice.SIGMOID else _softmax(logits)
     # A softmax keeps the order of its logits, so the choice need not wait for it.
     merits = scores if choice.SIGMOID or choice.GROUPS > 1 else logits

@@ -14,6 +14,7 @@ class MatmulTiling(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    registers: int | None = None  # A limit for each thread, which lets one more program share an SM.
 
 
 class Tiling(NamedTuple):
