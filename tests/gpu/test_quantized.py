@@ -40,6 +40,7 @@ def test_fp8(dtype, case, options):
     ("dtype", "case", "options"),
     [
         (torch.bfloat16, Case(1, 4096, 14336, group=128), {}),
+        (torch.float16, Case(7, 1024, 1024, group=64, gated=True, biased=True), {}),
         (torch.bfloat16, Case(200, 1024, 1024, group=128, gated=True, biased=True), {}),
         (torch.bfloat16, Case(2000, 512, 512, group=128), {}),
         (torch.float16, Case(19, 200, 160, group=32, gated=True), {}),

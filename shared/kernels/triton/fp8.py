@@ -23,8 +23,7 @@ from kvrelay.shared.kernels.triton.packed_tiles import (
     fit_tiling,
     multiply_floats,
     prefetch_runs,
-    release_next,
-    release_point,
+    release_near_end,
     store_tile,
     tile_grid,
     tile_rows,
@@ -34,11 +33,11 @@ _FP8 = torch.float8_e4m3fn
 _FP8_MAX, _SMALLEST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(reference.SMALLEST_SCALE)
 # By the next power of two of the tokens: for plain projections, and for gated ones.
 _TILINGS = {
-    16: (Tiling(16, 64, 256, stages=4, parts=2, prefetched=512), Tiling(16, 64, 256, stages=4, prefetched=512)),
-    32: (Tiling(32, 64, 256, stages=4, parts=2, prefetched=512), Tiling(32, 64, 256, stages=4, prefetched=512)),
-    64: (Tiling(64, 64, 256, stages=4, prefetched=512), Tiling(64, 64, 128, stages=5, prefetched=512)),
-    128: (Tiling(128, 64, 256, stages=4, prefetched=512), Tiling(128, 128, 128, stages=3, prefetched=256)),
-    256: (Tiling(128, 128, 128, stages=6, warps=8), Tiling(256, 128, 128, stages=4, warps=8)),
+    16: (Tiling(16, 64, 256, 4, parts=2, prefetched=512), Tiling(16, 128, 256, 3, prefetched=512)),
+    32: (Tiling(32, 64, 256, 4, parts=2, prefetched=512), Tiling(32, 64, 256, 4, prefetched=512)),
+    64: (Tiling(64, 64, 256, 4, prefetched=1024), Tiling(64, 64, 128, 5, prefetched=512)),
+    128: (Tiling(128, 64, 256, 4, prefetched=1024), Tiling(128, 128, 128, 3, prefetched=1024)),
+    256: (Tiling(128, 128, 128, 6, warps=8, prefetched=256), Tiling(256, 128, 128, 4, warps=8, prefetched=256)),
 }
 _SMALLEST_GROUP = 32  # The tensor cores take so many inputs at a time.
 
@@ -92,10 +91,10 @@ def widen(values, DTYPE: tl.constexpr, ASSEMBLY: tl.constexpr):
         return bits.to(tl.float16, bitcast=True).to(DTYPE)
 
 
-@triton.jit(do_not_specialize=["tokens", "last_group", "prefetched", "release"])
+@triton.jit(do_not_specialize=["tokens", "last_group", "prefetched"])
 def _project_fp8(
     out, x, x_scales, values, scales, bias, tokens, outputs, inputs, padded, share, scales_width, last_group,
-    prefetched, release, ACTIVATION: tl.constexpr, GROUP: tl.constexpr, SCALE_ROWS: tl.constexpr, RAGGED: tl.constexpr,
+    prefetched, ACTIVATION: tl.constexpr, GROUP: tl.constexpr, SCALE_ROWS: tl.constexpr, RAGGED: tl.constexpr,
     ASSEMBLY: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -122,7 +121,7 @@ def _project_fp8(
     tl.assume(share > 0)  # If the loop might not run, ptxas waits for each matmul before it issues the next.
     for column in tl.range(0, share, BLOCK_K, num_stages=STAGES):  # This pipelines the scales too.
         if CHAINED:
-            release_next(column == release)
+            release_near_end(share - column)
         k = part * share + column + tl.arange(0, BLOCK_K)[:, None]
         mask = (m[None, :] < tokens) & (k < inputs) if RAGGED else m[None, :] < tokens
         xs = tl.load(x + m[None, :] * inputs + k, mask, other=0.0)
@@ -236,7 +235,10 @@ def fp8_linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, activation: Ac
 @functools.cache
 def _tiling(tokens: int, rows: int, inputs: int, gated: bool, group: int, itemsize: int, gpu: GpuTraits) -> Tiling:
     best = _TILINGS[min(tokens, 64 if itemsize > 1 else 256 if gpu.hopper else 128)][gated]
-    best = best._replace(inputs=group or best.inputs)
+    if best.warps == 4 and rows // best.outputs < gpu.num_sms:
+        best = best._replace(outputs=64)
+    if group:  # A turn of the loop takes one group.
+        best = best._replace(inputs=group, stages=min(8, best.stages * best.inputs // group))
     if group and best.tokens * best.outputs > 32 * 64 * best.warps:  # Each product needs registers beside the result.
         best = best._replace(tokens=min(best.tokens, 128), outputs=64, warps=4, stages=4, parts=2)
     tiling = fit_tiling(best, rows, inputs, tokens, itemsize * best.tokens + best.outputs, gpu)
@@ -298,7 +300,7 @@ def project(
         _project_fp8, tile_grid(tiling, rows, tokens),
         out, x, x_scales, values, matrix.scales, bias,
         tokens, out.shape[-1], inputs, padded, share, matrix.scales.shape[1], len(matrix.scales) - 1,
-        min(tiling.prefetched, share), release_point(tiling, share),
+        min(tiling.prefetched, share),
         activation and str(activation), matrix.group, matrix.scale_rows, inputs < padded, x.is_cuda,
         tiling.tokens, tiling.outputs, tiling.inputs, tiling.stages, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip

@@ -21,8 +21,7 @@ from kvrelay.shared.kernels.triton.packed_tiles import (
     fit_tiling,
     multiply_floats,
     prefetch_runs,
-    release_next,
-    release_point,
+    release_near_end,
     store_tile,
     tile_grid,
     tile_rows,
@@ -31,10 +30,11 @@ from kvrelay.shared.kernels.triton.packed_tiles import (
 # By the next power of two of the tokens: for plain projections, and for gated ones. Larger steps go to cuBLAS.
 _WIDE = Tiling(256, 128, 128, stages=3, warps=8)
 _TILINGS = {
-    16: (Tiling(16, 64, 256, stages=3, parts=3, prefetched=512), Tiling(16, 128, 256, stages=3, prefetched=512)),
-    32: (Tiling(32, 64, 256, stages=3, parts=3, prefetched=512), Tiling(32, 128, 128, 4, warps=8, prefetched=512)),
-    64: (Tiling(64, 128, 256, stages=3, warps=8, prefetched=512), Tiling(64, 128, 128, 3, warps=8, prefetched=512)),
-    128: (Tiling(128, 128, 128, stages=4, warps=8), Tiling(128, 128, 128, stages=3)),
+    8: (Tiling(8, 64, 256, 4, parts=3, prefetched=256), Tiling(8, 32, 256, 4, warps=2, prefetched=512)),
+    16: (Tiling(16, 64, 256, 3, parts=3, prefetched=256), Tiling(16, 64, 256, 3, prefetched=256)),
+    32: (Tiling(32, 128, 256, 3, warps=8, prefetched=256), Tiling(32, 128, 256, 3, prefetched=256)),
+    64: (Tiling(64, 128, 256, 3, warps=8, prefetched=256), Tiling(64, 128, 128, 4, prefetched=256)),
+    128: (Tiling(128, 128, 128, 4, warps=8), Tiling(128, 128, 128, 3)),
     256: (_WIDE, _WIDE),
     512: (_WIDE, _WIDE),
     1024: (_WIDE, _WIDE),
@@ -127,18 +127,18 @@ def _by_fours(tile):
     return tile.reshape(rows, inputs // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(rows, inputs)
 
 
-@triton.jit(do_not_specialize=["tokens", "share", "last_group", "prefetched", "release"])
+@triton.jit(do_not_specialize=["tokens", "share", "last_group", "prefetched"])
 def _project_int4(
-    out, x, words, scales, bias, tokens, outputs, num_rows, inputs, share, last_group, prefetched, release,
+    out, x, words, scales, bias, tokens, outputs, num_rows, inputs, share, last_group, prefetched,
     ACTIVATION: tl.constexpr, GROUP: tl.constexpr, RAGGED: tl.constexpr, ASSEMBLY: tl.constexpr,
-    FOUR_A_THREAD: tl.constexpr,
+    FOUR_A_THREAD: tl.constexpr, PREFETCHES: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies BLOCK_N rows by BLOCK_M tokens, over one part's `share` of the blocks of inputs."""
     part, tile = tl.program_id(1), tl.program_id(2)
     m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
     rows = tile_rows(tile, outputs, ACTIVATION is not None, BLOCK_N)
-    if CHAINED:
+    if CHAINED and PREFETCHES:
         runs = tile_rows(tile, outputs, ACTIVATION is not None, BLOCK_N, STEP=8)[None, :]
         for first in range(0, prefetched, 16):
             ahead = first + tl.arange(0, 16)[:, None]
@@ -146,12 +146,14 @@ def _project_int4(
             prefetch_runs(words + (early * num_rows + runs) * 16, tl.where(ahead < prefetched, 8 * 64, 0))
             prefetch(scales + early * 128 // GROUP * num_rows + runs)
         gdc_wait()
+    else:
+        await_inputs(CHAINED, BRIEF=False)
 
     result = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     tl.assume(share > 0)  # If the loop might not run, ptxas waits for each matmul before it issues the next.
     for done in range(0, share, BLOCK_K // 128):
-        if CHAINED:
-            release_next(done == release)
+        if CHAINED and PREFETCHES:
+            release_near_end((share - done) * 128)
         block = part * share + done
         k = block * 128 + tl.arange(0, BLOCK_K)[:, None]
         mask = (m[None, :] < tokens) & (k < inputs) if RAGGED else m[None, :] < tokens
@@ -191,7 +193,7 @@ def int4_linear(x: Tensor, matrix: Int4Matrix, bias: Tensor | None, activation: 
     if x.dtype == torch.float32:
         return reference.int4_linear(x, matrix, bias, activation)
     blocks, rows, _ = matrix.words.shape
-    gpu, tokens = gpu_traits(x.device), max(16, triton.next_power_of_2(len(x)))
+    gpu, tokens = gpu_traits(x.device), max(8, triton.next_power_of_2(len(x)))
     is_small = tokens <= (max(_TILINGS) if gpu.hopper else _MOST_TOKENS_ELSEWHERE)
     if is_small and can_unpack(gpu) and matrix.groups is None and _group(matrix) % 32 == 0:
         tiling = _tiling(tokens, rows, blocks * INPUT_BLOCK, activation is not None, gpu)
@@ -221,10 +223,9 @@ def project(
     launch(
         _project_int4, tile_grid(tiling, rows, tokens),
         out, x.contiguous(), matrix.words, matrix.scales.view(torch.int32), bias,
-        tokens, out.shape[-1], rows, inputs, share, len(matrix.scales) - 1,
-        prefetched, release_point(tiling, share * INPUT_BLOCK) // INPUT_BLOCK,
+        tokens, out.shape[-1], rows, inputs, share, len(matrix.scales) - 1, prefetched,
         activation and str(activation), _group(matrix), inputs % INPUT_BLOCK > 0, x.is_cuda,
-        not gpu_traits(x.device).hopper or tiling.tokens < 16,
+        not gpu_traits(x.device).hopper or tiling.tokens < 16, prefetched > 0,
         tiling.tokens, tiling.outputs, tiling.inputs, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

@@ -74,6 +74,8 @@ def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, num_sms: int) -
     """The fastest of a sweep on an H100. Long runs of a row stream best, as far as shared memory allows."""
     if tokens > 128 or outputs % (128 if gated else 64) or inputs % 64 or inputs < 256:
         return None
+    if tokens > 32 and (outputs % 128 or inputs % 256):  # Odd sizes pay only while the weights are all that matters.
+        return None
     run, stages = {16: (256, 3), 128: (128, 4)}.get(tokens, (128, 5))
     if gated:
         is_wide = outputs // 64 > num_sms

@@ -19,6 +19,7 @@ from kvrelay.shared.kernels.triton.elementwise import activate, gate
 from kvrelay.shared.kernels.triton.launch import GpuTraits
 
 _EPILOGUE_BYTES = 8 << 10  # Shared memory that is left for all but the pipeline's stages.
+_MOST_PARTS = 4  # Their reader has to add them up.
 
 
 class Tiling(NamedTuple):
@@ -29,7 +30,6 @@ class Tiling(NamedTuple):
     warps: int = 4
     parts: int = 1  # Split-K: the inputs are divided among so many programs.
     prefetched: int = 0  # So many of its inputs' weights a program brings into the L2 cache while it waits.
-    lead: int = 1 << 20  # The next kernel may start when so many inputs are left.
 
 
 @triton.jit
@@ -42,8 +42,9 @@ def prefetch_runs(pointers, num_bytes):
 
 
 @triton.jit
-def release_next(is_time):
-    """Lets the next kernel start, once all programs have said so."""
+def release_near_end(inputs_left):
+    """Lets the next kernels start. Any earlier, their prefetches would only take bandwidth from this one."""
+    is_time = inputs_left <= 256
     tl.inline_asm_elementwise(
         "{.reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents;} // $0",
         "=r,r", [is_time.to(tl.int32)], dtype=tl.int32, is_pure=False, pack=1,
@@ -98,16 +99,10 @@ def fit_tiling(best: Tiling, rows: int, inputs: int, tokens: int, input_bytes: f
     while inputs % step or (step > INPUT_BLOCK and 2 * step * input_bytes > gpu.shared_bytes - _EPILOGUE_BYTES):
         step //= 2
     programs, parts = triton.cdiv(rows, best.outputs) * triton.cdiv(tokens, best.tokens), 1
-    most_parts = 8 if tokens <= 16 else 4  # Their reader has to add them up.
-    while programs * parts * 2 <= best.parts * gpu.num_sms and inputs % (parts * 2 * step) == 0 and parts < most_parts:
+    while programs * parts * 2 <= best.parts * gpu.num_sms and inputs % (parts * 2 * step) == 0 and parts < _MOST_PARTS:
         parts *= 2
     stages = min(best.stages, int((gpu.shared_bytes - _EPILOGUE_BYTES) // (step * input_bytes)))
     return best._replace(inputs=step, stages=stages, parts=parts)
-
-
-def release_point(tiling: Tiling, share: int) -> int:
-    """After how many of its `share` of the inputs a program lets the next kernel start."""
-    return max(0, share - tiling.lead) // tiling.inputs * tiling.inputs
 
 
 def empty_result(x: Tensor, rows: int, gated: bool, parts: int) -> Tensor:
