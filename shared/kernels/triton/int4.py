@@ -206,6 +206,8 @@ def int4_linear(x: Tensor, matrix: Int4Matrix, bias: Tensor | None, activation: 
 @functools.cache
 def _tiling(tokens: int, rows: int, inputs: int, gated: bool, gpu: GpuTraits) -> Tiling:
     best = _TILINGS[tokens if gpu.hopper else min(tokens, 64)][gated]
+    if not gpu.hopper:  # There, a second four warps would unpack the same rows again.
+        best = best._replace(warps=min(best.warps, 4))
     return fit_tiling(best, rows, inputs, tokens, 2 * best.tokens + 0.625 * best.outputs, gpu)
 
 
