@@ -7,10 +7,11 @@ from collections.abc import Iterable
 class StopStrings:
     """A request's stop strings. It holds no state, so all the request's choices share one."""
 
-    __slots__ = ("_sorted",)
+    __slots__ = ("_longest", "_sorted")
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._sorted = tuple(sorted(stops))
+        self._longest = max(map(len, self._sorted), default=0)
 
     def __bool__(self) -> bool:
         return bool(self._sorted)
@@ -29,7 +30,7 @@ class StopStrings:
         It takes one search for each character before that place. The caller drops those, so none is searched twice.
         """
         stops = self._sorted
-        for start in range(len(text)):
+        for start in range(max(0, len(text) - self._longest), len(text)):
             tail = text[start:]
             # In sorted order, the strings that begin with the tail come right after it.
             following = bisect_right(stops, tail)

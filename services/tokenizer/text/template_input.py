@@ -25,11 +25,11 @@ def turns_and_tools(chat: Chat, traits: TemplateTraits) -> tuple[list[TemplateTu
     tools = [_describe(tool, traits) for tool in chat.offered_tools]
     turns = [_turn(message, traits) for message in chat.messages]
     if traits.needs_empty_thinking and _wants_thinking(chat) is False:
-        turns = [
-            {"reasoning_content": EMPTY_THINKING} | turn if turn["role"] == "assistant" else turn for turn in turns
-        ]
+        turns = [_with_empty_thinking(turn, traits) for turn in turns]
     if not traits.takes_later_system:
         turns = _with_one_system_turn(turns)
+    if traits.lost_opening and not _wants_thinking(chat):
+        turns = _with_opening(turns, traits.lost_opening)
     if not traits.writes_calls:
         turns = _with_calls_as_text(turns, traits)
     if tools and not traits.lists_tools:
@@ -121,6 +121,24 @@ def _arguments(call: ToolCall, traits: TemplateTraits) -> Any:
     if traits.takes_arguments_as_text and traits.writes_calls:
         return value if isinstance(value, str) else dumps(value)
     return value if isinstance(value, dict) or traits.format.writes_json else {"arguments": call.arguments}
+
+
+def _with_empty_thinking(turn: TemplateTurn, traits: TemplateTraits) -> TemplateTurn:
+    """A turn's text may hold its thinking, and then the template finds it there."""
+    if turn["role"] != "assistant" or traits.format.thinking.closer in turn["content"]:
+        return turn
+    return {"reasoning_content": EMPTY_THINKING} | turn
+
+
+def _with_opening(turns: list[TemplateTurn], opening: str) -> list[TemplateTurn]:
+    """The reply to the last question begins as its prompt did. Earlier replies lose that, as they lose thinking."""
+    for place in reversed(range(len(turns))):
+        if turns[place]["role"] == "user":
+            reply = turns[place + 1] if place + 1 < len(turns) else {}
+            if reply.get("tool_calls") and not reply.get("reasoning_content"):
+                return [*turns[: place + 1], reply | {"content": opening + reply["content"]}, *turns[place + 2 :]]
+            break
+    return turns
 
 
 def _with_one_system_turn(turns: list[TemplateTurn]) -> list[TemplateTurn]:

@@ -1,6 +1,7 @@
 """What a chat template can do, learned at start-up by rendering a few small conversations."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,11 +51,15 @@ class TemplateTraits:
     mentions_thinking: bool
     reads_reasoning: bool  # It has a place for past thinking, whether or not it writes tags that we know.
     needs_empty_thinking: bool  # See `_needs_empty_thinking`.
+    lost_opening: str  # See `_lost_opening`.
     thinking_switches: tuple[str, ...]  # These variables turn thinking on and off.
     efforts: tuple[str, ...]  # It takes these values of `reasoning_effort`, in rising order.
 
 
 def read_traits(render: TryRender, source: str, tool_source: str, tool_format: str) -> TemplateTraits:
+    if render([_USER]) is None:  # A template that is meant only for tools may fail without any.
+        render = functools.partial(render, tools=_TOOLS)
+
     def with_call(arguments: Any, *after: TemplateTurn) -> str | None:
         return render([_USER, _call_turn(arguments), _RESULT, *after], tools=_TOOLS)
 
@@ -96,6 +101,7 @@ def read_traits(render: TryRender, source: str, tool_source: str, tool_format: s
         mentions_thinking=form.thinking.opener in source or form.thinking.closer in source,
         reads_reasoning=bool(re.search(r"""[.'"]reasoning(_content)?\b""", source)),
         needs_empty_thinking=_needs_empty_thinking(render, _call_turn(arguments)),
+        lost_opening=_lost_opening(render, form, _call_turn(arguments)),
         thinking_switches=tuple(name for name in ("enable_thinking", "thinking") if is_switch(name)),
         efforts=_efforts(render, source, form),
     )
@@ -115,6 +121,17 @@ def _needs_empty_thinking(render: TryRender, call: TemplateTurn) -> bool:
         for turn in (call, call | {"reasoning_content": EMPTY_THINKING})
     )
     return padded.startswith(prompt) and not plain.startswith(prompt)
+
+
+def _lost_opening(render: TryRender, form: OutputFormat, call: TemplateTurn) -> str:
+    """The empty thinking that opens a turn unless thinking is on, if a past turn keeps it only as part of its text."""
+    opening = form.thinking.opener + form.thinking.after_opener + form.thinking.closer
+    prompt = render([_USER], add_generation_prompt=True, tools=_TOOLS) or ""
+    plain, opened = (
+        form.amend(render(form.adapt([_USER, turn, _RESULT]), tools=_TOOLS) or "")
+        for turn in (call, call | {"content": opening})
+    )
+    return opening if prompt.endswith(opening) and opened.startswith(prompt) and not plain.startswith(prompt) else ""
 
 
 def _reads(source: str, variable: str) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.services.tokenizer.grammar.lark import either
-from kvrelay.services.tokenizer.text.formats.json_text import copy_value
-from kvrelay.services.tokenizer.text.formats.output import Output
+from kvrelay.services.tokenizer.text.formats.json_text import SURPLUS_BRACES, copy_value
+from kvrelay.services.tokenizer.text.formats.output import NAME_CHARS, Output
 from kvrelay.services.tokenizer.text.formats.reader import SPACE, Reader, Reading
 from kvrelay.services.tokenizer.text.formats.reasoning import THINK_TAGS, Thinking, ThinkingTags
 from kvrelay.services.tokenizer.text.formats.syntax import NEWLINES, Function, Syntax
@@ -51,6 +51,7 @@ class OutputFormat(ABC):
     call_close: str = ""
     separator: str = ""
     section_close: str = ""
+    bare_opener: str = ""  # Models often leave out all of `call_open` but this end of it.
     newlines_first: bool = False  # Newlines may precede the calls even where no text does.
     newline_last: bool = False  # A newline may follow the calls.
     keeps_space: bool = False  # The template writes no white space of its own between text and calls.
@@ -77,18 +78,23 @@ class OutputFormat(ABC):
 
     def read(self, text: Reader, out: Output) -> Reading[None]:
         """Reads all that follows the thinking. What only looks like the start of a call comes out as text."""
-        while (yield from text.until((self.opener,), out.text)):
+        while found := (yield from text.until((self.opener, self.bare_opener), out.text)):
             text.record()
-            yield from text.take(self.opener)
+            yield from text.take(found)
             before_call = (self.section_open + self.call_open).removeprefix(self.opener)
+            if found == self.bare_opener:
+                # That is less sure to begin a call, so the tool must be one that was offered.
+                before_call = ""
+                if (yield from text.ahead(text.skip(NAME_CHARS))) not in out.tools:
+                    out.text(text.stop_recording())
+                    continue
             while (yield from text.expect(before_call)) and (yield from self.read_call(text, out)):
-                yield from text.expect(self.call_close)
+                yield from text.drop(self.call_close)
                 if not self.section_open:
                     break
                 before_call = self.separator + self.call_open
-                yield from text.skip(SPACE)
-                if not (yield from text.sees(before_call.strip())):
-                    yield from text.expect(self.section_close)
+                if not (yield from text.ahead(text.expect(before_call))):
+                    yield from text.drop(self.section_close)
                     break
                 text.record()
             out.text(text.stop_recording())
@@ -99,15 +105,19 @@ class OutputFormat(ABC):
 
     def grammar(self, syntax: Syntax, expected: Expected) -> str:
         """The expression of all that follows the thinking."""
+        free_text = syntax.without(self.opener, self.bare_opener)
         if not expected.calls:
-            return expected.answer or syntax.without(self.opener)
+            return expected.answer or free_text
         calls = self._calls_after_opener(syntax, expected)
         only_calls = f"{NEWLINES if self.newlines_first else ''} {syntax.text(self.opener)} {calls}"
         if expected.is_forced:
             return only_calls
         if expected.answer:
             return either([only_calls, expected.answer])
-        return either([syntax.without(self.opener), f"{syntax.until(self.opener)} {calls}"])
+        options = [free_text, f"{syntax.until(self.opener, free_text)} {calls}"]
+        if self.bare_opener:
+            options.append(f"{syntax.until(self.bare_opener, free_text)} {self._calls_after_opening(syntax, expected)}")
+        return either(options)
 
     def calls_in(self, answer: str) -> str:
         """The part of an answer from its first call on."""
@@ -125,11 +135,15 @@ class OutputFormat(ABC):
         return prompt
 
     def _calls_after_opener(self, syntax: Syntax, expected: Expected) -> str:
-        call = syntax.writer.rule(f"{either(expected.calls)} {syntax.text(self.call_close)}")
         first = syntax.text((self.section_open + self.call_open).removeprefix(self.opener))
+        return f"{first} {self._calls_after_opening(syntax, expected)}"
+
+    def _calls_after_opening(self, syntax: Syntax, expected: Expected) -> str:
+        """From the first CALL on."""
+        call = syntax.writer.rule(f"{either(expected.calls)} {syntax.text(self.call_close)}")
         more = "" if expected.is_single else f"({syntax.text(self.separator + self.call_open)} {call})*"
         last = r'"\n"?' if self.newline_last else ""
-        return syntax.writer.rule(f"{first} {call} {more} {syntax.text(self.section_close)} {last}")
+        return syntax.writer.rule(f"{call} {more} {syntax.text(self.section_close)} {last}")
 
 
 def stream_json_arguments(text: Reader, out: Output, breaks: tuple[str, ...]) -> Reading[None]:
@@ -139,7 +153,8 @@ def stream_json_arguments(text: Reader, out: Output, breaks: tuple[str, ...]) ->
     if first == "{":
         if (yield from copy_value(text, out.arguments, breaks)):
             out.end_call()
-    elif first:
+            yield from text.skip(SURPLUS_BRACES)
+    elif first or text.is_finished:
         out.arguments("{}")
         out.end_call()
 

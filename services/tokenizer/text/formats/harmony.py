@@ -8,6 +8,7 @@ The prompt ends with `<|start|>assistant`. A call ends the turn, so a turn has o
 """
 
 import re
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,17 +29,20 @@ from kvrelay.services.tokenizer.text.formats.syntax import Function, Syntax
 _MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = _MARKERS
 _CALL, _RETURN = "<|call|>", "<|return|>"
-_BODY_ENDS = (_END, _CALL, _RETURN, _START)
+_BODY_ENDS = (_END, _CALL, _RETURN, _START, _CHANNEL)
 _NEXT_MESSAGE = f"{_START}assistant"
 _TO_FUNCTION = " to=functions."
 _COMMENTARY = f"{_CHANNEL}commentary"
 _AS_JSON = f" {_CONSTRAIN}json"
+_HEADER_STARTS = (_START, _CHANNEL, " to=", f"assistant{_CHANNEL}", f"assistant{_TO_FUNCTION}")
+_MARK = secrets.token_hex(16)  # It shows `amend` what the template wrote. No client can know it.
 
-_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
+_RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.:/-]+)")
+_FINAL_HEADER = re.compile(rf"{re.escape(_CHANNEL)}final\s*(?:{re.escape(_CONSTRAIN)}\w*\s*)?")
 # The template names the recipient before the channel, and the model after it.
 _TEMPLATES_CALL = re.compile(
-    rf"{re.escape(_TO_FUNCTION)}([^\s<]{{1,128}}){re.escape(f'{_COMMENTARY} json{_MESSAGE}')}"
-    rf"((?:[^<]++|<(?!\|))*+)(?={re.escape(_CALL)})"
+    rf"{re.escape(_TO_FUNCTION)}{_MARK}([^\s<]{{1,128}}){re.escape(f'{_COMMENTARY} json{_MESSAGE}')}"
+    r'((?:[^"<]++|"(?:[^"\\]++|\\.)*+")*+)'
 )
 # It also puts a space after commas and colons, and the model does not.
 _STRING_OR_SEPARATOR = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|([,:]) ', re.DOTALL)
@@ -48,21 +52,25 @@ class HarmonyFormat(OutputFormat):
     def read(self, text: Reader, out: Output) -> Reading[None]:
         """Text that has no header is the answer, as it is where the prompt ends inside a message."""
         while (yield from text.peek()):
-            if (yield from text.sees(_START, _CHANNEL, " to=")):
+            if (yield from text.sees(*_HEADER_STARTS)):
                 yield from self.read_call(text, out)
             else:
                 yield from text.until(_BODY_ENDS, out.text)
             yield from text.take(_END, _CALL, _RETURN)
 
     def read_call(self, text: Reader, out: Output) -> Reading[bool]:
-        """Reads one message, and says whether it was a call."""
-        header = yield from text.text_until(_MESSAGE, _END)
-        if not (yield from text.take(_MESSAGE)):
-            return False
+        """Reads one message, and says whether it was a call. The model sometimes leaves out `<|message|>`."""
+        header = yield from text.text_until(_MESSAGE, _END, "{")
+        is_whole = bool((yield from text.take(_MESSAGE)))
         recipient = _RECIPIENT.search(header)
-        if recipient and out.may_call(recipient[1]):
-            out.begin_call(recipient[1])
-            if (yield from text.peek()) == "{":
+        if not is_whole and (final := _FINAL_HEADER.search(header)) and not recipient:
+            if (yield from text.peek()) or text.is_finished:
+                out.text(header[final.end() :])
+        elif not (is_whole or (yield from text.peek()) == "{"):
+            return False
+        if recipient and out.may_call(name := recipient[1]) and (is_whole or out.may_mend(name)):
+            out.begin_call(name)
+            if (yield from text.peek()) in ("{", ""):
                 yield from stream_json_arguments(text, out, _BODY_ENDS)
             else:  # The tools that the model was trained with take free text.
                 yield from text.until(_BODY_ENDS, out.arguments)
@@ -108,8 +116,8 @@ class HarmonyFormat(OutputFormat):
         return [_adapt(turn) for turn in one_call_a_turn(turns)]
 
     def amend(self, prompt: str) -> str:
-        prompt = prompt.replace(f"{_CHANNEL}analysis{_MESSAGE}{_END}{_NEXT_MESSAGE}{_COMMENTARY}", _COMMENTARY)
-        return _TEMPLATES_CALL.sub(lambda call: _call(call[1], call[2]), prompt)
+        prompt = prompt.replace(f"{_CHANNEL}analysis{_MESSAGE}{_MARK}{_END}{_NEXT_MESSAGE}", "")
+        return _TEMPLATES_CALL.sub(lambda call: _call(call[1], call[2]), prompt).replace(_MARK, "")
 
 
 def _call(name: str, arguments: str) -> str:
@@ -121,8 +129,11 @@ def _adapt(turn: TemplateTurn) -> TemplateTurn:
     """The template refuses a call that has both thinking and text. So the text follows the thinking as a message."""
     thinking = turn.get("reasoning_content", "")
     turn = {key: value for key, value in turn.items() if key not in ("reasoning", "reasoning_content")}
-    if turn.get("tool_calls") and turn["content"]:
-        thinking += f"{_END}{_NEXT_MESSAGE}{_COMMENTARY}{_MESSAGE}{turn['content']}"
+    if calls := turn.get("tool_calls"):
+        functions = (call["function"] | {"name": _MARK + call["function"]["name"]} for call in calls)
+        turn["tool_calls"] = [call | {"function": function} for call, function in zip(calls, functions, strict=True)]
+    if calls and turn["content"]:
+        thinking += f"{_MARK}{_END}{_NEXT_MESSAGE}{_COMMENTARY}{_MESSAGE}{turn['content']}"
         turn["content"] = ""
     return turn | {"thinking": thinking} if thinking else turn
 

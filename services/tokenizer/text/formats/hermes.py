@@ -5,20 +5,24 @@
 </tool_call>
 """
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.services.tokenizer.grammar.lark import literal
 from kvrelay.services.tokenizer.text.formats.base import OutputFormat
-from kvrelay.services.tokenizer.text.formats.json_text import copy_value, dumps, loads_or_none, read_value
+from kvrelay.services.tokenizer.text.formats.json_text import (
+    SURPLUS_BRACES,
+    copy_value,
+    dumps,
+    loads_or_none,
+    read_value,
+)
 from kvrelay.services.tokenizer.text.formats.output import Output
 from kvrelay.services.tokenizer.text.formats.reader import SPACE, SPACE_OR_COMMAS, Reader, Reading
 from kvrelay.services.tokenizer.text.formats.syntax import Function, Syntax
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = ("name", "id", "type", *_ARGUMENT_KEYS)
-_SURPLUS_BRACES = re.compile(r"\}*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +62,7 @@ class JsonCallFormat(OutputFormat):
             out.begin_call(str(name))
             out.arguments(_as_arguments(arguments))
         out.end_call()
-        yield from text.skip(_SURPLUS_BRACES)
+        yield from text.skip(SURPLUS_BRACES)
         return True
 
     def write_call(self, name: str, arguments: Any) -> str:
@@ -78,7 +82,7 @@ def _as_arguments(written: str | None) -> str:
     value = loads_or_none(written or "null")
     if isinstance(value, str):
         return value or "{}"
-    return "{}" if not written or written == "null" else written
+    return "{}" if not written or written in ("null", "[]") else written
 
 
 HERMES = JsonCallFormat(

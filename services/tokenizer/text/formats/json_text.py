@@ -9,9 +9,13 @@ import orjson
 from kvrelay.services.tokenizer.text.formats.reader import Reader, Reading, Sink
 
 CLOSER_OF = {"{": "}", "[": "]"}
+QUOTES = ('"', "'")
+SURPLUS_BRACES = re.compile(r"\}*")
 
 _SCALAR = re.compile(r"[\w.+-]*")
 _ESCAPES = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\", "/": "/"}
+_PYTHON_ESCAPES = _ESCAPES | {"'": "'"}
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CODE_UNIT = re.compile(r"[0-9A-Fa-f]{4}")
 _HIGH_SURROGATES = range(0xD800, 0xDC00)
 
@@ -33,10 +37,11 @@ def loads_or_none(text: str) -> Any:
         return None
 
 
-def copy_value(text: Reader, sink: Sink, breaks: tuple[str, ...]) -> Reading[bool]:
+def copy_value(text: Reader, sink: Sink, breaks: tuple[str, ...], *, takes_python: bool = False) -> Reading[bool]:
     """Hands `sink` one value exactly as it is written, and says whether the value ended before the text did.
 
-    One of the markers in `breaks` ends it early, unless inside a string. The brackets left open are then closed.
+    One of the markers in `breaks` ends it early, unless inside a string, and so does the end of a finished turn. The
+    brackets left open are then closed. With `takes_python`, Python's strings and constants in brackets become JSON's.
     """
     first = yield from text.peek()
     if first == '"':
@@ -45,22 +50,33 @@ def copy_value(text: Reader, sink: Sink, breaks: tuple[str, ...]) -> Reading[boo
         sink((yield from text.skip(_SCALAR)))
         return bool(first)
     closers: list[str] = []
-    stops = (*'{}[]"', *breaks)
-    while found := (yield from text.until(stops, sink)):
-        if found == '"':
-            yield from _copy_string(text, sink)
+    stops = (*'{}[]"', *breaks, *(("'", *_PYTHON_CONSTANTS) if takes_python else ()))
+    while (found := (yield from text.until(stops, sink))) and found not in breaks:
+        if found in QUOTES:
+            if not (yield from (quoted_as_json if takes_python else _copy_string)(text, sink)):
+                return False
             continue
-        if found in breaks:
-            sink("".join(reversed(closers)))
-            return True
-        sink((yield from text.read(1)))
+        yield from text.take(found)
+        sink(_PYTHON_CONSTANTS.get(found, found))
         if found in CLOSER_OF:
             closers.append(CLOSER_OF[found])
-        else:
+        elif found in CLOSER_OF.values():
             closers.pop()
         if not closers:
             return True
-    return False
+    if has_ended := bool(found) or text.is_finished:
+        sink("".join(reversed(closers)))
+    return has_ended
+
+
+def quoted_as_json(text: Reader, sink: Sink) -> Reading[bool]:
+    """Hands `sink` the string that either of QUOTES opens, and says whether it ended before the text did."""
+    quote = yield from text.read(1)
+    sink('"')
+    yield from _decode_string(text, lambda piece: sink(escape(piece)), quote)
+    if has_ended := bool((yield from text.take(quote))):
+        sink('"')
+    return has_ended
 
 
 def read_value(text: Reader, breaks: tuple[str, ...] = ()) -> Reading[str]:
@@ -89,17 +105,23 @@ def _copy_string(text: Reader, sink: Sink) -> Reading[bool]:
     return bool(found)
 
 
-def _decode_string(text: Reader, sink: Sink) -> Reading[None]:
-    """Reads from after the opening quote. An escape that JSON lacks is kept as it is written."""
-    while (yield from text.until(('"', "\\"), sink)) == "\\":
+def _decode_string(text: Reader, sink: Sink, quote: str = '"') -> Reading[None]:
+    """Reads from after the opening quote up to the closing one. An unknown escape is kept as it is written."""
+    escapes = _ESCAPES if quote == '"' else _PYTHON_ESCAPES
+    while (yield from text.until((quote, "\\"), sink)) == "\\":
         escaped = yield from text.read(2)
         if escaped != "\\u":
-            sink(_ESCAPES.get(escaped[1:], escaped))
+            sink(escapes.get(escaped[1:], escaped))
             continue
-        digits = yield from text.read(4)
-        if not _CODE_UNIT.fullmatch(digits):
-            sink(escaped + digits)
+        digits = yield from _code_unit(text)
+        if not digits:
+            sink(escaped)
             continue
         if int(digits, 16) in _HIGH_SURROGATES and (yield from text.take("\\u")):
-            digits += "".join(_CODE_UNIT.findall((yield from text.read(4))))
+            digits += yield from _code_unit(text)
         sink(bytes.fromhex(digits).decode("utf-16-be", "replace"))
+
+
+def _code_unit(text: Reader) -> Reading[str]:
+    """Reads four hexadecimal digits, or else nothing."""
+    return (yield from text.read(4)) if _CODE_UNIT.fullmatch((yield from text.ahead(text.read(4)))) else ""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from kvrelay.services.tokenizer.job import Tool, ToolCall
 from kvrelay.services.tokenizer.text.formats.json_text import unwrap_input
 from kvrelay.services.tokenizer.text.formats.reader import Reader, Reading
+from kvrelay.services.tokenizer.text.formats.schemas import ArgumentTypes, parameters_of
 
 TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 NAME_CHARS = re.compile(r"[\w.:/-]*")
@@ -28,7 +29,13 @@ class Output:
     """Owns one choice's text and calls until `take`. It names calls, and drops the white space around them."""
 
     def __init__(
-        self, source: Reader, tools: Mapping[str, Tool], allowed: Collection[str] | None, *, keeps_space: bool
+        self,
+        source: Reader,
+        tools: Mapping[str, Tool],
+        allowed: Collection[str] | None,
+        *,
+        keeps_space: bool,
+        is_forced: bool,
     ) -> None:
         """With `keeps_space`, white space between text and a call stays part of the text."""
         self.tools = tools
@@ -37,6 +44,8 @@ class Output:
         self._source = source
         self._allowed = allowed
         self._keeps_space = keeps_space
+        self._is_forced = is_forced
+        self._argument_types: dict[str, ArgumentTypes] = {}
         self._thoughts: list[str] = []
         self._texts: list[str] = []
         self._has_text = False
@@ -65,6 +74,21 @@ class Output:
         if not (self.tools and isinstance(name, str) and TOOL_NAME.fullmatch(name)):
             return False
         return self._allowed is None or name in self._allowed
+
+    def may_mend(self, name: str) -> bool:
+        """Whether a parser may guess at what a broken call of this tool lacks.
+
+        A call that a grammar enforces is never broken, and a guess could make of it a call that no grammar allowed.
+        """
+        tool = self.tools.get(name)
+        return not (self._is_forced or (tool and (tool.strict or tool.input_constraint)))
+
+    def argument_types(self, name: str) -> ArgumentTypes:
+        if name not in self.tools:
+            return ArgumentTypes(None)
+        if name not in self._argument_types:
+            self._argument_types[name] = ArgumentTypes(parameters_of(self.tools[name]))
+        return self._argument_types[name]
 
     def begin_call(self, name: str, id_start: str = "") -> None:
         """What the reader has recorded was the start of this call, and so is not text."""

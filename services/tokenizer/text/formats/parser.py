@@ -54,7 +54,7 @@ class TurnParser:
                     rest, calls = self._drafts.end(ends_turn=reasoning.is_thinking and delta.finish is Finish.STOP)
                     delta.reasoning += rest
         if self._calls and (delta.text or last):
-            self._calls.feed(delta.text, last=last)
+            self._calls.feed(delta.text, last=last, is_finished=delta.finish is Finish.STOP)
             thinking, delta.text, parts = self._calls.out.take()
             delta.reasoning += thinking
             calls += parts
@@ -74,10 +74,13 @@ class _CallParser(Generic[OutputT]):
 
     def __init__(self, turn: Turn, make_output: type[OutputT]) -> None:
         self._reader = Reader()
-        self.out = make_output(self._reader, turn.tools, turn.allowed, keeps_space=turn.format.keeps_space)
+        self.out = make_output(
+            self._reader, turn.tools, turn.allowed, keeps_space=turn.format.keeps_space, is_forced=turn.is_forced
+        )
         self._reading = turn.format.read(self._reader, self.out)
 
-    def feed(self, piece: str, *, last: bool) -> None:
+    def feed(self, piece: str, *, last: bool, is_finished: bool = False) -> None:
+        self._reader.is_finished = is_finished
         self._reader.add(piece, last=last)
         next(self._reading, None)
         if last:

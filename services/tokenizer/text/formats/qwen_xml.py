@@ -16,6 +16,7 @@ QWEN_XML = TaggedFormat(
     signature="<tool_call>\n<function=",
     markers=("<tool_call>", "</tool_call>"),
     call_open="<tool_call>\n<function=",
+    bare_opener="<function=",
     name_close=">\n",
     key_open="<parameter=",
     key_close=">",

@@ -2,7 +2,7 @@
 
 A parser is a generator that uses a Reader's methods with `yield from`. A method yields when it needs more text, and
 answers only when no later text could change its answer. So how the text is cut into pieces makes no difference. The
-reader keeps only the few characters that may begin a marker, and never backs up, so the cost is linear.
+reader keeps only the characters that may begin a marker or that a parser looks ahead at, so the cost is linear.
 """
 
 import functools
@@ -25,6 +25,7 @@ class Reader:
 
     def __init__(self) -> None:
         self.offset = 0  # This many characters have been read.
+        self.is_finished = False  # The model itself ended the text, and so what is still open was not cut short.
         self._buffer = ""
         self._position = 0
         self._has_ended = False
@@ -45,6 +46,18 @@ class Reader:
     def undecided(self) -> str:
         """What has been recorded, and what has arrived but is unread."""
         return "".join(self._recording or ()) + self._buffer[self._position :]
+
+    def ahead(self, reading: Reading[T]) -> Reading[T]:
+        """The result of `reading`, with the text left unread. It may read only a few markers and what parts them."""
+        outer, self._recording = self._recording, []
+        result = yield from reading
+        seen, self._recording = self.stop_recording(), outer
+        if len(seen) <= self._position:
+            self._position -= len(seen)
+        else:
+            self._buffer, self._position = seen + self._buffer[self._position :], 0
+        self.offset -= len(seen)
+        return result
 
     def peek(self) -> Reading[str]:
         """The next character, or "" at the end."""
@@ -84,6 +97,12 @@ class Reader:
                 return False
         return True
 
+    def drop(self, layout: str) -> Reading[None]:
+        """Reads those lines of `layout` that are there, and keeps the white space before whatever else comes."""
+        for line in filter(None, layout.split("\n")):
+            if (yield from self.ahead(self._leads_to(line))):
+                yield from self.expect(line)
+
     def skip(self, run: re.Pattern[str]) -> Reading[str]:
         """Reads and returns what `run` matches, which is a class of characters with a star."""
         pieces = []
@@ -111,6 +130,9 @@ class Reader:
         pieces: list[str] = []
         yield from self.until(markers, pieces.append)
         return "".join(pieces)
+
+    def _leads_to(self, line: str) -> Reading[bool]:
+        return (yield from self.expect(line)) or not (yield from self.peek())
 
     def _advance(self, end: int) -> str:
         text = self._buffer[self._position : end]

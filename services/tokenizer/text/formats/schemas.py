@@ -1,8 +1,10 @@
 """What a tool's schema says of its arguments, for the formats that do not write them as JSON."""
 
+import contextlib
+import itertools
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from enum import StrEnum
 from typing import Any
 
@@ -15,9 +17,11 @@ Schema = dict[str, Any]
 
 INPUT = "input"  # A custom tool is offered as a function with this one parameter.
 
-_MAX_PARTS = 1024  # No more of one value's subschemas are looked at.
-_ITEMS_PER_UNIT = 8
-_LOOKUP_UNITS = 2048  # A parser looks up types on the event loop.
+# A parser looks up types on the event loop, so no more of one value's subschemas are looked at.
+_MAX_PARTS = 512
+_NAMES_PER_PART = 32
+_MAX_REFERENCE_UNITS = 4096
+_DEFINITION = re.compile(r"#/(\$defs|definitions)/([^/~%]+)")
 
 
 class JsonType(StrEnum):
@@ -73,54 +77,85 @@ def list_of(schema: Schema, keyword: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-class ToolSchema:
-    """Reads the parts of one tool's schema. Its methods raise TooComplex and SchemaError."""
+class ArgumentTypes:
+    """The types that one tool's schema gives its arguments. Only one thread at a time may use it.
 
-    def __init__(self, root: Schema, budget: Budget) -> None:
-        self._budget = budget
-        self._references = References(root, budget)
+    It follows references and unions, and ignores conditions. So a value that is valid has one of the types.
+    """
 
-    def alternatives(self, schema: Any) -> list[Schema]:
-        """The schema as a union. Each member has one JsonType as its `type`, and no `const`.
+    def __init__(self, schema: Schema | None) -> None:
+        self._root = schema or {}
+        self._references = References(self._root, Budget(_MAX_REFERENCE_UNITS))
+        self._known: dict[str, Collection[JsonType]] = {}
+        self._budget = Budget(_MAX_PARTS)
+        self._declared: dict[str, list[Any]] = {}  # The branches of a union may each declare a property.
+        with contextlib.suppress(TooComplex, SchemaError, RecursionError):
+            for part in self._parts(self._root):
+                self._budget.spend(len(properties_of(part)) // _NAMES_PER_PART)
+                for name, schema in properties_of(part).items():
+                    self._declared.setdefault(name, []).append(schema)
 
-        A member has a `$ref` only if that leads to another document.
-        """
-        found: list[Schema] = []
-        pending: list[tuple[Schema, list[Any]]] = [({}, [schema])]  # Each has what is merged, and what is yet to be.
-        for _ in range(_MAX_PARTS):
-            if not pending:
-                return found
-            merged, parts = pending.pop()
-            self._budget.spend(1 + (len(parts) + _size(merged)) // _ITEMS_PER_UNIT)
-            if not parts:
-                found += _by_type(merged)
-            elif parts[0] is not False:
-                pending += self._expand(merged, parts[0] if isinstance(parts[0], dict) else {}, parts[1:])
-        raise TooComplex
+    @property
+    def names(self) -> Collection[str]:
+        return self._declared.keys()
 
-    def _expand(self, merged: Schema, part: Schema, rest: list[Any]) -> list[tuple[Schema, list[Any]]]:
-        own = {keyword: value for keyword, value in part.items() if keyword != "allOf"}
-        rest = rest + list_of(part, "allOf")
-        if "$ref" in part and (target := self._references.target(part)) is not None:
-            rest.append(target)
-            del own["$ref"]
-        union = next((keyword for keyword in ("anyOf", "oneOf") if list_of(own, keyword)), None)
-        options = own.pop(union) if union else []
-        self._budget.spend(len(options) + (len(options) + 1) * len(rest) // _ITEMS_PER_UNIT)
-        merged = _merge(merged, own)
-        return [(merged, [option, *rest]) for option in reversed(options)] or [(merged, rest)]
+    def of(self, name: str) -> Collection[JsonType]:
+        """An argument may have any type if the schema says nothing of it, or would take long to read."""
+        key = name if name in self._declared else ""
+        if key not in self._known:
+            self._budget = Budget(_MAX_PARTS)
+            self._known[key] = ANY_TYPE
+            with contextlib.suppress(TooComplex, SchemaError, RecursionError):
+                self._known[key] = self._declared_types(key) or ANY_TYPE
+        return self._known[key]
+
+    def _declared_types(self, name: str) -> frozenset[JsonType]:
+        if name in properties_of(self._root) and (types := self._types(self._root["properties"][name])) != ANY_TYPE:
+            return types
+        # A branch that only adds a limit to a property says nothing of its type.
+        every = map(self._types, self._declared.get(name, [self._root.get("additionalProperties")]))
+        return frozenset().union(*(types for types in every if types != ANY_TYPE))
+
+    def _parts(self, schema: Any) -> Iterator[Schema]:
+        """The schema, and all the schemas that it combines."""
+        self._budget.spend()
+        if isinstance(schema, dict):
+            yield schema
+            combined = (list_of(schema, keyword) for keyword in ("allOf", "anyOf", "oneOf"))
+            others = (self._target(schema), schema.get("then"), schema.get("else"))
+            for part in itertools.chain(*combined, filter(None, others)):
+                yield from self._parts(part)
+
+    def _types(self, schema: Any) -> frozenset[JsonType]:
+        self._budget.spend()
+        if not isinstance(schema, dict):
+            return frozenset() if schema is False else ANY_TYPE
+        named = list_of(schema, "type") or [schema.get("type")]
+        types = _with_integers(each for each in JsonType if each in named) or ANY_TYPE
+        if values := [schema["const"]] if "const" in schema else list_of(schema, "enum"):
+            self._budget.spend(len(values) // _NAMES_PER_PART)
+            types &= _with_integers(_TYPE_OF[kind] for kind in set(map(type, values)))
+        for part in (*list_of(schema, "allOf"), self._target(schema)):
+            types &= ANY_TYPE if part is None else self._types(part)
+        for keyword in ("anyOf", "oneOf"):
+            if branches := list_of(schema, keyword):
+                types &= frozenset().union(*map(self._types, branches))
+        return types | {JsonType.NULL} if schema.get("nullable") is True else types
+
+    def _target(self, schema: Schema) -> Any:
+        """Nearly every reference names a definition, and finding that takes no index of the whole schema."""
+        if "$ref" not in schema:
+            return None
+        if definition := _DEFINITION.fullmatch(str(schema["$ref"])):
+            definitions = self._root.get(definition[1])
+            if isinstance(definitions, dict) and definition[2] in definitions:
+                return definitions[definition[2]]
+        return self._references.target(schema)
 
 
-def argument_types(tool: Tool | None, name: str) -> Collection[JsonType]:
-    """An argument may have any type if the schema says nothing of it, or would take long to read."""
-    root = (parameters_of(tool) if tool else None) or {}
-    schema = ToolSchema(root, Budget(_LOOKUP_UNITS))
-    try:
-        wholes = [root] if name in properties_of(root) else schema.alternatives(root)
-        named = (properties_of(whole)[name] for whole in wholes if name in properties_of(whole))
-        return {each["type"] for each in schema.alternatives(next(named, root.get("additionalProperties")))} or ANY_TYPE
-    except (TooComplex, SchemaError):
-        return ANY_TYPE
+def _with_integers(types: Iterable[JsonType]) -> frozenset[JsonType]:
+    found = frozenset(types)
+    return found | {JsonType.INTEGER} if JsonType.NUMBER in found else found
 
 
 def must_be_string(first_char: str, types: Collection[JsonType]) -> bool:
@@ -137,13 +172,9 @@ def bare_value_as_json(text: str, types: Collection[JsonType]) -> str:
     if found is None and len(written) <= _MAX_PYTHON_CHARS:
         written = _PYTHON_TOKEN.sub(_python_token_as_json, written)
         found = _type_of_json(written)
-    if found is None or (JsonType.STRING in types and (found is JsonType.STRING or not _fits(found, types))):
+    if found is None or (JsonType.STRING in types and (found is JsonType.STRING or found not in types)):
         return dumps(text)
     return written
-
-
-def _fits(found: JsonType, types: Collection[JsonType]) -> bool:
-    return found in types or (found is JsonType.INTEGER and JsonType.NUMBER in types)
 
 
 def _type_of_json(text: str) -> JsonType | None:
@@ -158,32 +189,3 @@ def _python_token_as_json(token: re.Match[str]) -> str:
     if token[1] is None:
         return _PYTHON_AS_JSON.get(token[0], token[0])
     return '"' + re.sub(r'\\.|"', lambda char: _PYTHON_AS_JSON.get(char[0], char[0]), token[1]) + '"'
-
-
-def _size(schema: Schema) -> int:
-    return len(schema) + len(properties_of(schema)) + len(list_of(schema, "required")) + len(list_of(schema, "enum"))
-
-
-def _merge(first: Schema, second: Schema) -> Schema:
-    merged = first | second
-    if "properties" in first and "properties" in second:
-        merged["properties"] = properties_of(first) | properties_of(second)
-    if "required" in first and "required" in second:
-        merged["required"] = list_of(first, "required") + list_of(second, "required")
-    return merged
-
-
-def _by_type(schema: Schema) -> list[Schema]:
-    named = list_of(schema, "type") or [schema.get("type")]
-    types = [each for each in JsonType if each in named]
-    if not types:
-        types = [JsonType.OBJECT] if "properties" in schema else list(JsonType)
-    if schema.get("nullable") is True and JsonType.NULL not in types:
-        types.append(JsonType.NULL)
-    values = [schema["const"]] if "const" in schema else list_of(schema, "enum")
-    if not values:
-        return [schema | {"type": each} for each in types]
-    groups: dict[JsonType, list[Any]] = {}
-    for value in values:
-        groups.setdefault(_TYPE_OF[type(value)], []).append(value)
-    return [{"type": each, "enum": group} for each, group in groups.items() if _fits(each, types)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from llguidance import regex_to_lark
 
-from kvrelay.services.tokenizer.grammar.lark import ANY_TEXT, NOTHING, literal
+from kvrelay.services.tokenizer.grammar.lark import ANY_TEXT, NOTHING, either, literal
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
 from kvrelay.services.tokenizer.grammar.schema.strings import BareStringWriter
 from kvrelay.services.tokenizer.grammar.writer import GrammarWriter
@@ -54,14 +54,19 @@ class Syntax:
         # Newlines are terminals of their own, since alternatives often begin with one. See grammar/lark.py.
         self._seams = re.compile(f"({'|'.join(map(re.escape, [*self._tokens, chr(10)]))})")
 
+    @property
+    def units_left(self) -> int:
+        return _MAX_UNITS - self.budget.spent
+
     def text(self, text: str) -> str:
         pieces = filter(None, self._seams.split(text))
         spelled = (self.writer.marker(piece) if piece in self._tokens else literal(piece) for piece in pieces)
         return " ".join(spelled) or NOTHING
 
-    def without(self, text: str) -> str:
-        """A terminal for any text that does not contain `text`."""
-        return self.writer.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {literal(text)} {ANY_TEXT})")
+    def without(self, *texts: str) -> str:
+        """A terminal for any text that contains none of `texts`. An empty one is left out."""
+        unwanted = either(literal(text) for text in texts if text)
+        return self.writer.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {unwanted} {ANY_TEXT})")
 
     def until(self, closer: str, *conditions: str) -> str:
         """Text that matches all the terminals in `conditions`, and then `closer`.

@@ -141,6 +141,22 @@ def test_a_turn_that_did_not_think_keeps_the_empty_tags_of_its_prompt():
     source += "{{ '<think>\\n\\n</think>\\n\\n' if add_generation_prompt and enable_thinking is false }}"
     first = render(source, QUESTION, tools=TOOLS, thinking=False)
     assert render(source, QUESTION, CALL, RESULT, tools=TOOLS, thinking=False).startswith(first + "<tool_call>")
+    thought = Message("assistant", "<think>a</think>b")
+    assert render(source, QUESTION, thought, add_generation_prompt=False, thinking=False).count("<think>") == 1
+
+
+def test_gemmas_reply_keeps_the_empty_channel_of_its_prompt_until_the_next_question():
+    empty = "<|channel>thought\n<channel|>"
+    source = TEMPLATES["gemma4"] + "{{ " + json.dumps(empty) + " if add_generation_prompt and not enable_thinking }}"
+    first = render(source, QUESTION, tools=TOOLS)
+    assert render(source, QUESTION, CALL, RESULT, tools=TOOLS).startswith(first + "<|tool_call>call:f{}")
+    assert empty not in render(source, QUESTION, CALL, RESULT, tools=TOOLS, thinking=True)
+    assert render(source, QUESTION, CALL, RESULT, QUESTION, tools=TOOLS).count(empty) == 1
+
+
+def test_a_template_that_fails_without_tools_keeps_its_system_turn():
+    source = "{% for tool in tools %}{% endfor %}{{ raise_exception('no tools') if not tools }}" + PLAIN
+    assert render(source, Message("system", "S"), QUESTION, tools=TOOLS) == "[system]S[user]Q[assistant]"
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,16 @@ def test_any_bytes_and_stop_strings(tokens, stops):
     assert whole[len(text) :].startswith(tuple(stops)) if detokenizer.stopped else (text, used) == (whole, len(tokens))
 
 
+def test_only_the_end_of_a_long_piece_is_searched_for_the_start_of_a_stop_string():
+    """A parser may hold much text, and then give it up all at once."""
+    text, stops = " " * 20_000 + "a", StopStrings(["ab"])
+    tracemalloc.start()
+    start = stops.partial_start(text)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert start == 20_000 and peak < 8000
+
+
 @pytest.mark.parametrize(
     ("form", "state", "opening", "filler"),
     [
@@ -121,6 +131,8 @@ def test_any_bytes_and_stop_strings(tokens, stops):
         (QWEN_XML, Thinking.OFF, "<tool_call><function=", "f"),
         (QWEN_XML, Thinking.OFF, "<tool_call><function=f><parameter=a>", "1"),
         (QWEN_XML, Thinking.OFF, "<tool_call><function=f><parameter=a>x</parameter>", " "),
+        (QWEN_XML, Thinking.OFF, "<function=", "f"),
+        (QWEN_XML, Thinking.OFF, "<function=f><parameter=a>x\n</function>", " "),
         (GEMMA4, Thinking.OFF, "<|tool_call>call:f{a:", "["),
         (HARMONY, Thinking.OFF, "<|channel|>", "x"),
     ],

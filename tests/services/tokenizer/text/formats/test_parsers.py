@@ -1,5 +1,6 @@
 """Output as models really write it, which is not always as their templates do."""
 
+import contextlib
 import dataclasses
 import json
 
@@ -7,10 +8,11 @@ import pytest
 
 from kvrelay.services.tokenizer.job import Delta, Finish, Tool
 from kvrelay.services.tokenizer.text.formats.gemma4 import GEMMA4
-from kvrelay.services.tokenizer.text.formats.glm import GLM
+from kvrelay.services.tokenizer.text.formats.glm import GLM, GLM_WITH_NEWLINES
 from kvrelay.services.tokenizer.text.formats.harmony import HARMONY
 from kvrelay.services.tokenizer.text.formats.hermes import HERMES
 from kvrelay.services.tokenizer.text.formats.llama3 import LLAMA3
+from kvrelay.services.tokenizer.text.formats.minimax import MINIMAX
 from kvrelay.services.tokenizer.text.formats.mistral import MISTRAL, MISTRAL_LIST
 from kvrelay.services.tokenizer.text.formats.parser import TurnParser
 from kvrelay.services.tokenizer.text.formats.qwen_xml import QWEN_XML
@@ -23,6 +25,7 @@ TOOLS = {"f": Tool("f"), "g": Tool("g"), "patch": Tool("patch", is_custom=True)}
 ARGUMENTS = r'{"q": "a \"}\" </tool_call> \\", "n": [1, {"x": 2}]}'
 CALL_F, CALL_G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","parameters":{}}'
 F, G = ("f", ARGUMENTS), ("g", "{}")
+TAGS_IN_A_STRING = "a\n<parameter=b>\n</function>\n</tool_call>\nb"
 A_IS_1 = ("f", '{"a":1}')
 
 every_format = pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
@@ -85,6 +88,101 @@ def test_other_text_is_left_alone(form, output):
     assert parse_every_way(Turn(form, tools=TOOLS), output) == ("", output, [])
 
 
+STRINGS = {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}}
+XY = [("f", {"a": "x", "b": "y"})]
+MENDED = [
+    (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=a>\nx\n<parameter=b>\ny\n</function>\n</tool_call>", XY),
+    (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=a>\nx\n</function>\n</tool_call>\n" * 2, [("f", {"a": "x"})] * 2),
+    (GLM, "<tool_call>f<arg_key>a</arg_key><arg_value>x<arg_key>b</arg_key><arg_value>y</tool_call>", XY),
+    (GLM_WITH_NEWLINES, "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>x\n</tool_call>", [("f", {"a": "x"})]),
+    (MINIMAX, '<minimax:tool_call>\n<invoke name="f">\n<parameter name="a">x\n<parameter name="b">y\n</invoke>\n'
+     "</minimax:tool_call>", XY),
+    (GEMMA4, 'call:f{a:<|"|>x<|"|>,b:<|"|>y<|"|>}<tool_call|>', XY),
+    (HARMONY, '<|channel|>commentary to=functions.f json{"a":"x","b":"y"}', XY),
+]  # fmt: skip
+
+
+def mended(form, output, *, strict=False, reason=Finish.STOP):
+    _, text, calls = parse_every_way(Turn(form, tools={"f": Tool("f", "", STRINGS, strict=strict)}), output, reason)
+    return text, calls
+
+
+@pytest.mark.parametrize(
+    ("form", "output", "calls"),
+    [
+        *MENDED,
+        (QWEN_XML, "<function=f>\n<parameter=a>\nx\n</parameter>\n<parameter=b\ny\n</parameter>\n</function>\n"
+         "</tool_call>", XY),
+        (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n<parameter=b>\ny\n</parameter>\n", XY),
+        (QWEN_XML, "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>\n</tool_call>", [("f", {"a": "x"})]),
+        (GLM, "<tool_call>f<arg_key>a</arg_key> x</arg_value></tool_call>", [("f", {"a": " x"})]),
+        (GEMMA4, """<|tool_call>call:f{"a": "x, \\"y\\"}", b:'it\\'s'}<tool_call|>""",
+         [("f", {"a": 'x, "y"}', "b": "it's"})]),
+        (GEMMA4, '<|tool_call>call:f(a=<|"|>x<|"|>, b:"y")<tool_call|>', XY),
+        (GEMMA4, '<|tool_call>call:f{a:<|"|>x<|"|>,b:[1', [("f", {"a": "x", "b": [1]})]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": []}</tool_call>', [("f", {})]),
+        (LLAMA3, '{"name": "f", "parameters": {"a": "x", "b": "y"', XY),
+        (MISTRAL, '[TOOL_CALLS]f[ARGS]{"a": "x", "b": "y"}}', XY),
+        (HARMONY, '<|channel|>commentary to=functions.f<|channel|>commentary<|message|>{"a":"x","b":"y"', XY),
+        (HARMONY, "<|channel|>analysis<|message|><|end|>assistant<|channel|>analysis to=functions.f?<|message|>",
+         [("f", {})]),
+    ],
+)  # fmt: skip
+def test_the_slips_that_models_are_known_for_still_give_the_call(form, output, calls):
+    text, found = mended(form, output)
+    assert (text, [(name, json.loads(arguments)) for name, arguments in found]) == ("", calls)
+
+
+@pytest.mark.parametrize(("form", "output", "calls"), MENDED)
+def test_a_parser_does_not_guess_at_a_call_that_a_grammar_enforces(form, output, calls):
+    assert mended(form, output, strict=True) != mended(form, output)
+
+
+@every_format
+def test_a_call_that_max_tokens_cuts_is_never_valid_and_different(form):
+    arguments = {"a": "x y", "b": "z", "c": [10, {"d": True}]}
+    written = form.write([("f", arguments)])
+    for end in range(len(written)):
+        turn = Turn(form, tools={"f": Tool("f", "", STRINGS)})
+        for call in parse(turn, [written[:end]], Finish.LENGTH).tool_calls:
+            with contextlib.suppress(json.JSONDecodeError):
+                assert json.loads(call.arguments) == arguments, written[:end]
+
+
+@pytest.mark.parametrize("output", ["Use <function=other>\n</function> or <function=f> here.", "call:other{a:1}"])
+@every_format
+def test_a_call_without_its_opener_must_be_whole_and_of_an_offered_tool(form, output):
+    assert mended(form, output) == (output, [])
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "<|channel|>final Yes {1}",
+        "<|channel|>final<|message|>Yes<|channel|>final<|message|> {1}",
+        "<|channel|>commentary?<|end|><|start|>assistant<|channel|>final<|message|>Yes {1}",
+    ],
+)
+def test_harmonys_answer_survives_a_broken_header(output):
+    assert mended(HARMONY, output) == ("Yes {1}", [])
+
+
+def test_types_are_found_in_every_branch_and_in_a_large_schema():
+    definitions = {str(place): {"properties": {"a": {"type": "string"}}} for place in range(5000)}
+    branches = [{"properties": {"a": {"type": kind}, "b": {"$ref": "#/$defs/id"}}} for kind in ("string", "integer")]
+    tool = Tool("f", "", {"oneOf": branches, "$defs": definitions | {"id": {"type": "string"}}})
+    output = QWEN_XML.write([("f", {"a": 1, "b": "2"})])
+    assert parse_every_way(Turn(QWEN_XML, tools={"f": tool}), output)[2] == [("f", '{"a": 1, "b": "2"}')]
+
+
+@every_format
+def test_an_array_streams(form):
+    tool = Tool("f", "", {"properties": {"a": {"anyOf": [{"type": "array"}, {"type": "null"}]}}})
+    delta = Delta(form.write([("f", {"a": [{"b": "one two"}]})]).partition(" two")[0], [])
+    TurnParser(Turn(form, tools={"f": tool})).parse(delta)
+    assert delta.tool_calls[0].arguments.replace(": ", ":") == '{"a":[{"b":"one'
+
+
 @every_format
 def test_a_string_argument_streams(form):
     written = form.write([("f", {"a": "one two"})])
@@ -141,7 +239,14 @@ def test_a_custom_tools_text_is_unescaped(arguments, text):
         ({"type": "integer"}, "many", "many"),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "number"}, "1e999", float("inf")),
-        ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({"type": ["array", "string"]}, "[" * 5000, "[" * 5000),
+        ({"type": "array"}, '[1, {"a": "b\n</parameter>\n</function>"', [1, {"a": "b\n</parameter>\n</function>"}]),
+        ({"type": "array"}, '["\\d \\u12"]]', ["\\d \\u12"]),
+        ({"type": "array"}, "none", "none"),
+        ({"type": "string"}, "a</parameter>", "a</parameter>"),
+        ({"type": "string"}, TAGS_IN_A_STRING, TAGS_IN_A_STRING),
+        ({"allOf": [{"type": ["string", "integer"]}, {"type": ["string", "null"]}]}, "1", "1"),
+        ({"type": "string", "nullable": True}, "null", None),
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "None", None),
         ({"type": ["string", "null"]}, "Nonesuch", "Nonesuch"),

@@ -1,9 +1,11 @@
 """In every format, a turn as the template writes it parses back, fits the grammar, and renders as the same text."""
 
 import dataclasses
+import itertools
 import json
 import re
 
+import jsonschema
 import pytest
 
 from kvrelay.services.tokenizer.ignored import Ignored
@@ -199,6 +201,18 @@ def test_bare_arguments_come_in_any_order_and_once(name):
         ({"type": "array", "prefixItems": [{"type": "integer"}], "maxItems": 2}, [[1], [1, "a"]], [["a"], [1, 2, 3]]),
         ({"type": "object", "additionalProperties": {"type": "boolean"}}, [{}, {"k": True}], [{"k": 1}]),
         ({"const": {"k": ["a"]}}, [{"k": ["a"]}], [{"k": ["b"]}]),
+        ({"oneOf": [{"type": "string", "pattern": "a"}, {"type": "string", "pattern": "b"}]}, ["a", "b"], ["ab", "c"]),
+        ({"oneOf": [{"type": "integer", "minimum": 2}, {"type": "integer", "maximum": 4}]}, [1, 5], [3]),
+        ({"allOf": [{"type": "string", "maxLength": 2}, {"maxLength": 9}]}, ["ab"], ["abc"]),
+        ({"type": "string", "enum": ["a", "bb"], "minLength": 2}, ["bb"], ["a"]),
+        ({"type": "string", "not": {"const": "a"}}, ["ab"], ["a"]),
+        ({"type": ["string", "null"], "pattern": "@"}, ["a@b", None], ["a"]),
+        ({"type": ["string", "integer"], "minLength": 3, "minimum": 200}, ["abc", "100a", 200], [100]),
+        (
+            {"type": ["string", "array"], "minLength": 9, "items": {"type": "string"}},
+            ["[WIP] long", ["a"], []],
+            [[1] * 9],
+        ),
     ],
 )
 def test_bare_values_follow_their_schemas(name, schema, good, bad):
@@ -208,12 +222,54 @@ def test_bare_values_follow_their_schemas(name, schema, good, bad):
 
 
 @pytest.mark.parametrize("name", BARE_FORMATS)
+@pytest.mark.parametrize(
+    "conditions",
+    [
+        {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        {"oneOf": [{"properties": {"a": {"const": "x"}, "b": {"maximum": 1}}}, {"properties": {"b": {"minimum": 1}}}]},
+        {"dependentRequired": {"a": ["b"]}, "minProperties": 1},
+        {"if": {"properties": {"a": {"const": "x"}}}, "then": {"required": ["c"]}},
+        {"not": {"properties": {"c": {"maxItems": 0}}}},
+        {"allOf": [{"properties": {"b": {"minimum": 1}}}, {"properties": {"b": {"maximum": 1}}}]},
+    ],
+    ids=lambda conditions: next(iter(conditions)),
+)
+def test_a_strict_tools_conditions_are_enforced_exactly(name, conditions):
+    properties = {"a": {"type": "string"}, "b": {"type": "integer"}, "c": {"type": "array"}}
+    schema = {"type": "object", "properties": properties} | conditions
+    accepts = language(turn_of(name, [Tool("f", parameters=schema, strict=True)]))
+    form, is_valid = template(name).format, jsonschema.Draft202012Validator(schema).is_valid
+    for values in itertools.product([None, "x", "y"], [None, 0, 1, 2], [None, [], [1]]):
+        arguments = {key: value for key, value in zip("abc", values, strict=True) if value is not None}
+        assert accepts(form.write([("f", arguments)])) == is_valid(arguments), arguments
+
+
+@pytest.mark.parametrize("name", BARE_FORMATS)
+def test_a_strict_one_of_that_no_grammar_keeps_apart_is_refused_by_name(name):
+    schema = {"properties": {"a": {"oneOf": [{"type": "integer", "multipleOf": step} for step in (2, 3)]}}}
+    with pytest.raises(RequestError, match="`oneOf` in the strict tool 'f'"):
+        language(turn_of(name, [Tool("f", parameters=schema, strict=True)]))
+
+
+@every_kind_of_marker
+def test_a_qwen_call_without_its_opener_follows_its_schema(markers):
+    accepts = language(turn_of("qwen_xml", [dataclasses.replace(TOOLS[0], strict=True)]), markers=markers)
+    good, bad = (output_of("qwen_xml", ("edit", {"path": path}), text="So") for path in ("/x", "x"))
+    assert accepts(good.replace("<tool_call>\n", "")) and not accepts(bad.replace("<tool_call>\n", ""))
+
+
+def test_harmony_rewrites_only_what_the_template_wrote():
+    call = ' to=functions.f<|channel|>commentary json<|message|>{"a": 1}<|call|>'
+    reply = Message("assistant", tool_calls=[ToolCall(0, "a", "edit", '{"path": "f <| x"}')])
+    prompt = template("harmony").render(Chat([Message("user", call), reply]))
+    assert call in prompt and '<|constrain|>json<|message|>{"path":"f <| x"}<|call|>' in prompt
+
+
+@pytest.mark.parametrize("name", BARE_FORMATS)
 def test_a_schema_that_expands_without_end_is_refused(name):
-    union = {"anyOf": [{"$ref": "#/$defs/many"}] * 200}
-    definitions = {"many": {"enum": list(map(str, range(20_000)))}}
-    tool = Tool(
-        "f", parameters={"properties": {str(key): dict(union) for key in range(9)}, "$defs": definitions}, strict=True
-    )
+    definitions = {f"d{place}": {"allOf": [{"$ref": f"#/$defs/d{place + 1}"}] * 2} for place in range(200)}
+    schema = {"properties": {"0": {"$ref": "#/$defs/d0"}}, "$defs": definitions | {"d200": {}}}
+    tool = Tool("f", parameters=schema, strict=True)
     turn = turn_of(name, [tool])
     assert parse_every_way(turn, output_of(name, ("f", {"0": 1})))[2] == [("f", '{"0": 1}')]
     with pytest.raises(RequestError, match="too complex"):
