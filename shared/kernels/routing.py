@@ -18,9 +18,9 @@ class Scoring(StrEnum):
 
 
 class ExpertGroups(NamedTuple):
-    """The experts form `count` equal groups of neighbours, and a token chooses only within its `kept` best groups."""
+    """The experts form a `number` of equal groups of neighbours, and a token chooses within its `kept` best."""
 
-    count: int
+    number: int
     kept: int
     ranked_by: int  # A group's score is the sum of this many of its best scores: 1 in DeepSeek V2, and 2 in V3.
 

@@ -72,7 +72,7 @@ def test_route():
 
 
 def test_deepseek_s_routing():
-    bias, groups = torch.linspace(-0.2, 0.2, 64, device="cuda"), ExpertGroups(count=8, kept=3, ranked_by=2)
+    bias, groups = torch.linspace(-0.2, 0.2, 64, device="cuda"), ExpertGroups(number=8, kept=3, ranked_by=2)
     routing = {"scoring": Scoring.SIGMOID, "choice_bias": bias, "groups": groups, "scale": 2.5, "num_shared": 1}
     layer = compiled_for(Layer("cuda", torch.bfloat16, Shape(64, 6, 256, 128), **routing), (1, 16))
     experts.check_layer(layer, 1)

@@ -66,9 +66,9 @@ def _best(merits: Tensor, count: int) -> Tensor:
 
 
 def _within_best_groups(merits: Tensor, groups: ExpertGroups) -> Tensor:
-    by_group = merits.unflatten(1, (groups.count, -1))
+    by_group = merits.unflatten(1, (groups.number, -1))
     kept = _best(by_group.topk(groups.ranked_by).values.sum(-1), groups.kept)
-    is_dropped = merits.new_ones(len(merits), groups.count, dtype=torch.bool).scatter_(1, kept, False)
+    is_dropped = merits.new_ones(len(merits), groups.number, dtype=torch.bool).scatter_(1, kept, False)
     return by_group.masked_fill(is_dropped[..., None], -torch.inf).flatten(1)
 
 

@@ -49,8 +49,12 @@ def read_deepseek_v2_experts(settings: Settings, **differences: Any) -> ExpertsC
 
 def read_deepseek_v3_experts(settings: Settings, **differences: Any) -> ExpertsConfig:
     """Sigmoids, chosen with a bias within the groups that have the best two experts. GLM routes the same way."""
-    routing = {"groups": _read_groups(settings, ranked_by=2), "choice_bias": "mlp.gate.e_score_correction_bias"}
-    return dataclasses.replace(_read_deepseek_experts(settings, Scoring.SIGMOID), **(routing | differences))
+    config = dataclasses.replace(
+        _read_deepseek_experts(settings, Scoring.SIGMOID),
+        groups=_read_groups(settings, ranked_by=2),
+        choice_bias="mlp.gate.e_score_correction_bias",
+    )
+    return dataclasses.replace(config, **differences)
 
 
 def read_deepseek_feed_forwards(settings: Settings, experts: ExpertsConfig) -> list[FeedForwardConfig]:
@@ -86,4 +90,4 @@ def _read_deepseek_experts(settings: Settings, scoring: Scoring) -> ExpertsConfi
 
 def _read_groups(settings: Settings, *, ranked_by: int) -> ExpertGroups | None:
     groups = ExpertGroups(count(settings, "n_group", 1), count(settings, "topk_group", 1), ranked_by)
-    return None if groups.kept == groups.count else groups
+    return None if groups.kept == groups.number else groups

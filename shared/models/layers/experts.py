@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from kvrelay.shared.kernels.batch import Batch
     from kvrelay.shared.kernels.expert_formats.matrices import ExpertWeights
+    from kvrelay.shared.models.weights.checkpoint import Checkpoint
     from kvrelay.shared.models.weights.loader import WeightLoader
 
 _ALIGNED_LOGITS = 16  # cuBLAS is slow with an odd number of outputs.
@@ -62,11 +63,11 @@ class ExpertsConfig(FeedForwardConfig):
         if self.logit_bias and self.shared and self.shared.gate:
             raise ValueError("a router with a bias cannot also gate a shared expert")
         if groups := self.groups:
-            size, remainder = divmod(self.num_experts, groups.count)
+            size, remainder = divmod(self.num_experts, groups.number)
             if remainder or size < groups.ranked_by:
-                raise ValueError(f"n_group is {groups.count}, which does not suit {self.num_experts} experts")
-            if groups.kept > groups.count or groups.kept * size < self.top_k:
-                raise ValueError(f"topk_group is {groups.kept}, of {groups.count} groups of {size} experts")
+                raise ValueError(f"n_group is {groups.number}, which does not suit {self.num_experts} experts")
+            if groups.kept > groups.number or groups.kept * size < self.top_k:
+                raise ValueError(f"topk_group is {groups.kept}, of {groups.number} groups of {size} experts")
 
     def projections(self, hidden_size: int) -> dict[str, Projection]:
         """Only the shared expert's. Adapters change neither the router nor the routed experts."""
@@ -221,9 +222,10 @@ def _build_router_weight(config: ExpertsConfig, router: str, weights: WeightLoad
 
 def _load_as_floats(target: Tensor, module: str, weights: WeightLoader) -> None:
     """A few tools quantize routers too."""
-    name, (outputs, inputs) = f"{weights.prefix}{module}.weight", target.shape
-    if weights.format_of(module) is None:
-        weights.on_load(lambda checkpoint: target.copy_(checkpoint.read(name, (outputs, inputs))))
-    else:
-        linear = weights.linear(Projection(inputs, {module: outputs}, Split.NONE))
-        weights.on_load(lambda checkpoint: target.copy_(linear.dequantized()))
+    (outputs, inputs), name = target.shape, f"{weights.prefix}{module}.weight"
+    packed = weights.linear(Projection(inputs, {module: outputs}, Split.NONE)) if weights.format_of(module) else None
+
+    def load(checkpoint: Checkpoint) -> None:
+        target.copy_(packed.dequantized() if packed else checkpoint.read(name, (outputs, inputs)))
+
+    weights.on_load(load)

@@ -71,10 +71,11 @@ class _Fp8Reader(_Reader):
         self._format, self._input_scale = weight_format, 0.0
         by_block = weight_format.scaling is Scaling.BLOCK
         rounding = weight_format.activations if site.kernels.has_fp8_units(site.device) else Rounding.NONE
+        edges = [edge for piece in projection.pieces for edge in (piece.rows.stop, piece.region[-2].start)]
         self.matrices = Fp8Matrices(
             self._shape,
             site.device,
-            block_outputs=math.gcd(FP8_BLOCK, *(piece.rows.stop for piece in projection.pieces)) if by_block else 1,
+            block_outputs=math.gcd(FP8_BLOCK, *edges) if by_block else 1,
             block_inputs=FP8_BLOCK if by_block else projection.inputs,
             rounds_inputs=rounding is not Rounding.NONE,
             has_input_scale=rounding is Rounding.STATIC,

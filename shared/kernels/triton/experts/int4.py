@@ -49,16 +49,14 @@ def _by_input(first, second, third, fourth):
     """
     words = tl.join(tl.join(first, third), tl.join(second, fourth))
     halves = tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
-    rows: tl.constexpr = first.shape[0]
-    return halves.reshape(rows, 4, 4, 4, 2).permute(0, 2, 3, 1, 4).reshape(rows, RUN)
+    return halves.reshape(first.shape[0], 4, 4, 4, 2).permute(0, 2, 3, 1, 4).reshape(first.shape[0], RUN)
 
 
 @triton.jit
 def _spread(by_group):
     """[rows, groups] as [rows, 128], with each group's number at all its inputs."""
-    rows: tl.constexpr = by_group.shape[0]
-    groups: tl.constexpr = by_group.shape[1]
-    return by_group[:, :, None].broadcast_to(rows, groups, RUN // groups).reshape(rows, RUN)
+    spread = by_group[:, :, None].broadcast_to(by_group.shape[0], by_group.shape[1], RUN // by_group.shape[1])
+    return spread.reshape(by_group.shape[0], RUN)
 
 
 @triton.jit

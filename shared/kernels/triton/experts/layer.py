@@ -17,7 +17,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.shared.kernels import expert_usage
 from kvrelay.shared.kernels.expert_formats.dense import DenseMatrices
 from kvrelay.shared.kernels.expert_formats.fp8 import Fp8Matrices
 from kvrelay.shared.kernels.expert_formats.int4 import Int4Matrices
@@ -29,6 +28,7 @@ from kvrelay.shared.kernels.triton.experts import dense, fp8, int4, mxfp4
 from kvrelay.shared.kernels.triton.experts.grouping import NO_PAIR, PairTiles, find_tile, group
 from kvrelay.shared.kernels.triton.experts.routing import NO_EXPERT, Choice, choice_for, choose, route
 from kvrelay.shared.kernels.triton.experts.tiling import FEW_TOKENS, MatmulTiling, Tilings, choose_tile_size
+from kvrelay.shared.kernels.triton.experts.usage import count_step, count_tile
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 
 # Each module has three tables of tilings, `operands` for the host, and `multiply` for the device. That gives rows `n`
@@ -41,9 +41,6 @@ _FORMATS: dict[type[Matrices], ModuleType] = {
     Mxfp4Matrices: mxfp4,
 }
 _TILES_TOGETHER = tl.constexpr(8)  # Neighbouring tiles run side by side, to share their expert's weights in L2.
-_STEPS, _TOUCHED_IF_UNIFORM = tl.constexpr(expert_usage.STEPS), tl.constexpr(expert_usage.TOUCHED_IF_UNIFORM)
-_BY_EXPERT = tl.constexpr(expert_usage.BY_EXPERT)
-_COUNTED_ROWS = tl.constexpr(512)
 PREFETCH_BYTES = 8 << 20  # So much of one token's down projections is brought into L2 while the gates are computed.
 _AMPERE_SHARED_BYTES = 99 << 10  # Every later card has at least this.
 _BYTES_PER_PAIR = 64  # Ids, weights and tiles take this.
@@ -102,31 +99,6 @@ def _prefetch_share(matrix, block, BLOCKS: tl.constexpr, BYTES: tl.constexpr):
         )  # fmt: skip
 
 
-@triton.jit
-def _count_step(usage, rows, tokens, NUM_OWN: tl.constexpr, MISS: tl.constexpr):
-    """`MISS` is the chance that a token passes an expert by, under uniform routing."""
-    real = tokens
-    if rows is not None:
-        index, real = tl.arange(0, _COUNTED_ROWS), 0
-        for start in range(0, tokens, _COUNTED_ROWS):
-            real += tl.sum((tl.load(rows + start + index, start + index < tokens, other=-1) >= 0).to(tl.int32))
-    if real > 0:
-        touched = NUM_OWN * (1 - tl.exp(real * tl.log(tl.full((), MISS, tl.float32))))
-        tl.atomic_add(usage + _STEPS, 1.0, sem="relaxed")
-        tl.atomic_add(usage + _TOUCHED_IF_UNIFORM, touched.to(tl.float64), sem="relaxed")
-
-
-@triton.jit
-def _count_tile(usage, expert, pairs, tile, tile_experts):
-    counts = usage + _BY_EXPERT + 2 * expert
-    tl.atomic_add(counts, tl.sum((pairs != NO_PAIR).to(tl.int32)).to(tl.float64), sem="relaxed")
-    is_first = True
-    if tile_experts is not None:  # The first tiles belong to the padding, so this one has a predecessor.
-        is_first = tl.load(tile_experts + tile - 1) != expert
-    if is_first:
-        tl.atomic_add(counts + 1, 1.0, sem="relaxed")
-
-
 @triton.jit(do_not_specialize=["tokens", "num_tiles"], do_not_specialize_on_alignment=["rows"])
 def _project_tiles(
     out, operands, values, bias, choice, expert_ids, pair_weights, tile_experts, tile_pairs, rows, usage,
@@ -176,9 +148,9 @@ def _project_tiles(
             _prefetch_share(values + expert.to(tl.int64) * STRIDE, block, BLOCKS, PREFETCH)
     if usage is not None:
         if program == 0:
-            _count_step(usage, rows, tokens, NUM_OWN, MISS)
+            count_step(usage, rows, tokens, NUM_OWN, MISS)
         if (block == 0) & (expert != NO_EXPERT) & (expert < NUM_OWN):
-            _count_tile(usage, expert, pairs, tile, tile_experts)
+            count_tile(usage, expert, pairs, tile, tile_experts)
     if EARLY:
         await_inputs(CHAINED, BRIEF=False)
 
@@ -231,14 +203,16 @@ def project(
     module, (num_experts, num_rows, inputs) = _FORMATS[type(matrices)], matrices.shape
     tile_experts, tile_pairs = plan.tiles or (None, None)
     limit, alpha = experts.clamp if gated and experts.clamp else (None, None)
+    usage = None if gated else router.usage
+    rows = None if usage is None and plan.choice is None else plan.rows  # With and without are two compiled kernels.
     stride, prefetched = matrices.values.stride(0), 0
     if plan.choice is not None and not gated and (expert_bytes := stride * matrices.values.itemsize) % 16 == 0:
         prefetched = min(expert_bytes, PREFETCH_BYTES // router.num_slots)
     launch(
         _project_tiles, (plan.num_tiles * triton.cdiv(num_rows, tiling.rows),),
         out, module.operands(x, matrices), matrices.values if prefetched else None, matrices.bias,
-        plan.choice, plan.expert_ids, plan.weights, tile_experts, tile_pairs, plan.rows,
-        None if gated else router.usage, plan.tokens, plan.num_tiles,
+        plan.choice, plan.expert_ids, plan.weights, tile_experts, tile_pairs, rows, usage,
+        plan.tokens, plan.num_tiles,
         module.multiply, num_experts, router.num_own, router.num_slots, 1 - router.top_k / router.num_experts,
         out.shape[-1], inputs, str(experts.activation) if gated else None, limit, alpha, stride, prefetched,
         plan.tile_size, tiling.rows, tiling.inputs, triton.next_power_of_2(router.num_slots), tiling.stages,

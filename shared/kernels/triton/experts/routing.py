@@ -169,7 +169,7 @@ def choose(choice, token, tokens, slots, last_slot, EARLY: tl.constexpr = False)
         shared_weight = tl.sigmoid(_sum_logits(choice, token, tokens, choice.EXPERTS + 0 * slots, slots >= 0, CACHE))
     scores = tl.sigmoid(logits) if choice.SIGMOID else _softmax(logits)
     # A softmax keeps the order of its logits, so the choice need not wait for it.
-    merits = scores if choice.SIGMOID or choice.GROUPS > 1 else logits
+    merits = scores if choice.SIGMOID or choice.RANKED_BY > 1 else logits
     if choice.choice_bias is not None:
         merits = scores + tl.load(choice.choice_bias + experts, exists, other=0.0)
     if choice.GROUPS > 1:

@@ -120,6 +120,18 @@ def test_a_shared_expert_may_stay_floats_and_a_router_may_be_quantized(tmp_path)
     assert_matches(outputs(decoder), expected)
 
 
+def test_shards_may_cut_the_rows_of_blocks_if_the_down_projections_are_floats(tmp_path):
+    model = packed("fp8-block")
+    floats = load_file(model.dequantized / "model.safetensors")
+
+    def change(tensors):
+        for name in [name for name in floats if name.endswith(".down_proj.weight")]:
+            tensors[name] = floats[name]
+            del tensors[f"{name}_scale_inv"]
+
+    assert_matches(on_ranks(ranks(edited(tmp_path, model.folder, change), 3)), model.dequantized)
+
+
 def test_stacked_fp8_blocks(tmp_path):
     """transformers saves a model that it has quantized so."""
 
