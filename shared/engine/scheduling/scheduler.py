@@ -135,8 +135,8 @@ class Scheduler:
     def advance(self, seq: Sequence, num_computed: int) -> None:
         """Records that a step has ended which leaves `seq` with the KV of this many confirmed tokens."""
         state = seq.allocation.state
-        if state:  # It has seen none of the drafts.
-            seq.num_to_replay = num_computed - (seq.num_scheduled - len(seq.draft_ids)) if seq.draft_ids else 0
+        if state and seq.draft_ids:  # It has seen none of them.
+            seq.num_to_replay = num_computed - (seq.num_scheduled - len(seq.draft_ids))
             num_computed -= seq.num_to_replay
         full_before, num_full = seq.num_computed // self._page_size, num_computed // self._page_size
         seq.num_computed = num_computed
@@ -172,7 +172,7 @@ class Scheduler:
                 if position >= seq.num_to_compute or (seq.grammar and not seq.grammar.catch_up()):
                     continue
                 if position < seq.allocation.capacity or position < self._cache.grow(seq.allocation, position + 1):
-                    (streams if seq.is_decoding else prompts).append(seq)
+                    (streams if seq.is_decoding or seq.num_to_replay else prompts).append(seq)
                 else:
                     self._is_starved = True
             if not self._is_starved or not self._preempt_for_memory():
@@ -270,11 +270,12 @@ class Scheduler:
 
     def _add_streams(self, step: Step, streams: list[Sequence]) -> int:
         """Returns what is left of the step's tokens."""
-        drafting = [seq for seq in streams if seq.draft_ids]
-        self._add_decodes(step, [seq for seq in streams if not seq.draft_ids] if drafting else streams)
-        budget = self._limits.max_batch_tokens - len(streams)
-        for seq in drafting:
-            budget -= self._add_with_drafts(step, seq, budget)
+        longer = [seq for seq in streams if seq.draft_ids or seq.num_to_replay]
+        self._add_decodes(step, [seq for seq in streams if seq not in longer] if longer else streams)
+        budget = self._limits.max_batch_tokens - len(streams)  # One token is set aside for each.
+        for seq in longer:
+            seq.num_to_replay = 0
+            budget = self._add_chunk(step, seq, 1 + budget)
         return budget
 
     def _add_with_drafts(self, step: Step, seq: Sequence, max_drafts: int) -> int:
@@ -348,7 +349,7 @@ class Scheduler:
         if end < known and end - end % self._page_size > start:
             end -= end % self._page_size  # Whole pages can be shared and stored as soon as the step ends.
         end = min(end, self._cache.grow(seq.allocation, end))
-        if seq.draft_ids and end == known:  # Its known tokens are the drafts that the last step accepted.
+        if seq.draft_ids and end == known:
             budget -= end - start
             return budget - self._add_with_drafts(step, seq, budget)
         seq.draft_ids = []
@@ -400,7 +401,7 @@ class Scheduler:
         self.running.remove(seq)
         self.waiting.count_running(seq, -1)
         self._prefixes.withdraw(seq, seq.keys[seq.allocation.node.depth :])
-        seq.draft_ids = []
+        seq.draft_ids, seq.num_to_replay = [], 0
         self._after_steps(partial(self._release, seq))
 
     def _release(self, seq: Sequence) -> None:

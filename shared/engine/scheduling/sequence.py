@@ -86,7 +86,7 @@ class Sequence:
         self.num_computed = 0  # The tokens whose KV is written.
         self.num_scheduled = 0  # Those, and the tokens of steps in flight.
         self.draft_ids: list[int] = []
-        self.num_to_replay = 0  # The drafts that its last step accepted, and that its recurrent state has yet to see.
+        self.num_to_replay = 0  # The drafts that its last step accepted. Its next must show them to its state.
 
         # Its first output reports these.
         self.sources: TokenSources | None = None

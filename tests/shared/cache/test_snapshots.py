@@ -201,3 +201,18 @@ def test_a_hand_off_that_fills_the_pool_still_stores_its_last_snapshot(monkeypat
     prefill.add(SYSTEM, handoff=True)
     prefill.settle()
     assert worker(prefill.store).generate([*SYSTEM, 1]).sources == TokenSources(memory=100, computed=1)
+
+
+def test_a_stream_that_replays_its_drafts_is_delayed_by_prompts_no_more_than_any_other(monkeypatch):
+    sim, output = worker(speculative="ngram", batch=64, mixed=16), expected_output(prompt(0, 9), 101)
+    monkeypatch.setattr(sim.engine._proposer, "may_propose", lambda running: True)
+    monkeypatch.setattr(
+        sim.engine._proposer, "propose", lambda streams: [output[len(seq.token_ids) - 9 :][:2] for seq in streams]
+    )
+    stream = sim.add(prompt(0, 9), 101, tenant="streaming")
+    sim.run_until(lambda: len(sim.tokens(stream)) > 20)
+    sim.device.plans.clear()
+    sim.generate(prompt(1, 200), tenant="newcomer")
+    assert sim.tokens(stream) == output
+    assert all(stream.row in plan.rows for plan in sim.device.plans)
+    assert max(len(plan.token_ids) for plan in sim.device.plans) <= 16 + 4
