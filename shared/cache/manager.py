@@ -216,9 +216,12 @@ class CacheManager:
             if node.slabs:
                 pages.append(node)
             for group in self.layout.leaf_groups:
-                if (leaf := node.children.get(group)) and not leaf.is_spare:
+                if (leaf := node.children.get(group)) and self.is_worth_storing(leaf):
                     pages.append(leaf)
-        return [page for page in pages if not self.checkpoints.is_provisional(page)] if self.checkpoints else pages
+        return pages
+
+    def is_worth_storing(self, page: Node) -> bool:
+        return not page.is_spare and not (self.checkpoints and self.checkpoints.is_provisional(page))
 
     def _last_gap(self, end: Node) -> Node | None:
         """A node that lacks a page which some group needs in order to resume after `end`."""

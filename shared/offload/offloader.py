@@ -40,7 +40,7 @@ class Offloader(Hook):
                 doomed.append(page)
                 shortfall -= len(page.slabs)
             for page in doomed:
-                if page.slabs and not page.is_spare and page.stored_in != store_id:
+                if page.slabs and page.stored_in != store_id and self._cache.is_worth_storing(page):
                     self._write_back(page)
         return not self.writer.num_queued
 

@@ -216,3 +216,11 @@ def test_a_stream_that_replays_its_drafts_is_delayed_by_prompts_no_more_than_any
     assert sim.tokens(stream) == output
     assert all(stream.row in plan.rows for plan in sim.device.plans)
     assert max(len(plan.token_ids) for plan in sim.device.plans) <= 16 + 4
+
+
+def test_write_back_stores_none_of_an_outputs_passing_snapshots():
+    sim = worker(num_slabs=4 * STATE_SLABS + 30, write_policy="write_back")
+    seqs = [sim.add(prompt(name, 2 * PAGE + 3), 10 * PAGE) for name in range(2)]
+    sim.settle()
+    assert all(sim.tokens(seq) == expected_output(seq.request.prompt.token_ids, 10 * PAGE) for seq in seqs)
+    assert {edge for seq in seqs for edge in stored_edges(sim, seq)} - {12} == {2}
