@@ -98,10 +98,10 @@ class Expander:
         """The shapes of the values that break one of the terms."""
         shapes = []
         for term in terms:
-            is_shape = isinstance(term, Shape)
-            shapes += (
-                self._refused_by(term, keyword) if is_shape else self._expand(self._formulas.negate(term, keyword))
-            )
+            if isinstance(term, Shape):
+                shapes += self._refused_by(term, keyword)
+            else:
+                shapes += self._expand(self._formulas.negate(term, keyword))
         self._budget.spend(len(shapes) // 8)
         return shapes
 

@@ -64,11 +64,13 @@ class ExactExpander(Expander):
         limit = max(MAX_CONDITION_SHAPES, sum(map(len, branches)))
         for place, shapes in enumerate(branches):
             for other in clause.branches[:place] + clause.branches[place + 1 :]:
-                kept, overlapping = [], []
+                kept: list[Shape] = []
+                overlapping: list[Shape] = []
                 other_shapes = self.shapes(other)
                 for shape in shapes:
                     (overlapping if self._overlap([shape], other_shapes) else kept).append(shape)
                 if overlapping:
+                    # This is a condition, and has a condition's lower limit on shapes.
                     apart = self._intersect(overlapping, self._outside(other, "oneOf"), "if")
                     if any(gap.keyword in ("oneOf", "if") for shape in apart for gap in shape.gaps):
                         return None

@@ -33,7 +33,9 @@ def kind_of(value: Any) -> Kind:
         return {None: Kind.NULL, True: Kind.TRUE, False: Kind.FALSE}[value]
     if isinstance(value, int | float):
         return Kind.FRACTION if value % 1 else Kind.INTEGER
-    return {str: Kind.STRING, list: Kind.ARRAY, dict: Kind.OBJECT}[type(value)]
+    if isinstance(value, str):
+        return Kind.STRING
+    return Kind.ARRAY if isinstance(value, list) else Kind.OBJECT
 
 
 @dataclass(frozen=True, eq=False)
