@@ -55,7 +55,9 @@ class Router:
         if not (workers := [worker for worker in workers if not worker.is_quiet]):
             return RoutingDecision.NO_WORKER, None
         local = [worker for worker in workers if decode.load.store_id and worker.load.store_id == decode.load.store_id]
-        remote = [worker for worker in workers if self._crosses(worker.load, decode.load)]
+        snapshot_pages = decode.info.snapshot_pages if decode.info else 0
+        pages_moved_per_page = 1 + snapshot_pages / max(1, len(keys) - decode.index.match(keys))
+        remote = [worker for worker in workers if self._crosses(worker.load, decode.load, pages_moved_per_page)]
         limit = decode.own_backlog_tokens + self._settings.max_prefill_backlog
 
         def tokens_to_go(worker: RemoteWorker) -> int:
@@ -69,7 +71,9 @@ class Router:
                 )
         return (RoutingDecision.BACKLOG if local or remote else RoutingDecision.NO_STORE), None
 
-    def _crosses(self, writer: worker_pb2.WorkerLoad, reader: worker_pb2.WorkerLoad) -> bool:
+    def _crosses(
+        self, writer: worker_pb2.WorkerLoad, reader: worker_pb2.WorkerLoad, pages_moved_per_page: float
+    ) -> bool:
         """Whether to hand over from one store to another, through the backend."""
         if not (writer.store_id and reader.store_id and writer.backend_id and writer.backend_id == reader.backend_id):
             return False
@@ -79,4 +83,4 @@ class Router:
         write = writer.backend_write_tokens_per_second or reader.backend_write_tokens_per_second
         read = reader.backend_read_tokens_per_second or write
         compute = reader.compute_tokens_per_second or writer.compute_tokens_per_second
-        return bool(write and compute) and 1 / write + 1 / read < 1 / compute
+        return bool(write and compute) and pages_moved_per_page * (1 / write + 1 / read) < 1 / compute

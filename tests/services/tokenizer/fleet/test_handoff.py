@@ -150,6 +150,15 @@ async def test_a_handoff_crosses_stores_where_it_pays_or_is_forced(mode, backend
         assert [call.durable for call in prefill.prefills] == [True] * crosses
 
 
+@pytest.mark.parametrize(("length", "crosses"), [(640, False), (6400, True)])
+async def test_a_handoff_across_stores_must_pay_for_its_snapshot_too(length, crosses):
+    prefill, decode = FakeWorker("prefill", store_id="another"), FakeWorker("decode", snapshot_pages=100)
+    prefill.load.backend_id, prefill.load.backend_write_tokens_per_second = "redis", 5000
+    decode.load.backend_id, decode.load.compute_tokens_per_second = "redis", 1000
+    async with fleet_of(decode, prefill) as fleet:
+        assert (await fleet.run(request(tokens(length)))).prefill == [prefill.address] * crosses
+
+
 async def test_prefill_on_the_same_store_is_preferred(prefill, decode):
     remote = FakeWorker("prefill", store_id="another")
     for worker in (remote, prefill, decode):
