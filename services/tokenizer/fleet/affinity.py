@@ -23,13 +23,17 @@ class PrefixIndex:
 
     def match(self, keys: Sequence[bytes]) -> int:
         """How many leading pages of a chain the worker need not compute."""
-        edge = self._chain_depth(keys)
+        edge = self.chain_depth(keys)
         while self._snapshot_pages and edge and keys[edge - 1] + _SNAPSHOT not in self._sizes:
             edge -= 1
         return edge
 
+    def chain_depth(self, keys: Sequence[bytes]) -> int:
+        """How many leading pages of a chain the worker has, whether or not it can resume after them."""
+        return next((count for count, key in enumerate(keys) if key not in self._sizes), len(keys))
+
     def add(self, keys: Sequence[bytes]) -> None:
-        snapshots = {self._chain_depth(keys), len(keys) - 1, len(keys)} if self._snapshot_pages else ()
+        snapshots = {self.chain_depth(keys), len(keys) - 1, len(keys)} if self._snapshot_pages else ()
         for edge in range(len(keys), 0, -1):
             if edge in snapshots:
                 self._touch(keys[edge - 1] + _SNAPSHOT, self._snapshot_pages)
@@ -44,9 +48,6 @@ class PrefixIndex:
     def clear(self) -> None:
         self._sizes.clear()
         self._num_pages = 0
-
-    def _chain_depth(self, keys: Sequence[bytes]) -> int:
-        return next((count for count, key in enumerate(keys) if key not in self._sizes), len(keys))
 
     def _touch(self, key: bytes, size: int) -> None:
         if key in self._sizes:

@@ -16,8 +16,8 @@ class Placement:
         assert worker.info
         self.has_output = False
         self._stream = stream
-        self._new_keys = keys[worker.index.match(keys) :]  # These are only promised until the first output.
-        self._owed_tokens = 0 if prefill else len(self._new_keys) * worker.info.page_size
+        self._new_keys = keys[worker.index.chain_depth(keys) :]  # These are only promised until the first output.
+        self._owed_tokens = 0 if prefill else (len(keys) - worker.index.match(keys)) * worker.info.page_size
         worker.index.add(keys)
         worker.own_requests += 1
         worker.own_backlog_tokens += self._owed_tokens

@@ -2,6 +2,8 @@ import random
 from collections import Counter
 
 from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
+from kvrelay.shared.cache.keys import key_space, prompt_keys
+from kvrelay.shared.request import Prompt
 from tests.support.fake_workers import FakeWorker, expected_tokens, until
 from tests.support.fleet_rig import fleet_of, read, request, tokens
 
@@ -33,6 +35,18 @@ def test_with_recurrent_state_the_index_expects_hits_only_at_snapshots_and_count
     assert len(index) == 25 + 7 * 20
     index.add(chain("other", 5))  # Its two snapshots take the room of the oldest chat's last.
     assert index.match(system + chain("a", 5)) == 14
+
+
+async def test_a_request_that_is_cancelled_early_takes_no_other_chats_pages_out_of_the_index():
+    worker, system = FakeWorker("decode", snapshot_pages=20), tokens(160)
+    async with fleet_of(worker) as fleet:
+        await fleet.run(request(system + tokens(80, seed=1)))
+        index, worker.stop_at = fleet.worker(worker).index, 0
+        keys = prompt_keys(key_space(b"model", "float32", "float32", 16), Prompt(system + tokens(80, seed=1)), 16)
+        (cancelled,) = fleet.submit([request(system + tokens(80, seed=2))])
+        await until(lambda: len(worker.submissions) == 2)
+        cancelled.cancel()
+        assert index.match(keys) == 15
 
 
 async def test_chats_spread_over_the_workers_and_each_stays_on_its_own():
