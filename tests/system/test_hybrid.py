@@ -87,7 +87,11 @@ def test_a_pin_holds_the_snapshot_too(hybrid, client):
     assert admin(hybrid, "pin", prompt=prefix, seconds=600)["pinned_tokens"] == len(prefix)
     admin(hybrid, "flush", tier="all")
     assert checked_sources(hybrid, client, prefix + random_prompt(5, 20)).memory == len(prefix)
+    admin(hybrid, "flush", tier="all")
+    assert checked_sources(hybrid, client, prefix).memory == len(prefix) - PAGE_SIZE  # Its last token is computed.
     admin(hybrid, "pin", prompt=prefix, seconds=0)
+    admin(hybrid, "flush", tier="all")
+    assert not checked_sources(hybrid, client, prefix).cached
 
 
 def test_choices_under_a_grammar_each_have_a_state_of_their_own(hybrid, client):

@@ -3,7 +3,7 @@
 import asyncio
 
 from kvrelay.services.tokenizer.admin.status import read_status
-from kvrelay.services.tokenizer.admin.stores import Stores
+from kvrelay.services.tokenizer.admin.stores import Stores, Survey
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.fleet import RemoteWorker, Role, State, WarmResult
 from kvrelay.services.tokenizer.job import Job
@@ -73,12 +73,13 @@ class Admin:
         # Full attention goes first. If only some of its pages fit, the windows at that edge are the ones to pin.
         for group in sorted(self._geometry().cache_groups, key=lambda group: group.HasField("reach")):
             first = max(0, pages - group.reach) if group.HasField("reach") else 0
-            keys = [stored_key(key, group.tag) for key in warmed.keys[first:pages]]
-            request = store_pb.PinPagesRequest(keys=keys, seconds=seconds, page_bytes=group.page_bytes)
-            replies = await survey.command(AdminMethod.PIN, request, _PIN_SECONDS)
-            count = min((store_pb.PinPagesResponse.FromString(reply).count for reply in replies), default=0)
-            if seconds and count < len(keys):
+            count = await _pin_pages(survey, group, warmed.keys[first:pages], seconds)
+            if seconds and count < pages - first:
                 pages = count if first == 0 else 0
+        # A request that lacks the prompt's last few tokens, or that ends with them, resumes a page earlier.
+        for group in self._geometry().cache_groups:
+            if group.HasField("reach") and (first := pages - group.reach) > 0:
+                await _pin_pages(survey, group, [warmed.keys[first - 1]], seconds)
         pinned_tokens = pages * self._geometry().page_size if seconds else 0
         log.info("pinned", request_id=request_id, tenant=tenant, pinned=pinned_tokens, seconds=seconds)
         return pb.PinPromptResponse(prompt_tokens=len(prompt.token_ids), pinned_tokens=pinned_tokens)
@@ -131,6 +132,14 @@ class Admin:
             if worker.info and not worker.refusal:
                 return worker.info
         raise RequestError(Code.UNAVAILABLE, "no worker has joined")
+
+
+async def _pin_pages(survey: Survey, group: worker_pb2.StoredGroup, keys: list[bytes], seconds: float) -> int:
+    """How many of these leading pages of a group all stores have pinned."""
+    stored_keys = [stored_key(key, group.tag) for key in keys]
+    request = store_pb.PinPagesRequest(keys=stored_keys, seconds=seconds, page_bytes=group.page_bytes)
+    replies = await survey.command(AdminMethod.PIN, request, _PIN_SECONDS)
+    return min((store_pb.PinPagesResponse.FromString(reply).count for reply in replies), default=0)
 
 
 async def _flush_device(worker: RemoteWorker) -> int | None:
