@@ -77,4 +77,7 @@ class TokenizerSettings(
         "How the model writes tool calls. `auto` tells from the chat template.",
         choices=("auto", "hermes", "llama3", "qwen_xml", "mistral", "harmony", "gemma4", "glm", "deepseek", "minimax"),
     )
+    escape_special_tokens: bool = setting(
+        False, "Keep the spelling of a special token in a message, a tool or an answer as ordinary text."
+    )
     vllm_metrics: bool = setting(False, "Also export the `vllm:` gauges that the Kubernetes inference gateway reads.")

@@ -88,7 +88,11 @@ class ScriptedFleet:
 
 @contextlib.asynccontextmanager
 async def scripted_door(chat_template=None, **flags):
-    of_model = {name: flags[name] for name in ("model_alias", "clamp_max_tokens") if name in flags}
+    of_model = {
+        name: flags[name]
+        for name in ("model_alias", "clamp_max_tokens", "escape_special_tokens", "tokenizer")
+        if name in flags
+    }
     model = cached_model(model=str(tiny_model()), served_model_name="tiny", chat_template=chat_template, **of_model)
     settings = TokenizerSettings(port=free_port(), http_port=free_port(), **{"store": ("none",)} | flags)
     fleet = ScriptedFleet(model)

@@ -10,6 +10,7 @@ from kvrelay.services.tokenizer.requests.pacer import Pacer
 from kvrelay.services.tokenizer.requests.prompts import Prepared
 from kvrelay.services.tokenizer.steps import run_steps
 from kvrelay.services.tokenizer.text.detokenizer import Detokenizer
+from kvrelay.services.tokenizer.text.escaping import SpelledMarkers
 from kvrelay.services.tokenizer.text.formats.parser import TurnParser
 from kvrelay.services.tokenizer.text.stop_strings import StopScanner
 from kvrelay.shared.request import FinishReason, Output, Timing, TokenSources
@@ -37,6 +38,8 @@ class Choice:
 
         options, markers, vocabulary = item.job.options, item.turn.markers, model.vocabulary
         self._parser = TurnParser(item.turn) if markers else None
+        is_escaped = markers and model.template and model.template.escaper
+        self._spelled = SpelledMarkers(markers, vocabulary.added_ids) if is_escaped else None
         self._stop = StopScanner(item.stop, includes_stop=options.include_stop_str_in_output) if item.stop else None
         # The parser has to see its markers, even where those are special tokens.
         self.hidden_ids = vocabulary.special_ids_but(markers) if options.skip_special_tokens else frozenset()
@@ -93,7 +96,11 @@ class Choice:
         for at in range(max(1, len(output.token_ids))):
             reason = output.finish_reason if at + 1 >= len(output.token_ids) else None
             delta = self._read(Output(output.token_ids[at : at + 1], finish_reason=reason))
+            if self._spelled:
+                self._spelled.hide(delta)
             parser.parse(delta)
+            if self._spelled:
+                self._spelled.restore(delta)
             if self._stop:
                 self._apply_stop(delta, self._stop, self.num_tokens + at + 1)
             if parser.is_done or (parser.num_calls and delta.finish is Finish.STOP):

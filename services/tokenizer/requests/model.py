@@ -72,6 +72,8 @@ def load_model(settings: TokenizerSettings) -> ServedModel:
     vocabulary, template = Vocabulary(tokenizer.backend_tokenizer), None
     if source:
         template = ChatTemplate(source, tokenizer.special_tokens_map, settings.tool_format, vocabulary.added_ids)
+        if settings.escape_special_tokens:
+            template.escape_for(tokenizer.backend_tokenizer)
         eos_ids += map(vocabulary.added_ids.get, template.format.end_tokens)
     return ServedModel(
         name=settings.served_model_name or settings.model,

@@ -11,6 +11,7 @@ import orjson
 
 from kvrelay.services.tokenizer.bounded_json import is_too_deep
 from kvrelay.services.tokenizer.job import Chat, ConstraintKind, Message, Tool, ToolCall
+from kvrelay.services.tokenizer.text.escaping import Escaper
 from kvrelay.services.tokenizer.text.formats.base import TemplateTurn
 from kvrelay.services.tokenizer.text.formats.json_text import dumps
 from kvrelay.services.tokenizer.text.formats.schemas import INPUT, list_of, parameters_of
@@ -20,10 +21,15 @@ _SYSTEM_ROLES = ("system", "developer")
 _FILLER = "Done."  # The assistant says this where a template allows no user's turn after a tool's result.
 
 
-def turns_and_tools(chat: Chat, traits: TemplateTraits) -> tuple[list[TemplateTurn], list[dict[str, Any]]]:
+def turns_and_tools(
+    chat: Chat, traits: TemplateTraits, escaper: Escaper | None
+) -> tuple[list[TemplateTurn], list[dict[str, Any]]]:
     """What the template cannot write itself is spelled out in ordinary turns."""
     tools = [_describe(tool, traits) for tool in chat.offered_tools]
     turns = [_turn(message, traits) for message in chat.messages]
+    if escaper:  # A turn that the model is to continue may need markers, as to open a call.
+        num_escaped = len(turns) - 1 if chat.continue_final_message and turns[-1]["role"] == "assistant" else len(turns)
+        turns, tools = escaper.escape(turns[:num_escaped]) + turns[num_escaped:], escaper.escape(tools)
     if traits.needs_empty_thinking and _wants_thinking(chat) is False:
         turns = [_with_empty_thinking(turn, traits) for turn in turns]
     if not traits.takes_later_system:

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from tokenizers import Tokenizer
 
 from kvrelay.services.tokenizer import limits
 from kvrelay.services.tokenizer.job import Chat, Message
 from kvrelay.services.tokenizer.steps import Interrupted, interruptible
+from kvrelay.services.tokenizer.text.escaping import Escaper
 from kvrelay.services.tokenizer.text.formats.base import TemplateTurn
 from kvrelay.services.tokenizer.text.formats.reasoning import Thinking
 from kvrelay.services.tokenizer.text.formats.turn import Turn
@@ -74,7 +76,14 @@ class ChatTemplate:
             raise StartupError(f"the chat template is invalid at line {error.lineno}: {error.message}") from None
         self.traits = read_traits(self._try, self._source, self._tool_source, tool_format)
         self.format = self.traits.format
+        self.escaper: Escaper | None = None
         self._may_think = self.traits.mentions_thinking or self.format.thinking.closer in added_tokens
+
+    def escape_for(self, tokenizer: Tokenizer) -> None:
+        """From now on only the template's own text becomes special tokens. Call it before any thread uses either."""
+        tags = self.format.thinking
+        markers = (*self.format.markers, *tags.markers, tags.opener, tags.closer)
+        self.escaper = Escaper(tokenizer, markers, self._source + self._tool_source)
 
     def prompt(self, chat: Chat) -> tuple[str, Turn]:
         """The text of the prompt, and what it expects of the output. The conversation must have passed `check_chat`."""
@@ -98,7 +107,7 @@ class ChatTemplate:
         return text, Turn.of(chat, self.format, tags.state_after(text) if self._may_think else Thinking.OFF)
 
     def render(self, chat: Chat) -> str:
-        turns, tools = turns_and_tools(chat, self.traits)
+        turns, tools = turns_and_tools(chat, self.traits, self.escaper)
         opens_turn = chat.add_generation_prompt
         variables = thinking_variables(chat, self.traits) | chat.template_kwargs
         variables["add_generation_prompt"] = not chat.continue_final_message if opens_turn is None else opens_turn
