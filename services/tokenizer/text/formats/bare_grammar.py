@@ -4,7 +4,7 @@ The schema compiler expands a schema's references, unions and conditions into sh
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import orjson
 
@@ -132,7 +132,7 @@ class BareGrammar(ABC):
                 self._cannot_enforce(pattern.keyword)
         return strings.all_of(required, forbidden)
 
-    def _scalars(self, shape: Shape, constants: dict[Kind, tuple[str, ...]]) -> list[str]:
+    def _scalars(self, shape: Shape, constants: Mapping[Kind, tuple[str, ...]]) -> list[str]:
         """The shape's numbers, booleans and null. They are terminals, unless the shape has `multiples`."""
         kinds = self._kinds(shape)
         options = [literal(word) for kind, words in constants.items() if kind & kinds for word in words]

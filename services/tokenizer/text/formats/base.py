@@ -78,7 +78,10 @@ class OutputFormat(ABC):
 
     def read(self, text: Reader, out: Output) -> Reading[None]:
         """Reads all that follows the thinking. What only looks like the start of a call comes out as text."""
-        while found := (yield from text.until((self.opener, self.bare_opener), out.text)):
+        while found := (yield from text.until(self._breaks_in_text(out), out.text)):
+            if found not in (self.opener, self.bare_opener):
+                yield from text.take(found)
+                continue
             text.record()
             yield from text.take(found)
             before_call = (self.section_open + self.call_open).removeprefix(self.opener)
@@ -133,6 +136,10 @@ class OutputFormat(ABC):
     def amend(self, prompt: str) -> str:
         """The template's text, with past calls as the model wrote them where the template writes them otherwise."""
         return prompt
+
+    def _breaks_in_text(self, out: Output) -> tuple[str, ...]:
+        """What begins a call. After one there are also its closing tags, which models repeat or write late."""
+        return (self.opener, self.bare_opener, *(self.call_close.split("\n") if out.num_calls else ()))
 
     def _calls_after_opener(self, syntax: Syntax, expected: Expected) -> str:
         first = syntax.text((self.section_open + self.call_open).removeprefix(self.opener))

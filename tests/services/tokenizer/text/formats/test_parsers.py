@@ -48,6 +48,8 @@ def tagged(body):
         (HERMES, '<tool_call>{"name":"f","arguments":{"a":1}</tool_call>' + tagged(CALL_G), "", [A_IS_1, G]),
         (HERMES, '<tool_call>{"name":"f","arguments":{"a":1</tool_call>' + tagged(CALL_G), "", [A_IS_1, G]),
         (HERMES, '<tool_call>{"name":"f","arguments":{"a":1}}}' + tagged(CALL_G), "", [A_IS_1, G]),
+        (HERMES, f"So {tagged(CALL_G + ' then')}", "So then", [G]),
+        (QWEN_XML, "<tool_call>\n<function=g>\n</function>\n</function>\n</tool_call>\n</tool_call>", "", [G]),
         (HERMES, f"<tool_call>no {tagged(CALL_G)}", "<tool_call>no", [G]),
         (HERMES, tagged('{"name": "unknown", "arguments": {}}'), "", [("unknown", "{}")]),
         (LLAMA3, f"{CALL_F}; {CALL_G}", "", [F, G]),
