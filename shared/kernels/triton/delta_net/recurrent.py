@@ -83,8 +83,9 @@ def _delta_step(
     if CHAINED and later < tl.num_programs(0):
         # An SM has registers for only two matrices, too few to keep the memory busy. So the next is fetched into L2.
         _, later_source, _, _ = load_row(singles, later // HEADS)
-        lines = tl.minimum(tl.arange(0, BLOCK_K * BLOCK_V // 32) * 32, K * V)
-        prefetch(find_cell(states, later_source, head, K, V, TAPS) + lines)
+        later_cell = find_cell(states, later_source, head, K, V, TAPS)
+        prefetch(later_cell + tl.minimum(tl.arange(0, BLOCK_K * BLOCK_V // 32) * 32, K * V))
+        prefetch(later_cell + K * V + tl.minimum(tl.arange(0, 128) * 32, (TAPS - 1) * CHANNELS - 1))
     await_inputs(CHAINED)
 
     q = load_input(qkvz, token, tokens, q_at + keys, keys < K, WIDTH, PARTS, DTYPE)
