@@ -19,8 +19,6 @@ class StackShape(NamedTuple):
 class Matrices(ABC):
     """Owns one projection of all of a rank's experts. Each format has a `store`, which fills some of it in place."""
 
-    values: Tensor  # The weights without their scales. Each expert's are contiguous.
-
     def __init__(self, shape: StackShape) -> None:
         self.shape = shape
         self.bias: Tensor | None = None  # [experts, outputs]

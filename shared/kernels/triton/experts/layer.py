@@ -41,7 +41,6 @@ _FORMATS: dict[type[Matrices], ModuleType] = {
     Mxfp4Matrices: mxfp4,
 }
 _TILES_TOGETHER = tl.constexpr(8)  # Neighbouring tiles run side by side, to share their expert's weights in L2.
-PREFETCH_BYTES = 8 << 20  # So much of one token's down projections is brought into L2 while the gates are computed.
 _AMPERE_SHARED_BYTES = 99 << 10  # Every later card has at least this.
 _BYTES_PER_PAIR = 64  # Ids, weights and tiles take this.
 _TILE_TABLE_BYTES = 2 << 20  # Each expert has a spare tile. This is room for 2,000 experts.
@@ -86,26 +85,12 @@ def _gate(result, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.const
         return gates * tl.sigmoid(ALPHA * gates) * (tl.clamp(values, -LIMIT, LIMIT) + 1)
 
 
-@triton.jit
-def _prefetch_share(matrix, block, BLOCKS: tl.constexpr, BYTES: tl.constexpr):
-    """Starts to bring this program's share of the matrix's first bytes into L2, whichever program will read it."""
-    SIZE: tl.constexpr = BYTES // (BLOCKS * 32) // 16 * 16
-    if SIZE > 0:
-        starts = matrix.to(tl.pointer_type(tl.int8)) + (block * 32 + tl.arange(0, 32)) * SIZE
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.lt.u32 p, t, 32; "
-            "@p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
-            "=r,l,r", [starts, tl.full((32,), SIZE, tl.int32)], dtype=tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-
-
 @triton.jit(do_not_specialize=["tokens", "num_tiles"], do_not_specialize_on_alignment=["rows"])
 def _project_tiles(
-    out, operands, values, bias, choice, expert_ids, pair_weights, tile_experts, tile_pairs, rows, usage,
+    out, operands, bias, choice, expert_ids, pair_weights, tile_experts, tile_pairs, rows, usage,
     tokens, num_tiles,
     MULTIPLY: tl.constexpr, EXPERTS: tl.constexpr, NUM_OWN: tl.constexpr, SLOTS: tl.constexpr, MISS: tl.constexpr,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr,
-    STRIDE: tl.constexpr, PREFETCH: tl.constexpr,
     TILE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_SLOTS: tl.constexpr,
     STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -113,7 +98,7 @@ def _project_tiles(
 
     With an activation this is the gated projection, from a row for each token to a row for each pair. Without one it
     is the down projection, from a row for each pair to weighted parts, [slots, tokens, OUTPUTS]. That starts only once
-    the gated one has had its inputs, so it may route one token and prefetch its experts before it awaits its own.
+    the gated one has had its inputs, so it may route one token before it awaits its own.
     """
     GATED: tl.constexpr = ACTIVATION is not None
     ROUTES: tl.constexpr = pair_weights is None
@@ -143,9 +128,6 @@ def _project_tiles(
         expert = tl.load(tile_experts + tile)
         pairs = tl.load(tile_pairs + tile * TILE_SIZE + in_tile)
 
-    if CHAINED and PREFETCH:  # noqa: SIM102 (these are constants, and the next is not)
-        if expert != NO_EXPERT:
-            _prefetch_share(values + expert.to(tl.int64) * STRIDE, block, BLOCKS, PREFETCH)
     if usage is not None:
         if program == 0:
             count_step(usage, rows, tokens, NUM_OWN, MISS)
@@ -205,16 +187,13 @@ def project(
     limit, alpha = experts.clamp if gated and experts.clamp else (None, None)
     usage = None if gated else router.usage
     rows = None if usage is None and plan.choice is None else plan.rows  # With and without are two compiled kernels.
-    stride, prefetched = matrices.values.stride(0), 0
-    if plan.choice is not None and not gated and (expert_bytes := stride * matrices.values.itemsize) % 16 == 0:
-        prefetched = min(expert_bytes, PREFETCH_BYTES // router.num_slots)
     launch(
         _project_tiles, (plan.num_tiles * triton.cdiv(num_rows, tiling.rows),),
-        out, module.operands(x, matrices), matrices.values if prefetched else None, matrices.bias,
+        out, module.operands(x, matrices), matrices.bias,
         plan.choice, plan.expert_ids, plan.weights, tile_experts, tile_pairs, rows, usage,
         plan.tokens, plan.num_tiles,
         module.multiply, num_experts, router.num_own, router.num_slots, 1 - router.top_k / router.num_experts,
-        out.shape[-1], inputs, str(experts.activation) if gated else None, limit, alpha, stride, prefetched,
+        out.shape[-1], inputs, str(experts.activation) if gated else None, limit, alpha,
         plan.tile_size, tiling.rows, tiling.inputs, triton.next_power_of_2(router.num_slots), tiling.stages,
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
