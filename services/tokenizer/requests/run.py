@@ -118,6 +118,16 @@ class Run:
             self._release(1)
         return choice, delta
 
+    async def has_output_within(self, seconds: float) -> bool:
+        """Waits until the only choice has a delta, and leaves it unread. Raises if the choice has failed."""
+        (choice,) = self.choices
+        try:
+            async with asyncio.timeout(seconds):
+                await choice.generation.wait()
+        except TimeoutError:
+            return False
+        return True
+
     async def answers(self) -> AsyncIterator[list[tuple[Choice, Delta]]]:
         """Each job's choices with their whole output, as the jobs end."""
         sums: dict[Choice, Answer] = collections.defaultdict(Answer)

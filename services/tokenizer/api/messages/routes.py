@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from kvrelay.services.tokenizer.api.http.anthropic_clients import anthropic_error_body
-from kvrelay.services.tokenizer.api.http.event_stream import STREAM_HEADERS, errors_as_events, named_event
+from kvrelay.services.tokenizer.api.http.event_stream import errors_as_events, named_event
 from kvrelay.services.tokenizer.api.http.json_io import (
     caller_of,
     convert,
@@ -13,6 +13,7 @@ from kvrelay.services.tokenizer.api.http.json_io import (
     request_id,
     status_of,
 )
+from kvrelay.services.tokenizer.api.http.keep_alive import KeptAliveStream
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.api.messages.bodies import CountTokensBody, MessagesBody
 from kvrelay.services.tokenizer.api.messages.replies import MessageEvents, whole_message
@@ -54,22 +55,27 @@ class MessagesApi:
 
     async def _stream(self, request: web.Request, body: MessagesBody, model: str) -> web.StreamResponse:
         caller = caller_of(request, self._access)
-        response = web.StreamResponse(headers=STREAM_HEADERS)
-        async with errors_as_events(request, response, _error_event), self._pipeline.admit(caller) as run:
+        stream = KeptAliveStream(request)
+        async with errors_as_events(request, stream.response, _error_event), self._pipeline.admit(caller) as run:
             await run.start([await _job(request, body)], streamed=True)
             events = MessageEvents(run, model)
-            while run.num_open:
-                choice, delta = await run.next()
-                if delta.is_first:  # Until now a worker may refuse the request, and that needs a status.
-                    await response.prepare(request)
-                await response.write(b"".join(map(named_event, events.of(choice, delta))))
-            await response.write_eof()
-        return response
+
+            async def read() -> bytes:
+                return b"".join(map(named_event, events.of(*await run.next())))
+
+            await stream.relay(run, read, _ping)
+            await stream.response.write_eof()
+        return stream.response
 
 
 async def _job(request: web.Request, body: CountTokensBody) -> Job:
     ignored = ignored_of(request)
     return await convert(request, lambda: body.to_job(ignored))
+
+
+async def _ping() -> bytes:
+    """It may come before message_start, which has to wait for the count of cached tokens."""
+    return named_event({"type": "ping"})
 
 
 def _error_event(error: RequestError) -> bytes:

@@ -85,6 +85,13 @@ class Draft:
         events, self._unsent = self._unsent, []
         return events
 
+    def add_idle_event(self) -> None:
+        """An event that changes nothing. The API has no ping, and Codex counts a comment as silence."""
+        if self._items:
+            self._emit([self._items[-1].empty_delta()])
+        else:
+            self._announce()
+
     def fail(self, error: RequestError) -> None:
         self.status = Status.CANCELLED if error.code is Code.CANCELLED else Status.FAILED
         if self.status is Status.FAILED:

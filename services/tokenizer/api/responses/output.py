@@ -34,6 +34,9 @@ class OutputItem(ABC):
         self._pieces.append(piece)
         return [self._event(f"{self.text_event}.delta", delta=piece)] if piece else []
 
+    def empty_delta(self) -> Event:
+        return self._event(f"{self.text_event}.delta", delta="")
+
     def close(self, status: Status) -> list[Event]:
         self.status = status
         return [*self._closing_events(), self._item_event("done")]
@@ -105,6 +108,9 @@ class MessageItem(_ItemWithPart):
     def add_scored(self, piece: str, logprobs: list[orjson.Fragment]) -> list[Event]:
         self._logprobs += logprobs
         return [event | {"logprobs": logprobs} for event in self.add(piece)]
+
+    def empty_delta(self) -> Event:
+        return super().empty_delta() | {"logprobs": []}
 
     def to_json(self) -> Item:
         item = self.tidy()

@@ -9,7 +9,7 @@ from typing import TypeVar
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
-from kvrelay.services.tokenizer.api.http.event_stream import STREAM_HEADERS, errors_as_events, named_event
+from kvrelay.services.tokenizer.api.http.event_stream import errors_as_events, named_event
 from kvrelay.services.tokenizer.api.http.json_io import (
     body_size,
     caller_of,
@@ -19,6 +19,7 @@ from kvrelay.services.tokenizer.api.http.json_io import (
     json_response,
     read_body,
 )
+from kvrelay.services.tokenizer.api.http.keep_alive import KeptAliveStream
 from kvrelay.services.tokenizer.api.http.openapi import Route
 from kvrelay.services.tokenizer.api.responses.background import Background
 from kvrelay.services.tokenizer.api.responses.bodies import (
@@ -165,7 +166,15 @@ class ResponsesApi:
         return await run_step(size, lambda: Draft(run, self._pipeline.model, body, toolbox, kept)), history.previous
 
     async def _stream(self, request: web.Request, body: ResponseBody) -> web.StreamResponse:
-        response = web.StreamResponse(headers=STREAM_HEADERS)
+        stream = KeptAliveStream(request)
+
+        async def read() -> bytes:
+            await draft.read()
+            return b"".join(draft.take_events())
+
+        async def ping() -> bytes:
+            await run_step(draft.size, draft.add_idle_event)
+            return b"".join(draft.take_events())
 
         def failure(error: RequestError) -> bytes:
             draft.fail(error)
@@ -173,18 +182,14 @@ class ResponsesApi:
             return b"".join(draft.take_events()) + draft.snapshot().to_event(draft.num_events)
 
         caller = caller_of(request, self._access)
-        async with errors_as_events(request, response, failure), self._pipeline.admit(caller) as run:
+        async with errors_as_events(request, stream.response, failure), self._pipeline.admit(caller) as run:
             draft, previous = await self._start(request, body, run)
-            await draft.read()  # Until now a worker may refuse the request, and that needs a status.
-            await response.prepare(request)
-            await response.write(b"".join(draft.take_events()))
-            while run.num_open:
-                await draft.read()
-                await response.write(b"".join(draft.take_events()))
+            await stream.relay(run, read, ping)
             # The next turn may go to any front door as soon as the last event is out.
             await self._stored.keep_if_possible(draft, previous)
-            await response.write_eof(await run_step(draft.size, lambda: draft.snapshot().to_event(draft.num_events)))
-        return response
+            last = await run_step(draft.size, lambda: draft.snapshot().to_event(draft.num_events))
+            await stream.response.write_eof(last)
+        return stream.response
 
     async def _create_in_background(self, request: web.Request, body: ResponseBody) -> web.StreamResponse:
         self._stored.require("background")
@@ -198,19 +203,24 @@ class ResponsesApi:
 
     async def _follow(self, request: web.Request, handle: Handle, first_event: int) -> web.StreamResponse:
         """An error here is the connection's and not the response's, so the client may follow it again."""
-        response = web.StreamResponse(headers=STREAM_HEADERS)
+        stream = KeptAliveStream(request)
         events = self._background.follow(handle, first_event)
-        async with errors_as_events(request, response, _error_event), contextlib.aclosing(events):
-            await response.prepare(request)
+        async with errors_as_events(request, stream.response, _error_event), contextlib.aclosing(events):
+            await stream.response.prepare(request)
             async for data in events:
-                await response.write(data)
-            await response.write_eof()
-        return response
+                await stream.send(data, _comment)
+            await stream.response.write_eof()
+        return stream.response
 
 
 async def _whole(snapshot: Snapshot) -> web.Response:
     data = await run_step((len(snapshot.settings) + len(snapshot.outcome)) // BYTES_PER_SIZE, snapshot.to_json)
     return web.Response(body=data, content_type="application/json")
+
+
+async def _comment() -> bytes:
+    """A follower's ping is no event, since only the front door that runs a response may number those."""
+    return b": ping\n\n"
 
 
 def _error_event(error: RequestError) -> bytes:
