@@ -8,6 +8,7 @@ from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.request import TokenSources
 from tests.support.adapters import RECIPES, Peft
 from tests.support.models import FAMILIES, UNEQUAL_GROUPS, reference_greedy, reference_logprobs, tiny_model
+from tests.support.programs import wait_until
 from tests.support.prompts import greedy, random_prompt
 from tests.support.stack import PAGE_SIZE, Stack, flush_devices
 
@@ -27,9 +28,9 @@ def assert_greedy(model, prompt, output):
 def check_preemption(stack, client):
     """The requests all start, and the pool cannot hold them to their ends. With windows, that takes more of them."""
     layout = load_config(stack.model).cache_layout("float32", PAGE_SIZE, num_ranks=2)
-    num_slabs, at_the_end = layout.pages_for(640) * layout.num_tables, layout.kv_slabs_for(layout.pages_for(400))
-    prompts = [random_prompt(2 + index, 230) for index in range(int(num_slabs / at_the_end) + 1)]
-    answers = client.generate_batch(prompts, max_tokens=200, temperature=0, ignore_eos=True)
+    num_slabs, at_the_end = layout.pages_for(640) * layout.num_tables, layout.kv_slabs_for(layout.pages_for(380))
+    prompts = [random_prompt(2 + index, 260) for index in range(int(num_slabs / at_the_end) + 1)]
+    answers = client.generate_batch(prompts, max_tokens=120, temperature=0, ignore_eos=True)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert_greedy(stack.model, prompt, answer.token_ids)
     assert stack.decodes[0].metric("kvrelay_retractions_total") > 0
@@ -49,6 +50,8 @@ def check_death_and_restart(stack, client, stored_prompt):
     assert_greedy(stack.model, prompt, output)
 
     stack.prefills[0].kill()  # It could serve the prompt from its own pool.
+    # Until the front door has noticed, the stored pages would count as that worker's hand-off.
+    wait_until(lambda: stack.door.metric("kvrelay_workers", state="ready") == 1, "the prefill worker to be missed")
     restored = greedy(client, stored_prompt, 8)
     assert restored.usage.sources.backend == (len(stored_prompt) - 1) // PAGE_SIZE * PAGE_SIZE
     assert_greedy(stack.model, stored_prompt, restored.token_ids)
