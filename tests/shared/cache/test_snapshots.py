@@ -72,6 +72,18 @@ def test_a_chats_next_turn_computes_again_no_more_than_two_pages(length, where, 
     assert len(history) - 2 * PAGE <= cached <= len(history)
 
 
+@pytest.mark.parametrize("past_edge", [0, 1, 2, 4, 5, 16, 17, 63])
+def test_a_next_turn_hits_at_the_default_sizes_when_qwens_template_drops_its_opening(past_edge, monkeypatch):
+    """`<think>\\n` is two tokens, and the empty block of a turn without thinking is four."""
+    monkeypatch.undo()
+    sim, tokens = worker(page_size=64, batch=256), prompt(0, 128 + past_edge)
+    sim.generate(tokens, 3)
+    for opening in (2, 4):
+        next_turn = [*tokens[:-opening], *prompt(opening, 30)]
+        cached = worker(sim.store, page_size=64).generate(next_turn).sources.memory
+        assert cached == (len(tokens) - opening) // 64 * 64
+
+
 @pytest.mark.parametrize("length", [PAGE, 3 * PAGE + 1, 100, 403])
 @pytest.mark.parametrize("where", ["one worker", "a new worker each", "prefill workers"])
 def test_a_shared_system_prompt_hits_from_its_third_use(length, where):
