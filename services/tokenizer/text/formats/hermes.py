@@ -39,7 +39,8 @@ class JsonCallFormat(OutputFormat):
         while (yield from self._is_at_key(text)):
             key = loads_or_none((yield from read_value(text)))
             # Where no marker announces a call, JSON with other keys is an answer, and must not be held back.
-            if not (self.opener or has_begun or key in _CALL_KEYS):
+            is_announced = self.opener or has_begun or (out.may_call(name) and name in out.tools)
+            if not (is_announced or key in _CALL_KEYS):
                 return False
             if not (yield from text.expect(":")):
                 break

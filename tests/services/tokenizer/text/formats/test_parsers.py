@@ -54,6 +54,7 @@ def tagged(body):
         (HERMES, tagged('{"name": "unknown", "arguments": {}}'), "", [("unknown", "{}")]),
         (LLAMA3, f"{CALL_F}; {CALL_G}", "", [F, G]),
         (LLAMA3, f"\n<|python_tag|>{CALL_F}\n{CALL_G}\n", "", [F, G]),
+        (LLAMA3, '{"name": "f", "why": "asked", "parameters": {}}', "", [("f", "{}")]),
         (LLAMA3, '{"type": "function", "name": "unknown", "parameters": {}}', "", [("unknown", "{}")]),
         (MISTRAL, 'Hm.\n[TOOL_CALLS]f[ARGS]{"a":1[TOOL_CALLS]g{}', "Hm.\n", [A_IS_1, G]),
         (MISTRAL_LIST, f'[TOOL_CALLS] [{CALL_F[:-1]}, "id": "abcdefghi"}}, {CALL_G}]', "", [F, G]),
