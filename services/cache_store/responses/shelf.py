@@ -120,17 +120,19 @@ class Shelf:
     def put(
         self, tenant: str, response_id: str, status: pb.ResponseStatus, content: Content, lease_seconds: float
     ) -> None:
-        """Takes over `content`. What could never fit is refused before it evicts anything."""
-        size = _RESPONSE_BYTES + sum(len(data) + _STRING_BYTES + _REFERENCE_BYTES for data in content.strings())
-        if size <= self._capacity_bytes:
+        """Takes over `content`. What would have to evict itself in the end is refused before it evicts anything."""
+        size = _size_alone(content)
+        # Another tenant gives way only while it holds more than this one.
+        held_by_others = sum(min(other.used_bytes, size) for name, other in self._accounts.items() if name != tenant)
+        if size + held_by_others <= self._capacity_bytes:
             account = self._accounts.setdefault(tenant, _Account())
             if response_id not in account.responses:
                 account.add(response_id, Response(status, content, status in RUNNING, self._clock(), lease_seconds))
                 self._make_room()
             if response_id in account.responses:
                 return
-        budget = format_size(self._capacity_bytes)
-        raise RequestError(Code.RESOURCE_EXHAUSTED, f"the response does not fit the store's --response-bytes, {budget}")
+        budget = f"the store's --response-bytes, {format_size(self._capacity_bytes)}"
+        raise RequestError(Code.RESOURCE_EXHAUSTED, f"the response is past its tenant's share of {budget}")
 
     def get(self, tenant: str, response_id: str) -> Response:
         account, now = self._accounts.get(tenant), self._clock()
@@ -204,3 +206,9 @@ class Shelf:
         account.remove(response_id)
         if not account.responses:
             del self._accounts[tenant]
+
+
+def _size_alone(content: Content) -> int:
+    """What an account holds if this is its only response."""
+    strings = list(content.strings())
+    return _RESPONSE_BYTES + len(strings) * _REFERENCE_BYTES + sum(len(data) + _STRING_BYTES for data in set(strings))

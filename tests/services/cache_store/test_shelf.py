@@ -44,6 +44,17 @@ def test_a_flood_evicts_its_own_tenants_oldest_and_what_can_never_fit_evicts_not
     assert len(rig.shelf) + len(rig.evictions) == 51 and rig.find("loud", "49")
 
 
+def test_what_is_past_its_tenants_share_evicts_nothing():
+    rig = Rig()
+    for tenant, name, size in [("a", "small", 100), ("b", "large", 19_000), ("b", "small", 100)]:
+        rig.put(tenant, name, outcome=bytes(size))
+    with pytest.raises(RequestError, match="its tenant's share"):
+        rig.put("a", "larger", outcome=bytes(22_000))
+    assert not rig.evictions
+    rig.put("a", "fair", outcome=bytes(18_000))
+    assert rig.find("a", "fair") and rig.find("a", "small") and not rig.find("b", "large")
+
+
 def test_a_response_expires_on_time_though_it_is_read():
     rig = Rig()
     rig.put("a", "1", input=[b"Hi"])
