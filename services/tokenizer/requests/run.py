@@ -77,10 +77,17 @@ class Run:
         self._readers: list[asyncio.Task[None]] = []
         self._ready: asyncio.Queue[tuple[Choice, Delta] | Exception] | None = None
 
+    def reserve(self, num_sequences: int) -> None:
+        """Checks the tenant's limits. `start` and `embed` do so too; call it first if making the jobs is costly."""
+        self._release(self._num_reserved)
+        self._tenant.check_token_rate()
+        self._tenant.reserve_sequences(num_sequences)
+        self._num_reserved = num_sequences
+
     async def start(self, jobs: list[Job], *, streamed: bool) -> None:
         """Sends all the jobs to workers, or raises. A worker may still refuse one, in place of its first delta."""
         # An `n` that is out of range is refused by name in `prepare`.
-        self._reserve(sum(job.options.n for job in jobs if 0 < job.options.n <= limits.MAX_CHOICES))
+        self.reserve(sum(job.options.n for job in jobs if 0 < job.options.n <= limits.MAX_CHOICES))
         items = await prepare(self._model, jobs, self.caller.tenant, self._max_len, self.caller.ignored)
         requests = await run_steps(self._requests(items, streamed=streamed))
         self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
@@ -148,7 +155,7 @@ class Run:
         if needs := model.embedding.unsupported:
             raise invalid(f"this model's embeddings need {needs}; only last-token and mean pooling are built", "model")
         limits.check_range(dimensions, 1, model.config.hidden_size, "dimensions")
-        self._reserve(len(jobs))
+        self.reserve(len(jobs))
         jobs = [model.embedding.frame(job) for job in jobs]
         prompts = [item.prompt for item in await prepare(model, jobs, self.caller.tenant, self._max_len)]
         num_tokens = sum(len(prompt.token_ids) for prompt in prompts)
@@ -242,12 +249,6 @@ class Run:
             return options
         self.caller.ignored.add(Reason.CLAMPED, "max_tokens")
         return dataclasses.replace(options, max_tokens=room)
-
-    def _reserve(self, num_sequences: int) -> None:
-        """Checks the tenant's limits before any work is done for the request."""
-        self._tenant.check_token_rate()
-        self._tenant.reserve_sequences(num_sequences)
-        self._num_reserved = num_sequences
 
     def _spend_on_prompts(self, num_tokens: int) -> None:
         self._tenant.spend_tokens(num_tokens)

@@ -37,6 +37,7 @@ _ITEMS = [
 ]
 _PAST_CONTEXT = f"{TOO_LONG.words}|{limits.MAX_TOKENIZE_TOKENS} tokens"
 _MAYBE_TOO_LONG = accepted_or_refused(f"{_PAST_CONTEXT}|may have {limits.MAX_CHAT_CHARS}")
+_TOO_MANY_TURNS = refused(f"the limit is {limits.MAX_MESSAGES}")
 
 
 def response_probes(field):
@@ -162,7 +163,7 @@ def stored_cases():
     return [
         Case("stored responses", f"with {name}", _first_request(build), SERVED, send=_store_and_use)
         for name, build in conversations.items()
-    ]
+    ] + [Case("stored responses", "the most references", _first_request(lambda: "7"), _TOO_MANY_TURNS, send=_refer)]
 
 
 def _first_request(build_input):
@@ -179,3 +180,8 @@ async def _store_and_use(door, requests):
         Request(f"{CREATE}/{response['id']}/input_items?order=asc"),
     ]
     return [await door.send(request) for request in uses]
+
+
+async def _refer(door, requests):
+    reference = {"id": orjson.loads(await door.read(requests[0]))["output"][0]["id"]}
+    return [await door.send(encode(CREATE, {"input": [reference] * limits.MAX_CONTENT_BLOCKS}))]

@@ -40,7 +40,11 @@ class HistoryReader:
     async def read(self, previous_id: str, items: list[Item]) -> History:
         previous, earlier = await self._previous(previous_id) if previous_id else (None, [])
         limits.check_count(range(len(earlier) + len(items)), limits.MAX_CONTENT_BLOCKS, "input")
-        own = [await self._referred(item["id"]) if item["type"] == "item_reference" else item for item in items]
+        for response_id in await run_steps(self._referred_responses(items)):
+            found = await self._stored.find(self._tenant, response_id, "input", with_output=True)
+            self._count_bytes(found.num_bytes)
+            self._outputs[response_id] = found.output
+        own = await run_steps(self._resolved(items))
         return History(earlier + own, self._num_bytes // _BYTES_PER_SIZE + len(earlier) * _ITEM_SIZE, previous)
 
     async def _previous(self, response_id: str) -> tuple[Handle, list[Item]]:
@@ -53,18 +57,29 @@ class HistoryReader:
         items = await run_steps(parse_items(found.input, self._budget))
         return found.handle, items + await run_steps(parse_items(found.output, self._budget))
 
-    async def _referred(self, item_id: str) -> Item:
-        self._stored.require("item_reference")
+    def _referred_responses(self, items: list[Item]) -> Steps[list[str]]:
+        yield len(items) * _ITEM_SIZE
+        item_ids = [item["id"] for item in items if item["type"] == "item_reference"]
+        if item_ids:
+            self._stored.require("item_reference")
+        response_ids = dict.fromkeys(response_id for response_id, _ in filter(None, map(locate_output, item_ids)))
+        limits.check_count(response_ids, limits.MAX_REFERRED_RESPONSES, "input", "responses")
+        return list(response_ids)
+
+    def _resolved(self, items: list[Item]) -> Steps[list[Item]]:
+        """The items, with each reference replaced by what it names."""
+        resolved = []
+        for item in items:
+            yield _ITEM_SIZE
+            resolved.append((yield from self._referred(item["id"])) if item["type"] == "item_reference" else item)
+        return resolved
+
+    def _referred(self, item_id: str) -> Steps[Item]:
         if location := locate_output(item_id):
             response_id, place = location
-            if response_id not in self._outputs:
-                limits.check_count([*self._outputs, response_id], limits.MAX_REFERRED_RESPONSES, "input", "responses")
-                found = await self._stored.find(self._tenant, response_id, "input", with_output=True)
-                self._count_bytes(found.num_bytes)
-                self._outputs[response_id] = found.output
             for data in self._outputs[response_id][place : place + 1]:
                 self._count_bytes(len(data))  # An item that is named again and again is a copy each time.
-                (item,) = await run_steps(parse_items([data], self._budget))
+                (item,) = yield from parse_items([data], self._budget)
                 if item["id"] == item_id:
                     return item
         raise RequestError(Code.NOT_FOUND, f"no stored response has the output item {item_id[:64]!r}", "input")

@@ -156,6 +156,7 @@ class ResponsesApi:
 
     async def _start(self, request: web.Request, body: ResponseBody, run: Run) -> tuple[Draft, Handle | None]:
         """Returns the draft, and the previous response."""
+        run.reserve(1)  # A small request can name megabytes of stored items.
         if body.store and not self._stored.is_on:
             ignored_of(request).add(Reason.HINT, "store")
         with _own_field_names():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,7 +12,7 @@ import pytest
 from openai.types.responses import ResponseItemList
 
 from kvrelay.services.tokenizer import limits
-from kvrelay.services.tokenizer.api.responses import background, store_calls
+from kvrelay.services.tokenizer.api.responses import background, history, store_calls
 from kvrelay.shared.errors import Code, RequestError
 from tests.support.agents import last_prompt, written_call
 from tests.support.programs import free_port
@@ -105,6 +106,31 @@ async def test_another_tenant_sees_nothing():
             with pytest.raises(openai.NotFoundError):
                 await attempt
         assert await acme.retrieve(secret.id) == secret
+
+
+async def test_a_tenant_at_its_limit_is_refused_before_its_history_is_read():
+    async with response_store() as store, door_to(store, tenant_max_sequences=("1",)) as door:
+        door.fleet.say("Hello")
+        first = await create(door)
+        door.fleet.hang = True
+        await create(door, background=True)
+        with mock.patch.object(store_calls.StoreLinks, "find") as find:
+            for background_too in (False, True):
+                assert (await refusal(door, previous_response_id=first["id"], background=background_too))[0] == 429
+        assert not find.called
+
+
+async def test_many_references_are_resolved_off_the_event_loop(site):
+    reference = {"id": (await create(site.one))["output"][0]["id"]}
+    threads, parse_items = [], history.parse_items
+
+    def spy(*arguments):
+        threads.append(threading.current_thread())
+        return parse_items(*arguments)
+
+    with mock.patch.object(history, "parse_items", spy):
+        await site.one.sdk.responses.input_tokens.count(input=[reference] * 500)
+    assert len(threads) == 500 and threads.count(threading.main_thread()) < 100
 
 
 async def test_nothing_is_stored_when_the_request_or_the_operator_says_so(site):
