@@ -16,6 +16,7 @@ class Reason(StrEnum):
 
     UNENFORCED = "unenforced"  # A schema's keyword, named like `response_format:uniqueItems`.
     HOSTED_TOOL = "hosted_tool"  # A tool that the server would have to run, named like `tools:web_search`.
+    MEDIA = "media"  # An image or a file in a tool's result, named like `tool_result:image`.
     CLAMPED = "clamped"  # A limit that was lowered to fit the context.
     UNKNOWN = "unknown"  # A field that kvrelay does not know, named by its path.
     HINT = "hint"  # A known field that cannot change the answer.

@@ -41,6 +41,10 @@ def message_probes(field):
             return bounded(limits.MAX_MESSAGES, [{"role": "user"}].__mul__, "messages")
         case ["messages", "role"]:
             return one_of("role", "user", "assistant", "system")
+        case ["messages", "clear_at"]:
+            return one_of("clear_at", "never", "next_user_message")
+        case ["messages", "output_config", "effort"]:
+            return one_of("effort", "low", "max")
         case ["system"] | [*_, "content"]:
             empty = [{"type": "text"}]
             most = Probe("most blocks", lambda: empty * (limits.MAX_CONTENT_BLOCKS - 3), SERVED)

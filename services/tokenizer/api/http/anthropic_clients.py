@@ -1,4 +1,4 @@
-"""What Anthropic's clients expect of any route: their shape of errors, and more fields of /v1/models."""
+"""What Anthropic's clients expect: their shape of errors, and more fields of /v1/models."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -21,8 +21,12 @@ _TYPES = {
 
 
 def is_from_anthropic_client(request: web.Request) -> bool:
-    """Their clients also list models, and send their version with every request."""
-    return request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    """Their clients also list models, and send their version with every request.
+
+    Gateways pass that header on to routes that Anthropic lacks, and those keep their own shapes.
+    """
+    may_be_theirs = request.path.startswith("/v1/models") or request.match_info.route.resource is None
+    return request.path.startswith("/v1/messages") or (may_be_theirs and "anthropic-version" in request.headers)
 
 
 def anthropic_error_body(error: RequestError, status: int, request_id: str) -> dict[str, Any]:

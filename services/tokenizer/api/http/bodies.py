@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from kvrelay.services.tokenizer import job, limits
+from kvrelay.services.tokenizer.api.http.answer_fields import ANSWER_FIELDS, TEMPLATE_FIELDS
 from kvrelay.services.tokenizer.api.http.conversation import Conversation, Message
 from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Prompts, Strings, TokenIds
 from kvrelay.services.tokenizer.api.http.sampling import SamplingFields
@@ -75,20 +76,11 @@ class GenerationBody(SamplingFields):
         *("prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
         *("store", "service_tier", "verbosity", "prediction", "guided_decoding_backend", "session_id"),
     )
-    neutral = {
+    neutral = ANSWER_FIELDS | {
         "store": (False,),
         "service_tier": ("auto", "default"),
-        "use_beam_search": (False,),
-        "length_penalty": (1,),
-        "truncation_side": ("left",),
         "return_tokens_as_token_ids": (False,),
-        # Other servers have these samplers and constraints.
-        "typical_p": (1,),
-        "repeat_penalty": (1,),
-        "mirostat": (0,),
-        "logits_processors": ([],),
-        **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structural_tag", "guided_whitespace_pattern"), ()),
-        **dict.fromkeys(("logprob_token_ids", "prompt_embeds", "lora_path", "moderation"), ()),
+        "logprob_token_ids": (),
     }
 
     model: str = Field("", description="The served model or an adapter.")
@@ -153,7 +145,7 @@ class GenerationBody(SamplingFields):
 class CompletionBody(GenerationBody):
     """Continues text. max_tokens is 16 by default."""
 
-    neutral = GenerationBody.neutral | {"suffix": ("",)}
+    hints = (*GenerationBody.hints, *TEMPLATE_FIELDS)
 
     prompt: Prompts
     echo: bool = Field(False, description="Put the prompt, and its logprobs if asked for, ahead of the output.")
@@ -170,18 +162,6 @@ class CompletionBody(GenerationBody):
 
 class ChatBody(GenerationBody, Conversation):
     """Answers a conversation. max_tokens is the rest of the context by default."""
-
-    neutral = (
-        GenerationBody.neutral
-        | Conversation.neutral
-        | {
-            "modalities": (["text"],),
-            "echo": (False,),
-            "add_special_tokens": (False,),
-            "audio": (),
-            "web_search_options": (),
-        }
-    )
 
     logprobs: bool = False
     top_logprobs: int = 0

@@ -45,7 +45,7 @@ class Body(BaseModel):
     """Null is absent, and 3.0 is 3. A field that is not declared is skipped, unless `neutral` says to refuse it."""
 
     model_config = ConfigDict(extra="forbid", strict=True, json_schema_extra={"additionalProperties": True})
-    # We lack these fields, and they would change an answer. Only these values of them, if any, ask for nothing.
+    # These would change an answer. Of those that are not declared, only the values here, which ask for nothing, pass.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
     hints: ClassVar[tuple[str, ...]] = ()  # These cannot change an answer. They are reported, but for neutral values.
     labels: ClassVar[tuple[str, ...]] = ()  # These ask for nothing, so they are dropped without a report.
@@ -62,7 +62,7 @@ class Body(BaseModel):
         declared = _field_names(cls)
         kept: dict[str, Any] = {}
         for name, value in given.items():
-            if value is None or name in cls.labels or value in cls.neutral.get(name, ()):
+            if value is None or name in cls.labels or (name not in declared and value in cls.neutral.get(name, ())):
                 continue
             if name not in declared and (name in cls.hints or name not in cls.neutral):
                 if len(skipped := kept.get("skipped_", ())) <= MAX_NAMES:

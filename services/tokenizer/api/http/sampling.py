@@ -1,4 +1,4 @@
-"""The fields for sampling and stopping that completions, chat completions and responses spell alike."""
+"""The fields for sampling and stopping that every route that generates spells alike."""
 
 from typing import Annotated, Any
 

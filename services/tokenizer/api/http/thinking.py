@@ -1,4 +1,4 @@
-"""The ways in which chat requests that were written for other servers ask for thinking."""
+"""The ways in which requests that were written for other servers ask for thinking."""
 
 from typing import Literal
 
@@ -31,6 +31,12 @@ class ThinkingOptions(Body):
     @property
     def is_on(self) -> bool:
         return self.type != "disabled"
+
+
+class EffortUpdate(Body):
+    """A change of effort in the middle of a conversation."""
+
+    effort: Effort | None = None
 
 
 class ThinkingFields(Body):

@@ -13,6 +13,8 @@ from pydantic import Field
 
 from kvrelay.services.tokenizer import job
 from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject
+from kvrelay.services.tokenizer.api.http.thinking import EffortUpdate
+from kvrelay.services.tokenizer.api.media import note_for_media
 from kvrelay.services.tokenizer.bounded_json import is_too_deep
 from kvrelay.services.tokenizer.ignored import Ignored, Reason
 from kvrelay.services.tokenizer.limits import MAX_CONTENT_BLOCKS, MAX_SCHEMA_DEPTH
@@ -34,19 +36,24 @@ class TextBlock(Body):
         return self.text
 
     def refusal(self, path: str) -> RequestError:
-        reason = "is not read, since only text is" if self.type == "image" else "is not supported here"
-        return invalid(f"{path}: a block of the type {self.type[:64]!r} {reason}", path)
+        if self.type == "image":  # At these words, Claude Code takes the image out of its conversation and goes on.
+            return invalid(f"{path}: Could not process image, since only text is read", path)
+        return invalid(f"{path}: a block of the type {self.type[:64]!r} is not supported here", path)
 
 
 class DocumentSource(Body):
-    labels = ("media_type",)
+    labels = ("media_type", "url", "file_id")
 
     type: str = Field(description="text or content.")
     data: str = ""
     content: str | Items[TextBlock] = ""
 
+    @property
+    def is_text(self) -> bool:
+        return self.type in ("text", "content")
+
     def to_text(self, path: str) -> str:
-        if self.type not in ("text", "content"):
+        if not self.is_text:
             raise invalid(f"{path}: a document is read only if its source is text or content, not a PDF", path)
         return self.data or text_of(self.content, f"{path}.content")
 
@@ -60,6 +67,11 @@ class ResultBlock(TextBlock):
     source: str | DocumentSource = ""
     content: str | Items[TextBlock] = ""
     tool_name: str = ""
+
+    @property
+    def is_media(self) -> bool:
+        is_file = self.type == "document" and isinstance(self.source, DocumentSource) and not self.source.is_text
+        return self.type == "image" or is_file
 
     def to_text(self, path: str) -> str:
         match self.type, self.source, self.content:
@@ -97,19 +109,27 @@ class ContentBlock(ResultBlock):
             raise invalid(f"{path}.input is nested more than {MAX_SCHEMA_DEPTH} levels deep", f"{path}.input")
         return job.ToolCall(index, self.id, self.name, orjson.dumps(self.input).decode())
 
-    def to_result(self, path: str) -> job.Message:
+    def to_result(self, path: str, ignored: Ignored) -> job.Message:
         if isinstance(self.content, dict):
             raise invalid(f"{path}.content must be text or a list of blocks", f"{path}.content")
-        text = text_of(self.content, f"{path}.content")
+        if isinstance(self.content, str):
+            text = self.content
+        else:
+            text = _lines(
+                note_for_media(block.type, ignored) if block.is_media else block.to_text(f"{path}.content[{place}]")
+                for place, block in enumerate(self.content)
+            )
         has_failed = self.is_error or self.status == "failed"  # A template has no other place for that.
         return job.Message("tool", f"Error: {text}" if has_failed else text, tool_call_id=self.tool_use_id)
 
 
 class Turn(Body):
-    hints = ("cache_control", "clear_at", "output_config")
+    hints = ("cache_control",)
 
     role: Literal["user", "assistant", "system"]
     content: str | Items[ContentBlock] = ""
+    clear_at: Literal["never", "next_user_message"] = Field("never", description="When a system turn is left out.")
+    output_config: EffortUpdate | None = Field(None, description="The last effort holds for the whole prompt.")
 
 
 _Blocks = Iterable[tuple[str, ContentBlock]]
@@ -135,12 +155,12 @@ def to_messages(system: str | list[TextBlock], turns: list[Turn], ignored: Ignor
     """Turns in a row that have one role count as one turn."""
     instructions = [system] if isinstance(system, str) else list(_texts(system, "system"))
     messages: list[job.Message] = []
-    for role, run in itertools.groupby(enumerate(turns), key=lambda pair: pair[1].role):
+    for role, run in itertools.groupby(_shown(turns), key=lambda pair: pair[1].role):
         blocks = _blocks(run, ignored)
         if role == "assistant":
             messages.append(_assistant_message(blocks))
         elif role == "user":
-            messages += _user_messages(blocks)
+            messages += _user_messages(blocks, ignored)
         elif not messages:
             instructions += [block.to_text(path) for path, block in blocks]
         elif text := _lines(block.to_text(path) for path, block in blocks):
@@ -165,6 +185,14 @@ def _lines(texts: Iterable[str]) -> str:
 def _without_billing_line(text: str) -> str:
     line = _BILLING_LINE.match(text)
     return text[line.end() :] if line else text
+
+
+def _shown(turns: list[Turn]) -> Iterator[tuple[int, Turn]]:
+    """The turns that have not been cleared, with their places."""
+    last_of_user = max((place for place, turn in enumerate(turns) if turn.role == "user"), default=0)
+    for place, turn in enumerate(turns):
+        if turn.role != "system" or turn.clear_at == "never" or place >= last_of_user:
+            yield place, turn
 
 
 def _blocks(turns: Iterable[tuple[int, Turn]], ignored: Ignored) -> _Blocks:
@@ -194,12 +222,12 @@ def _assistant_message(blocks: _Blocks) -> job.Message:
     return job.Message("assistant", "".join(texts), calls, reasoning_content="".join(thoughts))
 
 
-def _user_messages(blocks: _Blocks) -> list[job.Message]:
+def _user_messages(blocks: _Blocks, ignored: Ignored) -> list[job.Message]:
     """Each result is a message of its own. They go first, since templates expect them right after the calls."""
     messages, texts = [], []
     for path, block in blocks:
         if block.type == "tool_result":
-            messages.append(block.to_result(path))
+            messages.append(block.to_result(path, ignored))
         else:
             texts.append(block.to_text(path))
     if any(texts) or not messages:

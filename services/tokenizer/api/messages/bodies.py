@@ -1,12 +1,15 @@
 """The bodies of Anthropic's requests, and the jobs that they stand for."""
 
+import dataclasses
 from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
 from kvrelay.services.tokenizer import job, limits
 from kvrelay.services.tokenizer.api.effort import Effort, thinking_and_effort, thinking_budget
+from kvrelay.services.tokenizer.api.http.answer_fields import ANSWER_FIELDS
 from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Strings
+from kvrelay.services.tokenizer.api.http.sampling import SamplingFields
 from kvrelay.services.tokenizer.api.http.thinking import ThinkingOptions
 from kvrelay.services.tokenizer.api.messages.blocks import TextBlock, Turn, check_block_count, to_messages
 from kvrelay.services.tokenizer.bounded_json import check_schema
@@ -99,7 +102,8 @@ class CountTokensBody(Body):
             messages, is_prefilled = messages[:-1], False
         # A client that has not asked for thinking may take the first block to be text.
         switch = self.thinking.is_on if self.thinking else None
-        thinking, effort = thinking_and_effort(switch, self.output_config.effort)
+        updates = (turn.output_config.effort for turn in reversed(self.messages) if turn.output_config)
+        thinking, effort = thinking_and_effort(switch, next(filter(None, updates), self.output_config.effort))
         choice = self.tool_choice
         return job.Chat(
             messages,
@@ -124,17 +128,15 @@ class CountTokensBody(Body):
         return tools
 
 
-class MessagesBody(CountTokensBody):
+class MessagesBody(CountTokensBody, SamplingFields):
     """Answers a conversation, as Anthropic's API does."""
 
+    neutral = ANSWER_FIELDS | CountTokensBody.neutral
+
     max_tokens: int
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
     stop_sequences: Strings = []
     output_format: OutputFormat | None = Field(None, description="An older name for output_config.format.")
     stream: bool = False
-    seed: int | None = None
     priority: int = 0
     cache_salt: str = ""
 
@@ -142,14 +144,10 @@ class MessagesBody(CountTokensBody):
         form = self.output_config.format or self.output_format
         param = "output_config.format" if self.output_config.format else "output_format"
         budget = self.thinking.budget_tokens if self.thinking else None
-        options = job.Options(
+        options = self.options(
             max_tokens=self.max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed,
-            stop=self.stop_sequences,
             constraint=job.Constraint(job.ConstraintKind.JSON, form.schema_, param) if form else None,
             thinking_budget=thinking_budget(budget, "thinking.budget_tokens"),
         )
+        options = dataclasses.replace(options, stop=[*self.stop_sequences, *options.stop])
         return job.Job(self._chat(ignored), options, self.model, self.priority, self.cache_salt)

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from kvrelay.services.tokenizer import job, limits
 from kvrelay.services.tokenizer.api.effort import Effort, thinking_and_effort, thinking_budget
+from kvrelay.services.tokenizer.api.http.answer_fields import ANSWER_FIELDS
 from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Strings
 from kvrelay.services.tokenizer.api.http.sampling import SamplingFields
 from kvrelay.services.tokenizer.api.responses.items import InputItem, Item, message_fields
@@ -127,12 +128,9 @@ class ResponseBody(InputTokensBody, SamplingFields):
     """Answers a conversation, as OpenAI's Responses API does."""
 
     labels = ("user", "safety_identifier", "prompt_cache_key", "client_metadata")
-    neutral = InputTokensBody.neutral | {
-        "moderation": (),
-        # These are a chat's spellings of what would change the answer.
-        **dict.fromkeys(("max_tokens", "max_completion_tokens", "reasoning_effort", "enable_thinking"), ()),
-        **dict.fromkeys(("response_format", "structured_outputs", "messages"), ()),
-        "n": (1,),
+    neutral = {
+        **ANSWER_FIELDS,
+        **InputTokensBody.neutral,
         "service_tier": ("auto", "default"),
         "context_management": ([],),
         "stream_options": ({}, {"include_obfuscation": False}, {"include_usage": True}),

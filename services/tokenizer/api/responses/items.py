@@ -11,8 +11,9 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from kvrelay.services.tokenizer.api.effort import Effort
 from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject
+from kvrelay.services.tokenizer.api.http.thinking import EffortUpdate
+from kvrelay.services.tokenizer.api.media import note_for_media
 from kvrelay.services.tokenizer.api.responses.tools import ResponseTool
 from kvrelay.services.tokenizer.ignored import Ignored, Reason
 from kvrelay.shared.errors import invalid
@@ -26,20 +27,20 @@ CALL_TYPES = ("function_call", "custom_tool_call")
 RESULT_TYPES = ("function_call_output", "custom_tool_call_output")
 
 _TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+_MEDIA_TYPES = ("input_image", "input_file", "input_audio")
 _PACKED_PREFIX = "kvrelay:"
 
 
 class ItemPart(Body):
-    labels = ("annotations", "logprobs", "parsed")
+    labels = (
+        *("annotations", "logprobs", "parsed"),
+        *("image_url", "detail", "file_id", "file_data", "file_url", "filename"),  # Their part is reported whole.
+    )
     hints = ("cache_control", "prompt_cache_breakpoint")
 
-    type: str = Field("input_text", description="A part that is not text is refused.")
+    type: str = Field("input_text", description="Only text is read.")
     text: str = ""
     refusal: str = ""
-
-
-class EffortUpdate(Body):
-    effort: Effort | None = None
 
 
 class InputItem(Body):
@@ -100,7 +101,7 @@ class InputItem(Body):
                 fields |= {"arguments": self.arguments} if kind == "function_call" else {"input": self.input}
                 return fields | {"namespace": self.namespace} if self.namespace else fields
             case "function_call_output" | "custom_tool_call_output":
-                output = "\n".join(_texts(self.output, f"{path}.output"))
+                output = "\n".join(_texts(_without_media(self.output, ignored), f"{path}.output"))
                 return {"call_id": self.call_id, "output": output, "status": "completed"}
             case "item_reference":
                 _require(self.id, f"{path}.id")
@@ -151,6 +152,12 @@ def _is_of_hosted_tool(kind: str) -> bool:
     if kind in CALL_TYPES or kind in RESULT_TYPES:
         return False
     return kind.endswith(("_call", "_output")) or kind.startswith("mcp_")
+
+
+def _without_media(output: str | list[ItemPart], ignored: Ignored) -> str | list[ItemPart]:
+    if isinstance(output, str):
+        return output
+    return [ItemPart(text=note_for_media(part.type, ignored)) if part.type in _MEDIA_TYPES else part for part in output]
 
 
 def _texts(content: str | list[ItemPart], path: str) -> list[str]:

@@ -14,6 +14,9 @@ from hypothesis import strategies as st
 
 from kvrelay import Client, RequestError
 from kvrelay.services.tokenizer.api.grpc.encoding import as_field
+from kvrelay.services.tokenizer.api.http.bodies import ChatBody, CompletionBody
+from kvrelay.services.tokenizer.api.messages.bodies import MessagesBody
+from kvrelay.services.tokenizer.api.responses.bodies import ResponseBody
 from kvrelay.services.tokenizer.ignored import HEADER, MAX_NAMES, Ignored, Reason
 from kvrelay.services.tokenizer.job import Constraint, ConstraintKind
 from kvrelay.services.tokenizer.requests import run
@@ -139,6 +142,45 @@ async def test_what_would_change_the_answer_is_still_refused_and_so_is_an_operat
         assert error["param"].startswith(next(iter(fields))) and "is not supported" in error["message"]
     response = await door.http.post("/admin/warm", json={"prompt": "Hi", "tennant": "acme"})
     assert (await response.json())["error"]["message"] == "tennant is not supported"
+
+
+async def test_no_route_ignores_a_field_by_which_another_changes_the_answer(door):
+    routes = {
+        COMPLETIONS: (CompletionBody, {"prompt": "Hi"}),
+        CHAT: (ChatBody, {"messages": HI}),
+        "/v1/responses": (ResponseBody, {"input": "Hi"}),
+        "/v1/messages": (MessagesBody, {"messages": HI, "max_tokens": 5}),
+    }
+    harmless = {
+        *("logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids", "include", "include_reasoning"),
+        *("stream_options", "store", "background", "metadata"),
+    }
+    known = {name for kind, _ in routes.values() for name in kind.model_fields} - harmless
+    for path, (kind, body) in routes.items():
+        for name in sorted(known - kind.model_fields.keys() - set(kind.hints)):
+            error = (await (await door.http.post(path, json=body | {name: 7})).json()).get("error", {})
+            assert error.get("message") == f"{name} is not supported", (path, name)
+        assert not door.fleet.requests
+    asks_for_nothing = {"n": 1, "tools": [], "response_format": {"type": "text"}, "truncation": "disabled"}
+    for path, (_, body) in routes.items():
+        response = await door.http.post(path, json=body | asks_for_nothing)
+        assert response.ok and HEADER not in response.headers
+
+
+async def test_an_image_or_a_file_that_a_tool_returns_becomes_a_note_in_both_apis(door):
+    source = {"type": "base64", "media_type": "image/png", "data": "AA=="}
+    blocks = [{"type": "text", "text": "a.png"}, *({"type": kind, "source": source} for kind in ("image", "document"))]
+    turn = {"role": "user", "content": [{"type": "tool_result", "content": blocks}]}
+    response = await door.http.post("/v1/messages", json={"messages": [turn], "max_tokens": 5})
+    assert response.headers[HEADER] == "tool_result:image, tool_result:document"
+    prompt = last_prompt(door)
+    assert "tool\na.png\n[The tool returned an image" in prompt and "AA==" not in prompt
+
+    image, file = {"type": "input_image", "image_url": "data:,", "detail": "high"}, {"type": "input_file"}
+    item = {"type": "function_call_output", "output": [{"text": "a.png"}, image, file]}
+    response = await door.http.post("/v1/responses", json={"input": [item]})
+    assert response.headers[HEADER] == "tool_result:input_image, tool_result:input_file"
+    assert last_prompt(door) == prompt and ignored_counts(door) == {"media": 2}
 
 
 async def test_every_spelling_of_thinking_reaches_the_job(door, last_job):

@@ -183,6 +183,7 @@ async def test_options_reach_the_workers_as_a_chats_do(door):
         ({"output_config": {"format": {"schema": WEATHER_SCHEMA}}}, {"guided_json": WEATHER_SCHEMA}),
         ({"output_format": {"type": "json_schema", "schema": WEATHER_SCHEMA}}, {"guided_json": WEATHER_SCHEMA}),
         (THINK, {"enable_thinking": True, "thinking_budget": 100}),
+        ({"min_p": 0.1, "repetition_penalty": 1.5, "logit_bias": {"5": 1}},) * 2,
     ]:
         assert (await post(door, **sampling, **given)).ok
         chat = {"messages": HI, "enable_thinking": False} | sampling | same
@@ -206,6 +207,30 @@ def from_user(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
 
+async def test_a_system_turn_is_cleared_by_the_next_user_turn_and_can_change_the_effort():
+    async with messages_door("{{ reasoning_effort or 'medium' }}" + THINKING_TEMPLATE) as door:
+        note = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
+        effort = {"role": "system", "output_config": {"effort": "low"}}
+        response = await post(door, messages=[*HI, note], output_config={"effort": "high"})
+        assert "x-kvrelay-ignored" not in response.headers
+        assert last_prompt(door) == "high" + turns(("user", "Hi"), ("system", "Hurry.")) + OPEN_TURN
+        later = [*HI, note, {"role": "assistant", "content": "Yes"}, *HI, effort]
+        await post(door, messages=later, output_config={"effort": "high"})
+        assert last_prompt(door) == "low" + turns(("user", "Hi"), ("assistant", "Yes"), ("user", "Hi")) + OPEN_TURN
+
+
+async def test_anthropics_header_changes_the_errors_only_of_routes_that_its_clients_call(door):
+    headers = {"anthropic-version": "2023-06-01"}
+    for method, path, fields in [
+        ("POST", "/v1/chat/completions", {"message", "type", "param", "code"}),
+        ("POST", "/tokenize", {"message", "type", "param", "code"}),
+        ("GET", "/v1/models/other", {"message", "type"}),
+        ("GET", "/v1/files", {"message", "type"}),
+    ]:
+        response = await door.http.request(method, path, headers=headers)
+        assert (await response.json())["error"].keys() == fields
+
+
 async def test_bad_requests_are_refused_by_name_in_anthropics_shape(door):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
     many = {"type": "tool_result", "content": [{"type": "text"}] * limits.MAX_CONTENT_BLOCKS}
@@ -213,8 +238,8 @@ async def test_bad_requests_are_refused_by_name_in_anthropics_shape(door):
         ({"max_tokens": None}, "max_tokens is required"),
         ({"messages": []}, "messages is invalid"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role is invalid"),
-        (from_user(image), "messages[0].content[0]: a block of the type 'image' is not read"),
-        (from_user({"type": "tool_result", "content": [image]}), "messages[0].content[0].content[0]: a block"),
+        (from_user(image), "messages[0].content[0]: Could not process image"),
+        (from_user({"type": "tool_result", "content": [{"type": "x"}]}), "messages[0].content[0].content[0]: a block"),
         (from_user(image | {"type": "document"}), "messages[0].content[0].source: a document is read only"),
         (from_user({"type": "tool_use", "name": "f"}), "'tool_use' is not supported here"),
         (from_user(many), "more than 65536 content blocks"),
