@@ -14,6 +14,8 @@ from kvrelay.shared.offload.transfer import PageTransfer
 from kvrelay.shared.offload.writer import HandoffWrite, PageWriter
 from kvrelay.shared.request import FinishReason, Output
 
+_WRITE_STEPS = 4  # Under write_back, room is cleared for the snapshots of so many steps, since a write takes a few.
+
 
 class Offloader(Hook):
     """Owns the page writer, and offers it pages as --write-policy says."""
@@ -91,8 +93,10 @@ class Offloader(Hook):
         self.writer.give_way()
 
     def planned(self) -> None:
-        if num_running := len(self._engine.scheduler.running):  # Each may take a page, and one of them a snapshot.
-            self.may_evict(num_running * self._cache.layout.num_tables + self._cache.layout.state_slabs)
+        if num_running := len(self._engine.scheduler.running):  # Each may take a page, and at its end a snapshot.
+            layout = self._cache.layout
+            num_snapshots = 1 + _WRITE_STEPS * num_running // layout.page_size
+            self.may_evict(num_running * layout.num_tables + num_snapshots * layout.state_slabs)
 
     def waiting(self, *, is_busy: bool) -> None:
         self.writer.dispatch(may_gather=is_busy)

@@ -236,3 +236,16 @@ def test_write_back_stores_none_of_an_outputs_passing_snapshots():
     sim.settle()
     assert all(sim.tokens(seq) == expected_output(seq.request.prompt.token_ids, 10 * PAGE) for seq in seqs)
     assert {edge for seq in seqs for edge in stored_edges(sim, seq)} - {12} == {2}
+
+
+def test_write_back_stores_old_snapshots_before_those_of_many_outputs_take_their_room():
+    sim = worker(num_slabs=30 * STATE_SLABS, write_policy="write_back", batch=64, mixed=64)
+    old = [sim.generate(prompt(name, PAGE + 3)) for name in range(20)]
+    streams = [sim.add(prompt(name, 1), 3 * PAGE) for name in range(20, 28)]  # They all end a page in the same step.
+    while not all(seq.ended for seq in streams):
+        sim.turn()
+        while sim.offloader.writer.num_queued:  # The store is quick.
+            sim.offloader.writer.dispatch(may_gather=False)
+            sim.engine.inbox.drain(0.01)
+    evicted = [seq for seq in old if not sim.engine.cache.match(seq.keys).edge]
+    assert len(evicted) > 8 and all(stored_edges(sim, seq) == [1] for seq in evicted)
