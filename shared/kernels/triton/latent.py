@@ -153,22 +153,17 @@ def _project_heads(
             tl.store(target + OUTPUTS + PAIRS + pairs, second, mask)
 
 
-def _projection_tiling(tokens: int) -> tuple[int, int, int, int, int]:
-    """The blocks of tokens, outputs and inputs, then the warps and stages, on Hopper."""
-    return (16, 64, 64, 4, 4) if tokens <= 64 else (64, 128, 64, 4, 4)
-
-
 def project_heads(parts: Tensor, weight: Tensor, rotation: Tensor | None = None, interleaved: bool = False) -> Tensor:
     """`weight` is [heads, inputs, outputs], with any strides. Returns [tokens, heads, outputs and any pairs]."""
     tokens, (num_heads, inputs, outputs) = parts.shape[1], weight.shape
     pairs = 0 if rotation is None else rotation.shape[2]
     is_roomy = gpu_traits(weight.device).hopper and weight.dtype != torch.float32
-    block_m, block_n, block_k, warps, stages = _projection_tiling(tokens) if is_roomy else (16, 64, 64, 4, 2)
+    block_m, block_n, block_k = (64, 128, 64) if is_roomy and tokens > 64 else (16, 64, 64)
     out = weight.new_empty(tokens, num_heads, outputs + 2 * pairs)
     launch(
         _project_heads, (triton.cdiv(outputs, block_n), num_heads, triton.cdiv(tokens, block_m)),
         out, parts, weight, rotation, tokens, num_heads, inputs, outputs, *weight.stride(), pairs, interleaved,
-        len(parts), block_m, block_n, block_k, _block(pairs), num_warps=warps, num_stages=stages,
+        len(parts), block_m, block_n, block_k, _block(pairs), num_stages=4 if is_roomy else 2,
     )  # fmt: skip
     return out
 

@@ -20,7 +20,7 @@ from kvrelay.shared.kernels.triton.launch import gpu_traits, launch
 
 _BLOCK = 64  # Rotated keys have this size, and the others a multiple of it.
 _WIDE = 128
-_TILING = {"ROWS": 128, "KEYS": 64, "num_warps": 8, "num_stages": 2}
+_ROWS, _KEYS = 128, 64
 
 
 @triton.jit
@@ -88,14 +88,15 @@ def attend_expanded(out: Tensor, parts: Tensor, rotation: Tensor, span: Span, ar
         return
 
     def blocks(matrix: Tensor, width: int) -> TensorDescriptor:
-        return TensorDescriptor.from_tensor(matrix, [_TILING["KEYS"], width])
+        return TensorDescriptor.from_tensor(matrix, [_KEYS, width])
 
+    stages = 3 if args.key_dim == value_dim == _WIDE else 2  # Shared memory holds three only of the smallest heads.
     for heads, by_head, rotated_keys in reference.expand(span, args, kv):
         expanded = by_head.flatten(1)
         launch(
-            _attend_expanded, (by_head.shape[1], triton.cdiv(span.count, _TILING["ROWS"])),
+            _attend_expanded, (by_head.shape[1], triton.cdiv(span.count, _ROWS)),
             out, parts, rotation, blocks(expanded, _WIDE), blocks(expanded, _BLOCK), blocks(rotated_keys, _BLOCK),
             blocks(expanded, value_dim), args.scale * LOG2_E, parts.shape[1], span.start, span.count, span.offset,
-            heads.start, num_heads, args.key_dim, value_dim, args.interleaved, len(parts), _WIDE, _BLOCK,
-            chained=False, **_TILING,
+            heads.start, num_heads, args.key_dim, value_dim, args.interleaved, len(parts), _WIDE, _BLOCK, _ROWS, _KEYS,
+            chained=False, num_warps=8, num_stages=stages,
         )  # fmt: skip
