@@ -15,15 +15,20 @@ from kvrelay.shared.kernels.packed import INPUT_BLOCK, Fp8Matrix, padded_inputs
 from kvrelay.shared.kernels.reference import quantized as reference
 from kvrelay.shared.kernels.reference.attention import FP8_MAX
 from kvrelay.shared.kernels.triton.elementwise import activate, gate
-from kvrelay.shared.kernels.triton.launch import GpuTraits, await_inputs, gpu_traits, launch
+from kvrelay.shared.kernels.triton.launch import (
+    GpuTraits,
+    await_inputs,
+    gpu_traits,
+    launch,
+    prefetch_runs,
+    release_near_end,
+)
 from kvrelay.shared.kernels.triton.packed_tiles import (
     Tiling,
     can_unpack,
     empty_result,
     fit_tiling,
     multiply_floats,
-    prefetch_runs,
-    release_near_end,
     store_tile,
     tile_grid,
     tile_rows,
@@ -39,6 +44,7 @@ _TILINGS = {
     128: (Tiling(128, 64, 256, 4, prefetched=1024), Tiling(128, 128, 128, 3, prefetched=1024)),
     256: (Tiling(128, 128, 128, 6, warps=8, prefetched=256), Tiling(256, 128, 128, 4, warps=8, prefetched=256)),
 }
+_BAND = 16
 _SMALLEST_GROUP = 32  # The tensor cores take so many inputs at a time.
 
 
@@ -234,12 +240,15 @@ def fp8_linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, activation: Ac
 
 @functools.cache
 def _tiling(tokens: int, rows: int, inputs: int, gated: bool, group: int, itemsize: int, gpu: GpuTraits) -> Tiling:
-    best = _TILINGS[min(tokens, 64 if itemsize > 1 else 256 if gpu.hopper else 128)][gated]
+    most_tokens = 256 if gpu.hopper else 128
+    if itemsize > 1:  # Activations that are not rounded take twice the shared memory.
+        most_tokens = 64
+    best = _TILINGS[min(tokens, most_tokens)][gated]
     if best.warps == 4 and rows // best.outputs < gpu.num_sms:
-        best = best._replace(outputs=64)
+        best = best._replace(outputs=64)  # A narrow matrix would leave SMs idle.
     if group:  # A turn of the loop takes one group.
         best = best._replace(inputs=group, stages=min(8, best.stages * best.inputs // group))
-    if group and best.tokens * best.outputs > 32 * 64 * best.warps:  # Each product needs registers beside the result.
+    if group and best.tokens * best.outputs > 128 * 64:  # Each product needs registers beside the result.
         best = best._replace(tokens=min(best.tokens, 128), outputs=64, warps=4, stages=4, parts=2)
     tiling = fit_tiling(best, rows, inputs, tokens, itemsize * best.tokens + best.outputs, gpu)
     return tiling._replace(parts=1) if gated else tiling
@@ -315,7 +324,6 @@ def project_large(
     bias: Tensor | None,
     activation: Activation | None,
     tiling: Tiling,
-    band: int = 16,
 ) -> Tensor:
     (tokens, inputs), outputs = x.shape, out.shape[-1]
     launch(
@@ -323,7 +331,7 @@ def project_large(
         out, TensorDescriptor.from_tensor(x, [tiling.tokens, INPUT_BLOCK]), x_scales,
         TensorDescriptor.from_tensor(matrix.values.view(_FP8), [tiling.outputs, INPUT_BLOCK]), matrix.scales, bias,
         tokens, outputs, inputs, matrix.scales.shape[1],
-        activation and str(activation), matrix.group > 0, tiling.tokens, tiling.outputs, band, tiling.stages,
+        activation and str(activation), matrix.group > 0, tiling.tokens, tiling.outputs, _BAND, tiling.stages,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out

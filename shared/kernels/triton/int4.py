@@ -13,15 +13,21 @@ from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.packed import INPUT_BLOCK, Int4Matrix
 from kvrelay.shared.kernels.reference import quantized as reference
 from kvrelay.shared.kernels.triton.elementwise import gate
-from kvrelay.shared.kernels.triton.launch import GpuTraits, await_inputs, gpu_traits, launch, prefetch
+from kvrelay.shared.kernels.triton.launch import (
+    GpuTraits,
+    await_inputs,
+    gpu_traits,
+    launch,
+    prefetch,
+    prefetch_runs,
+    release_near_end,
+)
 from kvrelay.shared.kernels.triton.packed_tiles import (
     Tiling,
     can_unpack,
     empty_result,
     fit_tiling,
     multiply_floats,
-    prefetch_runs,
-    release_near_end,
     store_tile,
     tile_grid,
     tile_rows,

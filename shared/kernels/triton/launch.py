@@ -3,7 +3,7 @@
 
 On Hopper and later they are chained (programmatic dependent launch): a kernel may start while those before it still
 run. Until it calls `await_inputs` it may read only weights and the step's plan, and may write nothing. Every program
-must call it, even one with no work, since the next kernel relies on this one's end to mean that all earlier ones ended.
+must wait, even one with no work, since the next kernel relies on this one's end to mean that all earlier ones ended.
 """
 
 import functools
@@ -81,3 +81,22 @@ def prefetch(pointers):
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
     )
+
+
+@triton.jit
+def prefetch_runs(pointers, num_bytes):
+    """Starts to bring so many bytes at each address into the L2 cache. All are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
+        "=r,l,r", [pointers, num_bytes], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def release_near_end(inputs_left):
+    """Lets the next kernels start. Any earlier, their prefetches would only take bandwidth from this one."""
+    is_time = inputs_left <= 256
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents;} // $0",
+        "=r,r", [is_time.to(tl.int32)], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

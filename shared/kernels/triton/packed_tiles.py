@@ -18,7 +18,7 @@ from kvrelay.shared.kernels.reference.decoder import linear
 from kvrelay.shared.kernels.triton.elementwise import activate, gate
 from kvrelay.shared.kernels.triton.launch import GpuTraits
 
-_EPILOGUE_BYTES = 8 << 10  # Shared memory that is left for all but the pipeline's stages.
+_SPARE_BYTES = 4 << 10  # Shared memory that is left for all but the pipeline's stages.
 _MOST_PARTS = 4  # Their reader has to add them up.
 
 
@@ -30,25 +30,6 @@ class Tiling(NamedTuple):
     warps: int = 4
     parts: int = 1  # Split-K: the inputs are divided among so many programs.
     prefetched: int = 0  # So many of its inputs' weights a program brings into the L2 cache while it waits.
-
-
-@triton.jit
-def prefetch_runs(pointers, num_bytes):
-    """Starts to bring so many bytes at each address into the L2 cache. All are multiples of 16."""
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
-        "=r,l,r", [pointers, num_bytes], dtype=tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
-
-
-@triton.jit
-def release_near_end(inputs_left):
-    """Lets the next kernels start. Any earlier, their prefetches would only take bandwidth from this one."""
-    is_time = inputs_left <= 256
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents;} // $0",
-        "=r,r", [is_time.to(tl.int32)], dtype=tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
 
 
 @triton.jit
@@ -96,12 +77,12 @@ def fit_tiling(best: Tiling, rows: int, inputs: int, tokens: int, input_bytes: f
     `best.parts` is how many programs an SM should have. The inputs are split as far as that allows.
     """
     step = best.inputs
-    while inputs % step or (step > INPUT_BLOCK and 2 * step * input_bytes > gpu.shared_bytes - _EPILOGUE_BYTES):
+    while inputs % step or (step > INPUT_BLOCK and 2 * step * input_bytes > gpu.shared_bytes - _SPARE_BYTES):
         step //= 2
     programs, parts = triton.cdiv(rows, best.outputs) * triton.cdiv(tokens, best.tokens), 1
     while programs * parts * 2 <= best.parts * gpu.num_sms and inputs % (parts * 2 * step) == 0 and parts < _MOST_PARTS:
         parts *= 2
-    stages = min(best.stages, int((gpu.shared_bytes - _EPILOGUE_BYTES) // (step * input_bytes)))
+    stages = min(best.stages, int((gpu.shared_bytes - _SPARE_BYTES) // (step * input_bytes)))
     return best._replace(inputs=step, stages=stages, parts=parts)
 
 

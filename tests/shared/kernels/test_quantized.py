@@ -63,6 +63,17 @@ def test_int4_as_older_cards_order_its_inputs(triton_kernels, monkeypatch):
     check_int4(triton_kernels, "cpu", torch.float16, Case(70, 64, 256, group=64))
 
 
+def test_no_tuned_tiling_loses_a_stage_on_an_h100(triton_kernels):
+    from kvrelay.shared.kernels.triton import fp8, int4
+
+    gpu = int4.gpu_traits(torch.device("cpu"))._replace(num_sms=132)
+    for gated, rows in enumerate((4096, 28672)):
+        for tokens, tuned in int4._TILINGS.items():
+            assert int4._tiling(tokens, rows, 4096, gated, gpu).stages == tuned[gated].stages
+        for tokens, tuned in fp8._TILINGS.items():
+            assert fp8._tiling(tokens, rows, 4096, gated, 0, 1, gpu).stages == tuned[gated].stages
+
+
 def test_every_fp8_number_is_read_as_torch_reads_it():
     bits = torch.tensor([[code for code in range(256) if code & 0x7F != 0x7F]], dtype=torch.uint8)
     matrix = Fp8Matrix(bits, torch.ones(1, 1), bits.numel(), 1, rounds_inputs=False, input_scale=None)
