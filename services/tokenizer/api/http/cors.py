@@ -15,7 +15,8 @@ _PREFLIGHT_SECONDS = 600
 
 def allow_origins(app: web.Application, origins: Collection[str]) -> None:
     def allowed_origin(request: web.Request) -> str | None:
-        if (origin := request.headers.get("Origin")) is None:
+        # The metrics need no key, so any allowed page could read tenants' names and usage through its visitor.
+        if (origin := request.headers.get("Origin")) is None or request.path == "/metrics":
             return None
         return next((each for each in ("*", origin) if each in origins), None)
 

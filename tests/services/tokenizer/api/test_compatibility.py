@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import grpc
 import openai
 import pytest
+import yarl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -336,6 +337,9 @@ async def test_only_the_named_origins_may_call_from_a_browser(door):
         other = await door.http.options(CHAT, headers=asks | {"Origin": "https://chat.example.org"})
         assert other.status == 401 and "Access-Control-Allow-Origin" not in other.headers
         assert (await door.http.get("/admin/status", headers=page | {"Authorization": "Bearer key"})).status == 403
+        for path in ("/metrics", "/%6detrics"):
+            metrics = await door.http.get(yarl.URL(path, encoded=True), headers=page)
+            assert metrics.ok and "Access-Control-Allow-Origin" not in metrics.headers
 
 
 def test_an_origin_is_taken_as_people_copy_it():
