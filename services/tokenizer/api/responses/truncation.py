@@ -25,8 +25,7 @@ async def truncated(model: ServedModel, job: Job, max_len: int) -> Job:
     """The job with as much as fits. If not even its last turn does, the pipeline will say so."""
     chat = job.source
     assert isinstance(chat, Chat)
-    wanted = job.options.max_tokens
-    room = max_len - (wanted if wanted is not None and wanted < max_len else max_len // _OUTPUT_SHARE)
+    room = max_len - _output_room(model, job.options.max_tokens, max_len)
     cuts = await run_step(len(chat.messages) * _MESSAGE_CHARS, lambda: _cuts(chat.messages, max_len))
 
     def cut_at(place: int) -> Job:
@@ -41,6 +40,14 @@ async def truncated(model: ServedModel, job: Job, max_len: int) -> Job:
         low, high = (low, middle) if await fits(cuts[middle]) else (middle + 1, high)
         middle = (low + high) // 2
     return cut_at(cuts[low])
+
+
+def _output_room(model: ServedModel, wanted: int | None, max_len: int) -> int:
+    share = max_len // _OUTPUT_SHARE
+    if wanted is None or wanted >= max_len:
+        return share
+    # A limit that may be lowered is only a client's built-in default, for which the conversation should not give way.
+    return min(wanted, share) if model.clamps_max_tokens else wanted
 
 
 def _cuts(messages: list[Message], stretch: int) -> list[int]:

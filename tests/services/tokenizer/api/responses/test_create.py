@@ -215,6 +215,13 @@ async def test_truncation_keeps_the_instructions_and_the_task_and_seldom_moves_t
     assert (status, error["code"], error["param"]) == (400, "context_length_exceeded", "input")
 
 
+async def test_truncation_drops_nothing_for_a_limit_that_will_be_clamped():
+    async with door_to(clamp_max_tokens=True) as door:
+        items = [{"role": role, "content": "the weather " * 60} for role in ("user", "assistant") * 20 + ("user",)]
+        await create(door, input=items, truncation="auto", max_output_tokens=door.pipeline.max_len - 100)
+        assert len(turns(door)) == len(items)
+
+
 async def test_bad_requests_are_refused_by_name(door):
     image = {"type": "input_image", "image_url": "data:image/png;base64,AA=="}
     search = {"type": "web_search"}
