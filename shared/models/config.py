@@ -27,6 +27,7 @@ def load_config(folder: Path, quantize: LoadQuantization | None = None) -> Model
     try:
         settings = _text_settings(read_json(path))
         _check_is_causal(settings)
+        _check_is_no_classifier(settings)
         if settings.get("model_type") not in FAMILIES:
             return long_tail.describe(settings, quantize)
         if settings.get("attn_logit_softcapping"):
@@ -54,3 +55,10 @@ def _check_is_causal(settings: Settings) -> None:
     is_bidirectional = settings.get("use_bidirectional_attention") not in (None, False, "vision")  # Text stays causal.
     if is_bidirectional or settings.get("is_causal") is False:
         raise StartupError("models with bidirectional attention are not supported")
+
+
+def _check_is_no_classifier(settings: Settings) -> None:
+    """Its head would be refused as an unexplained tensor, but only after the download."""
+    for architecture in settings.get("architectures") or []:
+        if architecture.endswith(("ForSequenceClassification", "ForTokenClassification", "ForRewardModel")):
+            raise StartupError(f"the checkpoint is a {architecture}; classifiers and reward models are not supported")

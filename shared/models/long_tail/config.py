@@ -35,16 +35,16 @@ _WITHHELD = {
     "transformers_version",
     "transformers_weights",
 }
-# A config that turns one of these on needs what the kernels or the cache do not have.
+# A config that turns one of these on needs what the kernels or the cache do not have. The first is named.
 _OBSTACLES = {
     "is_encoder_decoder": "an encoder",
-    "text_config": "a text model inside another",
     "alibi": "ALiBi",
-    "kv_lora_rank": "latent attention",
     "index_topk": "sparse attention",
+    "kv_lora_rank": "latent attention",
     "attention_chunk_size": "chunked attention",
     "conv_kernel": "recurrent state",
     "mamba_d_conv": "recurrent state",
+    "text_config": "a text model inside another",
     "quantization_config": "quantized weights",
 }
 # These scalings of RoPE change with a sequence's length, but only beyond the context that the setting gives.
@@ -95,9 +95,10 @@ def refusal(model_type: str, reason: str) -> StartupError:
 
 def describe(settings: Settings, quantize: LoadQuantization | None) -> LongTailConfig:
     given = {name: value for name, value in settings.items() if name not in _WITHHELD}
-    model_type = str(settings.get("model_type"))
-    _check_is_decoder(model_type, settings.get("architectures") or [])
-    _check_obstacles(model_type, given)
+    model_type = str(settings["model_type"])
+    decoder = _find_decoder(model_type)
+    _check_obstacles(model_type, given | (given.get("text_config") or {}))
+    _check_architecture(model_type, decoder, settings.get("architectures") or [])
     if quantize:
         raise StartupError(f"--quantization needs a family of kvrelay's own, and model type {model_type!r} has none")
     parsed = _parse(given)
@@ -134,12 +135,19 @@ def describe(settings: Settings, quantize: LoadQuantization | None) -> LongTailC
     )
 
 
-def _check_is_decoder(model_type: str, architectures: list[str]) -> None:
+def _find_decoder(model_type: str) -> str:
+    """The name of transformers' class for generating with this model type."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # This takes seconds.
 
     if (decoder := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)) is None:
         raise refusal(model_type, "transformers has no decoder for it, and no code from a checkpoint is run")
-    if architectures and decoder.lower() not in map(str.lower, architectures):
+    return decoder
+
+
+def _check_architecture(model_type: str, decoder: str, architectures: list[str]) -> None:
+    """A checkpoint may name a class of its own where transformers uses another type's, as EXAONE 3 does with Llama."""
+    decoder_names = {decoder.lower(), f"{model_type}ForCausalLM".lower()}
+    if architectures and decoder_names.isdisjoint(map(str.lower, architectures)):
         raise refusal(model_type, f"the checkpoint is a {architectures[0]}, and not a {decoder}")
 
 

@@ -135,6 +135,7 @@ def test_float16_is_refused_where_it_would_overflow(tmp_path):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
+        ({"architectures": ["LlamaForSequenceClassification"]}, "classifiers and reward models"),
         ({"model_type": "chatglm"}, "'chatglm'.*no code from a checkpoint"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantized.*hqq"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),

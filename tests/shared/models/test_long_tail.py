@@ -47,6 +47,9 @@ def test_rounding_in_bfloat16_is_not_taken_for_a_misfit_and_dummy_weights_are_se
         ({"model_type": "jamba"}, "'jamba'.*recurrent state"),
         ({"model_type": "lfm2", "num_hidden_layers": 1, "layer_types": ["conv"]}, "'lfm2'.*layers of type 'conv'"),
         ({"model_type": "llama4_text"}, "'llama4_text'.*chunked attention"),
+        ({"model_type": "llama4", "text_config": {"attention_chunk_size": 8192}}, "'llama4'.*chunked attention"),
+        ({"model_type": "deepseek_v32", "kv_lora_rank": 512, "index_topk": 2048}, "sparse attention"),
+        ({"hidden_size": 64}, "lacks the setting 'model_type'"),
         ({"model_type": "phi", "quantization_config": {"quant_method": "fp8"}}, "'phi'.*quantized weights"),
         ({"model_type": "phi", "hidden_size": "big"}, "malformed setting.*hidden_size"),
     ],
@@ -55,6 +58,29 @@ def test_a_config_that_shows_a_misfit_is_refused_before_any_weights_are_needed(t
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(StartupError, match=reason):
         load_config(tmp_path)
+
+
+def test_a_checkpoint_with_names_of_its_own_is_run_by_the_class_that_transformers_maps_it_to(tmp_path):
+    own_names = {
+        "model.embed_tokens": "transformer.wte",
+        "model.layers": "transformer.h",
+        "model.norm": "transformer.ln_f",
+        "self_attn": "attn.attention",
+        "o_proj": "out_proj",
+        "input_layernorm": "ln_1",
+        "post_attention_layernorm": "ln_2",
+        "gate_proj": "c_fc_0",
+        "up_proj": "c_fc_1",
+        "down_proj": "c_proj",
+    }
+    llama, tokens = tiny_model("llama"), [5, 6, 7]
+    tensors = load_file(llama / "model.safetensors")
+    for usual, own in own_names.items():
+        tensors = {name.replace(usual, own): tensor for name, tensor in tensors.items()}
+    folder = changed(llama, tmp_path, model_type="exaone", architectures=["ExaoneForCausalLM"])
+    save_file(tensors, folder / "model.safetensors")
+    found = Stepper(load(folder)).step([(0, tokens, 3)])
+    torch.testing.assert_close(found, reference_logprobs(llama, tokens), atol=1e-4, rtol=0)
 
 
 def test_a_model_that_does_not_call_the_interface_is_refused():
