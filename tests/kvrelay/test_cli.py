@@ -77,7 +77,6 @@ def test_the_model_may_be_given_without_its_flag(settings_of, monkeypatch, comma
         ("--port 7 up", "a command must come first"),
         ("up --port 7 gpt2", "put MODEL before the flags"),
         ("generate -- -x --max-tokens 3", "put flags before `--`"),
-        ("up --quantization awq", "quantized already"),
         ("up -q fp8", "--quantization"),
         ("up --speculative-draft-model-path a/b", "there are no draft models"),
         ("up --modle a/b", "unknown flag --modle; did you mean --model?"),
@@ -104,6 +103,11 @@ def test_the_model_may_be_given_without_its_flag(settings_of, monkeypatch, comma
 )
 def test_a_slip_gets_a_suggestion(complaint, line, words):
     assert words in complaint(line)
+
+
+def test_a_format_that_needs_no_flag_is_told_so(capsys):
+    assert main(["up", "--quantization", "awq"]) == 2
+    assert "quantized already" in capsys.readouterr().err
 
 
 def test_suggestions_name_only_flags_that_exist_and_deny_none():

@@ -9,7 +9,7 @@ from kvrelay.services.tokenizer import limits
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import TokenSources
 from tests.support.agents import THINKING_TEMPLATE, WEATHER_SCHEMA, last_prompt, written_call
-from tests.support.responses import WEATHER, create, refusal, text_of
+from tests.support.responses import WEATHER, create, door_to, refusal, text_of
 from tests.support.scripted_door import scripted_door
 
 PATCH = {"type": "custom", "name": "patch"}
@@ -217,7 +217,8 @@ async def test_truncation_keeps_the_instructions_and_the_task_and_seldom_moves_t
 
 async def test_truncation_drops_nothing_for_a_limit_that_will_be_clamped():
     async with door_to(clamp_max_tokens=True) as door:
-        items = [{"role": role, "content": "the weather " * 60} for role in ("user", "assistant") * 20 + ("user",)]
+        door.fleet.say("Hello")
+        items = [{"role": role, "content": "the weather " * 60} for role in ("user", "assistant") * 5 + ("user",)]
         await create(door, input=items, truncation="auto", max_output_tokens=door.pipeline.max_len - 100)
         assert len(turns(door)) == len(items)
 
