@@ -1,6 +1,6 @@
 """Request bodies, and the jobs that they stand for. Types are checked here; ranges and limits, in the pipeline."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -72,7 +72,7 @@ class StructuredOutputs(Body):
 
 class GenerationBody(SamplingFields):
     labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
-    hints = (
+    hints: ClassVar[tuple[str, ...]] = (
         *("prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
         *("store", "service_tier", "verbosity", "prediction", "guided_decoding_backend", "session_id"),
     )

@@ -38,7 +38,7 @@ class ItemPart(Body):
     )
     hints = ("cache_control", "prompt_cache_breakpoint")
 
-    type: str = Field("input_text", description="Only text is read.")
+    type: str = Field(default="input_text", description="Only text is read.")
     text: str = ""
     refusal: str = ""
 
