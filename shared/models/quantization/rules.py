@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from kvrelay.shared.models.quantization.formats import Format, Fp8Format, Rounding
@@ -24,10 +25,16 @@ class Quantization:
 
     def format_of(self, module: str) -> Format | None:
         """`module` is a name in the base model, such as `layers.0.mlp.up_proj` or `layers.0.mlp.experts.0.up_proj`."""
-        for pattern, weight_format in self.rules:
-            if any(re.match(pattern, prefix + module) for prefix in _PREFIXES):
-                return weight_format
+        names = [prefix + module for prefix in _PREFIXES]
+        for pattern, rule in zip(self._compiled_patterns, self.rules, strict=True):
+            if any(map(pattern.match, names)):
+                return rule.format
         return None
+
+    @cached_property
+    def _compiled_patterns(self) -> list[re.Pattern[str]]:
+        """Published skip lists are longer than the cache of `re`, which would compile every entry for every module."""
+        return [re.compile(rule.pattern) for rule in self.rules]
 
     @property
     def formats(self) -> list[Format]:

@@ -1,6 +1,7 @@
 """What `quantization_config` says, how it enters the page keys, and the memory that it implies."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,16 @@ def config_with(tmp_path):
 def test_a_skip_list_names_whole_parts(config_with, entry, skipped, kept):
     quantization = config_with(FP8 | {"modules_to_not_convert": [entry]}).quantization
     assert quantization.format_of(kept) and not (skipped and quantization.format_of(skipped))
+
+
+def test_a_long_skip_list_is_compiled_once(config_with, monkeypatch):
+    quantization = config_with(FP8 | {"ignored_layers": [f"layers.{n}.mlp.gate" for n in range(600)]}).quantization
+    assert quantization.format_of("layers.0.mlp.up_proj")
+    with monkeypatch.context() as patch:
+        patch.delattr(re, "compile")
+        patch.delattr(re, "match")
+        last = quantization.format_of("layers.599.mlp.gate")
+    assert last is None
 
 
 def test_modules_may_differ_in_format(config_with):
