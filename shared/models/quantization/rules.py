@@ -56,13 +56,14 @@ def is_gate(module: str) -> bool:
     return bool(_GATES.search(module))
 
 
-def name_pattern(entry: str) -> str:
+def name_pattern(entry: str, *, with_children: bool = True) -> str:
     """The pattern for an entry of a skip list: `re:` and an expression, or whole parts of a name, with `*` for any."""
     if not isinstance(entry, str):
         raise ValueError(f"quantization_config names the module {entry!r}, which is not a string")
     if entry.startswith("re:"):
         return checked_pattern(entry.removeprefix("re:"))
-    return r"(.*\.)?" + ".*".join(map(re.escape, entry.strip(".").split("*"))) + r"(\.|$)"
+    name = ".*".join(map(re.escape, entry.strip(".").split("*")))
+    return r"(.*\.)?" + name + (r"(\.|$)" if with_children else "$")
 
 
 def checked_pattern(pattern: str) -> str:

@@ -46,8 +46,12 @@ def read_quantization(folder: Path, settings: Settings) -> Quantization:
     if method not in _METHODS:
         _refuse(method)
     rules = _METHODS[method](config)
-    skipped = [Rule(name_pattern(entry), None) for name in _SKIP_LISTS for entry in _entries(config, name)]
-    return Quantization((*skipped, *rules)) if rules else Quantization()
+    if not rules:
+        return Quantization()
+    entries = [entry for name in _SKIP_LISTS for entry in _entries(config, name)]
+    # compressed-tensors also lists modules such as `linear_attn`, whose projections it has quantized.
+    skipped = [Rule(name_pattern(entry, with_children=method != "compressed-tensors"), None) for entry in entries]
+    return Quantization((*skipped, *rules))
 
 
 def with_fp8_at_load(stored: Quantization) -> Quantization:

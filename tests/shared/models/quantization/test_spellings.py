@@ -55,6 +55,13 @@ def test_a_skip_list_names_whole_parts(config_with, entry, skipped, kept):
     assert quantization.format_of(kept) and not (skipped and quantization.format_of(skipped))
 
 
+def test_compressed_tensors_skips_a_module_and_not_its_children(config_with):
+    ignore = ["model.language_model.layers.0.linear_attn", "model.language_model.layers.0.linear_attn.in_proj_a"]
+    quantization = config_with(compressed(INT4, ignore=ignore)).quantization
+    assert quantization.format_of("layers.0.linear_attn.in_proj_qkv")
+    assert not quantization.format_of("layers.0.linear_attn.in_proj_a")
+
+
 def test_a_long_skip_list_is_compiled_once(config_with, monkeypatch):
     quantization = config_with(FP8 | {"ignored_layers": [f"layers.{n}.mlp.gate" for n in range(600)]}).quantization
     assert quantization.format_of("layers.0.mlp.up_proj")
