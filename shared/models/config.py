@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.config_values import Settings
+from kvrelay.shared.models.config_values import Settings, settings_of
 from kvrelay.shared.models.long_tail import config as long_tail
 from kvrelay.shared.models.quantization.formats import LoadQuantization
 from kvrelay.shared.models.quantization.spellings import read_quantization, with_fp8_at_load
@@ -24,7 +24,7 @@ def load_config(folder: Path, quantize: LoadQuantization | None = None) -> Model
         if path.with_name("adapter_config.json").is_file():
             raise StartupError(f"{folder} is an adapter: give its base model as --model, and it as --lora NAME=PATH")
         raise StartupError(f"{folder} is not a model folder: it has no config.json")
-    try:
+    with settings_of(path):
         settings = _text_settings(read_json(path))
         _check_is_causal(settings)
         _check_is_no_classifier(settings)
@@ -37,10 +37,6 @@ def load_config(folder: Path, quantize: LoadQuantization | None = None) -> Model
         if quantize == LoadQuantization.FP8:
             quantization = with_fp8_at_load(quantization)
         return dataclasses.replace(family.describe({**family.DEFAULTS, **settings}), quantization=quantization)
-    except KeyError as error:
-        raise StartupError(f"{path} lacks the setting {error}") from error
-    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise StartupError(f"{path} has a malformed setting: {error}") from error
 
 
 def _text_settings(settings: Settings) -> Settings:

@@ -1,10 +1,25 @@
 """Checked values of config.json. Each function raises KeyError or ValueError, and names the setting."""
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+from kvrelay.shared.errors import StartupError
+
 Settings = Mapping[str, Any]
+
+
+@contextlib.contextmanager
+def settings_of(path: Path) -> Iterator[None]:
+    """Turns what a missing or malformed setting raises into a StartupError that names this file."""
+    try:
+        yield
+    except KeyError as error:
+        raise StartupError(f"{path} lacks the setting {error}") from error
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise StartupError(f"{path} has a malformed setting: {error}") from error
 
 
 def number(settings: Settings, name: str, default: float | None = None) -> float:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.config_values import Settings, count, switch
+from kvrelay.shared.models.config_values import Settings, count, settings_of, switch
 from kvrelay.shared.models.quantization.formats import (
     FP8_BLOCK,
     Format,
@@ -23,6 +23,8 @@ _EVERY_MODULE = ""
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 # Older tools leave config.json as it was, and describe their work in a file of their own.
 _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
+# Float models that come with ONNX exports have a quantize_config.json too, which describes only those exports.
+_ONNX_SETTINGS = {"per_channel", "reduce_range", "per_model_config"}
 _MODELOPT_FORMATS = {
     "FP8": Fp8Format(scaling=Scaling.TENSOR, activations=Rounding.STATIC),
     "FP8_PER_CHANNEL_PER_TOKEN": Fp8Format(scaling=Scaling.CHANNEL, activations=Rounding.DYNAMIC),
@@ -34,14 +36,25 @@ _AT_LOAD = Fp8Format(scaling=Scaling.CHANNEL, activations=Rounding.DYNAMIC, at_l
 def read_quantization(folder: Path, settings: Settings) -> Quantization:
     """`settings` are those of config.json. Raises KeyError or ValueError for a setting that is missing or malformed."""
     config = settings.get("quantization_config") or settings.get("compression_config") or settings.get("quantization")
+    if config:
+        return _parse(_object(config, "quantization_config"))
     for name, method in _SIDE_FILES.items():
-        if not config and (folder / name).is_file():
-            config = {"quant_method": method, **read_json(folder / name)}
-    if not config:
-        return Quantization()
-    if not isinstance(config, dict):
-        raise ValueError(f"quantization_config is {config!r}, not an object")
-    config = config | (config.get("quantization") or {})  # ModelOpt nests its settings.
+        path = folder / name
+        if path.is_file() and _ONNX_SETTINGS.isdisjoint(config := read_json(path)):
+            with settings_of(path):
+                return _parse({"quant_method": method, **config})
+    return Quantization()
+
+
+def with_fp8_at_load(stored: Quantization) -> Quantization:
+    """What `--quantization fp8` makes of a checkpoint."""
+    if others := [each for each in stored.formats if not isinstance(each, Fp8Format)]:
+        raise StartupError(f"--quantization fp8 is for float checkpoints, and this one is {others[0]}: leave it out")
+    return stored if stored.formats else Quantization((Rule(_EVERY_MODULE, _AT_LOAD),))
+
+
+def _parse(config: Settings) -> Quantization:
+    config = {**config, **_object(config.get("quantization"), "quantization")}  # ModelOpt nests its settings.
     method = str(config.get("quant_method", "modelopt" if "quant_algo" in config else "an unnamed method")).lower()
     if method not in _METHODS:
         _refuse(method)
@@ -54,18 +67,18 @@ def read_quantization(folder: Path, settings: Settings) -> Quantization:
     return Quantization((*skipped, *rules))
 
 
-def with_fp8_at_load(stored: Quantization) -> Quantization:
-    """What `--quantization fp8` makes of a checkpoint."""
-    if others := [each for each in stored.formats if not isinstance(each, Fp8Format)]:
-        raise StartupError(f"--quantization fp8 is for float checkpoints, and this one is {others[0]}: leave it out")
-    return stored if stored.formats else Quantization((Rule(_EVERY_MODULE, _AT_LOAD),))
-
-
 def _refuse(what: str) -> NoReturn:
     raise StartupError(
         f"checkpoints quantized with {what} are not supported; these are: fp8 (plain, compressed-tensors, ModelOpt), "
         "int4 (GPTQ, AWQ, compressed-tensors) and MXFP4 experts"
     )
+
+
+def _object(value: Any, name: str) -> Settings:
+    """Null stands for an empty one."""
+    if value and not isinstance(value, dict):
+        raise ValueError(f"{name} is {value!r}, not an object")
+    return value or {}
 
 
 def _entries(config: Settings, name: str) -> list[Any]:
@@ -106,7 +119,7 @@ def _modelopt(config: Settings) -> list[Rule]:
 def _gptq(config: Settings) -> list[Rule]:
     """`dynamic` skips the modules that match `-:PATTERN`, and gives other settings to those that match the rest."""
     rules = []
-    for pattern, changes in (config.get("dynamic") or {}).items():
+    for pattern, changes in _object(config.get("dynamic"), "dynamic").items():
         if pattern.startswith("-:"):
             rules.append(Rule(checked_pattern(pattern.removeprefix("-:")), None))
         elif isinstance(changes, dict):
@@ -143,12 +156,12 @@ def _awq(config: Settings) -> list[Rule]:
 
 def _compressed_tensors(config: Settings) -> list[Rule]:
     """A target that names modules goes before one that names their class."""
-    if (config.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        _refuse(f"compressed-tensors and the sparse format {config['sparsity_config']['format']!r}")
+    if (sparsity := _object(config.get("sparsity_config"), "sparsity_config").get("format", "dense")) != "dense":
+        _refuse(f"compressed-tensors and the sparse format {sparsity!r}")
     if config.get("transform_config"):
         _refuse("compressed-tensors and transform_config (rotated weights)")
     by_name, by_class = [], []
-    for group in (config.get("config_groups") or {}).values():
+    for group in _object(config.get("config_groups"), "config_groups").values():
         weight_format = _compressed_format({**group, "format": group.get("format") or config.get("format")})
         for target in _entries(group, "targets"):
             if target == "Linear":
@@ -159,7 +172,8 @@ def _compressed_tensors(config: Settings) -> list[Rule]:
 
 
 def _compressed_format(group: Settings) -> Format:
-    method, weights, inputs = "compressed-tensors", group.get("weights") or {}, group.get("input_activations")
+    method = "compressed-tensors"
+    weights, inputs = (_object(group.get(name), name) for name in ("weights", "input_activations"))
     kind = _number_kind(weights) + (f" weights and {_number_kind(inputs)} activations" if inputs else " weights")
     if kind == "int4 weights":
         _one_of(group, method, "format", "pack-quantized")

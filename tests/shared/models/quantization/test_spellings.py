@@ -120,11 +120,32 @@ def test_modules_may_differ_in_format(config_with):
         (compressed(FLOAT8, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(INT4, transform_config={"config_groups": {"v": {}}}), "transform_config"),
         ("fp8", "not an object"),
+        ({"quantization": "FP8"}, "quantization is 'FP8', not an object"),
+        (GPTQ | {"dynamic": True}, "dynamic is True, not an object"),
     ],
 )
 def test_other_formats_are_refused_by_name(config_with, settings, reason):
     with pytest.raises(StartupError, match=reason):
         config_with(settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("quantize_config.json", {"group_size": 128}, "lacks the setting 'bits'"),
+        ("quantize_config.json", {"bits": "4"}, "has a malformed setting: bits is '4'"),
+        ("hf_quant_config.json", {"quantization": {}}, "lacks the setting 'quant_algo'"),
+    ],
+)
+def test_a_fault_in_a_tools_own_file_names_that_file(config_with, tmp_path, name, content, reason):
+    (tmp_path / name).write_text(json.dumps(content))
+    with pytest.raises(StartupError, match=f"{name} {reason}"):
+        config_with(None)
+
+
+def test_the_description_of_onnx_exports_is_not_that_of_the_weights(config_with, tmp_path):
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"per_channel": True, "per_model_config": {}}))
+    assert not config_with(None).quantization.formats
 
 
 def test_the_flag_leaves_fp8_alone_and_refuses_int4(config_with):
