@@ -1,5 +1,6 @@
 """Finds a model's folder, downloading it from the Hugging Face hub if need be."""
 
+import glob
 import json
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,14 @@ def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
     wanted = _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else [])
     try:
         with download_progress(model):
-            return hub.download(model, revision, wanted, unwanted=_OTHER_FORMATS)
+            folder = hub.download(model, revision, wanted, unwanted=_OTHER_FORMATS)
+            # An index may also list files of other names, such as layers-0.safetensors and mtp.safetensors.
+            if weights and (missing := [name for name in _indexed_names(folder) if not (folder / name).is_file()]):
+                wanted += [glob.escape(name) for name in missing if name.endswith(".safetensors")]
+                folder = hub.download(model, revision, wanted, unwanted=_OTHER_FORMATS)
+            return folder
+    except StartupError:
+        raise
     except errors.GatedRepoError as error:
         raise StartupError(f"model {model!r} is gated: accept its licence on the hub and set HF_TOKEN") from error
     except errors.RevisionNotFoundError as error:
@@ -49,11 +57,7 @@ def weight_files(folder: Path) -> list[Path]:
     """The checkpoint's safetensors files, in a fixed order."""
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
-    if (folder / _INDEX).is_file():
-        names = read_json(folder / _INDEX).get("weight_map")
-        if not names or not isinstance(names, dict):
-            raise StartupError(f"{folder / _INDEX} has no weight_map")
-        files = [folder / name for name in sorted(set(map(str, names.values())))]
+    if files := [folder / name for name in _indexed_names(folder)]:
         if missing := [file.name for file in files if not file.is_file()]:
             raise StartupError(f"{folder} lacks weight files that {_INDEX} lists: {', '.join(missing)}")
         return files
@@ -62,6 +66,16 @@ def weight_files(folder: Path) -> list[Path]:
     if any(file.suffix in (".bin", ".pt", ".pth", ".ckpt") for file in folder.iterdir()):
         raise StartupError(f"{folder} has only pickle-format weights, which can run code; convert them to safetensors")
     raise StartupError(f"{folder} has no model.safetensors; other formats (pickle, GGUF) are not supported")
+
+
+def _indexed_names(folder: Path) -> list[str]:
+    """The files that the index lists, sorted. A model.safetensors goes before any index."""
+    if (folder / "model.safetensors").is_file() or not (folder / _INDEX).is_file():
+        return []
+    weight_map = read_json(folder / _INDEX).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise StartupError(f"{folder / _INDEX} has no weight_map")
+    return sorted(set(map(str, weight_map.values())))
 
 
 def read_json(path: Path) -> dict[str, Any]:

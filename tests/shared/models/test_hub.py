@@ -1,6 +1,7 @@
 """Downloads from a mock hub that changes, falls silent or stalls."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -13,7 +14,7 @@ from huggingface_hub import constants, hf_api
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.lora.source import find_folder
 from kvrelay.shared.models import hub as hub_module
-from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.models.source import resolve_model, weight_files
 from tests.support.mock_hub import MockHub
 from tests.support.programs import free_port, wait_until
 
@@ -65,6 +66,15 @@ def test_only_what_is_needed_is_downloaded(hub, weights):
     folder = resolve_model(MODEL, None, weights=weights)
     held = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
     assert held == ({*description, SHARD} if weights else {*description})
+
+
+def test_the_files_that_the_index_lists_are_downloaded_whatever_their_names(hub):
+    listed = ["layers-0.safetensors", SHARD, "mtp.safetensors"]
+    hub.files |= {name: name.encode() for name in [*listed, "consolidated.safetensors"]}
+    hub.files["model.safetensors.index.json"] = json.dumps({"weight_map": dict(enumerate(listed))}).encode()
+    assert not list(resolve_model(MODEL, None, weights=False).glob("*.safetensors"))
+    folder = resolve_model(MODEL, None, weights=True)
+    assert weight_files(folder) == sorted(folder.glob("*.safetensors")) == [folder / name for name in listed]
 
 
 def test_a_cached_model_costs_one_question_and_follows_its_branch(hub):
