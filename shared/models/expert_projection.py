@@ -13,11 +13,16 @@ class ExpertPiece(NamedTuple):
     region: tuple[slice, ...]  # It has a slice with both bounds for each dimension.
     experts: slice
     rows: slice
-    is_transposed: bool = False  # If the checkpoint has floats, it has them as [experts, inputs, outputs].
+    is_transposed: bool = False  # The checkpoint has floats or fp8 as [experts, inputs, outputs].
 
     @property
     def is_stack(self) -> bool:
         return len(self.shape) == 3
+
+    @property
+    def is_interleaved(self) -> bool:
+        """The piece is every other row."""
+        return self.region[-2].step == 2
 
     @property
     def weight_name(self) -> str:

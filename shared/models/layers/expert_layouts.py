@@ -56,7 +56,7 @@ class StackedExperts(NamedTuple):
     gate_up: str
     down: str
     is_interleaved: bool = False  # The gate's outputs alternate with the up projection's, and do not precede them.
-    is_transposed: bool = False  # Floats have their inputs before their outputs.
+    is_transposed: bool = False  # Floats and fp8 have their inputs before their outputs.
 
     @property
     def telltales(self) -> list[str]:

@@ -68,6 +68,13 @@ class Checkpoint:
             self._recent_files.append(file)
         return file.view(entry)[region]
 
+    def read_transposed(
+        self, name: str, shape: tuple[int, ...], region: Region = (), dtypes: tuple[str, ...] = FLOAT_TYPES
+    ) -> torch.Tensor:
+        """As `read`, for a tensor that is stored with the last two dimensions of `shape` swapped."""
+        *leading, rows, columns = region + (slice(None),) * (len(shape) - len(region))
+        return self.read(name, (*shape[:-2], shape[-1], shape[-2]), (*leading, columns, rows), dtypes).mT
+
     def read_scale(self, name: str) -> float:
         scale = self.read(name, self.shape(name)).float()
         if scale.numel() != 1 or not 0 < scale.item() < math.inf:

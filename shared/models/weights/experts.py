@@ -15,7 +15,7 @@ from kvrelay.shared.kernels.expert_formats.mxfp4 import Mxfp4Matrices
 from kvrelay.shared.models.expert_projection import ExpertPiece, ExpertProjection
 from kvrelay.shared.models.quantization.formats import FP8_BLOCK, Fp8Format, Int4Format, Mxfp4Format, Rounding, Scaling
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
-from kvrelay.shared.models.weights.fp8_reader import quantize_fp8, read_fp8
+from kvrelay.shared.models.weights.fp8_reader import read_fp8
 from kvrelay.shared.models.weights.int4_reader import read_int4
 from kvrelay.shared.models.weights.mxfp4_reader import quantize_mxfp4, read_mxfp4
 from kvrelay.shared.models.weights.site import WeightSite
@@ -44,10 +44,8 @@ class _Reader(ABC):
     def _read(self, checkpoint: Checkpoint, piece: ExpertPiece) -> None: ...
 
     def _floats(self, checkpoint: Checkpoint, piece: ExpertPiece) -> Tensor:
-        if not piece.is_transposed:
-            return checkpoint.read(piece.weight_name, piece.shape, piece.region).to(self._device)
-        (experts, outputs, inputs), (own, rows, columns) = piece.shape, piece.region
-        return checkpoint.read(piece.name, (experts, inputs, outputs), (own, columns, rows)).to(self._device).mT
+        read = checkpoint.read_transposed if piece.is_transposed else checkpoint.read
+        return read(piece.weight_name, piece.shape, piece.region).to(self._device)
 
 
 class _DenseReader(_Reader):
@@ -88,17 +86,18 @@ class _Fp8Reader(_Reader):
             self.matrices.input_scale.fill_(self._input_scale)
 
     def _read(self, checkpoint: Checkpoint, piece: ExpertPiece) -> None:
-        if piece.is_transposed:
-            if not self._format.at_load:
-                raise StartupError(f"{piece.name} is {self._format}, but gpt-oss's experts must be floats or mxfp4")
-            # Scales come from whole rows, so that they do not depend on the number of ranks.
-            whole_rows = piece._replace(region=(*piece.region[:-1], slice(None)))
-            values, scales = quantize_fp8(self._floats(checkpoint, whole_rows), by_block=False)
-            values = values[..., piece.region[-1]]
-        else:
-            weight = read_fp8(checkpoint, piece.weight_name, self._format, piece.shape, piece.region, self._device)
-            values, scales = weight.values, weight.scales
-            self._input_scale = max(self._input_scale, weight.input_scale or 0.0)
+        if piece.is_interleaved and not self._format.at_load:
+            raise StartupError(f"{piece.name} is {self._format}, but gpt-oss's experts must be floats or mxfp4")
+        values, scales, _, input_scale = read_fp8(
+            checkpoint,
+            piece.weight_name,
+            self._format,
+            piece.shape,
+            piece.region,
+            self._device,
+            is_transposed=piece.is_transposed,
+        )
+        self._input_scale = max(self._input_scale, input_scale or 0.0)
         self.matrices.store(piece.experts, piece.rows, values, scales if piece.is_stack else scales[None])
 
 

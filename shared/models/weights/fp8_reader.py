@@ -42,25 +42,37 @@ def read_fp8(
     shape: tuple[int, ...],
     region: Region,
     device: torch.device,
+    *,
+    is_transposed: bool = False,
 ) -> Fp8Weight:
-    """`name` is that of the values: `….weight`, or a stack's. `region` has a slice for every dimension of `shape`."""
+    """`name` is that of the values: `….weight`, or a stack's. `region` has a slice for every dimension of `shape`.
+
+    A transposed checkpoint has the inputs before the outputs, in both the values and the scales.
+    """
+    read = checkpoint.read_transposed if is_transposed else checkpoint.read
     *leading, rows, columns = (slice(*part.indices(size)) for part, size in zip(region, shape, strict=True))
     is_static = weight_format.activations is Rounding.STATIC
     if weight_format.at_load or checkpoint.is_dummy:
         # Scales come from whole rows, so that they do not depend on the number of ranks.
         by_block = weight_format.scaling is Scaling.BLOCK
-        first = rows.start - rows.start % FP8_BLOCK if by_block else rows.start
-        last = rows.stop + -rows.stop % FP8_BLOCK if by_block else rows.stop
-        values, scales = quantize_fp8(checkpoint.read(name, shape, (*leading, slice(first, last))).to(device), by_block)
-        own = slice(rows.start - first, rows.stop - first)
+        needed, own = _whole_blocks(rows) if by_block else (rows, slice(None))
+        values, scales = quantize_fp8(read(name, shape, (*leading, needed)).to(device), by_block)
         values, scales = values[..., own, columns], scales[..., own, :]
         input_scale = _DUMMY_INPUT_SCALE if is_static else None
     else:
-        values = checkpoint.read(name, shape, (*leading, rows, columns), ("F8_E4M3",)).to(device)
-        scales = _read_scales(checkpoint, name, weight_format.scaling, shape, tuple(leading), rows).to(device)
+        values = read(name, shape, (*leading, rows, columns), ("F8_E4M3",)).to(device)
+        scales = _read_scales(checkpoint, name, weight_format.scaling, shape, (*leading, rows), is_transposed).to(
+            device
+        )
         input_scale = _read_input_scale(checkpoint, name) if is_static else None
     groups = shard_groups(FP8_BLOCK if weight_format.scaling is Scaling.BLOCK else 0, shape[-1], columns)
     return Fp8Weight(values, groups.select(scales), groups.size, input_scale)
+
+
+def _whole_blocks(rows: slice) -> tuple[slice, slice]:
+    """All rows of the blocks that hold these, and where these are among them."""
+    first, last = rows.start - rows.start % FP8_BLOCK, rows.stop + -rows.stop % FP8_BLOCK
+    return slice(first, last), slice(rows.start - first, rows.stop - first)
 
 
 def quantize_fp8(weight: Tensor, by_block: bool) -> tuple[Tensor, Tensor]:
@@ -72,7 +84,7 @@ def quantize_fp8(weight: Tensor, by_block: bool) -> tuple[Tensor, Tensor]:
     padded = F.pad(weight, (0, -inputs % FP8_BLOCK, 0, -outputs % FP8_BLOCK))
     blocks = padded.unflatten(-1, (-1, FP8_BLOCK)).unflatten(-3, (-1, FP8_BLOCK))
     scales = _scales_for(blocks.abs().amax((-3, -1), keepdim=True))
-    values = (blocks / scales).clamp_(-_LARGEST, _LARGEST).to(FP8).view(padded.shape)
+    values = (blocks / scales).clamp_(-_LARGEST, _LARGEST).to(FP8).reshape(padded.shape)
     return values[..., :outputs, :inputs], scales[..., 0, :, 0].repeat_interleave(FP8_BLOCK, -2)[..., :outputs, :]
 
 
@@ -81,9 +93,9 @@ def _scales_for(largest: Tensor) -> Tensor:
 
 
 def _read_scales(
-    checkpoint: Checkpoint, name: str, scaling: Scaling, shape: tuple[int, ...], leading: Region, rows: slice
+    checkpoint: Checkpoint, name: str, scaling: Scaling, shape: tuple[int, ...], region: Region, is_transposed: bool
 ) -> Tensor:
-    """The scales of these rows. Despite its name, `weight_scale_inv` multiplies the values as `weight_scale` does."""
+    """The scales of a region's rows. Despite its name, `weight_scale_inv` multiplies values as `weight_scale` does."""
     name = _spelling(checkpoint, f"{name}_scale_inv", f"{name}_scale")
     *stack, outputs, inputs = shape
     height, width = {
@@ -91,13 +103,14 @@ def _read_scales(
         Scaling.CHANNEL: (1, inputs),
         Scaling.BLOCK: (FP8_BLOCK, FP8_BLOCK),
     }[scaling]
-    grid, stored = (*stack, math.ceil(outputs / height), math.ceil(inputs / width)), checkpoint.shape(name)
+    down, across = math.ceil(outputs / height), math.ceil(inputs / width)
+    grid, stored = (*stack, across, down) if is_transposed else (*stack, down, across), checkpoint.shape(name)
     # Tools differ in which dimensions of size 1 they keep.
     fits = [size for size in stored if size != 1] == [size for size in grid if size != 1]
-    scales = checkpoint.read(name, stored if fits else grid, dtypes=_SCALE_TYPES).view(grid)[leading].float()
+    scales = checkpoint.read(name, stored if fits else grid, dtypes=_SCALE_TYPES).view(grid)[region[:-1]].float()
     if not scales.isfinite().all():
         raise StartupError(f"{name} has scales that are not finite")
-    return scales.index_select(-2, torch.arange(rows.start, rows.stop) // height)
+    return (scales.mT if is_transposed else scales).index_select(-2, torch.arange(outputs)[region[-1]] // height)
 
 
 def _read_input_scale(checkpoint: Checkpoint, name: str) -> float:

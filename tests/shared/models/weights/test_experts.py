@@ -13,6 +13,7 @@ from kvrelay.shared.kernels.expert_usage import TOUCHED_IF_UNIFORM, by_expert
 from kvrelay.shared.kernels.reference import kernels as reference_kernels
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import load_decoder
+from kvrelay.shared.models.families import common_experts
 from kvrelay.shared.models.layers import expert_layouts
 from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
@@ -132,8 +133,11 @@ def test_shards_may_cut_the_rows_of_blocks_if_the_down_projections_are_floats(tm
     assert_matches(on_ranks(ranks(edited(tmp_path, model.folder, change), 3)), model.dequantized)
 
 
-def test_stacked_fp8_blocks(tmp_path):
-    """transformers saves a model that it has quantized so."""
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_stacked_fp8_blocks(tmp_path, monkeypatch, is_transposed):
+    """transformers saves a model that it has quantized so. Qwen3-VL-MoE has the values and the scales transposed."""
+    layout = expert_layouts.TRANSFORMERS_LAYOUT._replace(is_transposed=is_transposed)
+    monkeypatch.setattr(common_experts, "TRANSFORMERS_LAYOUT", layout)
 
     def stack(tensors):
         for suffix in ("", "_scale_inv"):
@@ -141,10 +145,14 @@ def test_stacked_fp8_blocks(tmp_path):
                 torch.stack([tensors.pop(f"{EXPERT[:-1]}{n}.{name}_proj.weight{suffix}") for n in range(4)])
                 for name in ("gate", "up", "down")
             )
-            tensors[f"{EXPERT[:-1]}gate_up_proj{suffix}"], tensors[STACK + suffix] = torch.cat((gates, ups), 1), downs
+            for name, stacked in ((f"{EXPERT[:-1]}gate_up_proj", torch.cat((gates, ups), 1)), (STACK, downs)):
+                tensors[name + suffix] = stacked.mT if is_transposed else stacked
 
     model = packed("fp8-block")
-    assert_matches(on_ranks(ranks(edited(tmp_path, model.folder, stack), 2)), model.dequantized)
+    folder = edited(tmp_path, model.folder, stack)
+    assert_matches(on_ranks(ranks(folder, 2)), model.dequantized)
+    whole, half = (matrices(load(folder, dummy=True, mesh=mesh)).dequantized(1) for mesh in (Mesh(), Mesh(1, 2)))
+    assert torch.equal(half, whole[:, 128:])
 
 
 def test_quantizing_at_load():
