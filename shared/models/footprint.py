@@ -1,9 +1,8 @@
 """How much memory a model's weights take, known from its config alone."""
 
 from kvrelay.shared.models.architecture import ModelConfig
+from kvrelay.shared.models.layers.experts import ExpertsConfig
 from kvrelay.shared.models.quantization.rules import is_gate
-
-_AN_EXPERT = "mlp.experts.0.down_proj"
 
 
 def weight_bytes(config: ModelConfig, itemsize: int, tp_size: int) -> int:
@@ -16,12 +15,12 @@ def weight_bytes(config: ModelConfig, itemsize: int, tp_size: int) -> int:
 
     savings = 0.0
     for index, layer in enumerate(config.layers):
-        for block in (layer.mixer, layer.feed_forward):
-            experts = block.num_parameters(config.hidden_size)  # What no projection accounts for.
+        for block in layer.blocks:
             for projection in block.projections(config.hidden_size).values():
-                experts -= projection.num_parameters
-                savings += sum(
-                    saved(index, name, projection.inputs * rows) for name, rows in projection.segments.items()
-                )
-            savings += saved(index, _AN_EXPERT, experts)
+                for module, outputs in projection.segments.items():
+                    savings += saved(index, module, projection.inputs * outputs)
+            if isinstance(block, ExpertsConfig):
+                gate_up, down = block.layouts[0].modules()
+                parameters = block.num_experts * block.inner_size * config.hidden_size
+                savings += saved(index, gate_up, 2 * parameters) + saved(index, down, parameters)
     return config.num_parameters(tp_size) * itemsize - int(savings) // tp_size

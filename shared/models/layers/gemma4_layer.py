@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kvrelay.shared.kernels.batch import Activation, Update
+from kvrelay.shared.models.layers.block import BlockConfig
 from kvrelay.shared.models.layers.experts import ExpertsConfig
 from kvrelay.shared.models.layers.layer import Layer, LayerConfig
 from kvrelay.shared.models.projection import Projection, Split
@@ -35,10 +36,13 @@ class Gemma4LayerConfig(LayerConfig):
     experts: ExpertsConfig | None = None
     embedding: LayerEmbeddingConfig | None = None
 
+    @property
+    def blocks(self) -> tuple[BlockConfig, ...]:
+        return (*super().blocks, self.experts) if self.experts else super().blocks
+
     def num_parameters(self, hidden_size: int, tp_size: int) -> int:
-        routed = self.experts.num_parameters(hidden_size) // tp_size if self.experts else 0
         embedded = self.embedding.size * (self.embedding.vocab_size + 3 * hidden_size) if self.embedding else 0
-        return super().num_parameters(hidden_size, tp_size) + routed + embedded
+        return super().num_parameters(hidden_size, tp_size) + embedded
 
     def build(self, weights: WeightLoader, index: int, residual_scale: float) -> Layer:
         return Gemma4Layer(self, weights, index, residual_scale)

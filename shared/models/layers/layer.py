@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kvrelay.shared.kernels.batch import Update
-from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
+from kvrelay.shared.models.layers.block import BlockConfig, FeedForwardConfig, MixerConfig
 from kvrelay.shared.models.projection import Projection
 
 if TYPE_CHECKING:
@@ -25,12 +25,16 @@ class LayerConfig:
     input_norms: tuple[str, str] = ("input_layernorm", "post_attention_layernorm")
     output_norms: tuple[str, str] | None = None  # If given, each block's result is normed before it is added.
 
+    @property
+    def blocks(self) -> tuple[BlockConfig, ...]:
+        return self.mixer, self.feed_forward
+
     def projections(self, hidden_size: int) -> dict[str, Projection]:
         return self.mixer.projections(hidden_size) | self.feed_forward.projections(hidden_size)
 
     def num_parameters(self, hidden_size: int, tp_size: int) -> int:
         """The parameters of one rank."""
-        return sum(block.num_parameters(hidden_size) for block in (self.mixer, self.feed_forward)) // tp_size
+        return sum(block.num_parameters(hidden_size) for block in self.blocks) // tp_size
 
     def build(self, weights: WeightLoader, index: int, residual_scale: float) -> Layer:
         return Layer(self, weights, index, residual_scale)

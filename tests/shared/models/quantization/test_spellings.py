@@ -182,6 +182,8 @@ def test_a_front_door_need_not_know_the_format(config_with):
         ("llama-3.1-8b", GPTQ, None, 2, 3.96),
         ("llama-3.1-8b", FP8 | {"ignored_layers": ["mlp"]}, None, 1, 14.72),
         ("qwen3-30b-a3b", FP8, None, 1, 31.15),
+        ("gemma-4-26b-a4b", None, "fp8", 1, 25.98),
+        ("gpt-oss-20b", {"quant_method": "mxfp4"}, None, 1, 13.74),
     ],
 )
 def test_the_launcher_knows_the_packed_size(config_with, shape, settings, flag, ranks, gigabytes):
