@@ -40,9 +40,9 @@ def read_quantization(folder: Path, settings: Settings) -> Quantization:
         return _parse(_object(config, "quantization_config"))
     for name, method in _SIDE_FILES.items():
         path = folder / name
-        if path.is_file() and _ONNX_SETTINGS.isdisjoint(config := read_json(path)):
+        if path.is_file() and _ONNX_SETTINGS.isdisjoint(described := read_json(path)):
             with settings_of(path):
-                return _parse({"quant_method": method, **config})
+                return _parse({"quant_method": method, **described})
     return Quantization()
 
 
