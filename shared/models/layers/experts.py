@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.routing import ExpertGroups, RouterArgs, Scoring, SwigluClamp
 from kvrelay.shared.models.expert_projection import ExpertProjection
 from kvrelay.shared.models.layers.block import FeedForward, FeedForwardConfig
-from kvrelay.shared.models.layers.expert_layouts import ExpertShard, Layout, StackedExperts, mlp_pieces
+from kvrelay.shared.models.layers.expert_layouts import ExpertShard, Layout, SeparateExperts, StackedExperts, mlp_pieces
 from kvrelay.shared.models.layers.mlp import MlpConfig, run_mlp
 from kvrelay.shared.models.projection import Projection, Split
 from kvrelay.shared.models.quantization.formats import Format, Int4Format, block_size
@@ -34,6 +34,10 @@ class SharedExpertConfig:
     name: str  # This is its module's name within the layer.
     inner_size: int
     gate: str | None = None  # If given, the sigmoid of this module's one output weighs the result.
+
+    @property
+    def modules(self) -> tuple[str, str, str]:
+        return f"{self.name}.gate_proj", f"{self.name}.up_proj", f"{self.name}.down_proj"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +88,13 @@ class ExpertsConfig(FeedForwardConfig):
         return Experts(self, weights)
 
 
+class _Formats(NamedTuple):
+    """Those of the routed experts' two projections. None stands for floats."""
+
+    gate_up: Format | None
+    down: Format | None
+
+
 class Experts(FeedForward):
     """Owns one rank's weights: the whole router, and either a shard of each expert's inner size or some whole experts.
 
@@ -95,16 +106,16 @@ class Experts(FeedForward):
     def __init__(self, config: ExpertsConfig, weights: WeightLoader) -> None:
         self._config, self._itemsize = config, weights.dtype.itemsize
         layout = _find_layout(config, weights)
-        gate_up, down = (weights.format_of(module) for module in layout.modules())
-        shard = _choose_shard(config, weights, down)
-        num_shared = _count_shared(config, weights, shard, (gate_up, down))
-        self._experts = _build_experts(config, weights, layout, shard, (gate_up, down), num_shared)
+        formats = _formats_of(layout, weights)
+        shard = _choose_shard(config, weights, formats.down)
+        num_shared = _count_shared(config, weights, shard, formats)
+        self._experts = _build_experts(config, weights, layout, shard, formats, num_shared)
         super().__init__(dataclasses.replace(config, shared=None) if num_shared else config, weights)
 
         exact = weights.in_float32()
-        own = exact if config.float32_logits else weights
-        self._router_weight = _build_router_weight(config, layout.router, own)
-        self._router_bias = own.whole(f"{layout.router}.bias", config.num_experts) if config.logit_bias else None
+        routing = exact if config.float32_logits else weights
+        self._router_weight = _build_router_weight(config, layout.router, routing)
+        self._router_bias = routing.whole(f"{layout.router}.bias", config.num_experts) if config.logit_bias else None
         self._router = RouterArgs(
             num_experts=config.num_experts,
             top_k=config.top_k,
@@ -143,10 +154,18 @@ class Experts(FeedForward):
 
 def _find_layout(config: ExpertsConfig, weights: WeightLoader) -> Layout:
     first = config.layouts[0]
-    if weights.checkpoint.is_dummy and not isinstance(weights.format_of(first.modules()[1]), Int4Format):
-        # Stacks are made in far fewer calls.
-        return next((layout for layout in config.layouts if isinstance(layout, StackedExperts)), first)
-    return next((layout for layout in config.layouts if any(map(weights.has, layout.telltales))), first)
+    if not weights.checkpoint.is_dummy:
+        return next((layout for layout in config.layouts if any(map(weights.has, layout.telltales))), first)
+    # Dummy stacks are made in far fewer calls, but only separate experts can be int4.
+    formats = _formats_of(first, weights)
+    kind = SeparateExperts if any(isinstance(each, Int4Format) for each in formats) else StackedExperts
+    suitable = (each for each in config.layouts if isinstance(each, kind) and _formats_of(each, weights) == formats)
+    return next(suitable, first)
+
+
+def _formats_of(layout: Layout, weights: WeightLoader) -> _Formats:
+    gate_up, down = layout.modules()
+    return _Formats(weights.format_of(gate_up), weights.format_of(down))
 
 
 def _choose_shard(config: ExpertsConfig, weights: WeightLoader, down: Format | None) -> ExpertShard:
@@ -164,15 +183,14 @@ def _choose_shard(config: ExpertsConfig, weights: WeightLoader, down: Format | N
     return ExpertShard(config.num_experts, weights.hidden_size, config.inner_size, experts, inner)
 
 
-def _count_shared(
-    config: ExpertsConfig, weights: WeightLoader, shard: ExpertShard, formats: tuple[Format | None, Format | None]
-) -> int:
+def _count_shared(config: ExpertsConfig, weights: WeightLoader, shard: ExpertShard, formats: _Formats) -> int:
     """How many routed experts the shared one amounts to, or 0 if it cannot run as they do."""
     if config.shared is None or config.bias or config.clamp or weights.takes_adapters:
         return 0
     count, remainder = divmod(config.shared.inner_size, config.inner_size)
-    own_formats = tuple(weights.format_of(f"{config.shared.name}.{name}") for name in ("gate_proj", "down_proj"))
-    if remainder or own_formats != formats or len(shard.experts) < config.num_experts:
+    gate, up, down = map(weights.format_of, config.shared.modules)
+    has_their_formats = gate == up == formats.gate_up and down == formats.down
+    if remainder or not has_their_formats or len(shard.experts) < config.num_experts:
         return 0
     blocks = [block_size(each, config.shared.inner_size) for each in formats if each]
     return 0 if count > 1 and any(config.inner_size % block for block in blocks) else count
@@ -183,16 +201,15 @@ def _build_experts(
     weights: WeightLoader,
     layout: Layout,
     shard: ExpertShard,
-    formats: tuple[Format | None, Format | None],
+    formats: _Formats,
     num_shared: int,
 ) -> ExpertWeights:
     gate_up, down = layout.pieces(shard)
     hidden, inner, num_own = weights.hidden_size, len(shard.inner), len(shard.experts)
     if config.shared is not None:
-        names = f"{config.shared.name}.gate_proj", f"{config.shared.name}.up_proj", f"{config.shared.name}.down_proj"
         for index in range(num_shared):
             own = range(index * config.inner_size, config.shared.inner_size)[shard.inner.start : shard.inner.stop]
-            pieces = mlp_pieces(names, hidden, config.shared.inner_size, own, num_own + index)
+            pieces = mlp_pieces(config.shared.modules, hidden, config.shared.inner_size, own, num_own + index)
             gate_up, down = gate_up + pieces[:2], down + pieces[2:]
     if num_own < config.num_experts:
         everything = layout.pieces(shard._replace(experts=range(config.num_experts)))
@@ -200,8 +217,8 @@ def _build_experts(
         weights.leave_to_other_ranks(others)
     count, adds_bias = num_own + num_shared, shard.inner.start == 0
     return weights.experts(
-        ExpertProjection(count, 2 * inner, hidden, formats[0], gate_up, config.bias),
-        ExpertProjection(count, hidden, inner, formats[1], down, config.bias, adds_bias),
+        ExpertProjection(count, 2 * inner, hidden, formats.gate_up, gate_up, config.bias),
+        ExpertProjection(count, hidden, inner, formats.down, down, config.bias, adds_bias),
         config.activation,
         config.clamp,
     )

@@ -1,5 +1,6 @@
 """Experts in each format and layout, and on any ranks, against transformers on the weights that they stand for."""
 
+import copy
 import json
 import shutil
 
@@ -121,6 +122,18 @@ def test_a_shared_expert_may_stay_floats_and_a_router_may_be_quantized(tmp_path)
     assert_matches(outputs(decoder), expected)
 
 
+def test_one_projection_of_a_shared_expert_may_stay_floats(tmp_path):
+    model = packed("compressed-int4")
+    up = "model.layers.0.mlp.shared_expert.up_proj"
+
+    def change(tensors):
+        for suffix in ("packed", "scale", "shape"):
+            del tensors[f"{up}.weight_{suffix}"]
+        tensors[f"{up}.weight"] = load_file(model.dequantized / "model.safetensors")[f"{up}.weight"]
+
+    assert_matches(outputs(load(edited(tmp_path, model.folder, change))), model.dequantized)
+
+
 def test_shards_may_cut_the_rows_of_blocks_if_the_down_projections_are_floats(tmp_path):
     model = packed("fp8-block")
     floats = load_file(model.dequantized / "model.safetensors")
@@ -219,6 +232,20 @@ def test_dummy_experts_are_packed_and_the_same_on_any_ranks(tmp_path, spelling):
     assert matrices(whole).dequantized(1).std().item() == pytest.approx(0.02, rel=0.1)
     last = matrices(load(tmp_path, dummy=True, mesh=Mesh(1, 2), expert_parallel=True))
     assert torch.equal(last.dequantized(0), matrices(whole).dequantized(last.shape.experts))
+
+
+@pytest.mark.parametrize(
+    ("family", "spelling", "target"),
+    [("gemma4_moe", "compressed-int4", "Linear"), ("qwen2_moe", "compressed-fp8-channel", r"re:.*experts\.\d+\.")],
+)
+def test_dummy_experts_take_a_layout_that_has_their_format(tmp_path, family, spelling, target):
+    config = json.loads((tiny_model(family) / "config.json").read_text())
+    config["quantization_config"] = copy.deepcopy(SPELLINGS[spelling].config)
+    config["quantization_config"]["config_groups"]["group_0"]["targets"] = [target]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    layer = load(tmp_path, dummy=True).layers[0]
+    experts = layer._routed.experts if family == "gemma4_moe" else layer.feed_forward
+    assert not isinstance(experts._experts.down, DenseMatrices)
 
 
 def test_dummy_weights_route_almost_uniformly(tmp_path):
