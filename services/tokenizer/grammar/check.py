@@ -42,10 +42,11 @@ class GrammarChecker:
         self._check_began = 0.0
         self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def find_problem(self, grammar: str) -> str:
-        """llguidance's complaint, or "" if it has none within the limits. It blocks, so keep it off the event loop.
+    def find_problem(self, grammar: str) -> str | None:
+        """llguidance's complaint, "" if it has none, or None if the check passed a limit.
 
-        Raises CheckerBusy rather than wait behind a slow check, since other requests need the caller's thread.
+        It blocks, so keep it off the event loop. Raises CheckerBusy rather than wait behind a slow check, since other
+        requests need the caller's thread.
         """
         if not self._lock.acquire(timeout=max(0, self._check_began + _USUAL_CHECK_SECONDS - time.monotonic())):
             raise CheckerBusy
@@ -58,7 +59,7 @@ class GrammarChecker:
                 return orjson.loads(replies.readline())
         except (OSError, orjson.JSONDecodeError):
             self._stop_helper()
-            return ""
+            return None
         finally:
             self._lock.release()
 
@@ -94,9 +95,9 @@ def _serve() -> None:
             _check_and_exit(line, writing)
         os.close(writing)
         with open(reading, "rb") as pipe:
-            problem = pipe.read().decode(errors="replace")
+            verdict = pipe.read() or b"null"
         os.waitpid(child, 0)
-        sys.stdout.buffer.write(orjson.dumps(problem) + b"\n")
+        sys.stdout.buffer.write(verdict + b"\n")
         sys.stdout.buffer.flush()
 
 
@@ -108,7 +109,7 @@ def _check_and_exit(line: bytes, pipe: int) -> NoReturn:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
         problem = LLMatcher.validate_grammar(orjson.loads(line), limits=LIMITS)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        os.write(pipe, _reason(problem).encode())
+        os.write(pipe, orjson.dumps(_reason(problem)))
     finally:
         os._exit(0)
 

@@ -171,13 +171,15 @@ class GrammarWriter(Rules):
                 keywords = ", ".join(each.keyword for each in gaps if each.param == gaps[0].param)
                 problem = f"it is strict, and no grammar enforces its {keywords}; without strict the rest is enforced"
                 refusal = refusal or invalid(f"{gaps[0].param} cannot be enforced: {problem}", gaps[0].param)
-                if all(each.keyword in _KNOWN_TO_LLGUIDANCE for each in gaps):
+                if _llguidance_may_enforce(gaps):
                     continue
                 raise refusal
             grammar = "\n".join([*lines, *rules.lines])
-            yield _CHECKING_SIZE + len(grammar) // 8
+            yield _checking_size(grammar)
             try:
-                problem = _find_problem(grammar)
+                problem = _find_problem(grammar) or ""  # A check that passed a limit is left to the worker too.
+                if not problem and (whole := (yield from self._close_gaps(lines, rules.unenforced, num_bytes))):
+                    return _Written(whole, []), True
             except CheckerBusy:  # The worker that compiles the grammar will refuse it, if it must.
                 return _Written(grammar, rules.unenforced), False
             if not problem:
@@ -188,7 +190,29 @@ class GrammarWriter(Rules):
         assert refusal
         raise refusal
 
+    def _close_gaps(self, lines: list[str], gaps: list[Unenforced], num_bytes: int) -> Steps[str]:
+        """The grammar by llguidance's own compiler, if that is sure to enforce what ours left out, or else "".
 
-def _find_problem(grammar: str) -> str:
+        Nothing is then reported, so a check that passes its limits is not enough. Raises CheckerBusy.
+        """
+        # llguidance would resolve the references of a document's part in that part.
+        are_documents = all(use.schema is use.root for use in self._schemas)
+        if not (gaps and are_documents and _llguidance_may_enforce(gaps)):
+            return ""
+        rules = yield from write_schemas(self._schemas, Method.LLGUIDANCE, num_bytes)
+        grammar = "\n".join([*lines, *rules.lines])
+        yield _checking_size(grammar)
+        return grammar if _find_problem(grammar) == "" else ""
+
+
+def _llguidance_may_enforce(gaps: list[Unenforced]) -> bool:
+    return all(each.keyword in _KNOWN_TO_LLGUIDANCE for each in gaps)
+
+
+def _checking_size(grammar: str) -> int:
+    return _CHECKING_SIZE + len(grammar) // 8
+
+
+def _find_problem(grammar: str) -> str | None:
     """A client may repeat its mistake, so the verdicts on all but long grammars are remembered."""
     return _find_problem_once(grammar) if len(grammar) <= _MAX_REMEMBERED_CHARS else _checker.find_problem(grammar)

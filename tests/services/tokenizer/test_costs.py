@@ -261,11 +261,12 @@ async def test_a_slow_template_blocks_no_other_chat_and_stops_when_its_client_le
 
 def test_a_grammar_that_is_slow_to_check_is_left_to_the_workers_and_a_dead_checker_is_replaced():
     checker = GrammarChecker()
-    assert checker.find_problem('start: %json {"type": "integer", "multipleOf": 99999989}') == ""
+    assert checker.find_problem("start: /" + r"(?i:\p{Any})" * 2000 + "/") is None
+    assert checker.find_problem("start: /a/") == ""
     assert "unclosed" in checker.find_problem("start: /(/")
     checker._helper[0].kill()
     checker._helper[0].wait()
-    assert checker.find_problem("start: /(/") == ""
+    assert checker.find_problem("start: /(/") is None
     assert "unclosed" in checker.find_problem("start: /(/")
     checker._stop_helper()
 

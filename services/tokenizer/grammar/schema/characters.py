@@ -35,6 +35,14 @@ def without(ranges: Ranges, removed: Ranges) -> Ranges:
     return complement(union(complement(ranges) + removed))
 
 
+def intersection(ranges: Ranges, others: Ranges) -> Ranges:
+    return without(ranges, complement(others))
+
+
+def symmetric_difference(ranges: Ranges, others: Ranges) -> Ranges:
+    return without(union(ranges + others), intersection(ranges, others))
+
+
 def ranges_of(characters: str) -> Ranges:
     return union((ord(char), ord(char)) for char in characters)
 

@@ -4,7 +4,7 @@ import functools
 import sys
 
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
-from kvrelay.services.tokenizer.grammar.schema.patterns import Choice, parse_pattern
+from kvrelay.services.tokenizer.grammar.schema.patterns import Choice, parse_pattern, search
 
 FREE_FORMATS = frozenset(
     {"binary", "password", "path", "file-path", "directory-path", "new-path", "unknown", "string", "text", "textarea"}
@@ -99,6 +99,25 @@ _PATTERNS = {
     "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
     "jwt": r"[\w-]+\.[\w-]+\.[\w-]*",
 }
+
+_SAMPLE_DATES = {"time": "", "date-time": "2025-01-01T"}
+_SAMPLE_TIMES = ["12:00:00", *("12:00:00." + "0" * digits for digits in range(1, 10))]
+_ZONED_TIMES = [time + zone for time in _SAMPLE_TIMES for zone in ("Z", "+00:00")]
+_OTHER_TIMES = ["12:00", "12:00Z", "12:00+00:00", *_SAMPLE_TIMES]
+
+
+def is_other_time_format(name: str, pattern: Choice, budget: Budget) -> bool:
+    """Whether a pattern beside the format `name` asks for times that lack the zone or the seconds, as zod's may.
+
+    JSON Schema's formats need both, so no string would fit the format and the pattern.
+    """
+    if name not in _SAMPLE_DATES:
+        return False
+
+    def matches_any(times: list[str]) -> bool:
+        return any(search(pattern, _SAMPLE_DATES[name] + time, budget) for time in times)
+
+    return not matches_any(_ZONED_TIMES) and matches_any(_OTHER_TIMES)
 
 
 def format_pattern(name: str) -> Choice | None:

@@ -1,10 +1,9 @@
 """Tells which values a shape has, so that a grammar offers no way that leads nowhere."""
 
-from fractions import Fraction
-
 from kvrelay.services.tokenizer.grammar.schema.alternatives import Expander
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
 from kvrelay.services.tokenizer.grammar.schema.logic import FormulaReader
+from kvrelay.services.tokenizer.grammar.schema.multiples import exact
 from kvrelay.services.tokenizer.grammar.schema.numbers import number_kinds
 from kvrelay.services.tokenizer.grammar.schema.patterns import search
 from kvrelay.services.tokenizer.grammar.schema.shapes import (
@@ -63,7 +62,7 @@ class Inspector:
             matches = (search(each.tree, value, self._budget) == each.must_match for each in shape.patterns)
             return shape.length.allows(len(value)) and all(matches)
         self._budget.spend(4 * len(shape.multiples))
-        is_multiple = all(Fraction(str(value)) % Fraction(str(step)) == 0 for step in shape.multiples)
+        is_multiple = all(exact(value) % exact(step) == 0 for step in shape.multiples)
         is_above = value > shape.low.value if shape.low.is_exclusive else value >= shape.low.value
         is_below = value < shape.high.value if shape.high.is_exclusive else value <= shape.high.value
         return is_multiple and is_above and is_below

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget, SchemaError
-from kvrelay.services.tokenizer.grammar.schema.formats import FREE_FORMATS, format_pattern
+from kvrelay.services.tokenizer.grammar.schema.formats import FREE_FORMATS, format_pattern, is_other_time_format
 from kvrelay.services.tokenizer.grammar.schema.patterns import MAX_COUNT, Choice, UnsupportedPattern, parse_pattern
 from kvrelay.services.tokenizer.grammar.schema.shapes import (
     ANYTHING,
@@ -109,7 +109,7 @@ class KeywordReader:
                 gaps.append(Gap(keyword, _NEVER_ENFORCED[keyword]))
         if not (given or gaps or "type" in schema):
             return ANYTHING
-        patterns = self._string_patterns(given, gaps)
+        patterns = self._string_patterns(given, gaps, schema.get("allOf"))
         property_rules = self._property_rules(given, gaps)
         low, high = _bounds(given)
         return Shape(
@@ -129,7 +129,7 @@ class KeywordReader:
             gaps=tuple(gaps),
         )
 
-    def _string_patterns(self, given: dict[str, Any], gaps: list[Gap]) -> tuple[Pattern, ...]:
+    def _string_patterns(self, given: dict[str, Any], gaps: list[Gap], all_of: Any) -> tuple[Pattern, ...]:
         patterns = []
         if "pattern" in given:
             if tree := self._parse(given["pattern"]):
@@ -137,12 +137,13 @@ class KeywordReader:
             else:
                 gaps.append(Gap("pattern", Kind.STRING))
         name = given.get("format")
-        # zod spells out its own formats as patterns. Its `time` has no zone, so nothing would fit JSON Schema's too.
-        if name is None or name in FREE_FORMATS or (patterns and name == "time"):
+        if name is None or name in FREE_FORMATS:
+            return tuple(patterns)
+        if patterns and is_other_time_format(name, patterns[0].tree, self._budget):
             return tuple(patterns)
         if tree := format_pattern(name):
             patterns.append(Pattern(tree, "format"))
-        elif not patterns:
+        elif not patterns and not _has_pattern(all_of):  # zod spells out its own formats as one pattern or several.
             gaps.append(Gap("format", Kind.STRING))
         return tuple(patterns)
 
@@ -168,6 +169,10 @@ class KeywordReader:
             except UnsupportedPattern:
                 self._patterns[text] = None
         return self._patterns[text]
+
+
+def _has_pattern(schemas: Any) -> bool:
+    return isinstance(schemas, list) and any(isinstance(each, dict) and "pattern" in each for each in schemas)
 
 
 def _kinds(names: Any) -> Kind:

@@ -1,7 +1,7 @@
 """Terminals for numbers.
 
 llguidance's own ranges admit 0 under `exclusiveMinimum: 0` and refuse 12.7 under `maximum: 12.75`. So it is asked only
-for multiples, which a regex cannot say briefly.
+for multiples that a regex cannot say briefly, such as those of 3.
 """
 
 import functools
@@ -10,25 +10,31 @@ import json
 import math
 import re
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from kvrelay.services.tokenizer.grammar.lark import Rules
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
+from kvrelay.services.tokenizer.grammar.schema.multiples import WHOLE, common_step, exact, multiples_regex
 from kvrelay.services.tokenizer.grammar.schema.shapes import Bound, Kind, Shape
 
-_WHOLE = "(0|[1-9][0-9]*)"
 _DECIMALS = r"(\.[0-9]+)?"
 _MAGNITUDES = {
-    Kind.INTEGER: _WHOLE,
-    Kind.FRACTION: rf"{_WHOLE}\.[0-9]*[1-9][0-9]*",
-    Kind.NUMBER: f"{_WHOLE}{_DECIMALS}",
+    Kind.INTEGER: WHOLE,
+    Kind.FRACTION: rf"{WHOLE}\.[0-9]*[1-9][0-9]*",
+    Kind.NUMBER: f"{WHOLE}{_DECIMALS}",
 }
 _ZERO = Bound(0)
 _MAX_EXPONENT = 40
 _LARGEST_MAGNITUDE = 10**_MAX_EXPONENT  # A bound's regex grows with the square of its digits, so distant ones move in.
 _LARGEST_FOR_LLGUIDANCE = 10**18
+_MAX_LLGUIDANCE_STEP = 2**32 - 1  # This bounds a step's digits, without its point.
 _EXPONENT_UNITS = 400
 _CHARS_PER_UNIT = 32
+
+
+class UnsupportedStep(Exception):
+    """Neither a regex nor llguidance can say the multiples of this number."""
 
 
 class NumberWriter:
@@ -50,7 +56,7 @@ class NumberWriter:
         return self._rules.terminal(f"/{'|'.join(forms)}/")
 
     def unlisted(self, shape: Shape, kinds: Kind) -> list[str]:
-        """The numbers of these kinds that the shape allows."""
+        """The numbers of these kinds that the shape allows. Raises UnsupportedStep."""
         holes = sorted(value for value in shape.excluded if not isinstance(value, str))
         edges = [Bound(value, is_exclusive=True) for value in holes if shape.low.value <= value <= shape.high.value]
         expressions = []
@@ -58,7 +64,9 @@ class NumberWriter:
             if not number_kinds(low, high) & kinds:
                 continue
             if shape.multiples:
-                expressions.append(self._multiples(shape.multiples, low, high, kinds))
+                step = common_step((*shape.multiples, 1) if kinds == Kind.INTEGER else shape.multiples, self._budget)
+                if _has_multiple(step, low, high):
+                    expressions.append(self._multiples(step, low, high, kinds))
                 continue
             if (low, high, kinds) not in self._ranges:
                 self._ranges[low, high, kinds] = self._range(low, high, kinds)
@@ -80,14 +88,29 @@ class NumberWriter:
         self._budget.spend(sum(map(len, forms)) // _CHARS_PER_UNIT)
         return self._rules.terminal(" | ".join(forms))
 
-    def _multiples(self, steps: tuple[float, ...], low: Bound, high: Bound, kinds: Kind) -> str:
-        schema: dict[str, Any] = {"type": "number" if kinds & Kind.FRACTION else "integer"}
+    def _multiples(self, step: Fraction, low: Bound, high: Bound, kinds: Kind) -> str:
+        if not (multiples := multiples_regex(step, self._budget)):
+            return self._multiples_by_llguidance(step, low, high, kinds)
+        forms = [
+            f'"{sign}" (/{multiples}/ & {_magnitudes(least, most, kinds)})'
+            for sign, least, most in _by_sign(low, high)
+            if _has_multiple(step, least, most)
+        ]
+        self._budget.spend(sum(map(len, forms)) // _CHARS_PER_UNIT)
+        return self._rules.terminal(" | ".join(forms))
+
+    def _multiples_by_llguidance(self, step: Fraction, low: Bound, high: Bound, kinds: Kind) -> str:
+        """The bounds move in to the nearest multiples, so that none is exclusive."""
+        if not _llguidance_can_read(step):
+            raise UnsupportedStep
+        is_whole = step.denominator == 1
+        schema: dict[str, Any] = {"type": "integer" if is_whole else "number", "multipleOf": _as_json(step)}
         if low.value > -math.inf:
-            schema["exclusiveMinimum" if low.is_exclusive else "minimum"] = max(low.value, -_LARGEST_FOR_LLGUIDANCE)
+            schema["minimum"] = _as_json(_first_multiple(step, max(low, Bound(-_LARGEST_FOR_LLGUIDANCE))))
         if high.value < math.inf:
-            schema["exclusiveMaximum" if high.is_exclusive else "maximum"] = min(high.value, _LARGEST_FOR_LLGUIDANCE)
-        schema["allOf"] = [{"multipleOf": step} for step in dict.fromkeys(steps)]
-        return self._rules.rule("%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}}))
+            schema["maximum"] = _as_json(-_first_multiple(step, max(_negated(high), Bound(-_LARGEST_FOR_LLGUIDANCE))))
+        multiples = self._rules.rule("%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}}))
+        return self._rules.rule(rf"{multiples} /\.0+/?") if is_whole and kinds & Kind.FRACTION else multiples
 
 
 def number_kinds(low: Bound, high: Bound) -> Kind:
@@ -101,11 +124,41 @@ def number_kinds(low: Bound, high: Bound) -> Kind:
     return Kind.NUMBER if first <= last else Kind.FRACTION
 
 
+def _has_multiple(step: Fraction, low: Bound, high: Bound) -> bool:
+    if math.isinf(low.value) or math.isinf(high.value):
+        return low.value < high.value
+    first = _first_multiple(step, low)
+    return first < exact(high.value) if high.is_exclusive else first <= exact(high.value)
+
+
+def _first_multiple(step: Fraction, low: Bound) -> Fraction:
+    num_steps = exact(low.value) / step
+    return step * (math.floor(num_steps) + 1 if low.is_exclusive else math.ceil(num_steps))
+
+
+def _llguidance_can_read(step: Fraction) -> bool:
+    """It multiplies the float by ten until that is whole, so it finds 16 digits in 0.07, which are too many."""
+    if step > _MAX_LLGUIDANCE_STEP:
+        return False
+    digits = float(step)
+    while digits % 1:
+        digits *= 10
+    return digits <= _MAX_LLGUIDANCE_STEP
+
+
+def _as_json(value: Fraction) -> float:
+    return int(value) if value.denominator == 1 else float(value)
+
+
+def _negated(bound: Bound) -> Bound:
+    return Bound(-bound.value, bound.is_exclusive)
+
+
 def _by_sign(low: Bound, high: Bound) -> list[tuple[str, Bound, Bound]]:
     """The bounds on a number's magnitude, for each sign."""
     return [
         ("", max(low, _ZERO), high),
-        ("-", max(Bound(-high.value, high.is_exclusive), Bound(0, True)), Bound(-low.value, low.is_exclusive)),
+        ("-", max(_negated(high), Bound(0, is_exclusive=True)), _negated(low)),
     ]
 
 

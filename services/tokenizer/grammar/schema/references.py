@@ -16,6 +16,7 @@ class References:
     def __init__(self, root: Any, budget: Budget) -> None:
         self._root = root
         self._budget = budget
+        self._is_draft_4 = isinstance(root, dict) and "draft-04" in str(root.get("$schema"))
         self._by_uri: dict[str, Any] = {}
         self._bases: dict[int, str] = {}  # The base URI of each object that has a `$ref`, by the object's id.
 
@@ -55,7 +56,9 @@ class References:
         if isinstance(own_id := node.get("$id", node.get("id")), str):
             uri = self._join(base, own_id)
             self._by_uri.setdefault(uri, node)
-            base = uri.partition("#")[0]
+            # After draft 4, `id` is no keyword. zod copies it from its metadata, and still means `#` to be the root.
+            if "$id" in node or node is self._root or self._is_draft_4:
+                base = uri.partition("#")[0]
         if isinstance(anchor := node.get("$anchor"), str):
             self._by_uri.setdefault(self._join(base, f"#{anchor}"), node)
         if "$ref" in node:

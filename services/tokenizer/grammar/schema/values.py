@@ -9,7 +9,7 @@ from kvrelay.services.tokenizer.grammar.lark import NOTHING, Member, Rules, TooM
 from kvrelay.services.tokenizer.grammar.schema.budget import SIZE_PER_UNIT, Budget, SchemaError, TooComplex
 from kvrelay.services.tokenizer.grammar.schema.inspector import Inspector
 from kvrelay.services.tokenizer.grammar.schema.logic import FormulaReader
-from kvrelay.services.tokenizer.grammar.schema.numbers import NumberWriter
+from kvrelay.services.tokenizer.grammar.schema.numbers import NumberWriter, UnsupportedStep
 from kvrelay.services.tokenizer.grammar.schema.one_of import ExactExpander
 from kvrelay.services.tokenizer.grammar.schema.patterns import Choice, UnsupportedPattern
 from kvrelay.services.tokenizer.grammar.schema.shapes import ANYTHING, Count, Kind, Schemas, Shape, distinct
@@ -115,9 +115,7 @@ class ValueWriter:
         self._note_gaps(shape, kinds)
         expressions = [text for kind, text in _KEYWORD_VALUES.items() if kind & kinds]
         if shape.values is None and kinds & Kind.NUMBER:
-            if shape.multiples and shape.kinds & Kind.NUMBER == Kind.FRACTION:
-                self.unenforced["multipleOf"] = None  # The multiples cannot be told to leave the integers out.
-            expressions += self._numbers.unlisted(shape, kinds & Kind.NUMBER)
+            expressions += self._unlisted_numbers(shape, kinds & Kind.NUMBER)
         if shape.values is None and kinds & Kind.STRING:
             is_free = not shape.patterns and not shape.excluded
             limits = ([self._strings.free(*shape.length)], []) if is_free else self._string_limits(shape)
@@ -128,15 +126,23 @@ class ValueWriter:
             expressions.append(self._rules.rule(f'"{{" {properties} "}}"'))
         return expressions
 
+    def _unlisted_numbers(self, shape: Shape, kinds: Kind) -> list[str]:
+        if shape.multiples and shape.kinds & Kind.NUMBER == Kind.FRACTION:
+            self.unenforced["multipleOf"] = None  # llguidance's multiples cannot be told to leave the integers out.
+        try:
+            return self._numbers.unlisted(shape, kinds)
+        except UnsupportedStep:
+            self.unenforced["multipleOf"] = None
+            return self._numbers.unlisted(dataclasses.replace(shape, multiples=()), kinds)
+
     def _note_gaps(self, shape: Shape, kinds: Kind) -> None:
         self.unenforced.update({gap.keyword: None for gap in shape.gaps if gap.kinds & kinds})
 
     def _string_limits(self, shape: Shape) -> tuple[list[str], list[str]]:
         """What the inside of a string must match, and what it must not."""
         required = [self._strings.any(*shape.length)] if shape.length != Count() else []
-        forbidden = [
-            self._strings.constant(value) for value in sorted(map(str, shape.excluded)) if value in shape.excluded
-        ]
+        excluded = sorted(value for value in shape.excluded if isinstance(value, str))
+        forbidden = list(map(self._strings.constant, excluded))
         for pattern in shape.patterns:
             try:
                 (required if pattern.must_match else forbidden).append(self._strings.matching(pattern.tree))
@@ -249,9 +255,9 @@ class ValueWriter:
         for size in range(len(patterns) + 1 if is_exact else 2):
             for matched in itertools.combinations(patterns, size):
                 self._budget.spend(1 + len(patterns) // 4)
-                if (size > 1 and _begin_differently(list(matched))) or not (
-                    value := self._value(shape.property_schemas(None, matched))
-                ):
+                if size > 1 and _begin_differently(list(matched)):
+                    continue
+                if not (value := self._value(shape.property_schemas(None, matched))):
                     continue
                 required = [spelled[pattern] for pattern in matched]
                 if ANYTHING not in name_shapes:

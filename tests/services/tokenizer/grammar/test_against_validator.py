@@ -3,7 +3,9 @@
 import json
 import random
 import re
+from decimal import Decimal
 
+import pydantic
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -134,6 +136,30 @@ def test_a_pattern_speaks_of_characters_however_they_are_spelled():
         check_pattern(seed)
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("[^]]", "[]a]", "[a-z&&[^b]]", "[a-z--b]", "[a-b~~b-c]", "[a[0-9]]", "[[:^alpha:]]", "a{ 1, 2 }"),
+        *("(?i:a)b", "a(?i)b", "((?i)a)b", "(?i)a(?-i:b)", "(?s:.).", "(?u)a"),
+    ],
+)
+def test_a_pattern_in_rusts_syntax_means_what_it_does_to_pydantic(pattern):
+    pattern = f"^{pattern}$"
+    validator = pydantic.TypeAdapter(pydantic.constr(pattern=pattern)).validator
+    language = Language.of({"pattern": pattern})
+    assert "%json" not in language.grammar  # llguidance's own compiler would fix the order of properties.
+    for text in [*"abc1]&-~[ü", "aa", "ab", "Ab", "aB", "a]", "\na", "a\n"]:
+        assert (json.dumps(text) in language) == validator.isinstance_python(text), text
+
+
+@pytest.mark.parametrize("pattern", ["^[^[]+$", "^[+--]$", "^[!&&?]$", "^a{,2}$"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_pattern_that_rust_cannot_read_means_what_it_does_to_python(pattern):
+    language = Language.of({"pattern": pattern}, strict=True)
+    for text in [*"a[,&!", "", "aa", "aaa", "a{,2}"]:
+        assert (json.dumps(text) in language) == bool(re.search(pattern, text)), text
+
+
 BOUNDS = [-10, -1.5, -0.25, 0, 0.001, 0.5, 1, 1.5, 12.75, 100, 1.7976931348623157e308]
 NUMBERS = [*map(str, BOUNDS[:-1]), "0.0", "1.50", "0.10", "12.7", "-0.2", "-1.0", "99.99", "101", "9007199254740993"]
 
@@ -150,3 +176,23 @@ def test_bounds_on_numbers_are_exact(kind):
             expected = is_valid(json.loads(text)) and (kind == "number" or "." not in text)
             assert (text in language) == expected, (schema, text)
         assert is_valid(json.loads(language.walk(rng) or "null")), schema
+
+
+@pytest.mark.parametrize("kind", ["number", "integer"])
+@pytest.mark.parametrize("step", ["1e-8", "0.01", "0.25", "1", "2.5", "3", "8", "15", "1000", "1e10"])
+def test_multiples_are_exact_however_many_zeros_end_them(kind, step):
+    step = Decimal(step)
+    values = [step * times / 2 for times in (-202, -4, -2, -1, 0, 1, 2, 3, 6, 14, 20, 22, 200)]
+    for low, high in [(None, None), (0, 10 * step), (-2 * step, step * 3 / 2)]:
+        bounds = {} if high is None else {"exclusiveMinimum": float(low), "maximum": float(high)}
+        language = Language.of({"type": [kind, "null"], "multipleOf": float(step)} | bounds, strict=True)
+        for value in values:
+            is_valid = value % step == 0 and (high is None or low < value <= high)
+            shortest = f"{value.normalize():f}"
+            for text in (shortest, shortest + ("0" if "." in shortest else ".0")):
+                assert (text in language) == (is_valid and (kind == "number" or "." not in text)), (bounds, text)
+
+
+def test_the_integers_among_the_multiples_of_a_fraction_are_enforced():
+    language = Language.of({"type": "integer", "multipleOf": 0.07}, strict=True)
+    assert "14" in language and "15" not in language

@@ -154,6 +154,11 @@ def test_a_union_needs_its_tag_though_the_tag_has_a_default():
         ),
         ({"format": "cuid2", "pattern": "^[0-9a-z]+$"}, "a1", "A"),
         ({"format": "time", "pattern": r"^\d\d:\d\d$"}, "10:30", "10:30:00Z"),
+        ({"format": "time", "pattern": "^1"}, "10:30:00Z", "1x"),
+        ({"format": "date-time", "pattern": r"^[\d-]+T\d\d:\d\dZ$"}, "2020-02-02T10:30Z", "2020-02-02T10:30:00Z"),
+        ({"format": "date-time", "pattern": "Z$"}, "2020-02-02T10:30:00Z", "2020-02-02T10:30Z"),
+        ({"format": "ends_with", "allOf": [{"pattern": "^a.*"}, {"pattern": ".*z$"}]}, "abz", "ab"),
+        ({"$defs": {"A": closed(a={"$ref": "#"}) | {"id": "A"}}, "items": {"$ref": "#/$defs/A"}}, [{"a": []}], [1]),
         ({"allOf": [{"pattern": "^a.*"}, {"pattern": ".*z$"}]}, "abz", "ab"),
         ({"pattern": "(?i)^yes$"}, "YeS", "no"),
         ({"pattern": "^[[:alpha:]]+$"}, "ab", "a1"),
@@ -186,6 +191,8 @@ def test_what_zod_and_people_write_is_enforced_whole(schema, good, bad):
         ("uniqueItems", {"type": "array", "uniqueItems": True}),
         ("contains", {"type": "array", "contains": STRING}),
         ("format", {"format": "colour"}),
+        ("multipleOf", {"multipleOf": 0.07}),
+        ("multipleOf", {"multipleOf": 3e10}),
         ("pattern", {"pattern": r"(a)\1"}),
         ("$ref", {"$ref": "https://example.com/other.json"}),
         ("required", {"type": "object", "required": True}),
@@ -202,6 +209,12 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_if_strict_and_otherwise_re
         language = Language.of(whole)
         assert language.unenforced == {keyword}
     assert '{"n": 1}' in language and '{"n": "1"}' not in language
+
+
+@pytest.mark.parametrize(("pattern", "good", "bad"), [("(?x)^ a b $", "ab", " a b "), ("^a{2}{2}$", "aaaa", "aa{2}")])
+def test_a_pattern_that_only_llguidance_reads_is_enforced_though_not_strict(pattern, good, bad):
+    language = Language.of({"pattern": pattern})
+    assert json.dumps(good) in language and json.dumps(bad) not in language and not language.unenforced
 
 
 def test_a_keyword_that_limits_no_possible_value_is_not_reported():
