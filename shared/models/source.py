@@ -2,6 +2,7 @@
 
 import glob
 import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -68,14 +69,33 @@ def weight_files(folder: Path) -> list[Path]:
     raise StartupError(f"{folder} has no model.safetensors; other formats (pickle, GGUF) are not supported")
 
 
+def locate_tensors(folder: Path, contents: Mapping[Path, Iterable[str]]) -> dict[str, Path]:
+    """The file to read each tensor from, given the names in each file. Where several have one, the index decides."""
+    holders: dict[str, list[Path]] = {}
+    for path, names in contents.items():
+        for name in names:
+            holders.setdefault(name, []).append(path)
+    weight_map = _weight_map(folder)
+    locations = {}
+    for name, paths in holders.items():
+        locations[name] = paths[0] if len(paths) == 1 else folder / weight_map.get(name, "")
+        if locations[name] not in paths:
+            raise StartupError(f"{name} is in both {paths[0]} and {paths[1].name}, and no {_INDEX} says which to read")
+    return locations
+
+
 def _indexed_names(folder: Path) -> list[str]:
-    """The files that the index lists, sorted. A model.safetensors goes before any index."""
+    return sorted(set(_weight_map(folder).values()))
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    """The name of each tensor's file, if there is an index. A model.safetensors goes before any index."""
     if (folder / "model.safetensors").is_file() or not (folder / _INDEX).is_file():
-        return []
+        return {}
     weight_map = read_json(folder / _INDEX).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise StartupError(f"{folder / _INDEX} has no weight_map")
-    return sorted(set(map(str, weight_map.values())))
+    return {tensor: str(file) for tensor, file in weight_map.items()}
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.long_tail.config import LongTailConfig
-from kvrelay.shared.models.source import weight_files
+from kvrelay.shared.models.source import locate_tensors, weight_files
 from kvrelay.shared.models.weights.checkpoint import DummyCheckpoint
 
 # What `from_pretrained` may report. Each means that the result would be some other model.
@@ -23,12 +23,13 @@ _FAULTS = {
 
 def load_module(folder: Path, config: LongTailConfig, device: torch.device, dtype: torch.dtype) -> Any:
     """transformers is given the tensors and not the folder, in which it might find an adapter, a pickle or code."""
-    tensors: dict[str, torch.Tensor] = {}
+    contents: dict[Path, dict[str, torch.Tensor]] = {}
     for path in weight_files(folder):
         try:
-            tensors |= load_file(path)
+            contents[path] = load_file(path)
         except (SafetensorError, OSError) as error:
             raise StartupError(f"cannot read {path}: {error}") from error
+    tensors = {name: contents[path][name] for name, path in locate_tensors(folder, contents).items()}
     settings = config.for_transformers()
     transformers.logging.disable_progress_bar()
     module, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)].from_pretrained(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.source import weight_files
+from kvrelay.shared.models.source import locate_tensors, weight_files
 from kvrelay.shared.models.tensor_names import TensorNames
 from kvrelay.shared.models.weights.tensor_file import Entry, TensorFile
 
@@ -31,10 +31,11 @@ class Checkpoint:
     def __init__(self, folder: Path, names: TensorNames = _USUAL_NAMES) -> None:
         self._folder = folder
         self._tensors: dict[str, tuple[TensorFile, Entry]] = {}
-        for file in map(TensorFile, weight_files(folder)):
-            for entry in file.entries:
-                if name := names.base_name(entry.name):
-                    self._tensors[name] = (file, entry)
+        files = {path: TensorFile(path) for path in weight_files(folder)}
+        locations = locate_tensors(folder, {path: file.entries for path, file in files.items()})
+        for stored_name, path in locations.items():
+            if name := names.base_name(stored_name):
+                self._tensors[name] = (files[path], files[path].entries[stored_name])
         self._unread = {name for name in self._tensors if name != "lm_head.weight"}
         self._resident_bytes = 0
         self._recent_files: deque[TensorFile] = deque(maxlen=_RECENT_FILES)

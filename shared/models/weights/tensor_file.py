@@ -47,10 +47,10 @@ class TensorFile:
         data = _LENGTH_BYTES + int.from_bytes(self._memory[:_LENGTH_BYTES], "little")
         header = json.loads(self._memory[_LENGTH_BYTES:data])
         header.pop("__metadata__", None)
-        self.entries = []
+        self.entries: dict[str, Entry] = {}
         for name, fields in header.items():
             start, stop = fields["data_offsets"]
-            self.entries.append(Entry(name, fields["dtype"], tuple(fields["shape"]), data + start, stop - start))
+            self.entries[name] = Entry(name, fields["dtype"], tuple(fields["shape"]), data + start, stop - start)
 
     def view(self, entry: Entry) -> torch.Tensor:
         dtype = _DTYPES[entry.dtype]

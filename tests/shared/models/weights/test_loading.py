@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -28,6 +29,19 @@ def test_checkpoint_in_several_files(tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": null}')
     with pytest.raises(StartupError, match="has no weight_map"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("stale_file", ["model-0.safetensors", "model-2.safetensors"])
+def test_the_index_decides_between_two_copies_of_a_tensor(tmp_path, stale_file):
+    shutil.copy(tiny_model() / "config.json", tmp_path)
+    tensors, norm = load_file(tiny_model() / "model.safetensors"), "model.norm.weight"
+    save_file({norm: tensors[norm]}, tmp_path / "model-1.safetensors")
+    save_file(tensors | {norm: -tensors[norm]}, tmp_path / stale_file)
+    with pytest.raises(StartupError, match=r"model.norm.weight is in both .*model-1.safetensors"):
+        load(tmp_path)
+    weight_map = dict.fromkeys(tensors, stale_file) | {norm: "model-1.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert_matches(outputs(load(tmp_path)), tiny_model())
 
 
 def test_base_model_embeds_but_does_not_generate(tmp_path):
