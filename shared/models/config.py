@@ -29,7 +29,7 @@ def load_config(folder: Path, quantize: LoadQuantization | None = None) -> Model
         _check_is_causal(settings)
         _check_is_no_classifier(settings)
         if settings.get("model_type") not in FAMILIES:
-            return long_tail.describe(settings, quantize)
+            return _describe_long_tail(path.parent, settings, quantize)
         if settings.get("attn_logit_softcapping"):
             raise StartupError(f"attn_logit_softcapping is not supported for model type {settings['model_type']!r}")
         family = find_family(settings["model_type"])
@@ -37,6 +37,14 @@ def load_config(folder: Path, quantize: LoadQuantization | None = None) -> Model
         if quantize == LoadQuantization.FP8:
             quantization = with_fp8_at_load(quantization)
         return dataclasses.replace(family.describe({**family.DEFAULTS, **settings}), quantization=quantization)
+
+
+def _describe_long_tail(folder: Path, settings: Settings, quantize: LoadQuantization | None) -> ModelConfig:
+    config = long_tail.describe(settings, quantize)
+    # `describe` has refused a quantization_config, but older tools describe their work elsewhere.
+    if formats := read_quantization(folder, settings).formats:
+        raise long_tail.refusal(config.model_type, f"it has quantized weights ({formats[0]}), and no family of its own")
+    return config
 
 
 def _text_settings(settings: Settings) -> Settings:

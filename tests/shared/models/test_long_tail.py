@@ -60,6 +60,13 @@ def test_a_config_that_shows_a_misfit_is_refused_before_any_weights_are_needed(t
         load_config(tmp_path)
 
 
+def test_quantization_that_only_a_side_file_shows_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "phi"}))
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4}))
+    with pytest.raises(StartupError, match=r"'phi'.*quantized weights \(int4"):
+        load_config(tmp_path)
+
+
 def test_a_checkpoint_with_names_of_its_own_is_run_by_the_class_that_transformers_maps_it_to(tmp_path):
     own_names = {
         "model.embed_tokens": "transformer.wte",
