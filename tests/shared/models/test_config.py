@@ -126,8 +126,9 @@ def test_a_checkpoint_in_float16_runs_in_it_unless_it_would_overflow(tmp_path, m
     assert resolve_settings(WorkerSettings(), config, torch.device("cuda", 0)).dtype == dtype
 
 
-def test_float16_is_refused_where_it_would_overflow(tmp_path):
-    config = config_of(tmp_path, {**SHAPE, "model_type": "gemma3_text"})
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss"])
+def test_float16_is_refused_where_it_would_overflow(tmp_path, model_type):
+    config = config_of(tmp_path, {**SHAPE, "model_type": model_type})
     with pytest.raises(StartupError, match="overflows float16"):
         resolve_settings(WorkerSettings(dtype="float16"), config, torch.device("cpu"))
 
