@@ -6,14 +6,14 @@ from enum import StrEnum
 FP8_BLOCK = 128
 """A block of fp8 weights has so many outputs and so many inputs."""
 
+MXFP4_GROUP = 32
+"""So many neighbouring inputs share an exponent."""
+
 
 class LoadQuantization(StrEnum):
     """What a float checkpoint can be quantized to as it loads."""
 
     FP8 = "fp8"
-
-
-MXFP4_GROUP = 32
 
 
 class Scaling(StrEnum):

@@ -91,7 +91,10 @@ def _entries(config: Settings, name: str) -> list[Any]:
 def _one_of(config: Settings, method: str, name: str, *allowed: Any) -> Any:
     """A setting's value. The first of those that are allowed also stands in for null."""
     value = config.get(name)
-    value = allowed[0] if value is None else value.lower() if isinstance(value, str) else value
+    if value is None:
+        return allowed[0]
+    if isinstance(value, str):
+        value = value.lower()
     if value not in allowed:
         _refuse(f"{method} and {name} {config[name]!r}")
     return value

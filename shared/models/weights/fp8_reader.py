@@ -61,9 +61,8 @@ def read_fp8(
         input_scale = _DUMMY_INPUT_SCALE if is_static else None
     else:
         values = read(name, shape, (*leading, rows, columns), ("F8_E4M3",)).to(device)
-        scales = _read_scales(checkpoint, name, weight_format.scaling, shape, (*leading, rows), is_transposed).to(
-            device
-        )
+        scales = _read_scales(checkpoint, name, weight_format.scaling, shape, (*leading, rows), is_transposed)
+        scales = scales.to(device)
         input_scale = _read_input_scale(checkpoint, name) if is_static else None
     groups = shard_groups(FP8_BLOCK if weight_format.scaling is Scaling.BLOCK else 0, shape[-1], columns)
     return Fp8Weight(values, groups.select(scales), groups.size, input_scale)
@@ -104,19 +103,23 @@ def _read_scales(
         Scaling.BLOCK: (FP8_BLOCK, FP8_BLOCK),
     }[scaling]
     down, across = math.ceil(outputs / height), math.ceil(inputs / width)
-    grid, stored = (*stack, across, down) if is_transposed else (*stack, down, across), checkpoint.shape(name)
+    grid = (*stack, across, down) if is_transposed else (*stack, down, across)
+    stored = checkpoint.shape(name)
     # Tools differ in which dimensions of size 1 they keep.
     fits = [size for size in stored if size != 1] == [size for size in grid if size != 1]
     scales = checkpoint.read(name, stored if fits else grid, dtypes=_SCALE_TYPES).view(grid)[region[:-1]].float()
     if not scales.isfinite().all():
         raise StartupError(f"{name} has scales that are not finite")
-    return (scales.mT if is_transposed else scales).index_select(-2, torch.arange(outputs)[region[-1]] // height)
+    by_row_of_blocks = scales.mT if is_transposed else scales
+    return by_row_of_blocks.index_select(-2, torch.arange(outputs)[region[-1]] // height)
 
 
 def _read_input_scale(checkpoint: Checkpoint, name: str) -> float:
-    stem = name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+    """`name` is that of the values. A stack has a scale for each expert, and the largest stands for all."""
+    is_stack = not name.endswith(".weight")
+    stem = f"{name}_" if is_stack else name.removesuffix("weight")
     name = _spelling(checkpoint, f"{stem}activation_scale", f"{stem}input_scale")
-    if stem.endswith("."):
+    if not is_stack:
         return checkpoint.read_scale(name)
     if not 0 < (largest := checkpoint.read(name, checkpoint.shape(name)).max().item()) < math.inf:
         raise StartupError(f"{name} has no positive, finite scale")

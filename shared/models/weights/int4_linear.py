@@ -27,10 +27,8 @@ class Int4Linear(StoredLinear):
     def __init__(self, projection: Projection, weights: WeightSite, weight_format: Int4Format) -> None:
         super().__init__(projection, weights)
         self._format, shard = weight_format, self.shard
-        padded, group_size = (
-            padded_inputs(shard.inputs),
-            int4_group_size(weight_format, projection.inputs, shard.columns),
-        )
+        padded = padded_inputs(shard.inputs)
+        group_size = int4_group_size(weight_format, projection.inputs, shard.columns)
         looks_up = weight_format.act_order and shard.inputs < projection.inputs
         sorts = weight_format.act_order and not looks_up
         num_groups = math.ceil((projection.inputs if looks_up else shard.inputs) / group_size)

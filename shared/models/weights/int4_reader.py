@@ -62,10 +62,8 @@ def read_int4(
     groups = read_input_groups(checkpoint, module, weight_format, shape[1])
     if checkpoint.is_dummy:
         floats = checkpoint.read(f"{module}.weight", shape, (rows,))
-        order = slice(None) if groups is None else groups.argsort(stable=True)
-        group_size = weight_format.group_size or shape[1]
-        codes, scales, zeros = quantize_int4(floats[:, order], group_size, weight_format.symmetric)
-        codes = (codes if isinstance(order, slice) else codes[:, order.argsort()])[:, columns]
+        codes, scales, zeros = _quantize_by_group(floats, weight_format, groups)
+        codes = codes[:, columns]
     else:
         stored = _StoredInt4(checkpoint, module, weight_format, shape, device)
         codes, scales, zeros = stored.codes(rows, columns), stored.scales(rows), stored.zeros(rows)
@@ -102,6 +100,18 @@ def quantize_int4(weight: Tensor, group_size: int, symmetric: bool) -> tuple[Ten
     zeros = torch.full_like(scales, SYMMETRIC_ZERO) if symmetric else (-low / scales).round_().clamp_(0, 15)
     codes = grouped.div_(scales).round_().add_(zeros).clamp_(0, 15).to(torch.uint8)
     return codes.flatten(-2)[..., :inputs], scales[..., 0], zeros[..., 0].to(torch.uint8)
+
+
+def _quantize_by_group(
+    weight: Tensor, weight_format: Int4Format, groups: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `quantize_int4`. With act-order, `groups` says which inputs share a scale."""
+    group_size = weight_format.group_size or weight.shape[1]
+    if groups is None:
+        return quantize_int4(weight, group_size, weight_format.symmetric)
+    order = groups.argsort(stable=True)
+    codes, scales, zeros = quantize_int4(weight[:, order], group_size, weight_format.symmetric)
+    return codes[:, order.argsort()], scales, zeros
 
 
 class _StoredInt4:

@@ -47,9 +47,8 @@ class StoredLinear(Linear):
         self.projection, self.shard = projection, projection.shard(weights.mesh.rank, weights.mesh.size)
         self.device, self.dtype, self._prefix = weights.device, weights.dtype, weights.prefix
         self.bias = weights.empty(self.shard.outputs) if projection.bias else None
-        self._adds_bias = (
-            projection.split is not Split.INPUTS or weights.mesh.rank == 0
-        )  # The ranks' results are summed.
+        # Where the ranks' results are summed, only one of them adds the bias.
+        self._adds_bias = projection.split is not Split.INPUTS or weights.mesh.rank == 0
 
     def load(self, checkpoint: Checkpoint) -> None:
         self._load_weights(checkpoint)

@@ -54,8 +54,9 @@ class WeightLoader(WeightSite):
     def experts(
         self, gate_up: ExpertProjection, down: ExpertProjection, activation: Activation, clamp: SwigluClamp | None
     ) -> ExpertWeights:
-        matrices = build_matrices(gate_up, self), build_matrices(down, self)
-        return ExpertWeights(gate_up=matrices[0], down=matrices[1], activation=activation, clamp=clamp)
+        return ExpertWeights(
+            gate_up=build_matrices(gate_up, self), down=build_matrices(down, self), activation=activation, clamp=clamp
+        )
 
     def expert_usage(self, num_experts: int) -> Tensor:
         """New counts for the experts of the layer that the prefix names."""
