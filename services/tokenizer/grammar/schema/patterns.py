@@ -30,7 +30,7 @@ MAX_COUNT = 1 << 30  # An upper bound above this is no bound, since no output is
 
 _MAX_DEPTH = 32
 _PROPERTY_UNITS = 4000  # Looking up a Unicode property reads every character.
-_QUANTIFIER = re.compile(r"(?:([*+?])|\{ *(\d{1,10}|(?=,\d)) *(, *(\d{0,10}) *)?\})\??")
+_QUANTIFIER = re.compile(r"(?:([*+?])|\{ *+(\d{1,10}|(?=,\d)) *+(, *+(\d{0,10}) *+)?\})\??")
 _GROUP_OPENER = re.compile(r"\((?:\?(?:=|!|P?<\w+>))?")
 _FLAGS = re.compile(r"\(\?([isu]*)(?:-([is]+))?\)")
 _FLAGGED_OPENER = re.compile(r"\(\?([isu]*)(?:-([is]+))?:")
