@@ -4,6 +4,7 @@ llguidance's own ranges admit 0 under `exclusiveMinimum: 0` and refuse 12.7 unde
 for multiples that a regex cannot say briefly, such as those of 3.
 """
 
+import bisect
 import functools
 import itertools
 import json
@@ -25,8 +26,8 @@ _MAGNITUDES = {
     Kind.NUMBER: f"{WHOLE}{_DECIMALS}",
 }
 _ZERO = Bound(0)
-_MAX_EXPONENT = 40
-_LARGEST_MAGNITUDE = 10**_MAX_EXPONENT  # A bound's regex grows with the square of its digits, so distant ones move in.
+_EXPONENTS = range(-307, 308)  # With these, no float overflows or rounds to zero.
+_LARGEST_MAGNITUDE = 10**40  # A bound's regex grows with the square of its digits, so distant ones move in.
 _LARGEST_FOR_LLGUIDANCE = 10**18
 _MAX_LLGUIDANCE_STEP = 2**32 - 1  # This bounds a step's digits, without its point.
 _EXPONENT_UNITS = 400
@@ -155,10 +156,10 @@ def _negated(bound: Bound) -> Bound:
 
 
 def _by_sign(low: Bound, high: Bound) -> list[tuple[str, Bound, Bound]]:
-    """The bounds on a number's magnitude, for each sign."""
+    """The bounds on a number's magnitude, for each sign. Where negative numbers lead up to zero, `-0.0` is one."""
     return [
         ("", max(low, _ZERO), high),
-        ("-", max(_negated(high), Bound(0, is_exclusive=True)), _negated(low)),
+        ("-", max(_negated(high), Bound(0, is_exclusive=low.value >= 0)), _negated(low)),
     ]
 
 
@@ -203,17 +204,28 @@ def _with_exponents(least: Bound, most: Bound) -> str:
     """A regex for numbers like `1.5e-7`, whose first digit and exponent show that they are within the bounds."""
     digits_by_exponents: dict[str, str] = {}
     for digit in range(1, 10):
-        exponents = [
-            exponent
-            for exponent in range(-_MAX_EXPONENT, _MAX_EXPONENT + 1)
-            if least < Bound(float(f"{digit}e{exponent}"), True) and float(f"{digit + 1}e{exponent}") <= most.value
-        ]
-        if written := _exponents(exponents):
+        if written := _exponents(_exponents_within(digit, least, most)):
             digits_by_exponents[written] = digits_by_exponents.get(written, "") + str(digit)
     return "|".join(f"[{digits}]{_DECIMALS}[eE]({written})" for written, digits in digits_by_exponents.items())
 
 
-def _exponents(exponents: list[int]) -> str:
-    negative = "|".join(str(-exponent) for exponent in exponents if exponent < 0)
-    others = "|".join(str(exponent) for exponent in exponents if exponent >= 0)
-    return "|".join(f"{sign}0?({values})" for sign, values in (("-", negative), (r"\+?", others)) if values)
+def _exponents_within(digit: int, least: Bound, most: Bound) -> range:
+    """The exponents with which every number that begins with the digit is within the bounds."""
+    start = bisect.bisect(_EXPONENTS, least, key=lambda exponent: Bound(float(f"{digit}e{exponent}"), True))
+    stop = bisect.bisect(_EXPONENTS, most.value, key=lambda exponent: float(f"{digit + 1}e{exponent}"))
+    return _EXPONENTS[start:stop]
+
+
+def _exponents(exponents: range) -> str:
+    negative = range(max(1, 1 - exponents.stop), 1 - exponents.start)
+    others = range(max(0, exponents.start), exponents.stop)
+    return "|".join(f"{sign}0?({_one_of(values)})" for sign, values in (("-", negative), (r"\+?", others)) if values)
+
+
+def _one_of(numbers: range) -> str:
+    """A regex for the numbers, of which none is negative."""
+    forms = []
+    for tens in range(numbers[0] // 10, numbers[-1] // 10 + 1):
+        first, last = max(numbers[0] - 10 * tens, 0), min(numbers[-1] - 10 * tens, 9)
+        forms.append(f"{tens or ''}[{first}-{last}]")
+    return "|".join(forms)

@@ -93,6 +93,20 @@ def test_small_and_large_numbers_may_have_exponents():
     assert not any(text in language for text in ["7e3", "1e4", "-1e-5", "0e0"])
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (0, 1e308), (-3e120, 2e-56), (2e-56, 3e120), (-1e9, -1e-9)])
+def test_an_exponent_is_not_cut_short(low, high):
+    """A p-value of 1.5e-56 must not end as 1.5e-5."""
+    language = Language.of({"type": "number", "minimum": low, "maximum": high})
+    for exponent in (-300, -100, -57, -56, -10, -9, -1, 0, 8, 9, 50, 119, 120, 121, 300):
+        for text in (f"{digits}e{exponent}" for digits in ("1.5", "2.5", "-2.5", "-3.5")):
+            assert (text in language) == (low <= float(text) <= high), text
+
+
+def test_zero_may_have_a_sign_among_negative_numbers():
+    assert "-0.0" in Language.of({"minimum": -1, "maximum": 1})
+    assert "-0.0" not in Language.of({"exclusiveMaximum": 0})
+
+
 class Cat(pydantic.BaseModel):
     kind: Literal["cat"] = "cat"
     lives: int = 9
@@ -245,9 +259,10 @@ def chain(length, link):
         {"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(500)}},
         {"anyOf": [{"maxLength": n} for n in range(300)], "dependencies": {str(n): [] for n in range(900)}},
         {"pattern": "(a|$)" * 40},
+        {"pattern": "a{1," + " " * 100_000 + "(?<!a)"},
         {"$ref": "#"},
     ],
-    ids=["unions", "negations", "depth", "references", "products", "dependencies", "gaps", "anchors", "itself"],
+    ids=["unions", "negations", "depth", "refs", "products", "dependencies", "gaps", "anchors", "spaces", "itself"],
 )
 def test_a_schema_that_would_explode_is_served_or_refused_in_bounded_time(schema):
     began, writer = time.thread_time(), new_writer()
