@@ -2,6 +2,7 @@
 
 from kvrelay.services.tokenizer.grammar.schema.alternatives import Expander
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
+from kvrelay.services.tokenizer.grammar.schema.conflicts import ConflictFinder
 from kvrelay.services.tokenizer.grammar.schema.logic import FormulaReader
 from kvrelay.services.tokenizer.grammar.schema.multiples import exact
 from kvrelay.services.tokenizer.grammar.schema.numbers import number_kinds
@@ -23,6 +24,7 @@ class Inspector:
     def __init__(self, formulas: FormulaReader, budget: Budget) -> None:
         self._expander = Expander(formulas, budget)
         self._budget = budget
+        self._conflicts = ConflictFinder(budget)
         self._is_empty: dict[tuple[int, ...], bool] = {}
         self._kinds: dict[Shape, Kind] = {}
 
@@ -86,7 +88,7 @@ class Inspector:
         kinds = shape.kinds & Kind.SCALAR
         if kinds and shape.values is not None:
             return Kind(sum(set(map(kind_of, self.constants(shape)))))
-        if not shape.length.is_possible:
+        if kinds & Kind.STRING and self._conflicts.has_no_string(shape):
             kinds &= ~Kind.STRING
         return kinds & ~Kind.NUMBER | kinds & number_kinds(shape.low, shape.high)
 

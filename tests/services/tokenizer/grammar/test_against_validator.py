@@ -1,5 +1,6 @@
 """Random schemas and patterns, judged by their grammars and by `jsonschema` and `re`."""
 
+import itertools
 import json
 import random
 import re
@@ -10,7 +11,9 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
+from kvrelay.services.tokenizer.grammar.schema.conflicts import ConflictFinder
 from kvrelay.services.tokenizer.grammar.schema.patterns import parse_pattern, search
+from kvrelay.services.tokenizer.grammar.schema.shapes import Count, Pattern, Shape
 from kvrelay.shared.errors import RequestError
 from tests.support.languages import Language
 
@@ -134,6 +137,18 @@ def check_pattern(seed):
 def test_a_pattern_speaks_of_characters_however_they_are_spelled():
     for seed in range(60):
         check_pattern(seed)
+
+
+def test_patterns_and_lengths_conflict_only_if_no_string_fits_them():
+    rng, budget = random.Random(0), Budget(10**9)
+    texts = ["".join(chars) for size in range(4) for chars in itertools.product('aü😀/"\\1', repeat=size)]
+    for _ in range(500):
+        patterns = [random_pattern(rng) for _ in range(rng.randint(1, 2))]
+        length = Count(rng.randint(0, 3), rng.choice([None, 2, 3]))
+        shape = Shape(length=length, patterns=tuple(Pattern(parse_pattern(each, budget), "") for each in patterns))
+        if ConflictFinder(budget).has_no_string(shape):
+            fitting = (text for text in texts if all(re.search(each, text) for each in patterns))
+            assert not any(length.allows(len(text)) for text in fitting), (patterns, length)
 
 
 @pytest.mark.parametrize(

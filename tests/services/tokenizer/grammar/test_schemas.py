@@ -231,6 +231,22 @@ def test_a_pattern_that_only_llguidance_reads_is_enforced_though_not_strict(patt
     assert json.dumps(good) in language and json.dumps(bad) not in language and not language.unenforced
 
 
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"format": "uuid", "maxLength": 32},
+        {"format": "date", "pattern": r"^\d\d/\d\d/\d{4}$"},
+        {"format": "date-time", "pattern": r"^\d{4}-\d\d-\d\d$"},
+        {"pattern": "^[a-z]{2,3}$", "minLength": 4},
+    ],
+)
+def test_a_string_whose_limits_conflict_is_not_offered(limits):
+    language = Language.of(closed(odd=STRING | limits))
+    assert {language.walk(random.Random(seed)) for seed in range(10)} == {"{}"}
+    with pytest.raises(RequestError, match="no value satisfies"):
+        Language.of(closed(["odd"], odd=STRING | limits))
+
+
 def test_a_keyword_that_limits_no_possible_value_is_not_reported():
     assert '"a"' in Language.of(STRING | {"uniqueItems": True, "contains": False, "x-unknown": 1}, strict=True)
 
