@@ -43,6 +43,10 @@ def symmetric_difference(ranges: Ranges, others: Ranges) -> Ranges:
     return without(union(ranges + others), intersection(ranges, others))
 
 
+def is_single(ranges: Ranges) -> bool:
+    return len(ranges) == 1 and ranges[0][0] == ranges[0][1]
+
+
 def ranges_of(characters: str) -> Ranges:
     return union((ord(char), ord(char)) for char in characters)
 

@@ -4,7 +4,8 @@ import functools
 import sys
 
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
-from kvrelay.services.tokenizer.grammar.schema.patterns import Choice, parse_pattern, search
+from kvrelay.services.tokenizer.grammar.schema.pattern_parser import parse_pattern
+from kvrelay.services.tokenizer.grammar.schema.patterns import Choice, search
 
 FREE_FORMATS = frozenset(
     {"binary", "password", "path", "file-path", "directory-path", "new-path", "unknown", "string", "text", "textarea"}

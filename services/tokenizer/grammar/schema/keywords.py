@@ -5,7 +5,8 @@ from typing import Any
 
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget, SchemaError
 from kvrelay.services.tokenizer.grammar.schema.formats import FREE_FORMATS, format_pattern, is_other_time_format
-from kvrelay.services.tokenizer.grammar.schema.patterns import MAX_COUNT, Choice, UnsupportedPattern, parse_pattern
+from kvrelay.services.tokenizer.grammar.schema.pattern_parser import MAX_COUNT, UnsupportedPattern, parse_pattern
+from kvrelay.services.tokenizer.grammar.schema.patterns import Choice
 from kvrelay.services.tokenizer.grammar.schema.shapes import (
     ANYTHING,
     Bound,

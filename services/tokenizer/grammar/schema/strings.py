@@ -17,15 +17,8 @@ from kvrelay.services.tokenizer.grammar.schema.characters import (
     ranges_of,
     spellings,
 )
-from kvrelay.services.tokenizer.grammar.schema.patterns import (
-    Anchor,
-    Characters,
-    Choice,
-    Lookahead,
-    Node,
-    Repeat,
-    UnsupportedPattern,
-)
+from kvrelay.services.tokenizer.grammar.schema.pattern_parser import UnsupportedPattern
+from kvrelay.services.tokenizer.grammar.schema.patterns import Anchor, Characters, Choice, Lookahead, Node, Repeat
 
 NO_MATCH = '("a" & "b")'
 

@@ -11,7 +11,8 @@ from kvrelay.services.tokenizer.grammar.schema.inspector import Inspector
 from kvrelay.services.tokenizer.grammar.schema.logic import FormulaReader
 from kvrelay.services.tokenizer.grammar.schema.numbers import NumberWriter, UnsupportedStep
 from kvrelay.services.tokenizer.grammar.schema.one_of import ExactExpander
-from kvrelay.services.tokenizer.grammar.schema.patterns import Choice, UnsupportedPattern
+from kvrelay.services.tokenizer.grammar.schema.pattern_parser import UnsupportedPattern
+from kvrelay.services.tokenizer.grammar.schema.patterns import Choice
 from kvrelay.services.tokenizer.grammar.schema.shapes import ANYTHING, Count, Kind, Schemas, Shape, distinct
 from kvrelay.services.tokenizer.grammar.schema.strings import NO_MATCH, StringWriter
 from kvrelay.services.tokenizer.steps import Steps

@@ -14,7 +14,7 @@ from kvrelay.services.tokenizer.grammar.schema.inspector import Inspector
 from kvrelay.services.tokenizer.grammar.schema.logic import FormulaReader
 from kvrelay.services.tokenizer.grammar.schema.numbers import NumberWriter
 from kvrelay.services.tokenizer.grammar.schema.one_of import ExactExpander
-from kvrelay.services.tokenizer.grammar.schema.patterns import UnsupportedPattern
+from kvrelay.services.tokenizer.grammar.schema.pattern_parser import UnsupportedPattern
 from kvrelay.services.tokenizer.grammar.schema.shapes import Count, Kind, Schemas, Shape
 from kvrelay.services.tokenizer.job import ConstraintKind
 from kvrelay.services.tokenizer.text.formats.syntax import PARAM, Function, Syntax, regex

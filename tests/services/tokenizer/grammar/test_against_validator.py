@@ -12,7 +12,8 @@ from jsonschema import Draft202012Validator
 
 from kvrelay.services.tokenizer.grammar.schema.budget import Budget
 from kvrelay.services.tokenizer.grammar.schema.conflicts import ConflictFinder
-from kvrelay.services.tokenizer.grammar.schema.patterns import parse_pattern, search
+from kvrelay.services.tokenizer.grammar.schema.pattern_parser import parse_pattern
+from kvrelay.services.tokenizer.grammar.schema.patterns import search
 from kvrelay.services.tokenizer.grammar.schema.shapes import Count, Pattern, Shape
 from kvrelay.shared.errors import RequestError
 from tests.support.languages import Language
