@@ -8,12 +8,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
 
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.kernels.triton.elementwise import activate, gate
-from kvrelay.shared.kernels.triton.launch import gpu_traits, launch, prefetch_runs, release_near_end
+from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch, prefetch
 
 
 class Tiling(NamedTuple):
@@ -45,17 +44,15 @@ def _project(
     k = tl.arange(0, BLOCK_K)
     rows = weight + n * inputs + part * share
     if CHAINED:
-        runs = rows + tl.arange(0, 2)[None, :] * 128  # The first 256 weights of each row.
-        prefetch_runs(runs, 256)
+        lines = rows + tl.arange(0, 4)[None, :] * 64
+        prefetch(lines)
         if ACTIVATION is not None:
-            prefetch_runs(runs + outputs * inputs, 256)
-        gdc_wait()
+            prefetch(lines + outputs * inputs)
+    await_inputs(CHAINED, BRIEF=False)
 
     # The weight is the left operand: the tensor cores want 64 rows of that, but only 8 columns of the right one.
     result, values = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for column in range(0, share, BLOCK_K):
-        if CHAINED:
-            release_near_end(share - column)
         own = column + k
         wanted = (m < tokens) & (own[:, None] < share) if RAGGED else m < tokens
         xs = tl.load(x + m * inputs + part * share + column + k[:, None], wanted, other=0.0)
