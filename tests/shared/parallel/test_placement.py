@@ -22,13 +22,13 @@ def shares(num_gpus, roles=("decode", "prefill"), **settings):
 
 
 @pytest.mark.parametrize(
-    ("num_gpus", "device", "teams"),
-    [(4, "auto", ["0,1", "2,3"]), (3, "cuda", ["0,1", "0,1"]), (8, "cuda:5", ["5,6", "5,6"])],
+    ("num_gpus", "device", "teams", "total_share"),
+    [(4, "auto", ["0,1", "2,3"], 2 * 0.95), (3, "cuda", ["0,1", "0,1"], 0.9), (8, "cuda:5", ["5,6", "5,6"], 0.9)],
 )
-def test_the_launcher_gives_each_worker_a_team_of_gpus(num_gpus, device, teams):
+def test_the_launcher_gives_each_worker_a_team_of_gpus(num_gpus, device, teams, total_share):
     found = shares(num_gpus, tp_size=2, device=device)
     assert [share.environment["CUDA_VISIBLE_DEVICES"] for share in found] == teams
-    assert sum(share.settings["memory_fraction"] for share in found) == pytest.approx(0.9 * len(set(teams)), abs=1e-3)
+    assert sum(share.settings["memory_fraction"] for share in found) == pytest.approx(total_share, abs=1e-3)
 
 
 @pytest.mark.parametrize(("num_gpus", "device"), [(1, "auto"), (4, "cuda:3")])
