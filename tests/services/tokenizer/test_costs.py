@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import threading
+import tracemalloc
 from unittest import mock
 
 import grpc
@@ -17,6 +18,7 @@ from kvrelay.services.tokenizer import bounded_json, limits, steps
 from kvrelay.services.tokenizer.api.grpc import encoding
 from kvrelay.services.tokenizer.api.http import bodies, long_json
 from kvrelay.services.tokenizer.api.messages.bodies import MessagesBody
+from kvrelay.services.tokenizer.api.responses.items import dump_item
 from kvrelay.services.tokenizer.grammar import check as grammar_check
 from kvrelay.services.tokenizer.grammar import writer as grammar_writer
 from kvrelay.services.tokenizer.grammar.check import GrammarChecker
@@ -333,3 +335,14 @@ async def test_long_prompt_logprobs_come_out_whole_though_they_are_written_in_pi
         assert [score.logprob for score in answer.prompt_logprobs] == expected
         assert [top.token_id for top in answer.prompt_logprobs[-1].top] == [70, 71]
         assert answer.finish_reason == "length"
+
+
+def test_items_that_wait_to_be_stored_take_little_more_than_their_json():
+    tracemalloc.start()
+    try:
+        dumped = [dump_item({"type": "reasoning"}) for _ in range(1000)]
+        num_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert set(dumped) == {b'{"type":"reasoning"}'}
+    assert num_bytes < 500 * len(dumped)

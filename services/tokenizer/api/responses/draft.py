@@ -9,7 +9,7 @@ from kvrelay.services.tokenizer.api.http.fields import JsonObject
 from kvrelay.services.tokenizer.api.http.json_io import error_body
 from kvrelay.services.tokenizer.api.responses.bodies import ResponseBody
 from kvrelay.services.tokenizer.api.responses.ids import new_response_id
-from kvrelay.services.tokenizer.api.responses.items import Item
+from kvrelay.services.tokenizer.api.responses.items import Item, dump_item
 from kvrelay.services.tokenizer.api.responses.logprobs import TextLogprobs
 from kvrelay.services.tokenizer.api.responses.output import (
     CustomCallItem,
@@ -48,7 +48,7 @@ class Draft:
         self.is_stored = conversation is not None
         self.is_streamed = body.stream
         self.num_events = 0
-        self.input = [orjson.dumps(item) for item in conversation or ()]
+        self.input = [dump_item(item) for item in conversation or ()]
         self._settings = orjson.dumps(body.settings(model.name))
         self._fields: JsonObject = {
             "id": self.id,
@@ -110,7 +110,7 @@ class Draft:
 
     def output(self) -> list[bytes]:
         """The items for a later turn."""
-        return [] if self.status.is_running else [orjson.dumps(item.tidy()) for item in self._items]
+        return [] if self.status.is_running else [dump_item(item.tidy()) for item in self._items]
 
     def _add(self, delta: Delta) -> None:
         if self.status is Status.QUEUED:

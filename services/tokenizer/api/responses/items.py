@@ -9,6 +9,7 @@ import contextlib
 import typing
 from typing import Any, Literal
 
+import orjson
 from pydantic import Field, model_validator
 
 from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject
@@ -133,6 +134,11 @@ def message_fields(role: Role, texts: list[str]) -> JsonObject:
 
 def reasoning_fields(text: str) -> JsonObject:
     return {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
+
+
+def dump_item(item: Item) -> bytes:
+    """Copied, because orjson's result holds on to at least 4 KiB, and a conversation may have thousands of items."""
+    return bytes(memoryview(orjson.dumps(item)))
 
 
 def pack_thinking(text: str) -> str:
