@@ -23,7 +23,7 @@ RPCS = {
     for method in service.methods
 }
 
-_HANG_SECONDS = 120
+_HANG_SECONDS = 300  # The longest case generates 200,000 tokens, which takes two minutes on two cores.
 _RESPONSE_ENDING = re.compile(r"^event: response\.(completed|incomplete)\n.*\n\n\Z", re.MULTILINE)
 _STREAM_ENDINGS = ("data: [DONE]\n\n", 'data: {"type":"message_stop"}\n\n')
 _TAIL_BYTES = 4096

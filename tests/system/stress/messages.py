@@ -68,6 +68,8 @@ def message_probes(field):
             return one_of("type", "json_schema")
         case [*_, "schema"] | [*_, "budget_tokens"] if route != "/v1/messages":  # They do not change the prompt.
             return [Probe("unread", {} if "schema" in path else -2, SERVED)]
+        case ["messages", "content", "content", "source", "type"]:  # A tool's file that is not text is left out.
+            return [Probe("text", "text", SERVED), full_body(SERVED)]
         case ["system" | "messages", *_, "type"]:
             return one_of("type|source", "text")
         case [*_, "status"]:

@@ -311,7 +311,9 @@ def _conversation(route, path):
             return one_of("type", "text", "refusal")
         case [*_, "type"]:
             return one_of("type", "function")
-        case [*_, "content" | "text" | "refusal" | "arguments" | "input" | "description"] | [*_, "tool_calls", "name"]:
+        case [*_, "input"]:  # It counts with the JSON object that it is put in.
+            return bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, refused(too_many_chars))
+        case [*_, "content" | "text" | "refusal" | "arguments" | "description"] | [*_, "tool_calls", "name"]:
             return bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars, too_many_tokens)
         case [*_, "messages", "name"] | [*_, "id" | "tool_call_id" | "reasoning_content" | "reasoning"]:
             return bounded(limits.MAX_CHAT_CHARS, wide_text, too_many_chars)  # The template omits these.

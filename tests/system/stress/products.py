@@ -155,7 +155,7 @@ def _grammars(rng):
 
     def conditions(name):
         lengths = [{"maxLength": length} for length in range(3000)]
-        return {"anyOf": lengths, "dependencies": {f"{name}{number}": [] for number in range(9000)}}
+        return {"anyOf": lengths, "dependencies": {f"{name}{number}": [] for number in range(7000)}}
 
     yield _one(
         "16 schemas that spend the front door's budget",

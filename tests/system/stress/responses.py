@@ -167,7 +167,9 @@ def stored_cases():
 
 
 def _first_request(build_input):
-    return lambda: [encode(CREATE, {"input": build_input(), "max_output_tokens": 2})]
+    """The schema makes sure of an output item, since two random tokens may spell nothing."""
+    settings = {"max_output_tokens": 2, "text": {"format": {"type": "json_schema", "schema": {"type": "null"}}}}
+    return lambda: [encode(CREATE, {"input": build_input()} | settings)]
 
 
 async def _store_and_use(door, requests):
