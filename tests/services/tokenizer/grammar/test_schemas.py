@@ -140,7 +140,12 @@ PYDANTIC_VALUES = [
 ]
 
 
-@pytest.mark.parametrize(("annotation", "value"), PYDANTIC_VALUES, ids=lambda each: str(each)[:24])
+def short_name(value):
+    """A set is sorted, since every process must give a test the same name."""
+    return str(sorted(value) if isinstance(value, set) else value)[:24]
+
+
+@pytest.mark.parametrize(("annotation", "value"), PYDANTIC_VALUES, ids=short_name)
 def test_what_pydantic_writes_is_enforced_whole(annotation, value):
     adapter = pydantic.TypeAdapter(annotation)
     schema = adapter.json_schema()
