@@ -101,6 +101,15 @@ class LimitInterceptor(grpc.aio.ServerInterceptor):
         is_open_ended = handler.request_streaming or method == _HEALTH_WATCH
 
         async def serve(messages: AsyncIterator[Any], context: grpc.aio.ServicerContext) -> Any:
+            try:
+                return await answer(messages, context)
+            except grpc.aio.AbortError as abort:
+                # The context keeps this error, whose frames lead back to the context. That cycle would hold the
+                # refused request until the garbage collector ran, which a few large requests do not bring about.
+                abort.__context__ = None
+                raise abort.with_traceback(None) from None
+
+        async def answer(messages: AsyncIterator[Any], context: grpc.aio.ServicerContext) -> Any:
             with contextlib.ExitStack() as exits:
                 async with as_status(context):
                     if is_open_ended:

@@ -1,6 +1,7 @@
 """Requests that once cost far more than their size. Each is refused before the cost is paid, or served cheaply."""
 
 import asyncio
+import gc
 import io
 import json
 import threading
@@ -346,3 +347,19 @@ def test_items_that_wait_to_be_stored_take_little_more_than_their_json():
         tracemalloc.stop()
     assert set(dumped) == {b'{"type":"reasoning"}'}
     assert num_bytes < 500 * len(dumped)
+
+
+async def test_refused_grpc_requests_are_freed_without_the_garbage_collector(door):
+    size, left = 4 << 20, []
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(10):
+            with pytest.raises(RequestError, match="cache_salt"):
+                await door.grpc.generate("Hi", cache_salt="s" * size)
+            in_server = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/grpc_limits.py")])
+            left.append(sum(trace.size for trace in in_server.traces))
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert max(left) < 3 * size
