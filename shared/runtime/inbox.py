@@ -17,7 +17,8 @@ class Inbox:
     """A queue of actions. Any thread may post to it, and only the step loop drains it."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        # Python 3.11's SimpleQueue waits for ever if a time-out passes just as `get` begins, as a short one can.
+        self._queue: queue.Queue[Callable[[], object]] = queue.Queue()
 
     def post(self, action: Callable[[], object]) -> None:
         """Has the step loop call `action` between two steps."""
