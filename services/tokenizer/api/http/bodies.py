@@ -71,6 +71,8 @@ class StructuredOutputs(Body):
 
 
 class GenerationBody(SamplingFields):
+    """Holds the fields that completions and chat completions have in common."""
+
     labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
     hints: ClassVar[tuple[str, ...]] = (
         *("prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
