@@ -9,6 +9,7 @@ from kvrelay.shared.token_filter import TokenFilter
 
 MAX_TOP_LOGPROBS = 20
 MAX_PIN_SECONDS = 30 * 24 * 3600
+MAX_PEERS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,8 @@ class Request:
     output_token_ids: list[int] = field(default_factory=list)  # An earlier worker generated these.
     traceparent: str = ""  # The request's work is traced under this span. It is empty while tracing is off.
     owner: Owner = Owner()
+    # The data ports of other stores that may hold pages of the prompt, the likeliest first. MAX_PEERS are used.
+    peers: tuple[str, ...] = ()
 
 
 class Pooling(StrEnum):

@@ -24,18 +24,20 @@ class PageName(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., parent: _Optional[bytes] = ...) -> None: ...
 
 class BatchExistsRequest(_message.Message):
-    __slots__ = ("keys", "memory_only", "write_page_bytes", "check_only", "find_first")
+    __slots__ = ("keys", "memory_only", "write_page_bytes", "check_only", "find_first", "peers")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
     WRITE_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     FIND_FIRST_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     memory_only: bool
     write_page_bytes: int
     check_only: bool
     find_first: bool
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ..., check_only: bool = ..., find_first: bool = ...) -> None: ...
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ..., check_only: bool = ..., find_first: bool = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class BatchExistsResponse(_message.Message):
     __slots__ = ("count", "in_memory", "wants_write", "first_found")
@@ -66,12 +68,14 @@ class BatchSetResponse(_message.Message):
     def __init__(self, count: _Optional[int] = ...) -> None: ...
 
 class BatchGetRequest(_message.Message):
-    __slots__ = ("keys", "page_bytes")
+    __slots__ = ("keys", "page_bytes", "peers")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     page_bytes: int
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., page_bytes: _Optional[int] = ...) -> None: ...
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., page_bytes: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class BatchGetResponse(_message.Message):
     __slots__ = ("data", "tier")
@@ -140,20 +144,31 @@ class HeartbeatRequest(_message.Message):
     def __init__(self, holder: _Optional[_Union[LeaseHolder, _Mapping]] = ...) -> None: ...
 
 class HeartbeatResponse(_message.Message):
-    __slots__ = ("store_id", "epoch", "arena_socket", "backend_id", "backend_read_bytes_per_second", "backend_write_bytes_per_second")
+    __slots__ = ("store_id", "epoch", "arena_socket", "backend_id", "backend_read_bytes_per_second", "backend_write_bytes_per_second", "peer_address", "peer_read_bytes_per_second")
+    class PeerReadBytesPerSecondEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     STORE_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ARENA_SOCKET_FIELD_NUMBER: _ClassVar[int]
     BACKEND_ID_FIELD_NUMBER: _ClassVar[int]
     BACKEND_READ_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BACKEND_WRITE_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_READ_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     store_id: str
     epoch: int
     arena_socket: str
     backend_id: str
     backend_read_bytes_per_second: float
     backend_write_bytes_per_second: float
-    def __init__(self, store_id: _Optional[str] = ..., epoch: _Optional[int] = ..., arena_socket: _Optional[str] = ..., backend_id: _Optional[str] = ..., backend_read_bytes_per_second: _Optional[float] = ..., backend_write_bytes_per_second: _Optional[float] = ...) -> None: ...
+    peer_address: str
+    peer_read_bytes_per_second: _containers.ScalarMap[str, float]
+    def __init__(self, store_id: _Optional[str] = ..., epoch: _Optional[int] = ..., arena_socket: _Optional[str] = ..., backend_id: _Optional[str] = ..., backend_read_bytes_per_second: _Optional[float] = ..., backend_write_bytes_per_second: _Optional[float] = ..., peer_address: _Optional[str] = ..., peer_read_bytes_per_second: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class BackArenaRequest(_message.Message):
     __slots__ = ()
@@ -166,16 +181,18 @@ class BackArenaResponse(_message.Message):
     def __init__(self, arena_bytes: _Optional[int] = ...) -> None: ...
 
 class LeaseReadRequest(_message.Message):
-    __slots__ = ("holder", "lease", "keys", "page_bytes")
+    __slots__ = ("holder", "lease", "keys", "page_bytes", "peers")
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     holder: LeaseHolder
     lease: int
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     page_bytes: int
-    def __init__(self, holder: _Optional[_Union[LeaseHolder, _Mapping]] = ..., lease: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., page_bytes: _Optional[int] = ...) -> None: ...
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, holder: _Optional[_Union[LeaseHolder, _Mapping]] = ..., lease: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., page_bytes: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LeaseReadResponse(_message.Message):
     __slots__ = ("offsets", "tiers")

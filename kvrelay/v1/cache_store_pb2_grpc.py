@@ -32,6 +32,9 @@ class CacheStoreServiceStub(object):
     A call may serve just a leading part of its keys, and says how many. Trouble in the backend is never an error: it
     shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
     Only FlushTier waits for the backend for as long as two seconds.
+
+    A look-up or a read may name `peers`: at most 8 other stores' data ports, as HOST:PORT, the likeliest first. The
+    store then looks in their arenas for what its own lacks, before it looks in the backend. A peer that fails is a miss.
     """
 
     def __init__(self, channel):
@@ -119,6 +122,9 @@ class CacheStoreServiceServicer(object):
     A call may serve just a leading part of its keys, and says how many. Trouble in the backend is never an error: it
     shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
     Only FlushTier waits for the backend for as long as two seconds.
+
+    A look-up or a read may name `peers`: at most 8 other stores' data ports, as HOST:PORT, the likeliest first. The
+    store then looks in their arenas for what its own lacks, before it looks in the backend. A peer that fails is a miss.
     """
 
     def BatchExists(self, request, context):
@@ -309,6 +315,9 @@ class CacheStoreService(object):
     A call may serve just a leading part of its keys, and says how many. Trouble in the backend is never an error: it
     shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
     Only FlushTier waits for the backend for as long as two seconds.
+
+    A look-up or a read may name `peers`: at most 8 other stores' data ports, as HOST:PORT, the likeliest first. The
+    store then looks in their arenas for what its own lacks, before it looks in the backend. A peer that fails is a miss.
     """
 
     @staticmethod

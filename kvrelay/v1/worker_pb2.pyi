@@ -74,7 +74,14 @@ class StoredGroup(_message.Message):
     def __init__(self, tag: _Optional[bytes] = ..., page_bytes: _Optional[int] = ..., reach: _Optional[int] = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
-    __slots__ = ("ready", "draining", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages", "store_id", "backend_id", "compute_tokens_per_second", "backend_read_tokens_per_second", "backend_write_tokens_per_second", "adapters_digest", "num_front_doors", "store_address")
+    __slots__ = ("ready", "draining", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages", "store_id", "backend_id", "compute_tokens_per_second", "backend_read_tokens_per_second", "backend_write_tokens_per_second", "adapters_digest", "num_front_doors", "store_address", "peer_address", "peer_read_tokens_per_second")
+    class PeerReadTokensPerSecondEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     READY_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +98,8 @@ class WorkerLoad(_message.Message):
     ADAPTERS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     NUM_FRONT_DOORS_FIELD_NUMBER: _ClassVar[int]
     STORE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PEER_READ_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     draining: bool
     num_waiting: int
@@ -107,7 +116,9 @@ class WorkerLoad(_message.Message):
     adapters_digest: bytes
     num_front_doors: int
     store_address: str
-    def __init__(self, ready: bool = ..., draining: bool = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., store_id: _Optional[str] = ..., backend_id: _Optional[str] = ..., compute_tokens_per_second: _Optional[float] = ..., backend_read_tokens_per_second: _Optional[float] = ..., backend_write_tokens_per_second: _Optional[float] = ..., adapters_digest: _Optional[bytes] = ..., num_front_doors: _Optional[int] = ..., store_address: _Optional[str] = ...) -> None: ...
+    peer_address: str
+    peer_read_tokens_per_second: _containers.ScalarMap[str, float]
+    def __init__(self, ready: bool = ..., draining: bool = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., store_id: _Optional[str] = ..., backend_id: _Optional[str] = ..., compute_tokens_per_second: _Optional[float] = ..., backend_read_tokens_per_second: _Optional[float] = ..., backend_write_tokens_per_second: _Optional[float] = ..., adapters_digest: _Optional[bytes] = ..., num_front_doors: _Optional[int] = ..., store_address: _Optional[str] = ..., peer_address: _Optional[str] = ..., peer_read_tokens_per_second: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class RelayToStoreRequest(_message.Message):
     __slots__ = ("method", "request", "seconds")
@@ -188,7 +199,7 @@ class RecordProfileResponse(_message.Message):
     def __init__(self, trace: _Optional[bytes] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "priority", "durable", "whole", "traceparent", "owner")
+    __slots__ = ("request_id", "prompt", "priority", "durable", "whole", "traceparent", "owner", "peers")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
@@ -196,6 +207,7 @@ class PrefillRequest(_message.Message):
     WHOLE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: TokenPrompt
     priority: int
@@ -203,7 +215,8 @@ class PrefillRequest(_message.Message):
     whole: bool
     traceparent: str
     owner: Owner
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., priority: _Optional[int] = ..., durable: bool = ..., whole: bool = ..., traceparent: _Optional[str] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ...) -> None: ...
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., priority: _Optional[int] = ..., durable: bool = ..., whole: bool = ..., traceparent: _Optional[str] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
     __slots__ = ("stored_tokens", "cached_tokens")
@@ -282,7 +295,7 @@ class ThinkingLimit(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., opener: _Optional[bytes] = ..., closer: _Optional[bytes] = ..., ending: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Submission(_message.Message):
-    __slots__ = ("handle", "request_id", "prompt_id", "rules_id", "sampling", "priority", "output_token_ids", "hold", "traceparent", "owner")
+    __slots__ = ("handle", "request_id", "prompt_id", "rules_id", "sampling", "priority", "output_token_ids", "hold", "traceparent", "owner", "peers")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_ID_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +306,7 @@ class Submission(_message.Message):
     HOLD_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     handle: int
     request_id: str
     prompt_id: int
@@ -303,7 +317,8 @@ class Submission(_message.Message):
     hold: bool
     traceparent: str
     owner: Owner
-    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_id: _Optional[int] = ..., rules_id: _Optional[int] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., priority: _Optional[int] = ..., output_token_ids: _Optional[_Iterable[int]] = ..., hold: bool = ..., traceparent: _Optional[str] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ...) -> None: ...
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, handle: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt_id: _Optional[int] = ..., rules_id: _Optional[int] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., priority: _Optional[int] = ..., output_token_ids: _Optional[_Iterable[int]] = ..., hold: bool = ..., traceparent: _Optional[str] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ResolvedSampling(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "choice", "min_tokens", "logprobs", "prompt_logprobs")
@@ -336,16 +351,18 @@ class ResolvedSampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class PrefillHint(_message.Message):
-    __slots__ = ("handle", "stored_tokens", "cached_tokens", "ended")
+    __slots__ = ("handle", "stored_tokens", "cached_tokens", "ended", "peers")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     handle: int
     stored_tokens: int
     cached_tokens: int
     ended: bool
-    def __init__(self, handle: _Optional[int] = ..., stored_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., ended: bool = ...) -> None: ...
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, handle: _Optional[int] = ..., stored_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., ended: bool = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
     __slots__ = ("handles", "token_ids", "outputs", "prompt_logprobs")

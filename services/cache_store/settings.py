@@ -1,10 +1,11 @@
 """Settings of `kvrelay cache-store`."""
 
+import contextlib
 from dataclasses import dataclass
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.rpc.settings import ServerSettings, grpc_port_setting, http_port_setting
-from kvrelay.shared.settings import setting, size, within
+from kvrelay.shared.settings import port_number, setting, size, split_address, within
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +16,34 @@ class ResponseSettings:
     response_seconds: float = setting(86400.0, "How long a stored response is kept.", parse=within(1, kind=float))
 
 
+def _host_or_address(text: str) -> str:
+    has_port = ":" in text.rpartition("]")[2]
+    with contextlib.suppress(ValueError):
+        host, _ = split_address(text if has_port else f"{text}:1")
+        if ":" not in host or text.startswith("["):
+            return text
+    raise ValueError("expected HOST or HOST:PORT, with an IPv6 address in brackets")
+
+
 @dataclass(frozen=True, kw_only=True)
-class StoreSettings(ResponseSettings, ServerSettings):
+class PeerSettings:
+    peer_transfer: bool = setting(
+        True, "Exchange pages with other stores. Beyond loopback it needs --service-secret or --tls-client-auth."
+    )
+    data_port: int | None = setting(
+        None, "The port from which other stores pull pages. By default, any free one.", parse=port_number
+    )
+    advertise_address: str | None = setting(
+        None,
+        "Where other stores reach the data port. By default --host, or this machine's address if that is 0.0.0.0.",
+        parse=_host_or_address,
+        metavar="HOST[:PORT]",
+    )
+    peer_sockets: int = setting(8, "Connections over which pages are pulled from one peer.", parse=within(1, 32))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreSettings(PeerSettings, ResponseSettings, ServerSettings):
     port: int = grpc_port_setting("cache-store")
     http_port: int = http_port_setting("cache-store")
     backend: str | None = setting(

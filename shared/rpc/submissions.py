@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.shared.request import Prompt, Request, SamplingParams
+from kvrelay.shared.request import MAX_PEERS, Prompt, Request, SamplingParams
 from kvrelay.shared.rpc.wire import owner_from_wire, owner_to_wire, prompt_from_wire, prompt_to_wire
 from kvrelay.shared.token_filter import ThinkingBudget, TokenFilter
 from kvrelay.v1 import worker_pb2
@@ -73,6 +73,7 @@ class SubmissionWriter:
             hold=hold,
             traceparent=request.traceparent,
             owner=owner_to_wire(request.owner),
+            peers=request.peers,
         )
         return num_items
 
@@ -132,6 +133,7 @@ class SubmissionReader:
             output_token_ids=message.output_token_ids[:],
             traceparent=message.traceparent,
             owner=owner_from_wire(message.owner),
+            peers=tuple(message.peers[:MAX_PEERS]),
         )
 
 

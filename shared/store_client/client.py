@@ -5,8 +5,8 @@ seconds opens a breaker, and calls then return at once until the store answers a
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvrelay.shared.request import Tier
@@ -19,12 +19,14 @@ from kvrelay.v1 import cache_store_pb2 as pb
 
 @dataclass(frozen=True)
 class StoreInfo:
-    """`backend_id` is empty while the backend is unavailable, and a rate is zero until it has been measured."""
+    """What the store's last heartbeat said; see HeartbeatResponse in cache_store.proto."""
 
     store_id: str
     backend_id: str
     backend_read_bytes_per_second: float
     backend_write_bytes_per_second: float
+    peer_address: str = ""
+    peer_read_bytes_per_second: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,14 @@ class StoreClient:
         """None while the store is unavailable."""
         if not (self.available and (beat := self._connection.heartbeat)):
             return None
-        rates = (beat.backend_read_bytes_per_second, beat.backend_write_bytes_per_second)
-        return StoreInfo(beat.store_id, beat.backend_id, *rates)
+        return StoreInfo(
+            store_id=beat.store_id,
+            backend_id=beat.backend_id,
+            backend_read_bytes_per_second=beat.backend_read_bytes_per_second,
+            backend_write_bytes_per_second=beat.backend_write_bytes_per_second,
+            peer_address=beat.peer_address,
+            peer_read_bytes_per_second=beat.peer_read_bytes_per_second,
+        )
 
     @property
     def epoch(self) -> int | None:

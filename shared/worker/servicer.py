@@ -162,4 +162,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             load.store_id, load.backend_id = store.store_id, store.backend_id
             load.backend_read_tokens_per_second = store.backend_read_bytes_per_second * tokens_per_byte
             load.backend_write_tokens_per_second = store.backend_write_bytes_per_second * tokens_per_byte
+            load.peer_address = store.peer_address
+            for peer, bytes_per_second in store.peer_read_bytes_per_second.items():
+                load.peer_read_tokens_per_second[peer] = bytes_per_second * tokens_per_byte
         return load
