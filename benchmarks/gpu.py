@@ -33,7 +33,10 @@ from kvrelay.shared.settings import within
 
 SHAPES = Path(__file__).parent / "shapes"
 ALL_PLANS = (
-    "llama-3.1-8b single mixed prefill handoff interference reuse long burst",
+    "llama-3.1-8b single mixed prefill shared poisson handoff interference reuse long burst",
+    "llama-3.1-8b agent",
+    "llama-3.1-8b mixed top-p penalty logprobs schema",
+    "llama-3.1-8b single mixed prefill --deterministic",
     "llama-3.1-8b single mixed prefill handoff interference reuse --prefill-workers 1",
     "llama-3.1-8b mixed reuse --kv-cache-dtype fp8",
     "llama-3.1-8b mixed --speculative ngram",
@@ -114,7 +117,7 @@ class Benchmark:
                     self._run_rows(server, shape, plan)
             except _FAILURES as error:
                 self.outcomes.append(Outcome(shape, shlex.join(plan.flags), False, "server", error=str(error)))
-                self._say(describe(self.outcomes[-1], []))
+                self._say(describe(self.outcomes[-1], [], self._card))
                 self._save()
 
     def _run_rows(self, server: Server, shape: str, plan: Plan) -> None:
@@ -141,7 +144,7 @@ class Benchmark:
             except _FAILURES as error:
                 outcome.error = str(error)
             outcome.seconds = time.monotonic() - began
-            self._say(describe(outcome, self.outcomes))
+            self._say(describe(outcome, self.outcomes, self._card))
             self._save()
 
     def _say(self, text: str) -> None:

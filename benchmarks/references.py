@@ -2,21 +2,30 @@
 
 from typing import NamedTuple
 
+CARD = "H100 80GB HBM3"  # The PCIe and NVL cards of that name are other cards.
+HANDOFF_TARGET = 1.14
+DETERMINISTIC_SHARE = 0.85  # `--deterministic` should keep this share of a row's tokens/s.
+
 
 class Reference(NamedTuple):
-    floor: float  # The best that the card allows.
+    floor: float | None  # The best that the card allows.
     target: float | None = None
     mini_sglang: float | None = None
     vllm: float | None = None
 
 
-# By the shape, with the server's --quantization if it has one, and then by the row.
+# By the shape, with the server's --quantization if it has one, and then by the row. A row's further figures
+# have their unit after its name.
 REFERENCES = {
     "llama-3.1-8b": {
-        "single": Reference(201, 165, mini_sglang=158),
-        "mixed": Reference(10419, 8650, mini_sglang=8245),
-        "prefill": Reference(49546, 36600, mini_sglang=34574),
-        "reuse": Reference(1.9, 3.5, mini_sglang=12.6),
+        "single": Reference(201, 182, mini_sglang=158, vllm=154),
+        "mixed": Reference(10419, 9000, mini_sglang=8245, vllm=8150),
+        "prefill": Reference(49546, 40000, mini_sglang=34574, vllm=38000),
+        "reuse": Reference(1.9, 2.0, mini_sglang=12.6),
+        "shared": Reference(3, 4.9, vllm=9.8),
+        "agent": Reference(33, 37.5, vllm=45.4),
+        "poisson": Reference(None, 80, vllm=86),
+        "poisson ms between tokens, p99": Reference(None, 22, vllm=26),
     },
     "llama-3.1-8b fp8": {
         "single": Reference(374, 300, vllm=230),

@@ -1,17 +1,19 @@
-"""The rows of the GPU benchmark: what each sends, and the one figure it is judged by."""
+"""The rows of the GPU benchmark: what each sends, and the figures that it is judged by."""
 
 import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from benchmarks.server import BenchmarkError, Server
+from kvrelay.bench.sampling import SamplingOptions
 from kvrelay.bench.summary import Figures, summarize
 from kvrelay.bench.target import Result
 from kvrelay.bench.workloads import Workload, Workloads
 
+_POISSON_RATE, _POISSON_REQUESTS = 12, 200
 _PAGES = "kvrelay_pages_written_total"
 _EXPERTS_TOUCHED = "kvrelay_experts_touched_total", "kvrelay_experts_touched_if_uniform_total"
 
@@ -56,6 +58,13 @@ class Row:
     figure: Callable[[Figures], float]
     timeout: float  # It is in seconds, and a few times what an H100 needs for the 8B shape.
     runs: int = 3
+    share_of_mixed: float | None = None  # Its target is this share of `mixed` on a server with the same flags.
+    other_figures: Mapping[str, Callable[[Figures], float]] = field(default_factory=dict)  # The key is the unit.
+
+    @property
+    def is_rate(self) -> bool:
+        """Whether more is better. The figures of the other rows are times."""
+        return self.unit.endswith("/s")
 
     def measure(self, run: Run) -> Figures:
         before = run.server.worker_metric(_PAGES, "result")
@@ -122,8 +131,26 @@ def _lora(run: Run) -> Figures:
     return run.measure(replace(run.workloads, models=run.adapters).mixed(run.count(256)))
 
 
+def _poisson(run: Run) -> Figures:
+    workload = run.workloads.mixed(run.count(_POISSON_REQUESTS))
+    return run.measure(run.workloads.with_poisson_arrivals(workload, _POISSON_RATE))
+
+
+def _mixed_with(options: SamplingOptions) -> Row:
+    def send(run: Run) -> Figures:
+        workload = run.workloads.mixed(run.count(256)).with_options(options)
+        run.send(Workload(run.workloads.warm_up(workload.requests)))  # The first grammar waits for its tokenizer.
+        return run.measure(workload)
+
+    return Row(send, "output tokens/s", _output_rate, 90, share_of_mixed=0.9)
+
+
 def _output_rate(figures: Figures) -> float:
     return figures["output_tokens_per_second"]
+
+
+def _itl_p99(figures: Figures) -> float:
+    return figures["itl_seconds"]["p99"] * 1000
 
 
 ROWS = {
@@ -136,11 +163,19 @@ ROWS = {
         40,
     ),
     "reuse": Row(lambda run: run.measure(run.workloads.reuse(run.count(72))), "s", lambda f: f["seconds"], 120),
+    "shared": Row(lambda run: run.measure(run.workloads.shared(run.count(256))), "s", lambda f: f["seconds"], 45),
     "agent": Row(
         lambda run: run.measure(run.workloads.agent(run.count(288))), "s", lambda f: f["seconds"], 180, runs=1
     ),
     "handoff": Row(_handoff, "ms to first token", lambda f: f["ttft_seconds"]["p50"] * 1000, 10),
-    "interference": Row(_interference, "ms between tokens, p99", lambda f: f["itl_seconds"]["p99"] * 1000, 30),
+    "poisson": Row(
+        _poisson,
+        "ms to first token, p99",
+        lambda figures: figures["ttft_seconds"]["p99"] * 1000,
+        75,
+        other_figures={"ms between tokens, p99": _itl_p99},
+    ),
+    "interference": Row(_interference, "ms between tokens, p99", _itl_p99, 30),
     "long": Row(
         lambda run: run.measure(Workload(run.workloads.requests([(100_000, 16)]))),
         "s to first token",
@@ -148,6 +183,10 @@ ROWS = {
         45,
         runs=1,
     ),
-    "lora": Row(_lora, "output tokens/s", _output_rate, 90),
-    "burst": Row(_burst, "output tokens/s", _output_rate, 300, runs=1),
+    "lora": Row(_lora, "output tokens/s", _output_rate, 90, share_of_mixed=0.8),
+    "burst": Row(_burst, "output tokens/s", _output_rate, 300, runs=1, share_of_mixed=1),
+    "top-p": _mixed_with(SamplingOptions(top_p=0.9)),
+    "penalty": _mixed_with(SamplingOptions(repetition_penalty=1.1)),
+    "logprobs": _mixed_with(SamplingOptions(logprobs=5)),
+    "schema": _mixed_with(SamplingOptions(json_schema=True)),
 }

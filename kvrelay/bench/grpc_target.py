@@ -1,9 +1,11 @@
 """Requests to kvrelay's gRPC front door."""
 
+import json
 import time
 
 import grpc
 
+from kvrelay.bench.sampling import ENDLESS_SCHEMA
 from kvrelay.bench.settings import BenchSettings
 from kvrelay.bench.target import TIERS, ReportedUsage, Result, ServedModel, TargetError
 from kvrelay.bench.workloads import Request
@@ -32,8 +34,16 @@ class GrpcTarget:
         return ServedModel(info.model, info.vocab_size, info.max_model_len, tuple(info.adapters))
 
     def encode(self, request: Request) -> bytes:
+        options = request.options
         sampling = pb.Sampling(
-            max_tokens=request.output_tokens, temperature=request.temperature, top_p=1, top_k=0, ignore_eos=True
+            max_tokens=request.output_tokens,
+            temperature=request.temperature,
+            top_p=options.top_p,
+            top_k=0,
+            ignore_eos=True,
+            repetition_penalty=options.repetition_penalty,
+            logprobs=options.logprobs,
+            constraint=pb.Constraint(json_schema=json.dumps(ENDLESS_SCHEMA)) if options.json_schema else None,
         )
         message = pb.GenerateRequest(token_ids=request.prompt.tolist(), sampling=sampling, model=request.model)
         return message.SerializeToString()

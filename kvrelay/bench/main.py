@@ -47,7 +47,7 @@ def _measure(settings: BenchSettings) -> dict[str, Any]:
     workloads = Workloads(rng, served.vocab_size or TOKEN_ID_LIMIT, settings.length_scale, models)
     runs, failures = [], []
     for number in range(1, settings.runs + 1):
-        workload = make(workloads)
+        workload = make(workloads).with_options(settings.sampling_options())
         if settings.rate:
             workload = workloads.with_poisson_arrivals(workload, settings.rate)
         _check_fits(workload, served)
@@ -60,7 +60,7 @@ def _measure(settings: BenchSettings) -> dict[str, Any]:
         runs.append(summarize(run, settings.ttft_limit, settings.itl_limit))
         failures += [result for result in run if result.error]
     names = ("workload", "rate", "length_scale", "time_scale", "ttft_limit", "itl_limit")
-    report = {name: getattr(settings, name) for name in names}
+    report = {name: getattr(settings, name) for name in names} | vars(settings.sampling_options())
     report |= {"server": settings.url or settings.address, "models": models, "concurrency": concurrency}
     return report | {"median": median(runs), "runs": runs, "errors": count_errors(failures)}
 

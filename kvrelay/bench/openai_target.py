@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import orjson
 
+from kvrelay.bench.sampling import ENDLESS_SCHEMA
 from kvrelay.bench.settings import BenchSettings
 from kvrelay.bench.target import ReportedUsage, Result, ServedModel, TargetError
 from kvrelay.bench.workloads import Request
@@ -47,17 +48,24 @@ class OpenAiTarget:
             raise
 
     def encode(self, request: Request) -> bytes:
+        options = request.options
         body = {
             "model": request.model,
             "prompt": request.prompt.tolist(),
             "max_tokens": request.output_tokens,
             "temperature": request.temperature,
-            "top_p": 1,
+            "top_p": options.top_p,
             "ignore_eos": True,
             "return_token_ids": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if options.repetition_penalty is not None:
+            body["repetition_penalty"] = options.repetition_penalty
+        if options.logprobs is not None:
+            body["logprobs"] = options.logprobs
+        if options.json_schema:
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "note", "schema": ENDLESS_SCHEMA}}
         return orjson.dumps(body)
 
     async def stream(self, payload: bytes, result: Result) -> ReportedUsage | None:

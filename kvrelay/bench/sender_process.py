@@ -15,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 import uvloop
 
+from kvrelay.bench.sampling import SamplingOptions
 from kvrelay.bench.sender import Assignment, send_assignment
 from kvrelay.bench.settings import BenchSettings
 from kvrelay.bench.target import Result, TargetError
@@ -37,7 +38,7 @@ class SenderProcess:
         self._input, self._output = self._process.stdin, self._process.stdout
 
     def assign(self, assignment: Assignment) -> None:
-        requests = [vars(request) | {"prompt": _packed(request.prompt)} for request in assignment.requests]
+        requests = [_to_fields(request) for request in assignment.requests]
         settings = dataclasses.asdict(assignment.settings)
         _write(self._input, {"settings": settings, "requests": requests, "concurrency": assignment.concurrency})
 
@@ -64,7 +65,7 @@ class SenderProcess:
 
 def _run_child(output: IO[str]) -> None:
     assigned = json.loads(sys.stdin.readline())
-    requests = [Request(**fields | {"prompt": _unpacked(fields["prompt"])}) for fields in assigned["requests"]]
+    requests = [_from_fields(fields) for fields in assigned["requests"]]
     assignment = Assignment(BenchSettings(**assigned["settings"]), requests, assigned["concurrency"])
 
     def start_together() -> float:
@@ -81,6 +82,14 @@ def _run_child(output: IO[str]) -> None:
 
 def _write(pipe: IO[str], message: object) -> None:
     print(json.dumps(message), file=pipe, flush=True)
+
+
+def _to_fields(request: Request) -> dict[str, Any]:
+    return vars(request) | {"prompt": _packed(request.prompt), "options": vars(request.options)}
+
+
+def _from_fields(fields: dict[str, Any]) -> Request:
+    return Request(**fields | {"prompt": _unpacked(fields["prompt"]), "options": SamplingOptions(**fields["options"])})
 
 
 def _packed(token_ids: np.ndarray) -> list[str]:

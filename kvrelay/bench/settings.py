@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from kvrelay.bench.sampling import SamplingOptions
 from kvrelay.client.settings import ClientSettings
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.request import MAX_TOP_LOGPROBS
 from kvrelay.shared.settings import seconds, setting, within
 
-WORKLOADS = ("single", "mixed", "prefill", "reuse", "agent", "handoff", "trace")
+WORKLOADS = ("single", "mixed", "prefill", "reuse", "shared", "agent", "handoff", "trace")
 
 _positive = within(0.0001, kind=float)
 
@@ -36,6 +38,12 @@ class BenchSettings(ClientSettings):
     trace: str | None = setting(None, "The JSONL file that the `trace` workload replays.", metavar="FILE")
     time_scale: float = setting(1.0, "Multiplies the trace's timestamps; 0 sends all at once.", parse=seconds)
     length_scale: float = setting(1.0, "Multiplies prompt and output lengths.", parse=within(0.0001, 1000, float))
+    top_p: float = setting(1.0, "Every request's top-p. Only `mixed` is not greedy.", parse=within(0.0001, 1, float))
+    repetition_penalty: float | None = setting(None, "Every request's repetition penalty.", parse=_positive)
+    logprobs: int | None = setting(
+        None, "Every request asks for logprobs, with this many of the best tokens.", parse=within(0, MAX_TOP_LOGPROBS)
+    )
+    json_schema: bool = setting(False, "Every request must follow a JSON schema, which its output cannot complete.")
     ttft_limit: float = setting(2.0, "Goodput counts requests whose first token took no more seconds…", parse=seconds)
     itl_limit: float = setting(0.1, "…and whose later tokens took no more seconds each, on average.", parse=seconds)
     request_timeout: float = setting(600.0, "Seconds after which a request counts as failed.", parse=_positive)
@@ -48,3 +56,11 @@ class BenchSettings(ClientSettings):
         super().__post_init__()
         if (self.workload == "trace") != bool(self.trace):
             raise StartupError("the `trace` workload and --trace go together: kvrelay bench trace --trace FILE")
+
+    def sampling_options(self) -> SamplingOptions:
+        return SamplingOptions(
+            top_p=self.top_p,
+            repetition_penalty=self.repetition_penalty,
+            logprobs=self.logprobs,
+            json_schema=self.json_schema,
+        )

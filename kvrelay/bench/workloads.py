@@ -4,10 +4,11 @@ import functools
 import itertools
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from kvrelay.bench.sampling import SamplingOptions
 from kvrelay.bench.trace import BLOCK_TOKENS, TraceLine
 
 TOKEN_ID_LIMIT = 10_000  # Prompts use the ids below this, which any real vocabulary has.
@@ -21,6 +22,7 @@ class Request:
     temperature: float = 0.0
     arrival: float = 0.0  # Seconds from the start of the run.
     model: str = ""
+    options: SamplingOptions = field(default_factory=SamplingOptions)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Workload:
     requests: Sequence[Request]
     concurrency: int | None = None
     untimed: Sequence[Request] = ()  # These are sent first, to fill the cache.
+
+    def with_options(self, options: SamplingOptions) -> "Workload":
+        """The same, with these options on every timed request."""
+        return replace(self, requests=[replace(request, options=options) for request in self.requests])
 
 
 @functools.cache
@@ -73,6 +79,12 @@ class Workloads:
             return [replace(doc, prompt=np.concatenate([doc.prompt, self._scaled_ids(64)])) for doc in documents]
 
         return Workload(ask(), concurrency=8, untimed=ask())
+
+    def shared(self, count: int = 256) -> Workload:
+        """Measures attention over a long prefix that all requests have in common."""
+        prefix = self._scaled_ids(8192)
+        suffixes = self.requests([(256, 128)] * count)
+        return Workload([replace(own, prompt=np.concatenate([prefix, own.prompt])) for own in suffixes])
 
     def agent(self, count: int = 288) -> Workload:
         """Measures the cache, with sessions that share a system prompt, take turns, and grow with each turn."""

@@ -24,6 +24,7 @@ class CannedServer(inference_pb2_grpc.InferenceServiceServicer):
         self.address, self.http_port = f"127.0.0.1:{free_port()}", free_port()
         self.url = f"http://127.0.0.1:{self.http_port}"
         self.seen = []  # (model, prompt, max_tokens)
+        self.last_sampling = {}  # The last streamed request's options, by their names in its protocol.
         self.in_flight = self.most_in_flight = 0
         self.completed = []  # The prompts that Complete was called with.
         self.refusals = {}
@@ -46,6 +47,7 @@ class CannedServer(inference_pb2_grpc.InferenceServiceServicer):
     async def Generate(self, request, context):
         if request.model == "refuses":
             await context.abort(grpc.StatusCode.NOT_FOUND, "no such model")
+        self.last_sampling = MessageToDict(request.sampling, preserving_proto_field_name=True)
         messages, count = await self._answer(request.model, request.token_ids, request.sampling.max_tokens)
         for ids in messages:
             yield pb.GenerateResponse(token_ids=ids)
@@ -80,7 +82,7 @@ class CannedServer(inference_pb2_grpc.InferenceServiceServicer):
         return web.json_response({"data": [{"id": "served"}]})
 
     async def _completions(self, request):
-        body = await request.json()
+        body = self.last_sampling = await request.json()
         if body["model"] == "refuses":
             return web.json_response({"error": {"message": "no such model"}}, status=404)
         messages, count = await self._answer(body["model"], body["prompt"], body["max_tokens"])

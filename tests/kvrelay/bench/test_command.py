@@ -36,6 +36,16 @@ def test_counts_tokens_and_sends_fresh_prompts(server, where, capsys):
     assert len({prompt for _, prompt, _ in server.seen}) == 4
 
 
+def test_sampling_options_are_sent_only_when_asked_for(server, where, capsys):
+    bench(capsys, "single", *where, "--runs", "1")
+    assert not {"repetition_penalty", "logprobs", "constraint", "response_format"} & set(server.last_sampling)
+    flags = ["--top-p", "0.9", "--repetition-penalty", "1.1", "--logprobs", "0", "--json-schema"]
+    assert bench(capsys, "single", *where, "--runs", "1", *flags)["json_schema"]
+    sent = server.last_sampling
+    assert (sent["top_p"], sent["repetition_penalty"], sent["logprobs"]) == (0.9, 1.1, 0)
+    assert "minItems" in str(sent.get("constraint") or sent["response_format"])
+
+
 def test_a_seed_repeats_the_prompts(server, capsys):
     for _ in range(2):
         bench(capsys, "single", "--address", server.address, "--runs", "1", "--prompt-seed", "5")

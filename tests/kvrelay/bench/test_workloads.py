@@ -18,6 +18,7 @@ def workloads():
         ("prefill", 32, 32 * 8192, 32, 0),
         ("handoff", 1, 8192, 1, 0),
         ("reuse", 72, 72 * 8256, 72 * 16, 0),
+        ("shared", 256, 256 * 8448, 256 * 128, 0),
         ("agent", 288, 48 * (6 * 12288 + 15 * 512), 288 * 100, 0),
     ],
 )
@@ -36,6 +37,12 @@ def test_reuse_asks_new_questions_of_the_same_documents(workloads):
         assert (first.prompt[:8192] == second.prompt[:8192]).all()
         assert (first.prompt[8192:] != second.prompt[8192:]).any()
     assert len({request.prompt[:16].tobytes() for request in workload.requests}) == 72
+
+
+def test_shared_requests_have_only_their_prefix_in_common(workloads):
+    prompts = [request.prompt for request in workloads.shared().requests]
+    assert len({prompt[:8192].tobytes() for prompt in prompts}) == 1
+    assert len({prompt[8192:8208].tobytes() for prompt in prompts}) == 256
 
 
 def test_an_agents_turn_extends_its_last_and_shares_only_the_system_prompt_with_others(workloads):
