@@ -24,32 +24,36 @@ class PageName(_message.Message):
     def __init__(self, key: _Optional[bytes] = ..., parent: _Optional[bytes] = ...) -> None: ...
 
 class BatchExistsRequest(_message.Message):
-    __slots__ = ("keys", "memory_only", "write_page_bytes", "check_only", "find_first", "peers")
+    __slots__ = ("keys", "memory_only", "write_page_bytes", "check_only", "find_first", "backend_seconds", "peers")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_ONLY_FIELD_NUMBER: _ClassVar[int]
     WRITE_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     FIND_FIRST_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     memory_only: bool
     write_page_bytes: int
     check_only: bool
     find_first: bool
+    backend_seconds: float
     peers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ..., check_only: bool = ..., find_first: bool = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., memory_only: bool = ..., write_page_bytes: _Optional[int] = ..., check_only: bool = ..., find_first: bool = ..., backend_seconds: _Optional[float] = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class BatchExistsResponse(_message.Message):
-    __slots__ = ("count", "in_memory", "wants_write", "first_found")
+    __slots__ = ("count", "in_memory", "wants_write", "first_found", "backend_is_late")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     IN_MEMORY_FIELD_NUMBER: _ClassVar[int]
     WANTS_WRITE_FIELD_NUMBER: _ClassVar[int]
     FIRST_FOUND_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_IS_LATE_FIELD_NUMBER: _ClassVar[int]
     count: int
     in_memory: _containers.RepeatedScalarFieldContainer[bool]
     wants_write: _containers.RepeatedScalarFieldContainer[bool]
     first_found: int
-    def __init__(self, count: _Optional[int] = ..., in_memory: _Optional[_Iterable[bool]] = ..., wants_write: _Optional[_Iterable[bool]] = ..., first_found: _Optional[int] = ...) -> None: ...
+    backend_is_late: bool
+    def __init__(self, count: _Optional[int] = ..., in_memory: _Optional[_Iterable[bool]] = ..., wants_write: _Optional[_Iterable[bool]] = ..., first_found: _Optional[int] = ..., backend_is_late: bool = ...) -> None: ...
 
 class BatchSetRequest(_message.Message):
     __slots__ = ("page", "page_bytes", "data")

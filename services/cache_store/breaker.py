@@ -1,7 +1,6 @@
 """Calls to the backend run on threads, behind a breaker: after one fails or stalls, the rest fail at once."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,8 +10,11 @@ from typing import Any, TypeVar
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.backends.base import Backend, BackendStatus, Miss
 from kvrelay.services.cache_store.backends.sizes import stored_page_size
+from kvrelay.services.cache_store.lookup_latency import LookupLatency
 from kvrelay.services.cache_store.metrics import Counts
 from kvrelay.shared.runtime.logs import Logger
+from kvrelay.shared.runtime.tasks import spawn
+from kvrelay.shared.store_client.patience import Patience
 
 log = Logger(__name__)
 
@@ -64,6 +66,7 @@ class Breaker:
         self._probes: set[asyncio.Future[BackendStatus]] = set()
         self._stalled: set[asyncio.Future[Any]] = set()
         self._has_warned = False
+        self._latency = LookupLatency()
 
     @property
     def available(self) -> bool:
@@ -85,21 +88,14 @@ class Breaker:
         except Exception as error:
             raise BackendUnavailable(self.url.describe(error)) from None
 
-    async def count_leading(self, keys: Sequence[bytes]) -> int:
-        """The number of leading keys in the backend, or zero if it does not say within the budget."""
-        with contextlib.suppress(TimeoutError, BackendUnavailable):
-            async with asyncio.timeout(BUDGET_SECONDS):
-                return count_leading(await self.exists(keys, leading=True))
-        return 0
+    async def count_leading(self, keys: Sequence[bytes], patience: Patience | None = None) -> int:
+        """The number of leading keys in the backend, or zero if it does not say in time."""
+        return count_leading(await self._look_up(keys, patience, until=False))
 
-    async def find_first(self, keys: Sequence[bytes]) -> int | None:
-        """The index of the first key in the backend, or None if it finds none within the budget."""
-        with contextlib.suppress(TimeoutError, BackendUnavailable):
-            async with asyncio.timeout(BUDGET_SECONDS):
-                for start in range(0, len(keys), _LOOKUP_KEYS):
-                    if any(found := await self.exists(keys[start : start + _LOOKUP_KEYS], leading=False)):
-                        return start + found.index(True)
-        return None
+    async def find_first(self, keys: Sequence[bytes], patience: Patience | None = None) -> int | None:
+        """The index of the first key in the backend, or None if it finds none in time."""
+        found = await self._look_up(keys, patience, until=True)
+        return found.index(True) if any(found) else None
 
     async def page_size(self, key: bytes) -> int | Miss:
         """While the backend is unavailable, every page is absent."""
@@ -108,13 +104,14 @@ class Breaker:
         except BackendUnavailable:
             return Miss.ABSENT
 
-    async def exists(self, keys: Sequence[bytes], *, leading: bool) -> list[bool]:
-        """With `leading`, the answer may end anywhere after the first miss."""
+    async def exists(self, keys: Sequence[bytes], *, until: bool | None = None) -> list[bool]:
+        """The answers may end anywhere after the first that equals `until`."""
         found: list[bool] = []
         for start in range(0, len(keys), _LOOKUP_KEYS):
-            answers = await self.call(partial(self.backend.exists, keys[start : start + _LOOKUP_KEYS]))
+            with self._latency.timing():
+                answers = await self.call(partial(self.backend.exists, keys[start : start + _LOOKUP_KEYS]))
             found += answers
-            if leading and not all(answers):
+            if until in answers:
                 break
         return found
 
@@ -130,6 +127,29 @@ class Breaker:
         while True:
             await self.probe()
             await asyncio.sleep(_PROBE_SECONDS)
+
+    async def _look_up(self, keys: Sequence[bytes], patience: Patience | None, *, until: bool) -> list[bool]:
+        """Like `exists`, but with no answers if the backend fails, or outlasts the budget or the caller's patience."""
+        if not keys or not self.available:
+            return []
+        if patience is None:
+            return await self._exists_within_budget(keys, until)
+        if self._latency.expected_seconds() < patience.seconds:
+            # It runs on after the caller has left, since its length tells later callers what to expect.
+            lookup = spawn(self._exists_within_budget(keys, until), "look-up")
+            await asyncio.wait([lookup], timeout=min(patience.seconds, BUDGET_SECONDS))
+            if lookup.done():
+                return lookup.result()
+        elif self._latency.is_idle:  # Nothing else may find out that the backend has recovered.
+            spawn(self._exists_within_budget(keys, until), "look-up")
+        patience.run_out()
+        return []
+
+    async def _exists_within_budget(self, keys: Sequence[bytes], until: bool) -> list[bool]:
+        try:
+            return await asyncio.wait_for(self.exists(keys, until=until), BUDGET_SECONDS)
+        except (TimeoutError, BackendUnavailable):
+            return []
 
     def _start(self, pool: ThreadPoolExecutor, work: Callable[[], T], stall_seconds: float) -> asyncio.Future[T]:
         loop = asyncio.get_running_loop()

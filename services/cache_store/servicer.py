@@ -18,6 +18,7 @@ from kvrelay.shared.request import MAX_PIN_SECONDS
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tracing import Span, read_request_metadata
+from kvrelay.shared.store_client.patience import Patience
 from kvrelay.v1 import cache_store_pb2 as pb
 from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceServicer
 
@@ -46,17 +47,21 @@ class StoreServicer(CacheStoreServiceServicer):
     async def BatchExists(self, request: pb.BatchExistsRequest, context: ServicerContext) -> pb.BatchExistsResponse:
         async with as_status(context):
             keys = _keys(request.keys)
+            if not request.backend_seconds >= 0:
+                raise invalid("backend_seconds must be zero or more")
+        patience = Patience(request.backend_seconds) if request.HasField("backend_seconds") else None
         in_memory = [self._memory.pages.get(key) is not None for key in keys]
         response = pb.BatchExistsResponse(in_memory=in_memory)
         if page_bytes := request.write_page_bytes:
             response.wants_write.extend(self._memory.wants_write(key, page_bytes) for key in keys)
         if request.find_first:
-            if (index := await self._store.find_first(keys)) is not None:
+            if (index := await self._store.find_first(keys, patience)) is not None:
                 response.first_found = index
         elif request.memory_only:
             response.count = count_leading(in_memory)
         else:
-            response.count = await self._store.exists(keys, check_only=request.check_only)
+            response.count = await self._store.exists(keys, check_only=request.check_only, patience=patience)
+        response.backend_is_late = bool(patience and patience.has_run_out)
         return response
 
     async def BatchSet(

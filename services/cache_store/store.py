@@ -20,6 +20,7 @@ from kvrelay.services.cache_store.metrics import Counts, Transfers
 from kvrelay.services.cache_store.write_behind import WriteBehind, is_in_backend
 from kvrelay.shared.runtime.metrics import HitRatio
 from kvrelay.shared.runtime.tasks import spawn
+from kvrelay.shared.store_client.patience import Patience
 
 _EXPIRY_SECONDS = 0.25
 _FLUSH_DRAIN_SECONDS = 5.0
@@ -47,10 +48,10 @@ class Store:
         self.write_behind = WriteBehind(self.memory, self.breaker, queue_bytes, self.counts, self.transfers)
         self.loader = Loader(self.memory, self.breaker, self.write_behind, self.transfers)
 
-    async def exists(self, keys: Sequence[bytes], *, check_only: bool = False) -> int:
+    async def exists(self, keys: Sequence[bytes], *, check_only: bool = False, patience: Patience | None = None) -> int:
         """The number of leading keys in either tier. A check saves nobody any computing, so it is no hit or miss."""
         missing = [index for index, key in enumerate(keys) if not self.memory.pages.touch(key)]
-        num_in_backend = await self.breaker.count_leading([keys[index] for index in missing])
+        num_in_backend = await self.breaker.count_leading([keys[index] for index in missing], patience)
         count = missing[num_in_backend] if num_in_backend < len(missing) else len(keys)
         if not check_only:
             self.counts.memory_hits += count - num_in_backend
@@ -59,10 +60,10 @@ class Store:
             self.hit_ratio.observe(count, len(keys))
         return count
 
-    async def find_first(self, keys: Sequence[bytes]) -> int | None:
+    async def find_first(self, keys: Sequence[bytes], patience: Patience | None = None) -> int | None:
         """The index of the first key that is in either tier. Those before it do not count as misses."""
         in_memory = next((index for index, key in enumerate(keys) if self.memory.pages.get(key)), None)
-        if (in_backend := await self.breaker.find_first(keys[:in_memory])) is not None:
+        if (in_backend := await self.breaker.find_first(keys[:in_memory], patience)) is not None:
             self.counts.backend_hits += 1
             return in_backend
         if in_memory is not None:

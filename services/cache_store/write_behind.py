@@ -146,7 +146,7 @@ class WriteBehind:
         and restores those that it has lost."""
         pages = self._with_ancestors(pages)
         with contextlib.suppress(BackendUnavailable):
-            found = await self._breaker.exists([page.key for page in pages], leading=False)
+            found = await self._breaker.exists([page.key for page in pages])
             unwritten: OrderedDict[bytes, Page] = OrderedDict()
             for page, has_copy in zip(pages, found, strict=True):
                 if has_copy and not self._should_replace_copy(page, is_after_gap=page.follows in unwritten):

@@ -1,9 +1,11 @@
 """Asks the store how far a prompt could resume from its pages. It blocks, so it runs off the step loop."""
 
+import math
 from typing import NamedTuple
 
 from kvrelay.shared.cache.groups import CacheLayout, PageKind
 from kvrelay.shared.store_client.client import StoreClient
+from kvrelay.shared.store_client.patience import Patience
 
 _MAX_PROBES = 64  # Each one that fails moves the edge back by up to a window.
 
@@ -12,19 +14,30 @@ class Found(NamedTuple):
     edge: int  # The longest at which every group can resume.
     chain_depth: int  # How far the pages of full attention reach, which is further if another group has a gap.
     in_pages_of_all_layers: bool = False
+    backend_is_late: bool = False  # The store answered without its backend, which may have more.
 
 
 def find_in_store(
-    store: StoreClient, layout: CacheLayout, keys: list[bytes], *, device_edge: int = 0, device_depth: int = 0
+    store: StoreClient,
+    layout: CacheLayout,
+    keys: list[bytes],
+    *,
+    device_edge: int = 0,
+    device_depth: int = 0,
+    backend_seconds: float = math.inf,
 ) -> Found:
-    """The device can resume at `device_edge` by itself, and has the key chain up to `device_depth`."""
+    """The device can resume at `device_edge` by itself, and has the key chain up to `device_depth`.
+
+    A backend that takes more than `backend_seconds` over a call is left out from then on.
+    """
+    patience = Patience(backend_seconds)
 
     def first_missing(kind: PageKind, start: int, end: int) -> int:
-        return start + store.exists([kind.stored_key(key) for key in keys[start:end]]).count
+        return start + store.exists([kind.stored_key(key) for key in keys[start:end]], patience=patience).count
 
     def last_snapshot(group: PageKind, end: int) -> int:
         """The last edge up to `end` that has one, or the device's own."""
-        index = store.find_first([group.stored_key(key) for key in reversed(keys[device_edge:end])])
+        index = store.find_first([group.stored_key(key) for key in reversed(keys[device_edge:end])], patience)
         return device_edge if index is None else end - index
 
     depth = first_missing(layout.chain, device_depth, len(keys)) if layout.chain else device_depth
@@ -44,5 +57,5 @@ def find_in_store(
     edge = max(edge, device_edge)
 
     if layout.all_layers and edge < len(keys) and (count := first_missing(layout.all_layers, 0, len(keys))) > edge:
-        return Found(count, max(depth, count), in_pages_of_all_layers=True)
-    return Found(edge, depth)
+        return Found(count, max(depth, count), in_pages_of_all_layers=True, backend_is_late=patience.has_run_out)
+    return Found(edge, depth, backend_is_late=patience.has_run_out)

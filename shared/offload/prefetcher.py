@@ -27,6 +27,7 @@ _MAX_LOOKUPS = 3  # With windows or state, a failed pull leaves no way to resume
 class FetchState(Enum):
     IDLE = auto()
     LOOKING_UP = auto()
+    AWAITING_BACKEND = auto()  # It has what the arena had, and asks again because the backend was late.
     DEFERRED = auto()  # Its pull has to wait for room under the cap. The sequence does not wait for that.
     PULLING = auto()
     PULLING_LATE = auto()  # The sequence fits, and waits for nothing but this pull.
@@ -79,6 +80,8 @@ class Prefetcher(Hook):
         self._may_evict = may_evict
         self._puller = Puller(transfer, engine.cache, engine.inbox, self._landed, self._pull_ended)
         self._lookup_threads = ThreadPoolExecutor(2, "page-lookup")
+        # Waits for a slow backend have threads of their own, so that they hold up no look-up in the arena.
+        self._backend_threads = ThreadPoolExecutor(2, "backend-lookup")
         self._fetches: dict[Sequence, _Fetch] = {}
         self._interests: dict[Pull, _Interest] = {}
         self._deferred: dict[_Fetch, int] = {}  # In line for so many slabs under the cap.
@@ -118,8 +121,9 @@ class Prefetcher(Hook):
         # A hand-off has just been looked up, but with windows or state that says too little about what lies beyond.
         found = seq.handoff.found_pages if seq.handoff and not self._cache.layout.leaf_groups else None
         reachable = max(self._cache.match(keys).edge, found or 0)
-        target = Found(len(keys), chain_depth=0)
-        fetch = self._fetches[seq] = _Fetch(seq, keys, target, reachable, found is None, time.monotonic())
+        is_late = bool(seq.handoff and found is not None and seq.handoff.backend_is_late)
+        target = Found(len(keys), chain_depth=0, backend_is_late=is_late)
+        fetch = self._fetches[seq] = _Fetch(seq, keys, target, reachable, found is None or is_late, time.monotonic())
         if fetch.is_held:
             self._set_deadline(fetch, fetch.since + _MAX_HOLD_SECONDS)
         self._proceed(fetch)
@@ -187,10 +191,7 @@ class Prefetcher(Hook):
             return
         self._enter(fetch, FetchState.IDLE)
         if fetch.needs_lookup and not fetch.is_held and self._worth_it(fetch.seq, len(fetch.keys) - match.edge):
-            fetch.state, fetch.needs_lookup = FetchState.LOOKING_UP, False
-            fetch.num_lookups += 1
-            self._wait(fetch, 0.0)
-            self._lookup_threads.submit(self._inbox.guarded(partial(self._look_up, fetch, match)))
+            self._start_lookup(fetch, match)
 
     def _enter(self, fetch: _Fetch, state: FetchState) -> None:
         fetch.state = state
@@ -252,6 +253,13 @@ class Prefetcher(Hook):
                 deadline = math.inf  # Each call to the store is bounded.
         self._set_deadline(fetch, deadline)
 
+    def _wait_for_backend(self, fetch: _Fetch, num_pages: int) -> None:
+        """Under `adaptive`, both look-ups together may take as long as computing the pages that are missing."""
+        self._wait(fetch, 0.0)
+        if self._policy(fetch.seq) == PrefetchPolicy.ADAPTIVE:
+            seconds = num_pages * self._rate.seconds_per_page() - self._settings.first_lookup_seconds
+            self._set_deadline(fetch, min(fetch.deadline, time.monotonic() + seconds) if seconds > 0 else 0.0)
+
     def _set_deadline(self, fetch: _Fetch, deadline: float) -> None:
         fetch.deadline = deadline
         if deadline:
@@ -277,15 +285,36 @@ class Prefetcher(Hook):
 
     # Look-ups and pulls.
 
-    def _look_up(self, fetch: _Fetch, match: Match) -> None:
+    def _start_lookup(self, fetch: _Fetch, match: Match) -> None:
+        fetch.needs_lookup = False
+        if fetch.target.backend_is_late:
+            fetch.state = FetchState.AWAITING_BACKEND
+            self._wait_for_backend(fetch, len(fetch.keys) - match.edge)
+            threads, backend_seconds = self._backend_threads, math.inf
+        else:
+            fetch.state = FetchState.LOOKING_UP
+            fetch.num_lookups += 1
+            self._wait(fetch, 0.0)
+            threads, backend_seconds = self._lookup_threads, self._settings.first_lookup_seconds
+        threads.submit(self._inbox.guarded(partial(self._look_up, fetch, match, backend_seconds)))
+
+    def _look_up(self, fetch: _Fetch, match: Match, backend_seconds: float) -> None:
         """Runs on a look-up thread."""
         if fetch.seq in self._fetches:
             store, layout = self._transfer.store, self._cache.layout
-            found = find_in_store(store, layout, fetch.keys, device_edge=match.edge, device_depth=match.chain_depth)
+            found = find_in_store(
+                store,
+                layout,
+                fetch.keys,
+                device_edge=match.edge,
+                device_depth=match.chain_depth,
+                backend_seconds=backend_seconds,
+            )
             self._inbox.post(partial(self._looked_up, fetch, found))
 
     def _looked_up(self, fetch: _Fetch, found: Found) -> None:
         fetch.target, fetch.reachable = found, found.edge
+        fetch.needs_lookup = found.backend_is_late and fetch.state is FetchState.LOOKING_UP
         self._resume(fetch)
 
     def _resume(self, fetch: _Fetch) -> None:
@@ -319,7 +348,8 @@ class Prefetcher(Hook):
             owner.tiers = dict.fromkeys(range(first, owner.target.edge), tiers[max(tiers)]) | owner.tiers
         owner.tiers |= tiers
         for fetch in self._fetches.values():  # They share the store and the device, so all gain by it.
-            if fetch.is_busy and fetch.deadline and self._policy(fetch.seq) == PrefetchPolicy.ADAPTIVE:
+            is_gaining = fetch.is_busy and fetch.state is not FetchState.AWAITING_BACKEND
+            if is_gaining and fetch.deadline and self._policy(fetch.seq) == PrefetchPolicy.ADAPTIVE:
                 fetch.deadline += num_pages * interest.seconds_per_page
 
     def _pull_ended(self, pull: Pull, failed: MissingPage | None) -> None:

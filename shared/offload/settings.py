@@ -46,3 +46,8 @@ class TierSettings:
     prefetch_fraction: float = setting(
         0.5, "The share of the pool that pages pulled for waiting requests may hold.", parse=within(0, 1, float)
     )
+
+    @property
+    def first_lookup_seconds(self) -> float:
+        """How long the backend may hold up the answer about the arena. The rest of the slack is for the store."""
+        return (self.prefetch_slack or 0) / 5

@@ -15,11 +15,14 @@ from kvrelay.shared.request import Request
 from kvrelay.shared.runtime.inbox import Inbox
 from kvrelay.shared.runtime.tracing import on_behalf_of
 from kvrelay.shared.store_client.client import PageEntry
+from kvrelay.shared.store_client.patience import Patience
 
 _QUEUE_SHARE = 0.5  # Of the pool. Beyond it a slow store loses pages, rather than requests their room.
 _GATHER_SECONDS = 0.05  # A write costs the step loop as much of the GIL for one page as for dozens.
 _PATIENCE_SECONDS = 0.25  # Sequences that need the pages' room wait for writes that are younger than this.
 _MAX_CHECKS = 1024
+# Hand-offs wait while the writer's thread checks, so pages that the backend is slower to vouch for are written again.
+_CHECK_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -201,7 +204,7 @@ class PageWriter:
 
     def _check(self, pages: list[Node]) -> None:
         keys = [self._group(page).stored_key(page.key) for page in pages]
-        count = self._transfer.store.exists(keys, check_only=True).count
+        count = self._transfer.store.exists(keys, check_only=True, patience=Patience(_CHECK_SECONDS)).count
         self._inbox.post(partial(self._checked, pages, count))
 
     def _group(self, page: Node) -> CacheGroup:

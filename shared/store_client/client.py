@@ -14,6 +14,7 @@ from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.store_client.attachment import Attachment, OnMap
 from kvrelay.shared.store_client.connection import StoreConnection
 from kvrelay.shared.store_client.frames import get_pages, set_pages
+from kvrelay.shared.store_client.patience import Patience
 from kvrelay.v1 import cache_store_pb2 as pb
 
 
@@ -109,23 +110,29 @@ class StoreClient:
         attachment = self._connection.attachment
         return attachment.epoch if attachment else None
 
-    def exists(self, keys: Sequence[bytes], *, check_only: bool = False) -> Presence:
+    def exists(self, keys: Sequence[bytes], *, check_only: bool = False, patience: Patience | None = None) -> Presence:
         """`check_only` is for pages that the caller has. The store then counts no hit or miss."""
-        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, check_only=check_only))
+        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, check_only=check_only), patience)
         return Presence(reply.count if reply else 0)
 
-    def find_first(self, keys: Sequence[bytes]) -> int | None:
+    def find_first(self, keys: Sequence[bytes], patience: Patience | None = None) -> int | None:
         """The index of the first of these keys that is stored, if any is."""
-        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, find_first=True))
+        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, find_first=True), patience)
         return reply.first_found if reply and reply.HasField("first_found") else None
 
-    def _batch_exists(self, request: pb.BatchExistsRequest) -> pb.BatchExistsResponse | None:
+    def _batch_exists(self, request: pb.BatchExistsRequest, patience: Patience | None) -> pb.BatchExistsResponse | None:
         connection = self._connection
         if not request.keys:
             return None
+        if patience:
+            request.backend_seconds = patience.seconds
         if attachment := connection.attachment:
-            return connection.call_local(attachment, "BatchExists", request)
-        return connection.call(connection.stub.BatchExists, request)
+            reply = connection.call_local(attachment, "BatchExists", request)
+        else:
+            reply = connection.call(connection.stub.BatchExists, request)
+        if patience and reply and reply.backend_is_late:
+            patience.run_out()
+        return reply
 
     @contextlib.contextmanager
     def read(self, keys: Sequence[bytes], page_bytes: int) -> Iterator[list[StoredPage]]:

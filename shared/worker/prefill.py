@@ -44,15 +44,23 @@ async def prefill(
     span = Span("prefill", traceparent)
     request = Request(request_id, prompt, SamplingParams(max_tokens=0), priority, owner=owner)
     seq = worker.sequence(span.adopt(request), outbox)
-    found = 0
-    with contextlib.suppress(TimeoutError):  # Behind a slow backend, a burst of look-ups queues for the threads.
-        lookup = asyncio.to_thread(find_in_store, store, layout, seq.keys)
+    found, backend_is_late = 0, False
+    with contextlib.suppress(TimeoutError):  # Behind a slow store, a burst of look-ups queues for the threads.
+        # If the backend is late, the prefetcher asks again, and waits for as long as its policy allows.
+        backend_seconds = loaded.settings.first_lookup_seconds
+        lookup = asyncio.to_thread(find_in_store, store, layout, seq.keys, backend_seconds=backend_seconds)
         result = await asyncio.wait_for(lookup, _LOOKUP_SECONDS)
         # Pages that hold all layers do not count as found: they are pulled, and then stored again by cache group.
         found = 0 if result.in_pages_of_all_layers else result.edge
+        backend_is_late = result.backend_is_late
     # What the store has may be in its arena alone, which a reader on another store cannot see.
     seq.handoff = handoff = Handoff(
-        durable, found, cached_pages=found, stored_pages=0 if durable else found, num_prompt_tokens=num_tokens
+        durable,
+        found,
+        cached_pages=found,
+        stored_pages=0 if durable else found,
+        num_prompt_tokens=num_tokens,
+        backend_is_late=backend_is_late,
     )
     is_over = handoff.stored_pages == num_pages or not store.available
     try:

@@ -210,7 +210,7 @@ class Device:
 
 
 class Store:
-    """StoreClient over a dict. Clearing `reads` or `writes` stalls those calls until it is set again."""
+    """StoreClient over a dict. Clearing `reads`, `writes` or `backend_lookups` stalls those calls until it is set."""
 
     def __init__(self):
         self.pages = {}
@@ -222,12 +222,23 @@ class Store:
         self.reads, self.writes = threading.Event(), threading.Event()
         self.reads.set()
         self.writes.set()
+        self.only_in_backend = set()  # of the keys in `pages`
+        self.backend_lookups = threading.Event()
+        self.backend_lookups.set()
 
-    def exists(self, keys, *, check_only=False):
-        return SimpleNamespace(count=len(list(itertools.takewhile(self.pages.__contains__, keys))))
+    def exists(self, keys, *, check_only=False, patience=None):
+        return SimpleNamespace(count=len(list(itertools.takewhile(bool, self._look_up(keys, patience)))))
 
-    def find_first(self, keys):
-        return next((index for index, key in enumerate(keys) if key in self.pages), None)
+    def find_first(self, keys, patience=None):
+        found = self._look_up(keys, patience)
+        return found.index(True) if any(found) else None
+
+    def _look_up(self, keys, patience):
+        in_arena = [key in self.pages and key not in self.only_in_backend for key in keys]
+        if not all(in_arena) and not self.backend_lookups.wait(min(60, patience.seconds if patience else 60)):
+            patience.run_out()
+            return in_arena
+        return [key in self.pages for key in keys]
 
     @contextlib.contextmanager
     def read(self, keys, page_bytes):

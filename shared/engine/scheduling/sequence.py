@@ -44,6 +44,7 @@ class Handoff:
     cached_pages: int = 0  # These were not computed for it.
     stored_pages: int = 0
     num_prompt_tokens: int = 0  # Of the whole prompt. The sequence has only its pages that are to be stored.
+    backend_is_late: bool = False  # If so, `found_pages` leaves out the store's backend.
 
 
 class Sequence:

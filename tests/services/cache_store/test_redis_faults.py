@@ -9,6 +9,7 @@ import pytest
 from redis import ResponseError
 
 from kvrelay.services.cache_store.backends.redis import RedisBackend
+from kvrelay.shared.store_client.patience import Patience
 from tests.support.programs import wait_until
 from tests.support.redis import RedisServer
 from tests.support.stack import http_get
@@ -140,6 +141,19 @@ def test_half_a_second_a_call_costs_a_reader_its_budget_and_a_writer_nothing(sto
         done.set()
         thread.join()
     wait_until(lambda: len(tiers(client, entries)) == 8, "the hit")
+
+
+def test_a_look_up_says_when_it_has_left_a_frozen_redis_out(store, client, redis):
+    put(client, entries := chain("a", 6), durable=True)
+    store.flush("memory")
+    assert len(tiers(client, entries[:2])) == 2
+    patient, hasty = Patience(60), Patience(0.01)
+    assert (client.exists(keys_of(entries), patience=patient).count, patient.has_run_out) == (6, False)
+    redis.freeze()
+    try:
+        assert (client.exists(keys_of(entries), patience=hasty).count, hasty.has_run_out) == (2, True)
+    finally:
+        redis.thaw()
 
 
 def test_a_frozen_redis_costs_one_wait(store, client, redis):

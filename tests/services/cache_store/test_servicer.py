@@ -24,6 +24,7 @@ def store(tmp_path_factory):
     ("method", "message", "cause"),
     [
         ("BatchExists", pb.BatchExistsRequest(keys=[b"../../etc"]), "32 bytes"),
+        ("BatchExists", pb.BatchExistsRequest(keys=[KEY], backend_seconds=float("nan")), "backend_seconds"),
         ("BatchGet", pb.BatchGetRequest(keys=[KEY]), "page_bytes"),
         ("BatchGet", pb.BatchGetRequest(keys=[KEY], page_bytes=1 << 60), "page_bytes"),
         ("BatchSet", [pb.BatchSetRequest(data=b"x")], "32 bytes"),

@@ -14,6 +14,7 @@ from kvrelay.services.cache_store.backends.base import Backend
 from kvrelay.services.cache_store.backends.file import FileBackend
 from kvrelay.services.cache_store.memory_tier import PageState
 from kvrelay.services.cache_store.store import Store
+from kvrelay.shared.store_client.patience import Patience
 from tests.support.store import PAGE, chain, content, keys_of, records
 
 ARENA_PAGES = 16
@@ -342,3 +343,27 @@ async def test_a_crowd_of_look_ups_does_not_pass_for_a_stalled_backend(store, mo
     assert started.count(store.breaker._pool) == breaker_module._THREADS
     gate.open.set()
     assert await crowd == [0] * 100
+
+
+async def test_look_ups_answer_from_the_arena_while_the_backend_hangs_and_do_not_pile_up(store, monkeypatch):
+    monkeypatch.setattr(breaker_module, "BUDGET_SECONDS", 60)
+    put(store, entries := chain("a", 6))
+    await store.flush_memory()
+    assert await read(store, entries[:2]) == 2
+    keys, gate = keys_of(entries), Gate(store.breaker.backend, "exists")
+    for seconds in (0.02, *[0.01] * 30):
+        assert (await store.exists(keys, patience=(patience := Patience(seconds))), patience.has_run_out) == (2, True)
+    assert await store.find_first(keys[::-1], Patience(0.01)) == 4
+    assert len(store.breaker._latency._started) <= 1
+    assert (await store.exists(keys[:2], patience=(patience := Patience(0))), patience.has_run_out) == (2, False)
+    gate.open.set()
+    await store.breaker.closed.wait()
+    assert (await store.exists(keys, patience=Patience(60)), await store.find_first(keys[::-1], Patience(60))) == (6, 0)
+
+
+async def test_a_backend_that_was_slow_is_not_waited_for_until_it_is_seen_to_recover(store):
+    store.breaker.backend.set(records(entries := chain("a", 2)))
+    store.breaker._latency._last_seconds.extend([100, 100])
+    assert await store.exists(keys_of(entries), patience=Patience(60)) == 0
+    await until(lambda: store.breaker._latency.expected_seconds() < 60)
+    assert await store.exists(keys_of(entries), patience=Patience(60)) == 2
