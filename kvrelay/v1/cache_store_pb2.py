@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvrelay/v1/cache_store.proto\x12\nkvrelay.v1\"\'\n\x08PageName\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06parent\x18\x02 \x01(\x0c\"\xba\x01\n\x12\x42\x61tchExistsRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x13\n\x0bmemory_only\x18\x02 \x01(\x08\x12\x18\n\x10write_page_bytes\x18\x03 \x01(\x04\x12\x12\n\ncheck_only\x18\x04 \x01(\x08\x12\x12\n\nfind_first\x18\x05 \x01(\x08\x12\x1c\n\x0f\x62\x61\x63kend_seconds\x18\x0f \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05peers\x18\n \x03(\tB\x12\n\x10_backend_seconds\"\x8f\x01\n\x13\x42\x61tchExistsResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x11\n\tin_memory\x18\x02 \x03(\x08\x12\x13\n\x0bwants_write\x18\x03 \x03(\x08\x12\x18\n\x0b\x66irst_found\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0f\x62\x61\x63kend_is_late\x18\x0f \x01(\x08\x42\x0e\n\x0c_first_found\"W\n\x0f\x42\x61tchSetRequest\x12\"\n\x04page\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.PageName\x12\x12\n\npage_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"!\n\x10\x42\x61tchSetResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"B\n\x0f\x42\x61tchGetRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x12\n\npage_bytes\x18\x02 \x01(\x04\x12\r\n\x05peers\x18\n \x03(\t\"E\n\x10\x42\x61tchGetResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12#\n\x04tier\x18\x02 \x01(\x0e\x32\x15.kvrelay.v1.StoreTier\"#\n\x13GetPageSizesRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\"*\n\x14GetPageSizesResponse\x12\x12\n\npage_bytes\x18\x01 \x03(\x04\"\x1e\n\x0ePersistRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\" \n\x0fPersistResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"B\n\x10\x44ropPagesRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06header\x18\x02 \x01(\x0c\x12\x11\n\tfollowing\x18\x03 \x03(\x0c\"$\n\x11\x44ropPagesResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x08\"S\n\x0bLeaseHolder\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\x11\n\tholder_id\x18\x02 \x01(\x04\x12\x12\n\nnext_lease\x18\x03 \x01(\x04\x12\x0e\n\x06leases\x18\x04 \x03(\x04\";\n\x10HeartbeatRequest\x12\'\n\x06holder\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.LeaseHolder\"\xe1\x02\n\x11HeartbeatResponse\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x06\x12\x14\n\x0c\x61rena_socket\x18\x03 \x01(\t\x12\x12\n\nbackend_id\x18\x04 \x01(\t\x12%\n\x1d\x62\x61\x63kend_read_bytes_per_second\x18\x05 \x01(\x01\x12&\n\x1e\x62\x61\x63kend_write_bytes_per_second\x18\x06 \x01(\x01\x12\x14\n\x0cpeer_address\x18\n \x01(\t\x12]\n\x1apeer_read_bytes_per_second\x18\x0b \x03(\x0b\x32\x39.kvrelay.v1.HeartbeatResponse.PeerReadBytesPerSecondEntry\x1a=\n\x1bPeerReadBytesPerSecondEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x12\n\x10\x42\x61\x63kArenaRequest\"(\n\x11\x42\x61\x63kArenaResponse\x12\x13\n\x0b\x61rena_bytes\x18\x01 \x01(\x04\"{\n\x10LeaseReadRequest\x12\'\n\x06holder\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.LeaseHolder\x12\r\n\x05lease\x18\x02 \x01(\x04\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x12\n\npage_bytes\x18\x04 \x01(\x04\x12\r\n\x05peers\x18\n \x03(\t\"J\n\x11LeaseReadResponse\x12\x0f\n\x07offsets\x18\x01 \x03(\x04\x12$\n\x05tiers\x18\x02 \x03(\x0e\x32\x15.kvrelay.v1.StoreTier\"\x84\x01\n\x11LeaseWriteRequest\x12\'\n\x06holder\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.LeaseHolder\x12\r\n\x05lease\x18\x02 \x01(\x04\x12#\n\x05pages\x18\x03 \x03(\x0b\x32\x14.kvrelay.v1.PageName\x12\x12\n\npage_bytes\x18\x04 \x01(\x04\"%\n\x12LeaseWriteResponse\x12\x0f\n\x07offsets\x18\x01 \x03(\x12\"[\n\x12\x43ommitWriteRequest\x12\'\n\x06holder\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.LeaseHolder\x12\r\n\x05lease\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\r\"$\n\x13\x43ommitWriteResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x16\n\x14GetStoreStatsRequest\"|\n\x0eStoreTierStats\x12\r\n\x05pages\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06misses\x18\x05 \x01(\x04\x12\x11\n\tevictions\x18\x06 \x01(\x04\"\xba\x02\n\x15GetStoreStatsResponse\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12*\n\x06memory\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.StoreTierStats\x12+\n\x07\x62\x61\x63kend\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.StoreTierStats\x12\x13\n\x0b\x62\x61\x63kend_url\x18\x04 \x01(\t\x12\x19\n\x11\x62\x61\x63kend_available\x18\x05 \x01(\x08\x12\x11\n\thit_ratio\x18\x06 \x01(\x01\x12\x18\n\x10\x62\x61\x63king_up_pages\x18\x07 \x01(\x04\x12\x14\n\x0cleased_pages\x18\x08 \x01(\x04\x12\x14\n\x0cpinned_pages\x18\t \x01(\x04\x12\x15\n\rdamaged_pages\x18\n \x01(\x04\x12\x16\n\x0e\x64ropped_writes\x18\x0b \x01(\x04\"7\n\x10\x46lushTierRequest\x12#\n\x04tier\x18\x01 \x01(\x0e\x32\x15.kvrelay.v1.StoreTier\"\"\n\x11\x46lushTierResponse\x12\r\n\x05pages\x18\x01 \x01(\x04\"D\n\x0fPinPagesRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x12\n\npage_bytes\x18\x03 \x01(\x04\"!\n\x10PinPagesResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x94\x01\n\tLocalCall\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\x0c\x12\x35\n\x08metadata\x18\x03 \x03(\x0b\x32#.kvrelay.v1.LocalCall.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"/\n\nLocalReply\x12\x10\n\x08response\x18\x01 \x01(\x0c\x12\x0f\n\x07refusal\x18\x02 \x01(\t*V\n\tStoreTier\x12\x1a\n\x16STORE_TIER_UNSPECIFIED\x10\x00\x12\x15\n\x11STORE_TIER_MEMORY\x10\x01\x12\x16\n\x12STORE_TIER_BACKEND\x10\x02\x32\xb8\x08\n\x11\x43\x61\x63heStoreService\x12N\n\x0b\x42\x61tchExists\x12\x1e.kvrelay.v1.BatchExistsRequest\x1a\x1f.kvrelay.v1.BatchExistsResponse\x12G\n\x08\x42\x61tchSet\x12\x1b.kvrelay.v1.BatchSetRequest\x1a\x1c.kvrelay.v1.BatchSetResponse(\x01\x12G\n\x08\x42\x61tchGet\x12\x1b.kvrelay.v1.BatchGetRequest\x1a\x1c.kvrelay.v1.BatchGetResponse0\x01\x12Q\n\x0cGetPageSizes\x12\x1f.kvrelay.v1.GetPageSizesRequest\x1a .kvrelay.v1.GetPageSizesResponse\x12\x42\n\x07Persist\x12\x1a.kvrelay.v1.PersistRequest\x1a\x1b.kvrelay.v1.PersistResponse\x12H\n\tDropPages\x12\x1c.kvrelay.v1.DropPagesRequest\x1a\x1d.kvrelay.v1.DropPagesResponse\x12H\n\tHeartbeat\x12\x1c.kvrelay.v1.HeartbeatRequest\x1a\x1d.kvrelay.v1.HeartbeatResponse\x12H\n\tBackArena\x12\x1c.kvrelay.v1.BackArenaRequest\x1a\x1d.kvrelay.v1.BackArenaResponse\x12H\n\tLeaseRead\x12\x1c.kvrelay.v1.LeaseReadRequest\x1a\x1d.kvrelay.v1.LeaseReadResponse\x12K\n\nLeaseWrite\x12\x1d.kvrelay.v1.LeaseWriteRequest\x1a\x1e.kvrelay.v1.LeaseWriteResponse\x12N\n\x0b\x43ommitWrite\x12\x1e.kvrelay.v1.CommitWriteRequest\x1a\x1f.kvrelay.v1.CommitWriteResponse\x12T\n\rGetStoreStats\x12 .kvrelay.v1.GetStoreStatsRequest\x1a!.kvrelay.v1.GetStoreStatsResponse\x12H\n\tFlushTier\x12\x1c.kvrelay.v1.FlushTierRequest\x1a\x1d.kvrelay.v1.FlushTierResponse\x12\x45\n\x08PinPages\x12\x1b.kvrelay.v1.PinPagesRequest\x1a\x1c.kvrelay.v1.PinPagesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ckvrelay/v1/cache_store.proto\x12\nkvrelay.v1\"\'\n\x08PageName\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06parent\x18\x02 \x01(\x0c\"\xba\x01\n\x12\x42\x61tchExistsRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x13\n\x0bmemory_only\x18\x02 \x01(\x08\x12\x18\n\x10write_page_bytes\x18\x03 \x01(\x04\x12\x12\n\ncheck_only\x18\x04 \x01(\x08\x12\x12\n\nfind_first\x18\x05 \x01(\x08\x12\x1c\n\x0f\x62\x61\x63kend_seconds\x18\x0f \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05peers\x18\n \x03(\tB\x12\n\x10_backend_seconds\"\x8f\x01\n\x13\x42\x61tchExistsResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x11\n\tin_memory\x18\x02 \x03(\x08\x12\x13\n\x0bwants_write\x18\x03 \x03(\x08\x12\x18\n\x0b\x66irst_found\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x17\n\x0f\x62\x61\x63kend_is_late\x18\x0f \x01(\x08\x42\x0e\n\x0c_first_found\"W\n\x0f\x42\x61tchSetRequest\x12\"\n\x04page\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.PageName\x12\x12\n\npage_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"!\n\x10\x42\x61tchSetResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"B\n\x0f\x42\x61tchGetRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x12\n\npage_bytes\x18\x02 \x01(\x04\x12\r\n\x05peers\x18\n \x03(\t\"E\n\x10\x42\x61tchGetResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12#\n\x04tier\x18\x02 \x01(\x0e\x32\x15.kvrelay.v1.StoreTier\"#\n\x13GetPageSizesRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\"*\n\x14GetPageSizesResponse\x12\x12\n\npage_bytes\x18\x01 \x03(\x04\"\x1e\n\x0ePersistRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\" \n\x0fPersistResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"B\n\x10\x44ropPagesRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06header\x18\x02 \x01(\x0c\x12\x11\n\tfollowing\x18\x03 \x03(\x0c\"$\n\x11\x44ropPagesResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x08\"S\n\x0bLeaseHolder\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12\x11\n\tholder_id\x18\x02 \x01(\x04\x12\x12\n\nnext_lease\x18\x03 \x01(\x04\x12\x0e\n\x06leases\x18\x04 \x03(\x04\";\n\x10HeartbeatRequest\x12\'\n\x06holder\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.LeaseHolder\"\xbd\x03\n\x11HeartbeatResponse\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\x06\x12\x14\n\x0c\x61rena_socket\x18\x03 \x01(\t\x12\x12\n\nbackend_id\x18\x04 \x01(\t\x12%\n\x1d\x62\x61\x63kend_read_bytes_per_second\x18\x05 \x01(\x01\x12&\n\x1e\x62\x61\x63kend_write_bytes_per_second\x18\x06 \x01(\x01\x12\x14\n\x0cpeer_address\x18\n \x01(\t\x12]\n\x1apeer_read_bytes_per_second\x18\x0b \x03(\x0b\x32\x39.kvrelay.v1.HeartbeatResponse.PeerReadBytesPerSecondEntry\x12\x13\n\x0b\x61rena_bytes\x18\x14 \x01(\x04\x12\x15\n\rbackend_bytes\x18\x15 \x01(\x04\x12\x15\n\rarena_flushes\x18\x16 \x01(\r\x12\x17\n\x0f\x62\x61\x63kend_flushes\x18\x17 \x01(\r\x1a=\n\x1bPeerReadBytesPerSecondEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x12\n\x10\x42\x61\x63kArenaRequest\"(\n\x11\x42\x61\x63kArenaResponse\x12\x13\n\x0b\x61rena_bytes\x18\x01 \x01(\x04\"{\n\x10LeaseReadRequest\x12\'\n\x06holder\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.LeaseHolder\x12\r\n\x05lease\x18\x02 \x01(\x04\x12\x0c\n\x04keys\x18\x03 \x03(\x0c\x12\x12\n\npage_bytes\x18\x04 \x01(\x04\x12\r\n\x05peers\x18\n \x03(\t\"J\n\x11LeaseReadResponse\x12\x0f\n\x07offsets\x18\x01 \x03(\x04\x12$\n\x05tiers\x18\x02 \x03(\x0e\x32\x15.kvrelay.v1.StoreTier\"\x84\x01\n\x11LeaseWriteRequest\x12\'\n\x06holder\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.LeaseHolder\x12\r\n\x05lease\x18\x02 \x01(\x04\x12#\n\x05pages\x18\x03 \x03(\x0b\x32\x14.kvrelay.v1.PageName\x12\x12\n\npage_bytes\x18\x04 \x01(\x04\"%\n\x12LeaseWriteResponse\x12\x0f\n\x07offsets\x18\x01 \x03(\x12\"[\n\x12\x43ommitWriteRequest\x12\'\n\x06holder\x18\x01 \x01(\x0b\x32\x17.kvrelay.v1.LeaseHolder\x12\r\n\x05lease\x18\x02 \x01(\x04\x12\r\n\x05\x63ount\x18\x03 \x01(\r\"$\n\x13\x43ommitWriteResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x16\n\x14GetStoreStatsRequest\"|\n\x0eStoreTierStats\x12\r\n\x05pages\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x03 \x01(\x04\x12\x0c\n\x04hits\x18\x04 \x01(\x04\x12\x0e\n\x06misses\x18\x05 \x01(\x04\x12\x11\n\tevictions\x18\x06 \x01(\x04\"\xba\x02\n\x15GetStoreStatsResponse\x12\x10\n\x08store_id\x18\x01 \x01(\t\x12*\n\x06memory\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.StoreTierStats\x12+\n\x07\x62\x61\x63kend\x18\x03 \x01(\x0b\x32\x1a.kvrelay.v1.StoreTierStats\x12\x13\n\x0b\x62\x61\x63kend_url\x18\x04 \x01(\t\x12\x19\n\x11\x62\x61\x63kend_available\x18\x05 \x01(\x08\x12\x11\n\thit_ratio\x18\x06 \x01(\x01\x12\x18\n\x10\x62\x61\x63king_up_pages\x18\x07 \x01(\x04\x12\x14\n\x0cleased_pages\x18\x08 \x01(\x04\x12\x14\n\x0cpinned_pages\x18\t \x01(\x04\x12\x15\n\rdamaged_pages\x18\n \x01(\x04\x12\x16\n\x0e\x64ropped_writes\x18\x0b \x01(\x04\"7\n\x10\x46lushTierRequest\x12#\n\x04tier\x18\x01 \x01(\x0e\x32\x15.kvrelay.v1.StoreTier\"\"\n\x11\x46lushTierResponse\x12\r\n\x05pages\x18\x01 \x01(\x04\"D\n\x0fPinPagesRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x12\n\npage_bytes\x18\x03 \x01(\x04\"!\n\x10PinPagesResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x94\x01\n\tLocalCall\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0f\n\x07request\x18\x02 \x01(\x0c\x12\x35\n\x08metadata\x18\x03 \x03(\x0b\x32#.kvrelay.v1.LocalCall.MetadataEntry\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"/\n\nLocalReply\x12\x10\n\x08response\x18\x01 \x01(\x0c\x12\x0f\n\x07refusal\x18\x02 \x01(\t*V\n\tStoreTier\x12\x1a\n\x16STORE_TIER_UNSPECIFIED\x10\x00\x12\x15\n\x11STORE_TIER_MEMORY\x10\x01\x12\x16\n\x12STORE_TIER_BACKEND\x10\x02\x32\xb8\x08\n\x11\x43\x61\x63heStoreService\x12N\n\x0b\x42\x61tchExists\x12\x1e.kvrelay.v1.BatchExistsRequest\x1a\x1f.kvrelay.v1.BatchExistsResponse\x12G\n\x08\x42\x61tchSet\x12\x1b.kvrelay.v1.BatchSetRequest\x1a\x1c.kvrelay.v1.BatchSetResponse(\x01\x12G\n\x08\x42\x61tchGet\x12\x1b.kvrelay.v1.BatchGetRequest\x1a\x1c.kvrelay.v1.BatchGetResponse0\x01\x12Q\n\x0cGetPageSizes\x12\x1f.kvrelay.v1.GetPageSizesRequest\x1a .kvrelay.v1.GetPageSizesResponse\x12\x42\n\x07Persist\x12\x1a.kvrelay.v1.PersistRequest\x1a\x1b.kvrelay.v1.PersistResponse\x12H\n\tDropPages\x12\x1c.kvrelay.v1.DropPagesRequest\x1a\x1d.kvrelay.v1.DropPagesResponse\x12H\n\tHeartbeat\x12\x1c.kvrelay.v1.HeartbeatRequest\x1a\x1d.kvrelay.v1.HeartbeatResponse\x12H\n\tBackArena\x12\x1c.kvrelay.v1.BackArenaRequest\x1a\x1d.kvrelay.v1.BackArenaResponse\x12H\n\tLeaseRead\x12\x1c.kvrelay.v1.LeaseReadRequest\x1a\x1d.kvrelay.v1.LeaseReadResponse\x12K\n\nLeaseWrite\x12\x1d.kvrelay.v1.LeaseWriteRequest\x1a\x1e.kvrelay.v1.LeaseWriteResponse\x12N\n\x0b\x43ommitWrite\x12\x1e.kvrelay.v1.CommitWriteRequest\x1a\x1f.kvrelay.v1.CommitWriteResponse\x12T\n\rGetStoreStats\x12 .kvrelay.v1.GetStoreStatsRequest\x1a!.kvrelay.v1.GetStoreStatsResponse\x12H\n\tFlushTier\x12\x1c.kvrelay.v1.FlushTierRequest\x1a\x1d.kvrelay.v1.FlushTierResponse\x12\x45\n\x08PinPages\x12\x1b.kvrelay.v1.PinPagesRequest\x1a\x1c.kvrelay.v1.PinPagesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,8 +35,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HEARTBEATRESPONSE_PEERREADBYTESPERSECONDENTRY']._serialized_options = b'8\001'
   _globals['_LOCALCALL_METADATAENTRY']._loaded_options = None
   _globals['_LOCALCALL_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_STORETIER']._serialized_start=2871
-  _globals['_STORETIER']._serialized_end=2957
+  _globals['_STORETIER']._serialized_start=2963
+  _globals['_STORETIER']._serialized_end=3049
   _globals['_PAGENAME']._serialized_start=44
   _globals['_PAGENAME']._serialized_end=83
   _globals['_BATCHEXISTSREQUEST']._serialized_start=86
@@ -68,45 +68,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HEARTBEATREQUEST']._serialized_start=1021
   _globals['_HEARTBEATREQUEST']._serialized_end=1080
   _globals['_HEARTBEATRESPONSE']._serialized_start=1083
-  _globals['_HEARTBEATRESPONSE']._serialized_end=1436
-  _globals['_HEARTBEATRESPONSE_PEERREADBYTESPERSECONDENTRY']._serialized_start=1375
-  _globals['_HEARTBEATRESPONSE_PEERREADBYTESPERSECONDENTRY']._serialized_end=1436
-  _globals['_BACKARENAREQUEST']._serialized_start=1438
-  _globals['_BACKARENAREQUEST']._serialized_end=1456
-  _globals['_BACKARENARESPONSE']._serialized_start=1458
-  _globals['_BACKARENARESPONSE']._serialized_end=1498
-  _globals['_LEASEREADREQUEST']._serialized_start=1500
-  _globals['_LEASEREADREQUEST']._serialized_end=1623
-  _globals['_LEASEREADRESPONSE']._serialized_start=1625
-  _globals['_LEASEREADRESPONSE']._serialized_end=1699
-  _globals['_LEASEWRITEREQUEST']._serialized_start=1702
-  _globals['_LEASEWRITEREQUEST']._serialized_end=1834
-  _globals['_LEASEWRITERESPONSE']._serialized_start=1836
-  _globals['_LEASEWRITERESPONSE']._serialized_end=1873
-  _globals['_COMMITWRITEREQUEST']._serialized_start=1875
-  _globals['_COMMITWRITEREQUEST']._serialized_end=1966
-  _globals['_COMMITWRITERESPONSE']._serialized_start=1968
-  _globals['_COMMITWRITERESPONSE']._serialized_end=2004
-  _globals['_GETSTORESTATSREQUEST']._serialized_start=2006
-  _globals['_GETSTORESTATSREQUEST']._serialized_end=2028
-  _globals['_STORETIERSTATS']._serialized_start=2030
-  _globals['_STORETIERSTATS']._serialized_end=2154
-  _globals['_GETSTORESTATSRESPONSE']._serialized_start=2157
-  _globals['_GETSTORESTATSRESPONSE']._serialized_end=2471
-  _globals['_FLUSHTIERREQUEST']._serialized_start=2473
-  _globals['_FLUSHTIERREQUEST']._serialized_end=2528
-  _globals['_FLUSHTIERRESPONSE']._serialized_start=2530
-  _globals['_FLUSHTIERRESPONSE']._serialized_end=2564
-  _globals['_PINPAGESREQUEST']._serialized_start=2566
-  _globals['_PINPAGESREQUEST']._serialized_end=2634
-  _globals['_PINPAGESRESPONSE']._serialized_start=2636
-  _globals['_PINPAGESRESPONSE']._serialized_end=2669
-  _globals['_LOCALCALL']._serialized_start=2672
-  _globals['_LOCALCALL']._serialized_end=2820
-  _globals['_LOCALCALL_METADATAENTRY']._serialized_start=2773
-  _globals['_LOCALCALL_METADATAENTRY']._serialized_end=2820
-  _globals['_LOCALREPLY']._serialized_start=2822
-  _globals['_LOCALREPLY']._serialized_end=2869
-  _globals['_CACHESTORESERVICE']._serialized_start=2960
-  _globals['_CACHESTORESERVICE']._serialized_end=4040
+  _globals['_HEARTBEATRESPONSE']._serialized_end=1528
+  _globals['_HEARTBEATRESPONSE_PEERREADBYTESPERSECONDENTRY']._serialized_start=1467
+  _globals['_HEARTBEATRESPONSE_PEERREADBYTESPERSECONDENTRY']._serialized_end=1528
+  _globals['_BACKARENAREQUEST']._serialized_start=1530
+  _globals['_BACKARENAREQUEST']._serialized_end=1548
+  _globals['_BACKARENARESPONSE']._serialized_start=1550
+  _globals['_BACKARENARESPONSE']._serialized_end=1590
+  _globals['_LEASEREADREQUEST']._serialized_start=1592
+  _globals['_LEASEREADREQUEST']._serialized_end=1715
+  _globals['_LEASEREADRESPONSE']._serialized_start=1717
+  _globals['_LEASEREADRESPONSE']._serialized_end=1791
+  _globals['_LEASEWRITEREQUEST']._serialized_start=1794
+  _globals['_LEASEWRITEREQUEST']._serialized_end=1926
+  _globals['_LEASEWRITERESPONSE']._serialized_start=1928
+  _globals['_LEASEWRITERESPONSE']._serialized_end=1965
+  _globals['_COMMITWRITEREQUEST']._serialized_start=1967
+  _globals['_COMMITWRITEREQUEST']._serialized_end=2058
+  _globals['_COMMITWRITERESPONSE']._serialized_start=2060
+  _globals['_COMMITWRITERESPONSE']._serialized_end=2096
+  _globals['_GETSTORESTATSREQUEST']._serialized_start=2098
+  _globals['_GETSTORESTATSREQUEST']._serialized_end=2120
+  _globals['_STORETIERSTATS']._serialized_start=2122
+  _globals['_STORETIERSTATS']._serialized_end=2246
+  _globals['_GETSTORESTATSRESPONSE']._serialized_start=2249
+  _globals['_GETSTORESTATSRESPONSE']._serialized_end=2563
+  _globals['_FLUSHTIERREQUEST']._serialized_start=2565
+  _globals['_FLUSHTIERREQUEST']._serialized_end=2620
+  _globals['_FLUSHTIERRESPONSE']._serialized_start=2622
+  _globals['_FLUSHTIERRESPONSE']._serialized_end=2656
+  _globals['_PINPAGESREQUEST']._serialized_start=2658
+  _globals['_PINPAGESREQUEST']._serialized_end=2726
+  _globals['_PINPAGESRESPONSE']._serialized_start=2728
+  _globals['_PINPAGESRESPONSE']._serialized_end=2761
+  _globals['_LOCALCALL']._serialized_start=2764
+  _globals['_LOCALCALL']._serialized_end=2912
+  _globals['_LOCALCALL_METADATAENTRY']._serialized_start=2865
+  _globals['_LOCALCALL_METADATAENTRY']._serialized_end=2912
+  _globals['_LOCALREPLY']._serialized_start=2914
+  _globals['_LOCALREPLY']._serialized_end=2961
+  _globals['_CACHESTORESERVICE']._serialized_start=3052
+  _globals['_CACHESTORESERVICE']._serialized_end=4132
 # @@protoc_insertion_point(module_scope)

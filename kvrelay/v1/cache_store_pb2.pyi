@@ -148,7 +148,7 @@ class HeartbeatRequest(_message.Message):
     def __init__(self, holder: _Optional[_Union[LeaseHolder, _Mapping]] = ...) -> None: ...
 
 class HeartbeatResponse(_message.Message):
-    __slots__ = ("store_id", "epoch", "arena_socket", "backend_id", "backend_read_bytes_per_second", "backend_write_bytes_per_second", "peer_address", "peer_read_bytes_per_second")
+    __slots__ = ("store_id", "epoch", "arena_socket", "backend_id", "backend_read_bytes_per_second", "backend_write_bytes_per_second", "peer_address", "peer_read_bytes_per_second", "arena_bytes", "backend_bytes", "arena_flushes", "backend_flushes")
     class PeerReadBytesPerSecondEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +164,10 @@ class HeartbeatResponse(_message.Message):
     BACKEND_WRITE_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PEER_READ_BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    ARENA_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FLUSHES_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FLUSHES_FIELD_NUMBER: _ClassVar[int]
     store_id: str
     epoch: int
     arena_socket: str
@@ -172,7 +176,11 @@ class HeartbeatResponse(_message.Message):
     backend_write_bytes_per_second: float
     peer_address: str
     peer_read_bytes_per_second: _containers.ScalarMap[str, float]
-    def __init__(self, store_id: _Optional[str] = ..., epoch: _Optional[int] = ..., arena_socket: _Optional[str] = ..., backend_id: _Optional[str] = ..., backend_read_bytes_per_second: _Optional[float] = ..., backend_write_bytes_per_second: _Optional[float] = ..., peer_address: _Optional[str] = ..., peer_read_bytes_per_second: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    arena_bytes: int
+    backend_bytes: int
+    arena_flushes: int
+    backend_flushes: int
+    def __init__(self, store_id: _Optional[str] = ..., epoch: _Optional[int] = ..., arena_socket: _Optional[str] = ..., backend_id: _Optional[str] = ..., backend_read_bytes_per_second: _Optional[float] = ..., backend_write_bytes_per_second: _Optional[float] = ..., peer_address: _Optional[str] = ..., peer_read_bytes_per_second: _Optional[_Mapping[str, float]] = ..., arena_bytes: _Optional[int] = ..., backend_bytes: _Optional[int] = ..., arena_flushes: _Optional[int] = ..., backend_flushes: _Optional[int] = ...) -> None: ...
 
 class BackArenaRequest(_message.Message):
     __slots__ = ()

@@ -74,7 +74,7 @@ class StoredGroup(_message.Message):
     def __init__(self, tag: _Optional[bytes] = ..., page_bytes: _Optional[int] = ..., reach: _Optional[int] = ...) -> None: ...
 
 class WorkerLoad(_message.Message):
-    __slots__ = ("ready", "draining", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages", "store_id", "backend_id", "compute_tokens_per_second", "backend_read_tokens_per_second", "backend_write_tokens_per_second", "adapters_digest", "num_front_doors", "store_address", "peer_address", "peer_read_tokens_per_second")
+    __slots__ = ("ready", "draining", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages", "store_id", "backend_id", "compute_tokens_per_second", "backend_read_tokens_per_second", "backend_write_tokens_per_second", "adapters_digest", "num_front_doors", "store_address", "peer_address", "peer_read_tokens_per_second", "arena_read_tokens_per_second", "arena_tokens", "backend_tokens", "arena_flushes", "backend_flushes", "defers_writes")
     class PeerReadTokensPerSecondEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +100,12 @@ class WorkerLoad(_message.Message):
     STORE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PEER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PEER_READ_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    ARENA_READ_TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    ARENA_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ARENA_FLUSHES_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FLUSHES_FIELD_NUMBER: _ClassVar[int]
+    DEFERS_WRITES_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     draining: bool
     num_waiting: int
@@ -118,7 +124,13 @@ class WorkerLoad(_message.Message):
     store_address: str
     peer_address: str
     peer_read_tokens_per_second: _containers.ScalarMap[str, float]
-    def __init__(self, ready: bool = ..., draining: bool = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., store_id: _Optional[str] = ..., backend_id: _Optional[str] = ..., compute_tokens_per_second: _Optional[float] = ..., backend_read_tokens_per_second: _Optional[float] = ..., backend_write_tokens_per_second: _Optional[float] = ..., adapters_digest: _Optional[bytes] = ..., num_front_doors: _Optional[int] = ..., store_address: _Optional[str] = ..., peer_address: _Optional[str] = ..., peer_read_tokens_per_second: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    arena_read_tokens_per_second: float
+    arena_tokens: int
+    backend_tokens: int
+    arena_flushes: int
+    backend_flushes: int
+    defers_writes: bool
+    def __init__(self, ready: bool = ..., draining: bool = ..., num_waiting: _Optional[int] = ..., num_running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., used_pages: _Optional[int] = ..., store_id: _Optional[str] = ..., backend_id: _Optional[str] = ..., compute_tokens_per_second: _Optional[float] = ..., backend_read_tokens_per_second: _Optional[float] = ..., backend_write_tokens_per_second: _Optional[float] = ..., adapters_digest: _Optional[bytes] = ..., num_front_doors: _Optional[int] = ..., store_address: _Optional[str] = ..., peer_address: _Optional[str] = ..., peer_read_tokens_per_second: _Optional[_Mapping[str, float]] = ..., arena_read_tokens_per_second: _Optional[float] = ..., arena_tokens: _Optional[int] = ..., backend_tokens: _Optional[int] = ..., arena_flushes: _Optional[int] = ..., backend_flushes: _Optional[int] = ..., defers_writes: bool = ...) -> None: ...
 
 class RelayToStoreRequest(_message.Message):
     __slots__ = ("method", "request", "seconds")

@@ -42,6 +42,7 @@ class StoreServicer(CacheStoreServiceServicer):
         self._frames = FrameTransfers(store)
         self._arena_socket = arena_socket
         self._store_id = f"{store.memory.arena.epoch:016x}"
+        self._num_flushes = {pb.STORE_TIER_MEMORY: 0, pb.STORE_TIER_BACKEND: 0}
         self._has_warned_of_size = False
 
     async def BatchExists(self, request: pb.BatchExistsRequest, context: ServicerContext) -> pb.BatchExistsResponse:
@@ -116,6 +117,10 @@ class StoreServicer(CacheStoreServiceServicer):
             backend_id=breaker.status.id if breaker.available else "",
             backend_read_bytes_per_second=self._store.loader.rate.value,
             backend_write_bytes_per_second=self._store.write_behind.rate.value,
+            arena_bytes=self._memory.arena.capacity,
+            backend_bytes=breaker.status.capacity_bytes,
+            arena_flushes=self._num_flushes[pb.STORE_TIER_MEMORY],
+            backend_flushes=self._num_flushes[pb.STORE_TIER_BACKEND],
         )
 
     async def BackArena(self, request: pb.BackArenaRequest, context: ServicerContext) -> pb.BackArenaResponse:
@@ -199,6 +204,7 @@ class StoreServicer(CacheStoreServiceServicer):
                 reason = f": {error}" if error.args else ""
                 raise RequestError(Code.UNAVAILABLE, f"the store's backend is unavailable{reason}") from None
         log.info("flushed", tier="memory" if is_memory else "backend", pages=count)
+        self._num_flushes[request.tier] += 1
         return pb.FlushTierResponse(pages=count)
 
     async def PinPages(self, request: pb.PinPagesRequest, context: ServicerContext) -> pb.PinPagesResponse:

@@ -65,6 +65,8 @@ class PageTransfer:
         self.batch_pages = min(self._most_pages(group) for group in layout.groups if group is not layout.checkpoint)
         self._copier = copier
         self._has_warned_of_size = False
+        # Bytes a second from the arena to the device, smoothed over recent batches. It is zero before the first.
+        self.load_rate = 0.0
         self._written = Counter(
             "kvrelay_pages_written",
             "Pages offered to the store, by what became of them.",
@@ -143,7 +145,10 @@ class PageTransfer:
                 return []
             arena = ArenaOffsets(found[0].epoch if found else None, [page.offset for page in found])
             buffers = [page.data for page in found]
+            # With the arena mapped, the call to the store waits only for slower tiers, which have their own rates.
+            load_began = began if arena.epoch is None else time.monotonic()
             all_checksums = self._copier.load(kind, pages[: len(found)], buffers, arena) if found else []
+            self._note_load(len(found) * kind.format.page_bytes, time.monotonic() - load_began)
             for key, page, checksums in zip(keys, found, all_checksums, strict=False):
                 if (header := bytes(page.data[: kind.format.header_bytes])) != kind.format.header(key, checksums):
                     unsound_header = header
@@ -160,6 +165,11 @@ class PageTransfer:
         elif not tiers:  # After a short batch, the caller asks again.
             self._pulled.labels("missing").inc(len(keys))
         return tiers
+
+    def _note_load(self, num_bytes: int, seconds: float) -> None:
+        if num_bytes and seconds:
+            rate = num_bytes / seconds
+            self.load_rate = 0.9 * self.load_rate + 0.1 * rate if self.load_rate else rate
 
     def _most_pages(self, kind: PageKind) -> int:
         return max(1, min(_BATCH_PAGES, round(self._batch_bytes / kind.format.page_bytes)))

@@ -28,6 +28,10 @@ class StoreInfo:
     backend_write_bytes_per_second: float
     peer_address: str = ""
     peer_read_bytes_per_second: Mapping[str, float] = field(default_factory=dict)
+    arena_bytes: int = 0
+    backend_bytes: int = 0
+    arena_flushes: int = 0
+    backend_flushes: int = 0
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,10 @@ class StoreClient:
             backend_write_bytes_per_second=beat.backend_write_bytes_per_second,
             peer_address=beat.peer_address,
             peer_read_bytes_per_second=beat.peer_read_bytes_per_second,
+            arena_bytes=beat.arena_bytes,
+            backend_bytes=beat.backend_bytes,
+            arena_flushes=beat.arena_flushes,
+            backend_flushes=beat.backend_flushes,
         )
 
     @property

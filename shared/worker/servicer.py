@@ -8,6 +8,7 @@ from grpc.aio import ServicerContext as Context
 
 from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError, invalid
+from kvrelay.shared.offload.settings import WritePolicy
 from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.channel import Dialer
@@ -162,6 +163,11 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             load.store_id, load.backend_id = store.store_id, store.backend_id
             load.backend_read_tokens_per_second = store.backend_read_bytes_per_second * tokens_per_byte
             load.backend_write_tokens_per_second = store.backend_write_bytes_per_second * tokens_per_byte
+            load.arena_read_tokens_per_second = loaded.transfer.load_rate * tokens_per_byte
+            load.arena_tokens = int(store.arena_bytes * tokens_per_byte)
+            load.backend_tokens = int(store.backend_bytes * tokens_per_byte)
+            load.arena_flushes, load.backend_flushes = store.arena_flushes, store.backend_flushes
+            load.defers_writes = loaded.settings.write_policy != WritePolicy.WRITE_THROUGH
             load.peer_address = store.peer_address
             for peer, bytes_per_second in store.peer_read_bytes_per_second.items():
                 load.peer_read_tokens_per_second[peer] = bytes_per_second * tokens_per_byte

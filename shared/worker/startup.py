@@ -48,6 +48,7 @@ class LoadedEngine:
 
     engine: Engine
     store: StoreClient
+    transfer: PageTransfer
     settings: WorkerSettings  # They have no `auto` left.
     config: ModelConfig
     kind: ModelKind
@@ -105,6 +106,7 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     log.info("engine ready", seconds=time.monotonic() - began)
     return LoadedEngine(
         engine=engine,
+        transfer=transfer,
         store=rank.store,
         settings=settings,
         config=config,
