@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry
 
 from kvrelay.shared.cache.checkpoints import StateUse
 from kvrelay.shared.cache.manager import CacheManager
+from kvrelay.shared.engine.launch_timer import LaunchTimer
 from kvrelay.shared.engine.metrics import ComputeRate, EngineMetrics
 from kvrelay.shared.engine.scheduling.hooks import Hook
 from kvrelay.shared.engine.scheduling.plan import StepPlan
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _IDLE_SECONDS, _DEADLINE_POLL_SECONDS = 0.05, 0.005
 _LONG_STEP_TOKENS, _STEP_POLL_SECONDS = 256, 0.0003
+_LAUNCH_POLL_SECONDS = 0.001  # A step that ends sooner than predicted leaves the device idle for at most this long.
 
 
 @dataclass(slots=True)
@@ -69,6 +71,7 @@ class Engine(Hook):
         self._newly_started: list[Sequence] = []
         self._in_flight: _StepInFlight | None = None
         self._collected_at = 0.0
+        self._launch_timer = LaunchTimer()
 
     def turn(self) -> None:
         """Receives, schedules, launches and collects. On a GPU, step n+1 is launched before step n is collected."""
@@ -148,9 +151,19 @@ class Engine(Hook):
     def _receive(self) -> None:
         if self._in_flight or self._collected_at > self.last_turn:
             self.inbox.drain(0)
+            self._receive_until_launch()
         else:  # The last turn found nothing to do, and only a message or a deadline can change that.
             is_idle = not (self.scheduler.waiting or self.scheduler.running or self._last_outputs)
             self.inbox.drain(_IDLE_SECONDS if is_idle else _DEADLINE_POLL_SECONDS)
+
+    def _receive_until_launch(self) -> None:
+        """Goes on receiving until the step in flight is near its end, or until there is a request to admit."""
+        launch_at = self._launch_timer.launch_at()
+        while self._in_flight and (seconds := launch_at - time.monotonic()) > 0:
+            if self.scheduler.waiting.num_in_line or self._in_flight.pending.is_done():
+                return
+            self._wake_other_threads()
+            self.inbox.drain(min(seconds, _LAUNCH_POLL_SECONDS))
 
     def _may_overlap(self) -> bool:
         """Whether the next step can be planned without the results of the one in flight."""
@@ -178,23 +191,18 @@ class Engine(Hook):
         if not self._runner.is_asynchronous:
             self._wake_other_threads()
         hidden = self._runner.forward(step.plan)
-        self._collect()  # Grammars and penalties must know the last token before the next is sampled.
+        self._collect(has_successor=True)  # Grammars and penalties must know the last token to sample the next.
         self.scheduler.postpone_late_grammars(step)
         has_drafts = with_drafts and any(seq.draft_ids for seq in step.seqs)
         self._in_flight = _StepInFlight(step, self._runner.sample(step, hidden), self.last_turn, has_drafts)
 
-    def _collect(self) -> None:
-        """Waits for the step in flight, if there is one, and gives its tokens to their sequences."""
+    def _collect(self, *, has_successor: bool = False) -> None:
+        """Waits for the step in flight, if there is one, and gives its tokens to their sequences and their clients."""
         if (in_flight := self._in_flight) is None:
             return
         step, plan = in_flight.step, in_flight.step.plan
         if self._runner.is_asynchronous:
-            self._wake_other_threads()
-        # Look-ups, pulls and hand-offs advance through the inbox, and would otherwise lose a step at each stage.
-        is_long = plan.num_prompt_tokens >= _LONG_STEP_TOKENS
-        while (is_long or self.scheduler.waiting.has_blocked) and not in_flight.pending.is_done():
-            self.inbox.drain(_STEP_POLL_SECONDS)
-            self._wake_other_threads()
+            self._await_step(in_flight, has_successor)
         self._in_flight, samples = None, in_flight.pending.result()
         num_generated = 0
         for seq, start, count in zip(step.seqs, plan.starts, plan.counts, strict=True):
@@ -211,8 +219,23 @@ class Engine(Hook):
         began, self._collected_at = max(in_flight.launched_at, self._collected_at), time.monotonic()
         if plan.num_prompt_tokens >= self.cache.layout.page_size:
             self.rate.observe(len(plan.token_ids), self._collected_at - began)
+        self._send_outputs()
 
     # Their parts.
+
+    def _await_step(self, in_flight: _StepInFlight, has_successor: bool) -> None:
+        self._wake_other_threads()
+        pending, num_prompt_tokens = in_flight.pending, in_flight.step.plan.num_prompt_tokens
+        was_awaited = is_running = not pending.is_done()
+        # Look-ups, pulls and hand-offs advance through the inbox, and would otherwise lose a step at each stage.
+        while is_running and (num_prompt_tokens >= _LONG_STEP_TOKENS or self.scheduler.waiting.has_blocked):
+            self.inbox.drain(_STEP_POLL_SECONDS)
+            self._wake_other_threads()
+            is_running = not pending.is_done()
+        pending.wait()
+        self._launch_timer.step_ended(
+            time.monotonic(), was_awaited=was_awaited, has_successor=has_successor, only_decoded=not num_prompt_tokens
+        )
 
     def _propose(self) -> list[Sequence]:
         assert self._proposer
@@ -286,10 +309,13 @@ class Engine(Hook):
         return output
 
     def _wake_other_threads(self) -> None:
-        """The loop does so only when it is about to wait, or they would fight it for the GIL."""
+        """But for sampled tokens, work for them is held until the loop waits, or they would fight it for the GIL."""
         is_busy = self._in_flight is not None and not self.scheduler.may_preempt
         for hook in self.hooks:
             hook.waiting(is_busy=is_busy)
+        self._send_outputs()
+
+    def _send_outputs(self) -> None:
         while self._outputs:
             sink, outputs = self._outputs.popitem()
             sink(outputs)

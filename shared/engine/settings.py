@@ -55,9 +55,15 @@ class SchedulerSettings:
         "By default 256 on the CPU and 2048 on CUDA.",
         parse=within(1),
     )
+    light_mixed_tokens: int | None = setting(
+        None,
+        "A lower --max-mixed-tokens, for when the prompts that can run have at most twice this many tokens left. "
+        "0 turns that off. By default 0 on the CPU and 640 on CUDA.",
+        parse=within(0),
+    )
     backlog_requests: int = setting(
         16,
-        "While this many requests wait, steps are bounded by --max-batch-tokens alone. 0 turns that off.",
+        "While this many requests wait for room, steps are bounded by --max-batch-tokens alone. 0 turns that off.",
         parse=within(0),
     )
     max_running_requests: int | None = setting(

@@ -71,12 +71,18 @@ def step_limits(settings: WorkerSettings, device: torch.device, role: Role) -> L
     if device.type == "cuda":
         # A prefill worker's steps are smaller, so that its first pages travel while its later ones are computed.
         tokens = 4096 if role == Role.PREFILL else 8192
-        mixed, rows = 2048, 512
+        mixed, light, rows = 2048, 640, 512
     else:
-        tokens, mixed, rows = 512, 256, 64
+        tokens, mixed, light, rows = 512, 256, 0, 64
     tokens = settings.max_batch_tokens or tokens
     rows = min(tokens, settings.max_running_requests or rows)
-    return Limits(tokens, settings.max_mixed_tokens or mixed, rows, settings.backlog_requests)
+    return Limits(
+        max_batch_tokens=tokens,
+        max_mixed_tokens=settings.max_mixed_tokens or mixed,
+        max_rows=rows,
+        backlog_requests=settings.backlog_requests,
+        light_mixed_tokens=light if settings.light_mixed_tokens is None else settings.light_mixed_tokens,
+    )
 
 
 def pool_slabs(settings: WorkerSettings, device: torch.device, layout: CacheLayout, working_bytes: int) -> int:

@@ -122,6 +122,7 @@ class Device:
         assert all(seq.grammar.catch_up() for seq in sampling if seq.grammar), "a token is sampled without its mask"
         return SimpleNamespace(
             is_done=itertools.chain([False], itertools.repeat(True)).__next__,
+            wait=lambda: None,
             result=lambda: self._run(step, drafts, sampling),
         )
 
@@ -278,7 +279,7 @@ class Simulation:
         self.registry = CollectorRegistry()
         cache = CacheManager(self.layout, num_slabs)
         self.allocator = cache.allocator
-        limits = Limits(batch, mixed, min(rows, batch), settings.backlog_requests)
+        limits = Limits(batch, mixed, min(rows, batch), settings.backlog_requests, settings.light_mixed_tokens or 0)
         proposer = NgramProposer() if settings.speculative == "ngram" else None
         self.engine = Engine(settings, limits, cache, self.device, self.registry, proposer)
         transfer = PageTransfer(self.store, self.device, self.layout, self.registry)

@@ -32,10 +32,16 @@ class PendingStep:
     def is_done(self) -> bool:
         return (not self.done or self.done.query()) and (not self.samples or self.samples.is_done())
 
-    def result(self) -> dict[Sequence, Sample]:
+    def wait(self) -> None:
         """Waits, without the GIL, until the whole step has run."""
         if self.done:
             self.done.synchronize()
+        if self.samples:
+            self.samples.wait()
+
+    def result(self) -> dict[Sequence, Sample]:
+        """Waits for the step too. Call it once."""
+        self.wait()
         return dict(zip(self.seqs, self.samples.result(), strict=True)) if self.samples else {}
 
 

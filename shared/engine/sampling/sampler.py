@@ -87,10 +87,13 @@ class PendingSamples:
     def is_done(self) -> bool:
         return self._copied is None or self._copied.query()
 
-    def result(self) -> list[Sample]:
-        """Waits, without the GIL, and advances the grammars. Call it once."""
+    def wait(self) -> None:
         if self._copied is not None:
             self._copied.synchronize()
+
+    def result(self) -> list[Sample]:
+        """Waits, without the GIL, and advances the grammars. Call it once."""
+        self.wait()
         tokens = self._tokens.tolist()
         first_tokens = tokens if self._first_records is None else [tokens[first] for first in self._first_records]
         samples = [_failure() if token == FAILED else Sample([token]) for token in first_tokens]

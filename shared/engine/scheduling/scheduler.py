@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from kvrelay.shared.cache.manager import CacheManager, Match
 from kvrelay.shared.engine.scheduling.hooks import Hook
@@ -39,6 +40,9 @@ _LONG_PROMPT_STEPS, _SHORT_PROMPT_SHARE = 4, 1 / 4
 # Matching a sequence, and mapping its pages, takes time for each page. So that a burst of sequences delays no stream, a
 # step's admission stops once it has looked at so many pages, where each sequence counts as a few more than it has.
 _MAX_ADMISSION_PAGES, _PAGES_PER_CANDIDATE = 16384, 16
+# The load is light while the prompts that are ready to run come to at most so many light steps. No more than so many
+# waiting prompts are light either, since each must be matched to tell what it has left to compute.
+_LIGHT_STEPS, _LIGHT_REQUESTS = 2, 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,8 @@ class Limits:
     max_batch_tokens: int
     max_mixed_tokens: int
     max_rows: int  # At most max_batch_tokens.
-    backlog_requests: int = 0  # With this many waiting, max_mixed_tokens is lifted; 0 for never.
+    backlog_requests: int = 0  # With this many in line, max_mixed_tokens is lifted; 0 for never.
+    light_mixed_tokens: int = 0  # Under a light load it takes the place of max_mixed_tokens; 0 for never.
 
 
 @dataclass(slots=True, eq=False)
@@ -109,8 +114,8 @@ class Scheduler:
         streams, prompts = self._grow_running()
         step = Step()
         budget = self._add_streams(step, streams)
-        if streams and not 0 < self._limits.backlog_requests <= len(self.waiting):
-            mixed = self._limits.max_mixed_tokens
+        if streams and not 0 < self._limits.backlog_requests <= self.waiting.num_in_line:
+            mixed = self._limits.light_mixed_tokens if self._is_load_light(prompts) else self._limits.max_mixed_tokens
             budget = min(budget, max(mixed - len(streams), (mixed + 1) // 2))
 
         self.waiting.begin_step()
@@ -268,6 +273,24 @@ class Scheduler:
 
     # Filling the step.
 
+    def _is_load_light(self, prompts: list[Sequence]) -> bool:
+        """Whether small steps, which pause the streams less, would soon have computed all prompts that can run."""
+        limits = self._limits
+        if not 0 < limits.light_mixed_tokens < limits.max_mixed_tokens or self.waiting.num_in_line > _LIGHT_REQUESTS:
+            return False
+        room = _LIGHT_STEPS * limits.light_mixed_tokens
+        for seq in chain(prompts, self.waiting.in_line()):
+            room -= self._tokens_left(seq)
+            if room < 0:
+                return False
+        return True
+
+    def _tokens_left(self, seq: Sequence) -> int:
+        """How many of its known tokens are neither cached nor scheduled."""
+        if seq.state is State.RUNNING:
+            return len(seq.token_ids) - seq.num_scheduled
+        return len(seq.token_ids) - self._cache.match(seq.reusable_keys).edge * self._page_size
+
     def _add_streams(self, step: Step, streams: list[Sequence]) -> int:
         """Returns what is left of the step's tokens."""
         longer = [seq for seq in streams if seq.draft_ids or seq.num_to_replay]
@@ -334,11 +357,7 @@ class Scheduler:
         is_less_urgent = self._shares.rank(seq)[0] > self._shares.rank(long)[0]
         if is_less_urgent or seq.request.owner.tenant != long.request.owner.tenant:
             return False
-        if seq.state is State.RUNNING:
-            num_known = seq.num_scheduled
-        else:
-            num_known = self._cache.match(seq.reusable_keys).edge * self._page_size
-        return len(seq.token_ids) - num_known <= _SHORT_PROMPT_SHARE * len(long.token_ids)
+        return self._tokens_left(seq) <= _SHORT_PROMPT_SHARE * len(long.token_ids)
 
     def _add_chunk(self, step: Step, seq: Sequence, budget: int) -> int:
         """Adds up to `budget` of its known tokens, and returns what is left of the budget."""

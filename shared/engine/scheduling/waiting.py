@@ -35,6 +35,11 @@ class WaitingQueue:
         return len(self._sequences)
 
     @property
+    def num_in_line(self) -> int:
+        """How many wait for nothing but room."""
+        return self._num_in_line
+
+    @property
     def has_blocked(self) -> bool:
         """Whether some sequence waits for more than room: for the store, a prefill worker or an adapter's slot."""
         return self._num_in_line < len(self._sequences)
@@ -42,6 +47,11 @@ class WaitingQueue:
     def snapshot(self) -> list[Sequence]:
         """Any thread may call it."""
         return list(self._sequences)
+
+    def in_line(self) -> Iterator[Sequence]:
+        """Those that wait for nothing but room, tenant by tenant."""
+        for tenant in self._shares.tenants.values():
+            yield from _in_line(tenant)
 
     def has_room_for(self, seq: Sequence, limit: int) -> bool:
         """A job or tenant that holds most of a full queue shuts nobody out: for others it is half again as long."""

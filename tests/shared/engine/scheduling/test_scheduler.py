@@ -213,6 +213,35 @@ def test_a_backlog_lifts_the_bound_on_mixed_steps(waiting, largest):
     assert largest - PAGE < max(len(plan.token_ids) for plan in sim.device.plans) <= largest
 
 
+@pytest.mark.parametrize(("held", "largest"), [(True, 8), (False, 32)])
+def test_requests_that_wait_for_a_prefill_worker_are_no_backlog(held, largest):
+    sim = Simulation(256, batch=32, mixed=8, backlog_requests=3)
+    sim.store.available = False
+    stream = sim.add([7], 100)
+    sim.run_until(lambda: stream.has_output)
+    first = sim.add(prompt(0, 80), cacheable=False)
+    for name in range(1, 4):
+        sim.add(prompt(name, 80), cacheable=False, held=held)
+    sim.run_until(lambda: first.ended)
+    assert largest - PAGE < max(len(plan.token_ids) for plan in sim.device.plans) <= largest
+
+
+@pytest.mark.parametrize(
+    ("lengths", "cached", "largest"),
+    [([32], 0, 16), ([16, 16], 0, 16), ([132], 100, 16), ([40], 0, 41), ([20, 20], 0, 41)],
+)
+def test_steps_are_small_while_little_is_left_to_compute(lengths, cached, largest):
+    sim = Simulation(256, batch=128, mixed=64, light_mixed_tokens=16)
+    sim.store.available = False
+    sim.generate(prompt(0, cached + 1))
+    stream = sim.add([7], 20)
+    sim.run_until(lambda: stream.has_output)
+    sim.device.plans.clear()
+    seqs = [sim.add(prompt(name, length)) for name, length in enumerate(lengths)]
+    sim.run_until(lambda: all(seq.ended for seq in seqs))
+    assert largest - PAGE < max(len(plan.token_ids) for plan in sim.device.plans) <= largest
+
+
 @pytest.mark.parametrize(("num_pages", "started"), [(2, 16), (2000, 9)])
 def test_a_step_admits_only_so_many_cached_pages(num_pages, started):
     sim = Simulation(2100, batch=8192, mixed=8192, rows=16)

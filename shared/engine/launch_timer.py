@@ -1,0 +1,36 @@
+"""When to launch the next step, while the device runs this one.
+
+A step that is planned as soon as its predecessor starts has no place for a request that arrives meanwhile. Its prompt
+then waits a step longer, and another if the store must be asked about it first. So the loop plans as late as is safe.
+"""
+
+from collections import deque
+
+# The next step is planned this long before the running one should end, or this share of a step if that is longer.
+_LEAD_SECONDS, _LEAD_SHARE = 0.003, 0.3
+_STEPS_REMEMBERED = 4
+
+
+class LaunchTimer:
+    """Predicts the running step's end from the latest steps that only decoded. It belongs to the step loop.
+
+    The host sees when a step ends only if it is waiting by then. Only such ends count, so a host that falls behind the
+    device launches at once, and its own delays never lengthen the prediction.
+    """
+
+    def __init__(self) -> None:
+        self._durations: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
+        self._started_at: float | None = None  # When the running step started, if that is known.
+
+    def step_ended(self, now: float, *, was_awaited: bool, has_successor: bool, only_decoded: bool) -> None:
+        """`has_successor` says that the next step had been launched, and so starts now."""
+        if was_awaited and only_decoded and self._started_at is not None:
+            self._durations.append(now - self._started_at)
+        self._started_at = now if was_awaited and has_successor else None
+
+    def launch_at(self) -> float:
+        """The time to plan the next step, or 0 for at once. A step's prompts are taken to add no time."""
+        if self._started_at is None or not self._durations:
+            return 0.0
+        seconds = min(self._durations)
+        return self._started_at + seconds - max(_LEAD_SECONDS, _LEAD_SHARE * seconds)
