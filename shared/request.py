@@ -120,6 +120,16 @@ class TokenSources:
         return self.device + self.memory + self.backend
 
 
+class MissReason(StrEnum):
+    """Why a prompt's hit ended before its last reusable page."""
+
+    NEW = "new"  # Nobody remembers the next page.
+    EVICTED = "evicted"  # It was computed before, and no tier within reach has it now.
+    TOO_SLOW = "too_slow"  # Computing began before the store had answered, or had delivered it.
+    DAMAGED = "damaged"  # Its stored copy failed a check.
+    STATE = "state"  # Its KV is cached, but not the window or the snapshot that resuming needs.
+
+
 @dataclass(slots=True)
 class Timing:
     """Where a request's time went, in seconds."""
@@ -142,3 +152,4 @@ class Output:
     timing: Timing | None = None  # Its `decode` is left for the front door to measure.
     finish_reason: FinishReason | None = None
     error: RequestError | None = None
+    miss_reason: MissReason | None = None  # It goes with `sources`.

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from kvrelay.shared.request import Timing, TokenSources
+from kvrelay.shared.request import MissReason, Timing, TokenSources
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or a conversation in OpenAI's form: `[{"role": "user", "content": "Hello"}]`."""
@@ -86,6 +86,7 @@ class Usage:
     cached_tokens: int
     sources: TokenSources
     reasoning_tokens: int = 0  # These are among the completion tokens.
+    miss_reason: MissReason | None = None  # It is a string too, and None if all that could hit did.
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ import grpc
 
 from kvrelay.client.records import AdapterInfo, Completion, Logprob, ModelInfo, Options, Prompt, ToolCall, Usage
 from kvrelay.shared.errors import Code, RequestError, code_of_status
-from kvrelay.shared.rpc.wire import sources_from_wire, timing_from_wire
+from kvrelay.shared.rpc.wire import miss_reason_from_wire, sources_from_wire, timing_from_wire
 from kvrelay.v1 import adapters_pb2, common_pb2
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -184,6 +184,7 @@ def completion(reply: pb.GenerateResponse, metadata: Metadata = ()) -> Completio
             used.cached_tokens,
             sources_from_wire(used.sources),
             used.reasoning_tokens,
+            miss_reason_from_wire(used.miss_reason),
         )
         ignored = tuple(unquote(name) for key, names in metadata if key == _IGNORED_KEY for name in names.split(", "))
         timing = timing_from_wire(reply.timing)

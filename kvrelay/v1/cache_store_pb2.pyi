@@ -101,6 +101,24 @@ class GetPageSizesResponse(_message.Message):
     page_bytes: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, page_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class InspectPagesRequest(_message.Message):
+    __slots__ = ("keys", "leading", "damage_only")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    LEADING_FIELD_NUMBER: _ClassVar[int]
+    DAMAGE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    leading: bool
+    damage_only: bool
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., leading: bool = ..., damage_only: bool = ...) -> None: ...
+
+class InspectPagesResponse(_message.Message):
+    __slots__ = ("tiers", "was_damaged")
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    WAS_DAMAGED_FIELD_NUMBER: _ClassVar[int]
+    tiers: _containers.RepeatedScalarFieldContainer[StoreTier]
+    was_damaged: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, tiers: _Optional[_Iterable[_Union[StoreTier, str]]] = ..., was_damaged: _Optional[_Iterable[bool]] = ...) -> None: ...
+
 class PersistRequest(_message.Message):
     __slots__ = ("keys",)
     KEYS_FIELD_NUMBER: _ClassVar[int]

@@ -63,6 +63,11 @@ class CacheStoreServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesResponse.FromString,
                 _registered_method=True)
+        self.InspectPages = channel.unary_unary(
+                '/kvrelay.v1.CacheStoreService/InspectPages',
+                request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.InspectPagesRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.InspectPagesResponse.FromString,
+                _registered_method=True)
         self.Persist = channel.unary_unary(
                 '/kvrelay.v1.CacheStoreService/Persist',
                 request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.PersistRequest.SerializeToString,
@@ -152,6 +157,13 @@ class CacheStoreServiceServicer(object):
 
     def GetPageSizes(self, request, context):
         """Says with which `page_bytes` each page can be read. It does not count as a use of the pages.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def InspectPages(self, request, context):
+        """Says where pages are. It moves none, and counts as neither a use nor a hit or miss.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -249,6 +261,11 @@ def add_CacheStoreServiceServicer_to_server(servicer, server):
                     servicer.GetPageSizes,
                     request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesResponse.SerializeToString,
+            ),
+            'InspectPages': grpc.unary_unary_rpc_method_handler(
+                    servicer.InspectPages,
+                    request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.InspectPagesRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_cache__store__pb2.InspectPagesResponse.SerializeToString,
             ),
             'Persist': grpc.unary_unary_rpc_method_handler(
                     servicer.Persist,
@@ -418,6 +435,33 @@ class CacheStoreService(object):
             '/kvrelay.v1.CacheStoreService/GetPageSizes',
             kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesRequest.SerializeToString,
             kvrelay_dot_v1_dot_cache__store__pb2.GetPageSizesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InspectPages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.CacheStoreService/InspectPages',
+            kvrelay_dot_v1_dot_cache__store__pb2.InspectPagesRequest.SerializeToString,
+            kvrelay_dot_v1_dot_cache__store__pb2.InspectPagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,10 +11,25 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_STOP: _ClassVar[FinishReason]
     FINISH_REASON_LENGTH: _ClassVar[FinishReason]
     FINISH_REASON_TOOL_CALLS: _ClassVar[FinishReason]
+
+class MissReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MISS_REASON_UNSPECIFIED: _ClassVar[MissReason]
+    MISS_REASON_NEW: _ClassVar[MissReason]
+    MISS_REASON_EVICTED: _ClassVar[MissReason]
+    MISS_REASON_TOO_SLOW: _ClassVar[MissReason]
+    MISS_REASON_DAMAGED: _ClassVar[MissReason]
+    MISS_REASON_STATE: _ClassVar[MissReason]
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
+MISS_REASON_UNSPECIFIED: MissReason
+MISS_REASON_NEW: MissReason
+MISS_REASON_EVICTED: MissReason
+MISS_REASON_TOO_SLOW: MissReason
+MISS_REASON_DAMAGED: MissReason
+MISS_REASON_STATE: MissReason
 
 class TokenSources(_message.Message):
     __slots__ = ("device", "memory", "backend", "handoff", "computed")

@@ -231,12 +231,14 @@ class PrefillRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Union[TokenPrompt, _Mapping]] = ..., priority: _Optional[int] = ..., durable: bool = ..., whole: bool = ..., traceparent: _Optional[str] = ..., owner: _Optional[_Union[Owner, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("stored_tokens", "cached_tokens")
+    __slots__ = ("stored_tokens", "cached_tokens", "miss_reason")
     STORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MISS_REASON_FIELD_NUMBER: _ClassVar[int]
     stored_tokens: int
     cached_tokens: int
-    def __init__(self, stored_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    miss_reason: _common_pb2.MissReason
+    def __init__(self, stored_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., miss_reason: _Optional[_Union[_common_pb2.MissReason, str]] = ...) -> None: ...
 
 class DecodeRequest(_message.Message):
     __slots__ = ("prompts", "rules", "submissions", "hints", "aborts", "released_ids")
@@ -401,7 +403,7 @@ class PromptLogprobsPiece(_message.Message):
     def __init__(self, handle: _Optional[int] = ..., width: _Optional[int] = ..., token_ids: _Optional[bytes] = ..., logprobs: _Optional[bytes] = ...) -> None: ...
 
 class SequenceOutput(_message.Message):
-    __slots__ = ("handle", "token_ids", "logprobs", "sources", "timing", "finish_reason", "error_code", "error_message")
+    __slots__ = ("handle", "token_ids", "logprobs", "sources", "timing", "finish_reason", "error_code", "error_message", "miss_reason")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -410,6 +412,7 @@ class SequenceOutput(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     ERROR_CODE_FIELD_NUMBER: _ClassVar[int]
     ERROR_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    MISS_REASON_FIELD_NUMBER: _ClassVar[int]
     handle: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedCompositeFieldContainer[ScoredToken]
@@ -418,7 +421,8 @@ class SequenceOutput(_message.Message):
     finish_reason: _common_pb2.FinishReason
     error_code: int
     error_message: str
-    def __init__(self, handle: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., sources: _Optional[_Union[_common_pb2.TokenSources, _Mapping]] = ..., timing: _Optional[_Union[_common_pb2.Timing, _Mapping]] = ..., finish_reason: _Optional[_Union[_common_pb2.FinishReason, str]] = ..., error_code: _Optional[int] = ..., error_message: _Optional[str] = ...) -> None: ...
+    miss_reason: _common_pb2.MissReason
+    def __init__(self, handle: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., sources: _Optional[_Union[_common_pb2.TokenSources, _Mapping]] = ..., timing: _Optional[_Union[_common_pb2.Timing, _Mapping]] = ..., finish_reason: _Optional[_Union[_common_pb2.FinishReason, str]] = ..., error_code: _Optional[int] = ..., error_message: _Optional[str] = ..., miss_reason: _Optional[_Union[_common_pb2.MissReason, str]] = ...) -> None: ...
 
 class ScoredToken(_message.Message):
     __slots__ = ("token_id", "logprob", "top_token_ids", "top_logprobs")

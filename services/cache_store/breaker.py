@@ -138,7 +138,7 @@ class Breaker:
             # It runs on after the caller has left, since its length tells later callers what to expect.
             lookup = spawn(self._exists_within_budget(keys, until), "look-up")
             await asyncio.wait([lookup], timeout=min(patience.seconds, BUDGET_SECONDS))
-            if lookup.done():
+            if lookup.done() and lookup.result():  # It has no answers if the backend stalled.
                 return lookup.result()
         elif self._latency.is_idle:  # Nothing else may find out that the backend has recovered.
             spawn(self._exists_within_budget(keys, until), "look-up")

@@ -9,12 +9,13 @@ from grpc.aio import ServicerContext
 from kvrelay.services.cache_store.backends.sizes import MAX_PAGE_BYTES
 from kvrelay.services.cache_store.breaker import BackendUnavailable, count_leading
 from kvrelay.services.cache_store.frames import FrameTransfers, next_frame, tiers_of
+from kvrelay.services.cache_store.inspection import find_tiers
 from kvrelay.services.cache_store.leases import Holder
 from kvrelay.services.cache_store.memory_tier import PageState
 from kvrelay.services.cache_store.store import PageName, Store
 from kvrelay.shared.cache.keys import KEY_BYTES
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.request import MAX_PIN_SECONDS
+from kvrelay.shared.request import MAX_PIN_SECONDS, Tier
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tracing import Span, read_request_metadata
@@ -31,6 +32,8 @@ MAX_REQUEST_BYTES = 20 << 20
 MAX_SERVED_PAGES = 8192
 MAX_SIZED_KEYS = 1024
 MAX_HEADER_BYTES = 1 << 20
+
+_TIERS = {None: pb.STORE_TIER_UNSPECIFIED, Tier.MEMORY: pb.STORE_TIER_MEMORY, Tier.BACKEND: pb.STORE_TIER_BACKEND}
 
 
 class StoreServicer(CacheStoreServiceServicer):
@@ -95,6 +98,15 @@ class StoreServicer(CacheStoreServiceServicer):
         async with as_status(context):
             _check_count(request.keys, MAX_SIZED_KEYS, "keys")
             return pb.GetPageSizesResponse(page_bytes=await self._store.page_sizes(_keys(request.keys)))
+
+    async def InspectPages(self, request: pb.InspectPagesRequest, context: ServicerContext) -> pb.InspectPagesResponse:
+        async with as_status(context):
+            keys = _keys(request.keys)
+        if request.damage_only:
+            damaged = set(self._store.write_behind.damaged_keys)
+            return pb.InspectPagesResponse(was_damaged=[key in damaged for key in keys])
+        tiers = await find_tiers(self._store, keys, leading=request.leading)
+        return pb.InspectPagesResponse(tiers=[_TIERS[tier] for tier in tiers])
 
     async def Persist(self, request: pb.PersistRequest, context: ServicerContext) -> pb.PersistResponse:
         async with as_status(context):

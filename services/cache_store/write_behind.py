@@ -8,7 +8,7 @@ whole.
 import asyncio
 import contextlib
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -27,6 +27,7 @@ from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 
+_REMEMBERED_DAMAGE = 4096
 # A page that was seen in the backend is taken to stay there for this long.
 _TRUST_SECONDS = 1.0
 _MAX_DROPPED_KEYS = 1 << 16
@@ -46,6 +47,8 @@ class WriteBehind:
         self._breaker = breaker
         self._max_bytes = max_bytes
         self._counts = counts
+        # The last pages that were dropped as damaged, for readers that ask why they did not get one.
+        self.damaged_keys: deque[bytes] = deque(maxlen=_REMEMBERED_DAMAGE)
         self._transfers = transfers
         # Pages stay in the queue while they are being written.
         self._queue: OrderedDict[Page, None] = OrderedDict()
@@ -97,6 +100,7 @@ class WriteBehind:
     async def delete_damaged(self, keys: Sequence[bytes], following: Sequence[bytes]) -> None:
         log.warning("dropped damaged pages", pages=len(keys), first_key=keys[0].hex())
         self._counts.damaged += len(keys)
+        self.damaged_keys.extend(keys)
         # Whatever hurt these pages may have hurt any other.
         self.checked.doubt_all()
         doomed = [*keys, *following]

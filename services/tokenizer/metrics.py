@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from kvrelay import __version__
 from kvrelay.services.tokenizer.ignored import Ignored, Reason
 from kvrelay.services.tokenizer.job import Finish
+from kvrelay.shared.request import MissReason
 from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS, HitRatio
 
 ABORTED, FAILED = "abort", "error"  # A choice that has no Finish ends in one of these ways.
@@ -64,6 +65,8 @@ class DoorMetrics:
         self.requests.labels("ok")
         finishes = counter("kvrelay_finished_total", "Choices that have ended, by why.", "reason")
         self.finished = {reason: finishes.labels(reason) for reason in (*Finish, ABORTED, FAILED)}
+        misses = counter("kvrelay_cache_misses_total", "Prompts whose hit ended early, by why.", "reason")
+        self.misses = {reason: misses.labels(reason) for reason in MissReason}
         ignored = counter("kvrelay_ignored_total", "Requests of which something was ignored, by why.", "reason")
         self._ignored = {reason: ignored.labels(reason) for reason in Reason}
 

@@ -217,6 +217,7 @@ class Engine(Hook):
         self.scheduler.retire(step)
         self._metrics.generated.inc(num_generated)
         began, self._collected_at = max(in_flight.launched_at, self._collected_at), time.monotonic()
+        self._metrics.busy_time.observe(step, self._collected_at - began)
         if plan.num_prompt_tokens >= self.cache.layout.page_size:
             self.rate.observe(len(plan.token_ids), self._collected_at - began)
         self._send_outputs()
@@ -303,7 +304,7 @@ class Engine(Hook):
 
     def _describe_prompt(self, seq: Sequence, output: Output) -> Output:
         seq.timing.prefill = time.monotonic() - seq.started_at
-        output.sources, output.timing = seq.sources, seq.timing
+        output.sources, output.miss_reason, output.timing = seq.sources, seq.miss_reason, seq.timing
         output.prompt_logprobs = seq.reader.logprobs if seq.reader else None
         seq.has_output, seq.reader = True, None
         return output

@@ -4,6 +4,7 @@ import dataclasses
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from kvrelay.shared.engine.busy_time import BusyTime
 from kvrelay.shared.request import TokenSources
 from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS
 
@@ -17,6 +18,7 @@ class EngineMetrics:
 
         sources = counter("prompt_tokens", "Prompt tokens, by where their KV came from.", "source")
         self._sources = {field.name: sources.labels(field.name) for field in dataclasses.fields(TokenSources)}
+        self.busy_time = BusyTime(registry)
         self.generated = counter("generation_tokens", "Tokens generated.")
         self.preemptions = counter("retractions", "Sequences preempted, for lack of pages or for a fair share.")
         self.state_misses = counter("state_miss_tokens", "Prompt tokens whose full attention hit, but no window did.")

@@ -15,9 +15,11 @@ from kvrelay.shared.engine.loop import Engine
 from kvrelay.shared.engine.scheduling.hooks import Hook
 from kvrelay.shared.engine.scheduling.sequence import Sequence, Wait
 from kvrelay.shared.offload.lookup import Found, find_in_store
+from kvrelay.shared.offload.miss_reasons import MissExplainer, Setback
 from kvrelay.shared.offload.puller import Pull, Puller
 from kvrelay.shared.offload.settings import PrefetchPolicy, TierSettings
 from kvrelay.shared.offload.transfer import PageTransfer
+from kvrelay.shared.request import MissReason
 
 _MAX_HOLD_SECONDS = 600.0  # The front door ends a hold. This is for one that forgets to.
 _MAX_LATE_PULLS = 2  # At admission, for pages that the cap kept out or that were evicted meanwhile.
@@ -50,6 +52,7 @@ class _Fetch:
     held_slabs: int = 0  # Those that were pulled for it count against the cap.
     num_late_pulls: int = 0
     num_lookups: int = 0
+    setbacks: list[Setback] = field(default_factory=list)
 
     @property
     def is_busy(self) -> bool:
@@ -58,6 +61,9 @@ class _Fetch:
     @property
     def is_held(self) -> bool:
         return Wait.PREFILL_WORKER in self.seq.waits_for
+
+    def note_setback(self, reason: MissReason, position: int) -> None:
+        self.setbacks.append(Setback(reason, position))
 
 
 @dataclass(slots=True)
@@ -82,6 +88,7 @@ class Prefetcher(Hook):
         self._lookup_threads = ThreadPoolExecutor(2, "page-lookup")
         # Waits for a slow backend have threads of their own, so that they hold up no look-up in the arena.
         self._backend_threads = ThreadPoolExecutor(2, "backend-lookup")
+        self._misses = MissExplainer()
         self._fetches: dict[Sequence, _Fetch] = {}
         self._interests: dict[Pull, _Interest] = {}
         self._deferred: dict[_Fetch, int] = {}  # In line for so many slabs under the cap.
@@ -124,6 +131,8 @@ class Prefetcher(Hook):
         is_late = bool(seq.handoff and found is not None and seq.handoff.backend_is_late)
         target = Found(len(keys), chain_depth=0, backend_is_late=is_late)
         fetch = self._fetches[seq] = _Fetch(seq, keys, target, reachable, found is None or is_late, time.monotonic())
+        if seq.handoff and seq.handoff.miss_reason:  # The store did not answer its look-up.
+            fetch.note_setback(seq.handoff.miss_reason, len(keys) - 1)
         if fetch.is_held:
             self._set_deadline(fetch, fetch.since + _MAX_HOLD_SECONDS)
         self._proceed(fetch)
@@ -156,6 +165,16 @@ class Prefetcher(Hook):
                 num_tokens = min(seq.page_size, num_cached - start)
                 seq.sources.device -= num_tokens
                 setattr(seq.sources, source, getattr(seq.sources, source) + num_tokens)
+        if fetch.reachable > seq.allocation.hit_edge and self._transfer.store_id is not None:
+            fetch.note_setback(MissReason.TOO_SLOW, fetch.reachable - 1)  # Its pull was put off, or not worth it.
+        if fetch.target.backend_is_late:
+            fetch.note_setback(MissReason.TOO_SLOW, len(fetch.keys) - 1)
+        seq.miss_reason = self._misses.explain(seq, fetch.setbacks)
+        if seq.handoff:
+            seq.handoff.miss_reason = seq.miss_reason
+
+    def released(self, seq: Sequence) -> None:
+        self._misses.remember(seq)
 
     def ended(self, seq: Sequence) -> None:
         self._drop(seq)
@@ -225,6 +244,8 @@ class Prefetcher(Hook):
 
     def _give_up(self, fetch: _Fetch) -> None:
         """Its pull stops after the batch under way, unless another sequence still wants it."""
+        hoped_edge = len(fetch.keys) if fetch.state is FetchState.LOOKING_UP else fetch.reachable
+        fetch.note_setback(MissReason.TOO_SLOW, hoped_edge - 1)
         fetch.reachable, fetch.needs_lookup = 0, False
         for pull, interest in self._interests.items():
             if fetch in interest.fetches:
@@ -315,6 +336,8 @@ class Prefetcher(Hook):
     def _looked_up(self, fetch: _Fetch, found: Found) -> None:
         fetch.target, fetch.reachable = found, found.edge
         fetch.needs_lookup = found.backend_is_late and fetch.state is FetchState.LOOKING_UP
+        if self._transfer.store_id is None:  # The store went silent during the look-up.
+            fetch.note_setback(MissReason.TOO_SLOW, found.edge)
         self._resume(fetch)
 
     def _resume(self, fetch: _Fetch) -> None:
@@ -357,6 +380,7 @@ class Prefetcher(Hook):
         failed_key = fetches[0].keys[failed.position] if failed else None
         for fetch in fetches:
             if failed and failed_key in fetch.keys[failed.position : failed.position + 1]:  # It would fare no better.
+                fetch.note_setback(pull.failure, failed.position)
                 may_look_again = bool(self._cache.layout.leaf_groups) and fetch.num_lookups < _MAX_LOOKUPS
                 fetch.needs_lookup = may_look_again and fetch.reachable > 0
                 fetch.reachable = min(fetch.reachable, failed.position)

@@ -15,7 +15,7 @@ from itertools import groupby
 from kvrelay.shared.cache.arrivals import Arrival, Gaps, MissingPage
 from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.offload.transfer import PageTransfer
-from kvrelay.shared.request import Request
+from kvrelay.shared.request import MissReason, Request
 from kvrelay.shared.runtime.inbox import Inbox
 from kvrelay.shared.runtime.tracing import on_behalf_of
 
@@ -32,6 +32,7 @@ class Pull:
         self.started_at = time.monotonic()
         self.is_wanted = True  # If not, it stops after the batch under way.
         self.is_open = True  # If not, its slabs have been given back.
+        self.failure = MissReason.TOO_SLOW  # Why it failed, if it did. One that gives way keeps this reason.
         self._copying = threading.Lock()
 
     @contextlib.contextmanager
@@ -98,9 +99,12 @@ class Puller:
             end = start + len(list(run))
             while start < end and pull.is_wanted and pull.is_open and not has_failed:
                 batch = range(start, min(end, start + self._transfer.batch_pages))
+                began = time.monotonic()
                 with on_behalf_of(pull.request):
                     targets = [pull.arrival.targets(number) for number in batch]
                     tiers = self._transfer.pull(kind, pull.keys[start:end], targets, pull.claim)
+                if not tiers and pull.is_open:
+                    pull.failure = self._transfer.explain_failure(pull.keys[start], time.monotonic() - began)
                 self._inbox.post(partial(self._landed, pull, tiers))
                 start, has_failed = start + len(tiers), not tiers
         self._inbox.post(partial(self._end, pull, has_failed))

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from kvrelay.shared.cache.groups import CacheLayout, CheckpointGroup, PageKind
 from kvrelay.shared.cache.page_format import is_later_version
 from kvrelay.shared.cache.radix import Slabs
+from kvrelay.shared.request import MissReason
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS
 from kvrelay.shared.settings import format_size
@@ -20,6 +21,7 @@ log = Logger(__name__)
 _CPU_BATCH_BYTES = 128 << 20
 _CUDA_BATCH_BYTES = 512 << 20  # 12 ms over PCIe: long beside a call to the store, short beside a prompt.
 _BATCH_PAGES = 64
+_STALL_SECONDS = 1.0  # A store that takes this long to bring nothing has given up on its source.
 
 Claim = Callable[[], contextlib.AbstractContextManager[bool]]
 """Says whether a pull's slabs are still its own, and if they are, keeps them so inside the block."""
@@ -165,6 +167,12 @@ class PageTransfer:
         elif not tiers:  # After a short batch, the caller asks again.
             self._pulled.labels("missing").inc(len(keys))
         return tiers
+
+    def explain_failure(self, key: bytes, seconds: float) -> MissReason:
+        """Why a pull that took so long brought nothing. Only the store knows of damage that it found by itself."""
+        if self.store.was_damaged(key):
+            return MissReason.DAMAGED
+        return MissReason.TOO_SLOW if seconds >= _STALL_SECONDS or not self.store.available else MissReason.EVICTED
 
     def _note_load(self, num_bytes: int, seconds: float) -> None:
         if num_bytes and seconds:

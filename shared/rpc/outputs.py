@@ -8,7 +8,14 @@ import numpy as np
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.packed_logprobs import PackedLogprobs
 from kvrelay.shared.request import FinishReason, Output, TokenLogprob
-from kvrelay.shared.rpc.wire import sources_from_wire, sources_to_wire, timing_from_wire, timing_to_wire
+from kvrelay.shared.rpc.wire import (
+    miss_reason_from_wire,
+    miss_reason_to_wire,
+    sources_from_wire,
+    sources_to_wire,
+    timing_from_wire,
+    timing_to_wire,
+)
 from kvrelay.v1 import common_pb2, worker_pb2
 
 PIECE_ROWS = 4096  # With the top 20, a piece of prompt logprobs is 672 KiB.
@@ -77,6 +84,7 @@ class OutputReader:
                 timing=timing_from_wire(wire.timing) if wire.HasField("timing") else None,
                 finish_reason=_FINISH_FROM_WIRE.get(wire.finish_reason),
                 error=RequestError(Code(wire.error_code), wire.error_message) if wire.error_code else None,
+                miss_reason=miss_reason_from_wire(wire.miss_reason),
             )
             yield wire.handle, output
 
@@ -103,6 +111,7 @@ def _output_to_wire(handle: int, output: Output) -> worker_pb2.SequenceOutput:
         finish_reason=_FINISH_TO_WIRE[output.finish_reason] if output.finish_reason else None,
         error_code=output.error.code if output.error else None,
         error_message=output.error.message if output.error else None,
+        miss_reason=miss_reason_to_wire(output.miss_reason),
     )
 
 

@@ -2,8 +2,11 @@
 
 import dataclasses
 
-from kvrelay.shared.request import Adapter, Owner, Prompt, Timing, TokenSources
+from kvrelay.shared.request import Adapter, MissReason, Owner, Prompt, Timing, TokenSources
 from kvrelay.v1 import common_pb2, worker_pb2
+
+_MISS_TO_WIRE = {reason: getattr(common_pb2, f"MISS_REASON_{reason.name}") for reason in MissReason}
+_MISS_FROM_WIRE = {number: reason for reason, number in _MISS_TO_WIRE.items()}
 
 
 def prompt_to_wire(prompt: Prompt) -> worker_pb2.TokenPrompt:
@@ -39,6 +42,14 @@ def sources_from_wire(message: common_pb2.TokenSources) -> TokenSources:
         handoff=message.handoff,
         computed=message.computed,
     )
+
+
+def miss_reason_to_wire(reason: MissReason | None) -> common_pb2.MissReason:
+    return _MISS_TO_WIRE[reason] if reason else common_pb2.MISS_REASON_UNSPECIFIED
+
+
+def miss_reason_from_wire(number: int) -> MissReason | None:
+    return _MISS_FROM_WIRE.get(number)
 
 
 def timing_to_wire(timing: Timing) -> common_pb2.Timing:

@@ -128,6 +128,19 @@ class StoreClient:
         reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, find_first=True), patience)
         return reply.first_found if reply and reply.HasField("first_found") else None
 
+    def tiers(self, keys: Sequence[bytes], *, leading: bool) -> list[Tier | None]:
+        """Where each page is, without using it. With `leading`, those after an absent one may seem absent too."""
+        reply = self._inspect(pb.InspectPagesRequest(keys=keys, leading=leading))
+        return [_tier(tier) if tier else None for tier in reply.tiers] if reply else [None] * len(keys)
+
+    def was_damaged(self, key: bytes) -> bool:
+        """Whether the store has lately dropped this page as damaged."""
+        reply = self._inspect(pb.InspectPagesRequest(keys=[key], damage_only=True))
+        return reply is not None and any(reply.was_damaged)
+
+    def _inspect(self, request: pb.InspectPagesRequest) -> pb.InspectPagesResponse | None:
+        return self._connection.call(self._connection.stub.InspectPages, request) if request.keys else None
+
     def _batch_exists(self, request: pb.BatchExistsRequest, patience: Patience | None) -> pb.BatchExistsResponse | None:
         connection = self._connection
         if not request.keys:

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from kvrelay.shared.cache.keys import reusable_pages
 from kvrelay.shared.engine.scheduling.sequence import Handoff
 from kvrelay.shared.offload.lookup import find_in_store
-from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams
+from kvrelay.shared.request import MissReason, Owner, Prompt, Request, SamplingParams
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tracing import Span
 from kvrelay.shared.store_client.connection import CALL_SECONDS
@@ -44,7 +44,7 @@ async def prefill(
     span = Span("prefill", traceparent)
     request = Request(request_id, prompt, SamplingParams(max_tokens=0), priority, owner=owner)
     seq = worker.sequence(span.adopt(request), outbox)
-    found, backend_is_late = 0, False
+    found, backend_is_late, result = 0, False, None
     with contextlib.suppress(TimeoutError):  # Behind a slow store, a burst of look-ups queues for the threads.
         # If the backend is late, the prefetcher asks again, and waits for as long as its policy allows.
         backend_seconds = loaded.settings.first_lookup_seconds
@@ -62,6 +62,8 @@ async def prefill(
         num_prompt_tokens=num_tokens,
         backend_is_late=backend_is_late,
     )
+    if result is None or not store.available:
+        handoff.miss_reason = MissReason.TOO_SLOW
     is_over = handoff.stored_pages == num_pages or not store.available
     try:
         if not is_over:

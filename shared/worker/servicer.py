@@ -12,7 +12,7 @@ from kvrelay.shared.offload.settings import WritePolicy
 from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.channel import Dialer
-from kvrelay.shared.rpc.wire import owner_from_wire, prompt_from_wire
+from kvrelay.shared.rpc.wire import miss_reason_to_wire, owner_from_wire, prompt_from_wire
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.admin import AdminMethod, call_store
 from kvrelay.shared.worker.front_doors import FrontDoors
@@ -70,9 +70,12 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         async with as_status(context), contextlib.aclosing(progress):
             async for handoff in progress:
                 cached = min(handoff.cached_pages, handoff.stored_pages)
-                await context.write(
-                    pb.PrefillResponse(stored_tokens=handoff.stored_pages * page_size, cached_tokens=cached * page_size)
+                response = pb.PrefillResponse(
+                    stored_tokens=handoff.stored_pages * page_size,
+                    cached_tokens=cached * page_size,
+                    miss_reason=miss_reason_to_wire(handoff.miss_reason),
                 )
+                await context.write(response)
 
     async def Pool(self, request: pb.PoolRequest, context: Context) -> pb.PoolResponse:
         async with as_status(context):

@@ -215,6 +215,7 @@ class Store:
 
     def __init__(self):
         self.pages = {}
+        self.damaged_keys = set()
         self.available = self.is_wanted = True
         self.info = SimpleNamespace(store_id="store")
         self.max_pages = None
@@ -263,7 +264,11 @@ class Store:
 
         yield SimpleNamespace(buffers=buffers, epoch=None, offsets=[None] * len(buffers), commit=commit)
 
+    def was_damaged(self, key):
+        return key in self.damaged_keys
+
     def drop(self, key, header, following):
+        self.damaged_keys.add(key)
         for each in (key, *following):
             self.pages.pop(each, None)
 

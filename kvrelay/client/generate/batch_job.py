@@ -75,17 +75,19 @@ class GenerationJob(BatchJob):
     async def _body(self, client: AsyncClient, key: str) -> tuple[Json, TokenCounts]:
         to_json = openai_choices.chat_choice if self.is_chat else openai_choices.text_choice
         choices: list[Json] = []
-        counts = TokenCounts()
+        counts, miss_reason = TokenCounts(), None
         for prompt in self.prompts:
             completions = await client.sample(prompt, self.n, **self.options)
             counts += TokenCounts.of_choices(completions)
+            if not miss_reason and (first_usage := completions[0].usage):
+                miss_reason = first_usage.miss_reason
             for completion in completions:
                 choices.append({"index": len(choices)} | to_json(completion))
         usage = {
             "prompt_tokens": counts.prompt,
             "completion_tokens": counts.completion,
             "total_tokens": counts.prompt + counts.completion,
-            "prompt_tokens_details": {"cached_tokens": counts.cached},
+            "prompt_tokens_details": {"cached_tokens": counts.cached, "miss_reason": miss_reason},
         }
         body = {
             "id": f"chatcmpl-{key}" if self.is_chat else f"cmpl-{key}",

@@ -94,6 +94,9 @@ class FileBackend:
     def exists(self, keys: Sequence[bytes]) -> list[bool]:
         return [self._touch(key) for key in keys]
 
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return [os.path.exists(self._path(key)) for key in keys]
+
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[Record | Miss]:
         return [self._read(key, buffer) for key, buffer in zip(keys, buffers, strict=True)]
 

@@ -68,6 +68,9 @@ class RedisBackend:
     def exists(self, keys: Sequence[bytes]) -> list[bool]:
         return [reply == 1 for reply in self._run(("TOUCH", _name(key)) for key in keys)]
 
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        return [reply == 1 for reply in self._run(("EXISTS", _name(key)) for key in keys)]
+
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[Record | Miss]:
         values = self._run(("GET", _name(key)) for key in keys)
         return [_fill(key, value, buffer) for key, value, buffer in zip(keys, values, buffers, strict=True)]

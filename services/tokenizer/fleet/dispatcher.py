@@ -11,6 +11,7 @@ from kvrelay.services.tokenizer.fleet.roster import Roster
 from kvrelay.services.tokenizer.fleet.router import Router, RoutingDecision
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.services.tokenizer.fleet.waiting_room import WaitingRoom
+from kvrelay.shared.cache.history import KeyHistory
 from kvrelay.shared.cache.keys import reusable_pages
 from kvrelay.shared.request import Request
 from kvrelay.shared.role import Role
@@ -26,6 +27,7 @@ class Dispatcher:
         self.router = Router(settings)
         self.waiting_room = WaitingRoom(roster)
         self.quarantine = Quarantine()
+        self.history = KeyHistory()  # The pages that any worker has computed for this front door.
         self.prefill_calls: set[PrefillCall] = set()
         # The call that is computing each page that an index lists already, but that does not exist yet.
         self._pending_pages: dict[bytes, PrefillCall] = {}

@@ -12,6 +12,7 @@ from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
 from kvrelay.services.tokenizer.fleet.generation import Generation
 from kvrelay.services.tokenizer.fleet.identity import PromptKeys
 from kvrelay.services.tokenizer.fleet.metrics import FleetMetrics
+from kvrelay.services.tokenizer.fleet.miss_reasons import PromptPast
 from kvrelay.services.tokenizer.fleet.prompt_calls import PromptCalls, WarmResult
 from kvrelay.services.tokenizer.fleet.prompt_window import PromptWindow
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
@@ -82,9 +83,9 @@ class Fleet:
         window = PromptWindow(len(self._roster.usable(Role.DECODE)))
         generations = []
         for prompt, choices in itertools.groupby(requests, key=lambda request: request.prompt):
-            prompt_keys = PromptKeys(prompt)
+            prompt_keys, past = PromptKeys(prompt), PromptPast(self._dispatcher.history)
             for request in choices:
-                supervisor = Supervisor(request, ticket, prompt_keys, window, self._dispatcher, on_end=self._forget)
+                supervisor = Supervisor(request, ticket, prompt_keys, past, window, self._dispatcher, self._forget)
                 self._supervisors.add(supervisor)
                 generations.append(supervisor.generation)
         self._dispatcher.waiting_room.serve()
@@ -100,7 +101,9 @@ class Fleet:
     async def warm(self, request_id: str, prompt: Prompt, owner: Owner = _NO_OWNER) -> WarmResult:
         """Puts all the prompt's full pages in the store; with several stores, in their backend."""
         with self._admitted(owner, 1) as ticket:
-            return await self._prompt_calls.warm(request_id, prompt, ticket)
+            warmed = await self._prompt_calls.warm(request_id, prompt, ticket)
+        self._dispatcher.history.add(warmed.keys)
+        return warmed
 
     def _admit(self, owner: Owner, count: int) -> Ticket:
         """While the last decode worker restarts, new requests are taken too, and wait with the others."""

@@ -58,7 +58,8 @@ class Generation:
     def add(self, output: Output) -> int:
         """Returns how many tokens are now unread."""
         if self.has_output:
-            output.sources = output.timing = None  # A later worker's are about the resume, not the request.
+            # A later worker's are about the resume, not the request.
+            output.sources = output.timing = output.miss_reason = None
         self.has_output = True
         self.token_ids += output.token_ids
         if (unread := self._unread) is None:

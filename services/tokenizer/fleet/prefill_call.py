@@ -6,8 +6,8 @@ from enum import StrEnum
 
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker, WorkerLost
 from kvrelay.shared.errors import RequestError
-from kvrelay.shared.request import Request
-from kvrelay.shared.rpc.wire import owner_to_wire, prompt_to_wire
+from kvrelay.shared.request import MissReason, Request
+from kvrelay.shared.rpc.wire import miss_reason_from_wire, owner_to_wire, prompt_to_wire
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.v1 import worker_pb2
@@ -40,6 +40,7 @@ class PrefillCall:
         self.durable = durable
         self.stored_tokens = 0
         self.cached_tokens = 0
+        self.miss_reason: MissReason | None = None
         self.ended = False
         self.seconds = 0.0
         self.listeners: set[Callable[[], None]] = set()  # Each is called when any of the above changes.
@@ -85,6 +86,7 @@ class PrefillCall:
     def _advance(self, progress: worker_pb2.PrefillResponse) -> None:
         self.worker.note_progress()
         self.stored_tokens, self.cached_tokens = progress.stored_tokens, progress.cached_tokens
+        self.miss_reason = miss_reason_from_wire(progress.miss_reason)
         missing_tokens = len(self.keys) * self._page_size - self.stored_tokens
         if missing_tokens <= 0:
             self._end(PrefillResult.COMPLETE)  # Decode need not wait for the call's status.

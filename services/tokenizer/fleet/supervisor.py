@@ -13,6 +13,7 @@ from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
 from kvrelay.services.tokenizer.fleet.generation import Generation
 from kvrelay.services.tokenizer.fleet.identity import Identity, PromptKeys
 from kvrelay.services.tokenizer.fleet.metrics import FailoverReason
+from kvrelay.services.tokenizer.fleet.miss_reasons import PromptPast
 from kvrelay.services.tokenizer.fleet.placement import Placement
 from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
 from kvrelay.services.tokenizer.fleet.prompt_window import PromptWindow
@@ -57,6 +58,7 @@ class Supervisor:
         request: Request,
         ticket: Ticket,
         prompt_keys: PromptKeys,
+        past: PromptPast,
         window: PromptWindow,
         dispatcher: Dispatcher,
         on_end: Callable[["Supervisor"], None],
@@ -68,6 +70,7 @@ class Supervisor:
         self.stage = Stage.WAITING
         self.outage_seconds = 0.0
         self._prompt_keys = prompt_keys
+        self._past = past
         self._window = window
         self._dispatcher = dispatcher
         self._on_end = on_end
@@ -174,6 +177,7 @@ class Supervisor:
     def _place(self, workers: list[RemoteWorker], identity: Identity) -> None:
         dispatcher, trail = self._dispatcher, self.generation.trail
         request, keys = self.generation.remainder(), self._page_keys()
+        self._past.recall(keys, identity.page_size)
         if self._suspicion.needs_solitude:
             worker = min(workers, key=lambda each: each.num_requests)
         else:
@@ -214,6 +218,7 @@ class Supervisor:
         self.ticket.may_wait = True
         self.outage_seconds = 0.0
         self._refusals = _Refusals()
+        output.miss_reason = self._past.miss_reason(output, self._prefill)
         if self._prefill and output.timing:
             output.timing.prefill += self._prefill.seconds
         self._leave_prefill()
@@ -278,7 +283,9 @@ class Supervisor:
         self._dispatcher.quarantine.leave(placement.worker, self._suspicion)
         self._dispatcher.waiting_room.wake()
         if placement.has_output:
-            placement.worker.index.add(self._page_keys())
+            keys = self._page_keys()
+            placement.worker.index.add(keys)
+            self._dispatcher.history.add(keys)
 
     def _leave_prefill(self) -> None:
         if prefill := self._prefill:

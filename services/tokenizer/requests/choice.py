@@ -13,7 +13,7 @@ from kvrelay.services.tokenizer.text.detokenizer import Detokenizer
 from kvrelay.services.tokenizer.text.escaping import SpelledMarkers
 from kvrelay.services.tokenizer.text.formats.parser import TurnParser
 from kvrelay.services.tokenizer.text.stop_strings import StopScanner
-from kvrelay.shared.request import FinishReason, Output, Timing, TokenSources
+from kvrelay.shared.request import FinishReason, MissReason, Output, Timing, TokenSources
 
 
 class Choice:
@@ -30,6 +30,7 @@ class Choice:
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self.sources = TokenSources()  # These are zero until the first delta.
+        self.miss_reason: MissReason | None = None
         self.timing = Timing()
         self.finish: Finish | None = None
         self._metrics = metrics
@@ -47,6 +48,11 @@ class Choice:
         first_stop = None if self._parser else self._stop
         self._detokenizer = Detokenizer(vocabulary.token_bytes, self.hidden_ids, first_stop, options.min_tokens)
 
+    @property
+    def first_token_seconds(self) -> float | None:
+        """From the request's arrival to the first delta, if that has been read."""
+        return self._first_at - self._began if self._first_at else None
+
     async def next(self, pacer: Pacer) -> Delta:
         """Everything since the last call. Do not call it again once `finish` is set."""
         if self._parser and not self._first_at and self.item.turn.written_answer:
@@ -62,6 +68,7 @@ class Choice:
             delta.is_first = True
             self._first_at = self._last_at = now
             self.sources, self.timing = output.sources or self.sources, output.timing or self.timing
+            self.miss_reason = output.miss_reason
             self._metrics.first_token.observe(now - self._began)
         if gaps := count if self.num_tokens else max(0, count - 1):
             self._metrics.between_tokens.observe(now - self._last_at, gaps)

@@ -19,6 +19,7 @@ from kvrelay.services.tokenizer.job import Caller, Delta, Job, Options
 from kvrelay.services.tokenizer.metrics import ABORTED, FAILED, DoorMetrics
 from kvrelay.services.tokenizer.requests.answer import Answer
 from kvrelay.services.tokenizer.requests.choice import Choice
+from kvrelay.services.tokenizer.requests.first_token import first_token_fields
 from kvrelay.services.tokenizer.requests.model import ServedModel
 from kvrelay.services.tokenizer.requests.pacer import Pacer
 from kvrelay.services.tokenizer.requests.prompts import Prepared, in_batch, prepare
@@ -72,6 +73,7 @@ class Run:
         self._num_reserved = 0  # This many sequences count against the tenant's limit.
         self._spent_on_prompts = 0
         self._began = monotonic()
+        self._prepare_seconds = 0.0  # From its arrival until the fleet had it.
         self._span = Span("request", caller.traceparent)
         self._embedded_tokens = 0
         self._readers: list[asyncio.Task[None]] = []
@@ -91,6 +93,7 @@ class Run:
         items = await prepare(self._model, jobs, self.caller.tenant, self._max_len, self.caller.ignored)
         requests = await run_steps(self._requests(items, streamed=streamed))
         self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
+        self._prepare_seconds = monotonic() - self._began
         generations = iter(self._fleet.submit(requests))
         for place, item in enumerate(items):
             own = itertools.islice(generations, item.job.options.n)
@@ -119,7 +122,7 @@ class Run:
         self.usage.reasoning_tokens += delta.num_reasoning_tokens
         self._tenant.spend_tokens(len(delta.token_ids))
         if delta.is_first:
-            self.usage.count_prompt(choice.place, len(choice.item.prompt.token_ids), choice.sources)
+            self.usage.count_prompt(choice.place, len(choice.item.prompt.token_ids), choice.sources, choice.miss_reason)
         if delta.finish:
             self.num_open -= 1
             self._release(1)
@@ -204,6 +207,8 @@ class Run:
             metrics.cached_tokens.inc(usage.sources.cached)
             metrics.completion_tokens.inc(usage.completion_tokens)
             metrics.hit_ratio.observe(usage.sources.cached, usage.prompt_tokens)
+        for reason in usage.miss_reasons.values():
+            metrics.misses[reason].inc()
         fields: dict[str, Any] = {"request_id": self.caller.request_id, "tenant": self.caller.tenant, "status": status}
         fields |= self._summary() if self.choices else {"embedded_tokens": self._embedded_tokens or ""}
         seconds = round(monotonic() - self._began, 4)
@@ -267,10 +272,20 @@ class Run:
             "prompt_tokens": self.usage.prompt_tokens,
             "completion_tokens": self.usage.completion_tokens,
             **{tier: sum(getattr(choice.sources, tier) for choice in self.choices) for tier in TIERS},
+            "miss_reason": self.usage.miss_reason.value if self.usage.miss_reason else "",
             "prefill": ",".join(dict.fromkeys(address for trail in trails for address in trail.prefill)),
             "decode": ",".join(dict.fromkeys(address for trail in trails for address in trail.decode)),
             "retries": sum(trail.retries for trail in trails),
+            **self._first_token_fields(),
         }
+
+    def _first_token_fields(self) -> dict[str, float]:
+        """Those of the choice that answered first, if any has."""
+        timings = {seconds: choice.timing for choice in self.choices if (seconds := choice.first_token_seconds)}
+        if not timings:
+            return {}
+        soonest = min(timings)
+        return first_token_fields(soonest, self._prepare_seconds, timings[soonest])
 
 
 async def _read(choice: Choice, pacer: Pacer, ready: asyncio.Queue[tuple[Choice, Delta] | Exception]) -> None:

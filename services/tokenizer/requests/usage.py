@@ -2,7 +2,7 @@
 
 from dataclasses import fields
 
-from kvrelay.shared.request import TokenSources
+from kvrelay.shared.request import MissReason, TokenSources
 
 TIERS = tuple(field.name for field in fields(TokenSources))
 
@@ -18,9 +18,12 @@ class Usage:
         self.completion_tokens = 0
         self.reasoning_tokens = 0  # These are among the completion tokens.
         self.sources = TokenSources()
+        self.miss_reason: MissReason | None = None  # That of the first prompt in the batch that has one.
+        self.miss_reasons: dict[int, MissReason] = {}  # The keys are as in `_counted`.
+        self._reason_place = 0
         self._counted: dict[int, TokenSources] = {}  # The keys are the prompts' places in their batch.
 
-    def count_prompt(self, place: int, num_tokens: int, sources: TokenSources) -> None:
+    def count_prompt(self, place: int, num_tokens: int, sources: TokenSources, miss_reason: MissReason | None) -> None:
         """Takes one choice's account of its prompt."""
         if (before := self._counted.get(place)) is None:
             self.prompt_tokens += num_tokens
@@ -28,5 +31,9 @@ class Usage:
         elif before.cached <= sources.cached:
             return
         self._counted[place] = sources
+        if miss_reason:
+            self.miss_reasons[place] = miss_reason
+            if self.miss_reason is None or place <= self._reason_place:
+                self.miss_reason, self._reason_place = miss_reason, place
         for tier in TIERS:
             setattr(self.sources, tier, getattr(self.sources, tier) + getattr(sources, tier) - getattr(before, tier))

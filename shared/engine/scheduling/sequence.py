@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from kvrelay.shared.cache.checkpoints import StateUse
 from kvrelay.shared.cache.keys import chain_keys, prompt_keys, reusable_pages, root_key
 from kvrelay.shared.cache.manager import Allocation
-from kvrelay.shared.request import Output, Request, Timing, TokenSources
+from kvrelay.shared.request import MissReason, Output, Request, Timing, TokenSources
 
 if TYPE_CHECKING:
     from kvrelay.shared.engine.sampling.grammar import Grammar
@@ -45,6 +45,7 @@ class Handoff:
     stored_pages: int = 0
     num_prompt_tokens: int = 0  # Of the whole prompt. The sequence has only its pages that are to be stored.
     backend_is_late: bool = False  # If so, `found_pages` leaves out the store's backend.
+    miss_reason: MissReason | None = None  # Why `cached_pages` is not more.
 
 
 class Sequence:
@@ -91,6 +92,7 @@ class Sequence:
 
         # Its first output reports these.
         self.sources: TokenSources | None = None
+        self.miss_reason: MissReason | None = None
         self.timing = Timing()
         self.queued_at = self.arrival  # Or when the prefill worker was done with it.
         self.started_at = 0.0

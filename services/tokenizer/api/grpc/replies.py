@@ -10,7 +10,7 @@ from kvrelay.services.tokenizer.api.grpc.encoding import as_field
 from kvrelay.services.tokenizer.job import SCORE_SIZE, Delta, Finish, Scores
 from kvrelay.services.tokenizer.requests.choice import Choice
 from kvrelay.services.tokenizer.steps import Steps
-from kvrelay.shared.rpc.wire import sources_to_wire, timing_to_wire
+from kvrelay.shared.rpc.wire import miss_reason_to_wire, sources_to_wire, timing_to_wire
 from kvrelay.v1 import common_pb2
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -38,6 +38,7 @@ def plain_reply(choice: Choice, delta: Delta) -> pb.GenerateResponse:
         reply.usage.completion_tokens = choice.num_tokens
         reply.usage.reasoning_tokens = choice.num_reasoning_tokens
         reply.usage.cached_tokens = choice.sources.cached
+        reply.usage.miss_reason = miss_reason_to_wire(choice.miss_reason)
         reply.usage.sources.CopyFrom(sources_to_wire(choice.sources))
     return reply
 

@@ -27,7 +27,11 @@ def usage_json(run: Run) -> Json:
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.sources.cached, "sources": usage.sources},
+        "prompt_tokens_details": {
+            "cached_tokens": usage.sources.cached,
+            "sources": usage.sources,
+            "miss_reason": usage.miss_reason,
+        },
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 

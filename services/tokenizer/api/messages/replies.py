@@ -109,6 +109,7 @@ def _usage(run: Run) -> Json:
         "input_tokens": usage.prompt_tokens - usage.sources.cached,
         "cache_read_input_tokens": usage.sources.cached,
         "cache_creation_input_tokens": 0,
+        "input_tokens_details": {"miss_reason": usage.miss_reason},
         "output_tokens": usage.completion_tokens,
         "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
     }

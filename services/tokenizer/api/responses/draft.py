@@ -163,6 +163,7 @@ class Draft:
                 "cached_tokens": usage.sources.cached,
                 "cache_write_tokens": 0,  # OpenAI counts these because it charges for them.
                 "sources": usage.sources,
+                "miss_reason": usage.miss_reason,
             },
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},

@@ -159,7 +159,8 @@ async def test_usage_gives_tiers_and_counts_a_prompt_as_its_least_cached_choice(
     body = {"prompt": [[7] * 5] * 2, "n": 3, "return_token_ids": True}
     usage = (await (await door.http.post("/v1/completions", json=body)).json())["usage"]
     tiers = dict.fromkeys(("device", "memory", "backend", "handoff", "computed"), 2)
-    assert (usage["prompt_tokens"], usage["prompt_tokens_details"]) == (10, {"cached_tokens": 6, "sources": tiers})
+    details = {"cached_tokens": 6, "sources": tiers, "miss_reason": None}
+    assert (usage["prompt_tokens"], usage["prompt_tokens_details"]) == (10, details)
     body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     sent = 0
     for chunk in await events(await door.http.post("/v1/completions", json=body)):

@@ -1,0 +1,41 @@
+"""Says where pages are without using them: it moves none, renews none, and counts no hit or miss."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol, runtime_checkable
+
+from kvrelay.services.cache_store.backends.base import Backend
+from kvrelay.services.cache_store.breaker import BUDGET_SECONDS, BackendUnavailable
+from kvrelay.services.cache_store.store import Store
+from kvrelay.shared.request import Tier
+
+_KEYS_PER_CALL = 256
+
+
+@runtime_checkable
+class _ChecksWithoutUse(Protocol):
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        """Like `Backend.exists`, but it is no use of the pages."""
+
+
+async def find_tiers(store: Store, keys: Sequence[bytes], *, leading: bool) -> list[Tier | None]:
+    """Each key's nearest tier. With `leading`, the backend need not be asked beyond the first key that it lacks."""
+    tiers = [Tier.MEMORY if store.memory.pages.get(key) else None for key in keys]
+    missing = [index for index, tier in enumerate(tiers) if tier is None]
+    with contextlib.suppress(TimeoutError, BackendUnavailable):
+        async with asyncio.timeout(BUDGET_SECONDS):
+            for start in range(0, len(missing), _KEYS_PER_CALL):
+                batch = missing[start : start + _KEYS_PER_CALL]
+                found = await store.breaker.call(partial(_contains, store.breaker.backend, [keys[i] for i in batch]))
+                for index, is_found in zip(batch, found, strict=True):
+                    tiers[index] = Tier.BACKEND if is_found else None
+                if leading and not all(found):
+                    break
+    return tiers
+
+
+def _contains(backend: Backend, keys: Sequence[bytes]) -> list[bool]:
+    """The stable interface has no such call, so another's backend may take the question for a use."""
+    return backend.contains(keys) if isinstance(backend, _ChecksWithoutUse) else backend.exists(keys)
