@@ -11,7 +11,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("model", "ready", "workers", "stores", "tiers", "queues", "prompt_tokens")
+    __slots__ = ("model", "ready", "workers", "stores", "tiers", "queues", "prompt_tokens", "sizing")
     class QueuesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class GetStatusResponse(_message.Message):
     TIERS_FIELD_NUMBER: _ClassVar[int]
     QUEUES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SIZING_FIELD_NUMBER: _ClassVar[int]
     model: str
     ready: bool
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
@@ -33,7 +34,26 @@ class GetStatusResponse(_message.Message):
     tiers: _containers.RepeatedCompositeFieldContainer[TierStatus]
     queues: _containers.ScalarMap[str, int]
     prompt_tokens: int
-    def __init__(self, model: _Optional[str] = ..., ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., stores: _Optional[_Iterable[_Union[StoreStatus, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., queues: _Optional[_Mapping[str, int]] = ..., prompt_tokens: _Optional[int] = ...) -> None: ...
+    sizing: CacheSizing
+    def __init__(self, model: _Optional[str] = ..., ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., stores: _Optional[_Iterable[_Union[StoreStatus, _Mapping]]] = ..., tiers: _Optional[_Iterable[_Union[TierStatus, _Mapping]]] = ..., queues: _Optional[_Mapping[str, int]] = ..., prompt_tokens: _Optional[int] = ..., sizing: _Optional[_Union[CacheSizing, _Mapping]] = ...) -> None: ...
+
+class CacheSizing(_message.Message):
+    __slots__ = ("prompt_tokens", "predictions")
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREDICTIONS_FIELD_NUMBER: _ClassVar[int]
+    prompt_tokens: int
+    predictions: _containers.RepeatedCompositeFieldContainer[HitRatePrediction]
+    def __init__(self, prompt_tokens: _Optional[int] = ..., predictions: _Optional[_Iterable[_Union[HitRatePrediction, _Mapping]]] = ...) -> None: ...
+
+class HitRatePrediction(_message.Message):
+    __slots__ = ("room", "capacity_bytes", "hit_ratio")
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HIT_RATIO_FIELD_NUMBER: _ClassVar[int]
+    room: str
+    capacity_bytes: int
+    hit_ratio: float
+    def __init__(self, room: _Optional[str] = ..., capacity_bytes: _Optional[int] = ..., hit_ratio: _Optional[float] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("address", "role", "state", "reason", "device", "num_waiting", "num_running", "backlog_tokens", "free_pages", "cached_pages", "used_pages")

@@ -158,6 +158,50 @@ class FlushDeviceResponse(_message.Message):
     num_pages: int
     def __init__(self, num_pages: _Optional[int] = ...) -> None: ...
 
+class ReadPageUsesRequest(_message.Message):
+    __slots__ = ("journal_id", "position")
+    JOURNAL_ID_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    journal_id: int
+    position: int
+    def __init__(self, journal_id: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+
+class ReadPageUsesResponse(_message.Message):
+    __slots__ = ("uses", "journal_id", "position", "has_more")
+    USES_FIELD_NUMBER: _ClassVar[int]
+    JOURNAL_ID_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    uses: _containers.RepeatedCompositeFieldContainer[PageUse]
+    journal_id: int
+    position: int
+    has_more: bool
+    def __init__(self, uses: _Optional[_Iterable[_Union[PageUse, _Mapping]]] = ..., journal_id: _Optional[int] = ..., position: _Optional[int] = ..., has_more: bool = ...) -> None: ...
+
+class PageUse(_message.Message):
+    __slots__ = ("keys", "page_bytes", "page_size", "prompt_tokens", "num_reusable", "leaves")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NUM_REUSABLE_FIELD_NUMBER: _ClassVar[int]
+    LEAVES_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    page_bytes: int
+    page_size: int
+    prompt_tokens: int
+    num_reusable: int
+    leaves: _containers.RepeatedCompositeFieldContainer[LeafPages]
+    def __init__(self, keys: _Optional[bytes] = ..., page_bytes: _Optional[int] = ..., page_size: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., num_reusable: _Optional[int] = ..., leaves: _Optional[_Iterable[_Union[LeafPages, _Mapping]]] = ...) -> None: ...
+
+class LeafPages(_message.Message):
+    __slots__ = ("keys", "page_bytes")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    keys: bytes
+    page_bytes: int
+    def __init__(self, keys: _Optional[bytes] = ..., page_bytes: _Optional[int] = ...) -> None: ...
+
 class TokenPrompt(_message.Message):
     __slots__ = ("token_ids", "salt", "adapter_id", "adapter_path")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]

@@ -50,6 +50,11 @@ class WorkerServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.FlushDeviceRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.FlushDeviceResponse.FromString,
                 _registered_method=True)
+        self.ReadPageUses = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/ReadPageUses',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesResponse.FromString,
+                _registered_method=True)
         self.Pool = channel.unary_unary(
                 '/kvrelay.v1.WorkerService/Pool',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.PoolRequest.SerializeToString,
@@ -88,6 +93,13 @@ class WorkerServiceServicer(object):
 
     def FlushDevice(self, request, context):
         """Empties the worker's prefix cache, but for pages in use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadPageUses(self, request, context):
+        """Says which pages the latest sequences used, whichever front door sent them. It answers at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -133,6 +145,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.FlushDevice,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.FlushDeviceRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.FlushDeviceResponse.SerializeToString,
+            ),
+            'ReadPageUses': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadPageUses,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesResponse.SerializeToString,
             ),
             'Pool': grpc.unary_unary_rpc_method_handler(
                     servicer.Pool,
@@ -232,6 +249,33 @@ class WorkerService(object):
             '/kvrelay.v1.WorkerService/FlushDevice',
             kvrelay_dot_v1_dot_worker__pb2.FlushDeviceRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.FlushDeviceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadPageUses(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/ReadPageUses',
+            kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesResponse.FromString,
             options,
             channel_credentials,
             insecure,

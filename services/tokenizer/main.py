@@ -3,7 +3,8 @@
 import gc
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
 
 from aiohttp import web
 
@@ -12,6 +13,7 @@ from kvrelay.services.tokenizer.adapters.catalog import Catalog
 from kvrelay.services.tokenizer.admin.calls import Admin
 from kvrelay.services.tokenizer.admin.grpc_api import AdminServicer
 from kvrelay.services.tokenizer.admin.http_api import admin_routes
+from kvrelay.services.tokenizer.admin.sizing import Sizing
 from kvrelay.services.tokenizer.admin.stores import Stores
 from kvrelay.services.tokenizer.api.grpc.calls import add_servicer
 from kvrelay.services.tokenizer.api.grpc.inference import InferenceServicer
@@ -69,7 +71,10 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     pipeline = Pipeline(model, fleet, tenants, DoorMetrics(server.registry))
     if settings.vllm_metrics:
         export_gateway_gauges(server.registry, fleet)
-    admin = Admin(pipeline, access, Stores(settings.store, dialer, fleet))
+    stores = Stores(settings.store, dialer, fleet)
+    sizing = Sizing(fleet, stores, server.registry)
+    _run_while_served(app, sizing.follow, "sizing")
+    admin = Admin(pipeline, access, stores, sizing)
     catalog = Catalog(settings, model, fleet)
     routes = HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog)
     stored = StoredResponses(settings.store, dialer, server.registry, is_on=settings.store_responses)
@@ -90,15 +95,17 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     return server, pipeline, catalog
 
 
-def _follow_key_files(app: web.Application, server: Server, key_ring: KeyRing) -> None:
-    """Reads the key files again for as long as the application is served."""
-
-    async def following(_: web.Application) -> AsyncIterator[None]:
-        task = spawn(key_ring.follow(), "key files")
+def _run_while_served(app: web.Application, work: Callable[[], Coroutine[Any, Any, None]], name: str) -> None:
+    async def running(_: web.Application) -> AsyncIterator[None]:
+        task = spawn(work(), name)
         yield
         task.cancel()
 
-    app.cleanup_ctx.append(following)
+    app.cleanup_ctx.append(running)
+
+
+def _follow_key_files(app: web.Application, server: Server, key_ring: KeyRing) -> None:
+    _run_while_served(app, key_ring.follow, "key files")
     help = "1 while a key file cannot be used, so that older keys are in force."
     gauge(server.registry, "kvrelay_key_files_broken", help, lambda: bool(key_ring.problem))
 

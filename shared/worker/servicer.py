@@ -112,6 +112,10 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
                 num_pages=await self._worker.ask(self._worker.serving().engine.cache.allocator.flush)
             )
 
+    async def ReadPageUses(self, request: pb.ReadPageUsesRequest, context: Context) -> pb.ReadPageUsesResponse:
+        loaded = self._worker.loaded
+        return loaded.page_uses.read(request) if loaded else pb.ReadPageUsesResponse()
+
     async def RecordProfile(self, request: pb.RecordProfileRequest, context: Context) -> pb.RecordProfileResponse:
         async with as_status(context), self._profiling:
             return pb.RecordProfileResponse(trace=await record_profile(self._worker, request.seconds))

@@ -35,6 +35,7 @@ from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.client import StoreClient
 from kvrelay.shared.worker import preflight, sizing
 from kvrelay.shared.worker.expert_metrics import ExpertsCollector
+from kvrelay.shared.worker.page_uses import PageUses
 from kvrelay.shared.worker.ranks.leader import Followers
 from kvrelay.shared.worker.ranks.rank import NoPeers, build_rank, load_weights
 from kvrelay.shared.worker.settings import WorkerSettings
@@ -54,6 +55,7 @@ class LoadedEngine:
     kind: ModelKind
     offloader: Offloader
     prefetcher: Prefetcher
+    page_uses: PageUses
     model_digest: bytes
     key_space: bytes
     max_sequence_tokens: int
@@ -97,6 +99,8 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     offloader = Offloader(settings, transfer, engine)
     prefetcher = Prefetcher(settings, transfer, engine, offloader.may_evict)
     engine.hooks += offloader, prefetcher
+    page_uses = PageUses(cache)
+    engine.hooks.append(page_uses)
     export_gauges(registry, engine, vllm_names=settings.vllm_metrics)
 
     timed_tokens = 1024 if device.type == "cuda" else 64  # So many are bound by arithmetic, as prompts are.
@@ -113,6 +117,7 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
         kind=kind,
         offloader=offloader,
         prefetcher=prefetcher,
+        page_uses=page_uses,
         model_digest=digest,
         key_space=key_space(digest, settings.dtype, settings.kv_cache_dtype, settings.page_size),
         max_sequence_tokens=rank.max_sequence_tokens,

@@ -204,6 +204,31 @@ def test_status_counts_hits_by_tier(locked, capsys):
     assert re.search(r"memory .* 128 MiB", table)
 
 
+def test_the_prediction_counts_each_prompt_once_wherever_it_hits(locked, capsys):
+    def sizing_after(num_tokens):
+        wait_until(lambda: ok(locked, "/admin/status")["sizing"]["prompt_tokens"] >= num_tokens, "the uses to be read")
+        return ok(locked, "/admin/status")["sizing"]
+
+    def hit_tokens(sizing):
+        return [round(each["hit_ratio"] * sizing["prompt_tokens"]) for each in sizing["predictions"]]
+
+    sources(locked, random_prompt(6, 1000))  # The uses of earlier tests are read no later than this one.
+    before = sizing_after(ok(locked, "/admin/status")["prompt_tokens"])
+    prompt = random_prompt(7, 40 * PAGE_SIZE + 1)  # It is long enough to be handed off.
+    with Client(locked.door.address, api_key=PLAIN) as client:
+        assert client.sample(prompt, 3, max_tokens=2)[0].usage.sources.handoff
+    assert sources(locked, prompt) == {"device": 40 * PAGE_SIZE}
+    assert sources(locked, prompt, ACME) == {}
+    after = sizing_after(before["prompt_tokens"] + 3 * len(prompt))
+    assert after["prompt_tokens"] == before["prompt_tokens"] + 3 * len(prompt)
+    assert hit_tokens(after) == [count + 40 * PAGE_SIZE for count in hit_tokens(before)]
+    rooms = [(each["room"], each["capacity_bytes"] >> 20) for each in after["predictions"]]
+    assert rooms == [("0.5x", 64), ("1x", 128), ("2x", 256), ("4x", 512), ("unlimited", 0)]
+    assert locked.door.metric("kvrelay_predicted_hit_ratio", room="2x") == after["predictions"][2]["hit_ratio"]
+    assert main(status_command(locked)) == 0
+    assert re.search(r"2x +256 MiB +\d+\.\d%", capsys.readouterr().out)
+
+
 def test_status_explains_a_wrong_key_and_an_absent_server(locked, capsys):
     assert main(["status", "--address", locked.door.address, "--watch"]) == 1
     assert "--admin-key" in capsys.readouterr().err

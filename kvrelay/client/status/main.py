@@ -89,7 +89,16 @@ def render(status: Update) -> RenderableType:
     readiness = ("ready", "green") if status.ready else ("not ready", "red")
     head = Text.assemble((status.model, "bold"), "  ", readiness, f"  {status.prompt_tokens:,} prompt tokens served")
     queues = Text("queues  " + ", ".join(f"{name} {depth:,}" for name, depth in sorted(status.queues.items())))
-    return Group(head, "", workers, *notes, "", tiers, "", queues, *map(_store_line, status.stores))
+    sizing = [_sizing_table(status.sizing), ""] if status.sizing.prompt_tokens else []
+    return Group(head, "", workers, *notes, "", tiers, "", *sizing, queues, *map(_store_line, status.stores))
+
+
+def _sizing_table(sizing: pb.CacheSizing) -> Table:
+    table = _table("memory", numbers=("capacity", "predicted hit rate"))
+    for prediction in sizing.predictions:
+        capacity = format_size(prediction.capacity_bytes) if prediction.capacity_bytes else "-"
+        table.add_row(Text(prediction.room), capacity, f"{prediction.hit_ratio:.1%}")
+    return table
 
 
 def _table(*names: str, numbers: tuple[str, ...]) -> Table:

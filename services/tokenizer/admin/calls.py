@@ -2,6 +2,7 @@
 
 import asyncio
 
+from kvrelay.services.tokenizer.admin.sizing import Sizing
 from kvrelay.services.tokenizer.admin.status import read_status
 from kvrelay.services.tokenizer.admin.stores import Stores, Survey
 from kvrelay.services.tokenizer.auth import Access
@@ -31,14 +32,15 @@ _PIN_SECONDS = 30.0
 class Admin:
     """The admin calls, whichever of HTTP and gRPC brought them. It keeps no state of its own."""
 
-    def __init__(self, pipeline: Pipeline, access: Access, stores: Stores) -> None:
+    def __init__(self, pipeline: Pipeline, access: Access, stores: Stores, sizing: Sizing) -> None:
         self._pipeline = pipeline
         self._fleet = pipeline.fleet
         self._access = access
         self._stores = stores
+        self._sizing = sizing
 
     async def status(self) -> pb.GetStatusResponse:
-        return await read_status(self._pipeline, self._stores)
+        return await read_status(self._pipeline, self._stores, self._sizing)
 
     async def flush(self, tier: str) -> pb.FlushCacheResponse:
         if tier not in (*Tier, "all"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from kvrelay.services.tokenizer.admin.sizing import Sizing
 from kvrelay.services.tokenizer.admin.stores import FoundStore, MissingStore, Stores
 from kvrelay.services.tokenizer.fleet import RemoteWorker, Role, State
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
@@ -11,8 +12,9 @@ from kvrelay.v1 import cache_store_pb2, worker_pb2
 _STORE_SECONDS = 2.0
 
 
-async def read_status(pipeline: Pipeline, stores: Stores) -> pb.GetStatusResponse:
+async def read_status(pipeline: Pipeline, stores: Stores, sizing: Sizing) -> pb.GetStatusResponse:
     survey = await stores.survey(_STORE_SECONDS)
+    sizing.note_room(survey)
     stats = [store.stats for store in survey.found.values()]
     workers, sources = pipeline.fleet.workers(), pipeline.metrics.sources
     backends = {each.backend_url: each.backend for each in stats}  # Stores may share a backend.
@@ -32,6 +34,7 @@ async def read_status(pipeline: Pipeline, stores: Stores) -> pb.GetStatusRespons
         tiers=tiers,
         queues={name: int(read()) for name, read in pipeline.fleet.queues.items()},
         prompt_tokens=sources.total(),
+        sizing=await sizing.report(),
     )
 
 
