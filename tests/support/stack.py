@@ -121,7 +121,7 @@ class Stack:
         return self._add(role, [*defaults, *sizes, *patience, *self._worker_args, *args])
 
     def add_door(self, prefills, decodes, *args):
-        defaults = ["--model", self.model, "--store", self.store.address]
+        defaults = ["--model", self.model, "--store", self.store.address, "--peer-slack", 30]  # as --prefetch-slack
         for flag, workers in (("--prefill", prefills), ("--decode", decodes)):
             defaults += [flag, ",".join(worker.address for worker in workers)]
         return self._add("tokenizer", [*defaults, *self._door_args, *args])

@@ -75,7 +75,8 @@ class Admin:
         # Full attention goes first. If only some of its pages fit, the windows at that edge are the ones to pin.
         for group in sorted(self._geometry().cache_groups, key=lambda group: group.HasField("reach")):
             first = max(0, pages - group.reach) if group.HasField("reach") else 0
-            count = await _pin_pages(survey, group, warmed.keys[first:pages], seconds)
+            counts = await _pin_pages(survey, group, warmed.keys[first:pages], seconds)
+            count = max(counts, default=0) if self._fleet.stores_are_peers else min(counts, default=0)
             if seconds and count < pages - first:
                 pages = count if first == 0 else 0
         # A request that lacks the prompt's last few tokens, or that ends with them, resumes a page earlier.
@@ -136,12 +137,12 @@ class Admin:
         raise RequestError(Code.UNAVAILABLE, "no worker has joined")
 
 
-async def _pin_pages(survey: Survey, group: worker_pb2.StoredGroup, keys: list[bytes], seconds: float) -> int:
-    """How many of these leading pages of a group all stores have pinned."""
+async def _pin_pages(survey: Survey, group: worker_pb2.StoredGroup, keys: list[bytes], seconds: float) -> list[int]:
+    """How many of these leading pages of a group each store has pinned."""
     stored_keys = [stored_key(key, group.tag) for key in keys]
     request = store_pb.PinPagesRequest(keys=stored_keys, seconds=seconds, page_bytes=group.page_bytes)
     replies = await survey.command(AdminMethod.PIN, request, _PIN_SECONDS)
-    return min((store_pb.PinPagesResponse.FromString(reply).count for reply in replies), default=0)
+    return [store_pb.PinPagesResponse.FromString(reply).count for reply in replies]
 
 
 async def _flush_device(worker: RemoteWorker) -> int | None:

@@ -1,4 +1,4 @@
-"""The front door's guess at what one worker has cached."""
+"""The front door's guess at what one worker, arena or backend has cached."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -38,8 +38,11 @@ class PrefixIndex:
             if edge in snapshots:
                 self._touch(keys[edge - 1] + _SNAPSHOT, self._snapshot_pages)
             self._touch(keys[edge - 1], 1)
-        while self._num_pages > self._capacity_pages:
-            self._num_pages -= self._sizes.popitem(last=False)[1]
+        self._trim()
+
+    def resize(self, capacity_pages: int, snapshot_pages: int) -> None:
+        self._capacity_pages, self._snapshot_pages = capacity_pages, snapshot_pages
+        self._trim()
 
     def discard(self, keys: Sequence[bytes]) -> None:
         for key in keys:
@@ -48,6 +51,10 @@ class PrefixIndex:
     def clear(self) -> None:
         self._sizes.clear()
         self._num_pages = 0
+
+    def _trim(self) -> None:
+        while self._num_pages > self._capacity_pages:
+            self._num_pages -= self._sizes.popitem(last=False)[1]
 
     def _touch(self, key: bytes, size: int) -> None:
         if key in self._sizes:

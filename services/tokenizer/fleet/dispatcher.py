@@ -1,19 +1,24 @@
 """Puts sequences on workers: a stream to each decode worker, and a prefill call for each prompt that needs one."""
 
+from collections.abc import Sequence
+
 from kvrelay.services.tokenizer.fleet.admission import Ticket
+from kvrelay.services.tokenizer.fleet.costs import Source, cheapest_spans
 from kvrelay.services.tokenizer.fleet.decode_stream import DecodeStream
 from kvrelay.services.tokenizer.fleet.identity import Identity
 from kvrelay.services.tokenizer.fleet.metrics import FleetMetrics
+from kvrelay.services.tokenizer.fleet.peer_hints import PeerHints
 from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall, PrefillResult
 from kvrelay.services.tokenizer.fleet.quarantine import Quarantine
 from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
 from kvrelay.services.tokenizer.fleet.roster import Roster
-from kvrelay.services.tokenizer.fleet.router import Router, RoutingDecision
+from kvrelay.services.tokenizer.fleet.router import HandoffPath, PrefillChoice, Router, RoutingDecision
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.fleet.store_map import Holdings
 from kvrelay.services.tokenizer.fleet.waiting_room import WaitingRoom
 from kvrelay.shared.cache.history import KeyHistory
 from kvrelay.shared.cache.keys import reusable_pages
-from kvrelay.shared.request import Request
+from kvrelay.shared.request import MAX_PEERS, Request
 from kvrelay.shared.role import Role
 
 
@@ -24,7 +29,8 @@ class Dispatcher:
         self.settings = settings
         self.roster = roster
         self.metrics = metrics
-        self.router = Router(settings)
+        self.hints = PeerHints(settings.peer_slack, metrics.peer_hints)
+        self.router = Router(settings, self.hints)
         self.waiting_room = WaitingRoom(roster)
         self.quarantine = Quarantine()
         self.history = KeyHistory()  # The pages that any worker has computed for this front door.
@@ -53,43 +59,100 @@ class Dispatcher:
             self.stream_to(worker).end_message()
         return num_displaced > 0
 
+    def choose_peers(self, decode: RemoteWorker, holdings: Holdings, page_size: int) -> tuple[str, ...]:
+        """The stores that a sequence on `decode` should ask. It also counts where the pages are expected."""
+        for span in cheapest_spans(decode, holdings):
+            self.metrics.expected_tokens[span.source].inc(span.num_pages * page_size)
+        return self.hints.choose(decode, holdings)
+
     def start_prefill(
         self, request: Request, keys: list[bytes], decode: RemoteWorker, identity: Identity
     ) -> PrefillCall | None:
-        """The call that `request` should wait for on `decode`, or None if `decode` should compute the prompt."""
+        """The call that `request` should wait for on `decode`, or None if `decode` should get the prompt by itself."""
         page_size, num_tokens = identity.page_size, len(request.prompt.token_ids)
         keys = keys[: reusable_pages(num_tokens, page_size)]
-        listed = keys[: decode.index.match(keys)]
-        cached = next((count for count, key in enumerate(listed) if key in self._pending_pages), len(listed))
-        is_long = cached < len(keys) and num_tokens - cached * page_size >= self.settings.prefill_threshold
-        can_reuse = request.sampling.prompt_logprobs is None and decode.info and decode.info.prefix_cache
-        decision, worker = RoutingDecision.SHORT, None
-        if is_long and can_reuse:
-            decision, worker = self.router.choose_prefill(self._prefill_workers(num_tokens), decode, keys, page_size)
+        holdings = self.roster.stores.holdings(keys)
+        decision, choice = RoutingDecision.SHORT, None
+        if request.sampling.prompt_logprobs is None:
+            decision, choice = self._best_prefill(num_tokens, holdings, decode)
         self.metrics.routes[decision].inc()
-        if worker is None:
+        if choice is None:
             return None
-        durable = worker.load.store_id != decode.load.store_id
+        self.metrics.handoff_paths[choice.path].inc()
+        worker, durable = choice.worker, choice.path is HandoffPath.BACKEND
+        if choice.is_probe:
+            decode.links.note_probe(worker.load.peer_address, moves_pages=True)
         running = self._pending_pages.get(keys[-1])
         if running and (running.worker, len(running.keys), running.durable) == (worker, len(keys), durable):
             return running
-        call = PrefillCall(worker, request, keys, page_size, durable=durable, on_end=self._forget)
+        peers = self._prefill_peers(worker, holdings, decode, request.peers)
+        call = PrefillCall(worker, request, keys, page_size, durable=durable, peers=peers, on_end=self._forget)
         self.prefill_calls.add(call)
-        for key in keys[cached:]:
+        for key in keys[self._leading_finished(keys[: decode.index.match(keys)]) :]:
             self._pending_pages.setdefault(key, call)
         return call
+
+    def preview(self, num_tokens: int, keys: list[bytes], page_size: int) -> dict[RemoteWorker, tuple[str, ...]]:
+        """The workers that a prompt would go to now, decode first, each with the peers that it would ask.
+
+        It changes nothing, and is empty if no decode worker is usable.
+        """
+        if not (workers := self.roster.usable(Role.DECODE)):
+            return {}
+        holdings = self.roster.stores.holdings(keys[: reusable_pages(num_tokens, page_size)])
+        decode = self.router.best_decode(workers, holdings, page_size)
+        peers = {decode: self.hints.usable(decode, holdings)}
+        _, choice = self._best_prefill(num_tokens, holdings, decode)
+        if choice:
+            peers[choice.worker] = self._prefill_peers(choice.worker, holdings, decode, peers[decode])
+        return peers
 
     def close(self) -> None:
         for stream in self._streams:
             stream.task.cancel()
 
+    def _best_prefill(
+        self, num_tokens: int, holdings: Holdings, decode: RemoteWorker
+    ) -> tuple[RoutingDecision, PrefillChoice | None]:
+        """`holdings` are of the prompt's reusable pages."""
+        assert decode.info
+        keys, page_size = holdings.keys, decode.info.page_size
+
+        def leaves_much(num_listed: int) -> bool:
+            num_pages = self._leading_finished(keys[:num_listed])
+            return num_pages < len(keys) and num_tokens - num_pages * page_size >= self.settings.prefill_threshold
+
+        if not (decode.info.prefix_cache and leaves_much(decode.index.match(keys))):
+            return RoutingDecision.SHORT, None
+        if not leaves_much(_pages_in_memory(decode, holdings)):
+            return RoutingDecision.STORED, None
+        return self.router.best_prefill(self._prefill_workers(num_tokens), decode, holdings, page_size)
+
+    def _prefill_peers(
+        self, prefill: RemoteWorker, holdings: Holdings, decode: RemoteWorker, decode_peers: tuple[str, ...]
+    ) -> tuple[str, ...]:
+        """Prefill counts a peer's pages as stored, so it may ask only the stores that decode will read."""
+        readable = {decode.load.peer_address, *decode_peers[: MAX_PEERS - 1]}  # Prefill's own store takes one place.
+        return tuple(address for address in self.hints.usable(prefill, holdings) if address in readable)
+
     def _prefill_workers(self, num_tokens: int) -> list[RemoteWorker]:
         workers = self.roster.usable(Role.PREFILL)
         return [worker for worker in workers if worker.fits(num_tokens) and not self.quarantine.is_reserved(worker)]
 
+    def _leading_finished(self, keys: Sequence[bytes]) -> int:
+        """How many leading pages no prefill worker is still computing."""
+        return next((count for count, key in enumerate(keys) if key in self._pending_pages), len(keys))
+
     def _forget(self, call: PrefillCall, result: PrefillResult) -> None:
         self.prefill_calls.remove(call)
         self.metrics.handoffs[result].inc()
+        self.roster.stores.add(call.worker, call.stored_keys)
         for key in call.keys:
             if self._pending_pages.get(key) is call:
                 del self._pending_pages[key]
+
+
+def _pages_in_memory(worker: RemoteWorker, holdings: Holdings) -> int:
+    """How many leading pages are expected from a device or an arena. A backend drops too many writes to count on."""
+    sources = (Source.DEVICE, Source.STORE, Source.PEER)
+    return sum(span.num_pages for span in cheapest_spans(worker, holdings) if span.source in sources)

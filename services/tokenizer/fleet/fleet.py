@@ -77,6 +77,11 @@ class Fleet:
     def workers(self) -> list[RemoteWorker]:
         return self._roster.workers()
 
+    @property
+    def stores_are_peers(self) -> bool:
+        """Whether a page in any one store's arena serves all workers."""
+        return self._roster.stores.are_all_peers
+
     def submit(self, requests: list[Request]) -> list[Generation]:
         """Accepts all the sequences of one client request, or raises RequestError and accepts none."""
         ticket = self._admit(requests[0].owner, len(requests))
@@ -99,7 +104,7 @@ class Fleet:
             return await self._prompt_calls.embed(request_id, prompts, pooling, ticket)
 
     async def warm(self, request_id: str, prompt: Prompt, owner: Owner = _NO_OWNER) -> WarmResult:
-        """Puts all the prompt's full pages in the store; with several stores, in their backend."""
+        """Puts all the prompt's full pages in a store, and in the backend if several stores share one."""
         with self._admitted(owner, 1) as ticket:
             warmed = await self._prompt_calls.warm(request_id, prompt, ticket)
         self._dispatcher.history.add(warmed.keys)

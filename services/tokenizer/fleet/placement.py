@@ -15,6 +15,7 @@ class Placement:
         self.worker = worker = stream.worker
         assert worker.info
         self.has_output = False
+        self.keys = keys
         self._stream = stream
         self._new_keys = keys[worker.index.chain_depth(keys) :]  # These are only promised until the first output.
         self._owed_tokens = 0 if prefill else (len(keys) - worker.index.match(keys)) * worker.info.page_size

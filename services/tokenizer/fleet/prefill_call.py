@@ -32,6 +32,7 @@ class PrefillCall:
         page_size: int,
         *,
         durable: bool,
+        peers: tuple[str, ...],
         on_end: Callable[["PrefillCall", PrefillResult], None],
     ) -> None:
         """`keys` name the prompt's reusable pages."""
@@ -56,11 +57,21 @@ class PrefillCall:
             prompt=prompt_to_wire(request.prompt),
             priority=request.priority,
             durable=durable,
+            peers=peers,
             traceparent=request.traceparent,
             owner=owner_to_wire(request.owner),
         )
         self._call = worker.stub.Prefill(message, metadata=worker.metadata)
         self._task = spawn(self._follow(request.request_id), "prefill call")
+
+    @property
+    def stored_keys(self) -> list[bytes]:
+        return self.keys[: self.stored_tokens // self._page_size]
+
+    def peer_for(self, reader: RemoteWorker) -> str | None:
+        """The store that `reader` must ask for the pages, unless they reach it through its own store or the backend."""
+        ours, its = self.worker.load.peer_address, reader.load.peer_address
+        return ours if ours and its and ours != its and not self.durable else None
 
     def cancel(self) -> None:
         if not self.ended:
@@ -100,7 +111,7 @@ class PrefillCall:
             self.seconds = time.monotonic() - self._started
             self._tell()
             self._owe(0)
-            self.worker.index.discard(self.keys[self.stored_tokens // self._page_size :])
+            self.worker.index.discard(self.keys[len(self.stored_keys) :])
             self.worker.own_requests -= 1
             self._on_end(self, result)
 

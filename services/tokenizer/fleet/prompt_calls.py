@@ -53,15 +53,26 @@ class PromptCalls:
         return vectors
 
     async def warm(self, request_id: str, prompt: Prompt, ticket: Ticket) -> WarmResult:
-        store_ids = {worker.load.store_id for worker in self._roster.workers() if worker.is_usable} - {""}
+        return await self._call_any(ticket, [prompt], partial(self._warm_on, request_id, prompt, ticket))
+
+    async def _warm_on(self, request_id: str, prompt: Prompt, ticket: Ticket, worker: RemoteWorker) -> WarmResult:
+        assert worker.info
+        stores, identity = self._roster.stores, Identity.of(worker.info)
+        keys = identity.page_keys(prompt)
         request = worker_pb2.PrefillRequest(
             request_id=request_id,
             prompt=prompt_to_wire(prompt),
             whole=True,
-            durable=len(store_ids) > 1,
+            durable=stores.has_shared_backend,
+            peers=self._dispatcher.hints.usable(worker, stores.holdings(keys)),
             owner=owner_to_wire(ticket.owner),
         )
-        return await self._call_any(ticket, [prompt], partial(_prefill, request, prompt))
+        last = worker_pb2.PrefillResponse()
+        async for progress in worker.stub.Prefill(request, metadata=worker.metadata):
+            last = progress
+        stored_keys = keys[: last.stored_tokens // identity.page_size]
+        stores.add(worker, stored_keys)
+        return WarmResult(last.stored_tokens, last.cached_tokens, stored_keys)
 
     async def _call_any(self, ticket: Ticket, prompts: list[Prompt], call: Callable[[RemoteWorker], Awaitable[T]]) -> T:
         quarantine = self._dispatcher.quarantine
@@ -133,12 +144,3 @@ def _least_busy(workers: list[RemoteWorker], num_tokens: int) -> RemoteWorker | 
 
 async def _pool(request: worker_pb2.PoolRequest, worker: RemoteWorker) -> list[bytes]:
     return list((await worker.stub.Pool(request, metadata=worker.metadata)).vectors)
-
-
-async def _prefill(request: worker_pb2.PrefillRequest, prompt: Prompt, worker: RemoteWorker) -> WarmResult:
-    assert worker.info
-    identity, last = Identity.of(worker.info), worker_pb2.PrefillResponse()
-    async for progress in worker.stub.Prefill(request, metadata=worker.metadata):
-        last = progress
-    keys = identity.page_keys(prompt)[: last.stored_tokens // identity.page_size]
-    return WarmResult(last.stored_tokens, last.cached_tokens, keys)

@@ -8,6 +8,7 @@ from enum import StrEnum
 import grpc
 
 from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
+from kvrelay.services.tokenizer.fleet.links import Links
 from kvrelay.services.tokenizer.fleet.occupancy import Occupancy
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.shared.errors import Code, RequestError, code_of_status
@@ -61,8 +62,12 @@ class RemoteWorker:
         settings: FleetSettings,
         *,
         on_join: Callable[["RemoteWorker"], None],
+        on_load: Callable[["RemoteWorker"], None],
     ) -> None:
-        """`address` was resolved from `host`. `on_join` hears of each new instance, and may `refuse` it."""
+        """`address` was resolved from `host`.
+
+        `on_join` hears of each new instance, and may `refuse` it. `on_load` hears of each heartbeat of an accepted one.
+        """
         self.role = role
         self.address = address
         self.state = State.CONNECTING
@@ -73,6 +78,7 @@ class RemoteWorker:
         self.info: worker_pb2.WorkerInfo | None = None  # This describes the last instance that was seen.
         self.load = worker_pb2.WorkerLoad()
         self.index = PrefixIndex()
+        self.links = Links(settings.peer_retry_seconds)
         self.occupancy = Occupancy()
         # This front door counts its own load, which heartbeats would show too late.
         self.own_requests = 0
@@ -88,6 +94,7 @@ class RemoteWorker:
         self._stalled_seconds = 0.0
         self._must_redial = False
         self._on_join = on_join
+        self._on_load = on_load
         self._scopes: set[asyncio.Timeout] = set()
         self._dial()
         self._watcher = spawn(self._watch(), f"watcher of {address}")
@@ -249,7 +256,9 @@ class RemoteWorker:
             self.index.clear()  # Someone has flushed it.
         if self.refusal:
             self._enter(State.REFUSED, self.refusal)
-        elif load.draining:
+            return
+        self._on_load(self)
+        if load.draining:
             self._enter(State.DRAINING)
         elif load.ready:
             self._enter(State.READY)

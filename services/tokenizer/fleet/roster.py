@@ -7,6 +7,7 @@ from collections import Counter
 from kvrelay.services.tokenizer.fleet.identity import Identity
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker, State
 from kvrelay.services.tokenizer.fleet.settings import FleetSettings
+from kvrelay.services.tokenizer.fleet.store_map import StoreMap
 from kvrelay.shared.models.kind import ModelKind
 from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
@@ -43,6 +44,7 @@ class Roster:
         self.max_sequence_tokens: int | None = None
         self.is_settled = False  # Every listed worker has been tried, and a decode worker has joined.
         self.outage_seconds = 0.0  # The time since a decode worker was last usable.
+        self.stores = StoreMap()
         self._settings = settings
         self._dialer = dialer
         self._kind = kind
@@ -81,6 +83,7 @@ class Roster:
         return "no decode worker can take the request: " + ("; ".join(states[:8]) or "--decode resolves to no address")
 
     async def tick(self) -> None:
+        self.stores.tick()
         for key, worker in list(self._workers.items()):
             worker.tick()
             if not worker.listed and not worker.own_requests:
@@ -115,7 +118,7 @@ class Roster:
             for address in addresses:
                 if (role, address) not in self._workers:
                     self._workers[role, address] = RemoteWorker(
-                        role, address, host, self._dialer, self._settings, on_join=self._join
+                        role, address, host, self._dialer, self._settings, on_join=self._join, on_load=self.stores.hear
                     )
             self._relist()
             await asyncio.sleep(RESOLVE_SECONDS)

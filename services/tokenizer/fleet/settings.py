@@ -53,9 +53,17 @@ class FleetSettings:
     )
     cross_store_handoff: str = setting(
         CrossStoreHandoff.AUTO,
-        "Whether prefill hands over to a decode worker on another store, through their common backend. "
+        "Whether prefill hands over to a decode worker on another store, as its peer or through a common backend. "
         "`auto` does when the measured rates beat computing.",
         choices=tuple(CrossStoreHandoff),
+    )
+    peer_slack: float = setting(
+        0.1,
+        "A link between stores is avoided if a prompt would cross it this many seconds slower than it is computed.",
+        parse=seconds,
+    )
+    peer_retry_seconds: float = setting(
+        10.0, "How often one request tries a link that is avoided as slow.", parse=seconds
     )
     max_requests: int = setting(
         8192,

@@ -4,6 +4,7 @@ Whatever makes a sequence leave its worker, it goes back the same way: through t
 its output so far.
 """
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -21,7 +22,7 @@ from kvrelay.services.tokenizer.fleet.quarantine import Suspicion
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
 from kvrelay.services.tokenizer.fleet.waiting_room import Line
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.request import Output, Request
+from kvrelay.shared.request import MAX_PEERS, Output, Request
 from kvrelay.shared.role import Role
 from kvrelay.shared.runtime.logs import Logger
 
@@ -178,15 +179,20 @@ class Supervisor:
         dispatcher, trail = self._dispatcher, self.generation.trail
         request, keys = self.generation.remainder(), self._page_keys()
         self._past.recall(keys, identity.page_size)
+        holdings = dispatcher.roster.stores.holdings(keys)
         if self._suspicion.needs_solitude:
             worker = min(workers, key=lambda each: each.num_requests)
         else:
-            worker = dispatcher.router.choose_decode(workers, keys, identity.page_size)
+            worker = dispatcher.router.choose_decode(workers, holdings, identity.page_size)
         dispatcher.quarantine.enter(worker, self._suspicion)
+        if peers := dispatcher.choose_peers(worker, holdings, identity.page_size):
+            request = dataclasses.replace(request, peers=peers)
         if not trail.decode and (prefill := dispatcher.start_prefill(request, keys, worker, identity)):
             self._prefill = prefill
             prefill.listeners.add(self._pass_hint)
             trail.prefill.append(prefill.worker.address)
+        if self._prefill and (source := self._prefill.peer_for(worker)):
+            request = dataclasses.replace(request, peers=tuple(dict.fromkeys((source, *peers)))[:MAX_PEERS])
         self._placement = Placement(dispatcher.stream_to(worker), request, self, keys, self._prefill)
         worker.occupancy.add(self)
         self.stage = Stage.ON_WORKER
@@ -214,6 +220,7 @@ class Supervisor:
         if placement.has_output:
             return
         placement.note_output()
+        self._note_stored(placement.worker, placement.keys)
         self._window.leave(self)
         self.ticket.may_wait = True
         self.outage_seconds = 0.0
@@ -286,6 +293,12 @@ class Supervisor:
             keys = self._page_keys()
             placement.worker.index.add(keys)
             self._dispatcher.history.add(keys)
+            if len(keys) > len(placement.keys):
+                self._note_stored(placement.worker, keys)
+
+    def _note_stored(self, worker: RemoteWorker, keys: list[bytes]) -> None:
+        if not worker.load.defers_writes:
+            self._dispatcher.roster.stores.add(worker, keys)
 
     def _leave_prefill(self) -> None:
         if prefill := self._prefill:
