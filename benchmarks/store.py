@@ -52,13 +52,13 @@ class Store:
 
 
 @contextlib.contextmanager
-def running_store(backend: str | None, arena: str = "1GiB") -> Iterator[Store]:
+def running_store(backend: str | None, arena: str = "1GiB", more_flags: str = "") -> Iterator[Store]:
     """Its backend queue is off, so that only durable writes reach the backend and one path runs at a time."""
     with contextlib.ExitStack() as exits:
         backend = backend or Path(exits.enter_context(tempfile.TemporaryDirectory())).as_uri()
         port, http_port = free_ports()
         flags = f"--port {port} --http-port {http_port} --memory-bytes {arena} --backend-queue-bytes 0"
-        flags += " --log-level warning"
+        flags += f" --log-level warning {more_flags}"
         process = subprocess.Popen(
             [sys.executable, "-m", "kvrelay", "cache-store", *flags.split()],
             env=os.environ | {"KVRELAY_BACKEND": backend},

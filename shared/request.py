@@ -9,7 +9,7 @@ from kvrelay.shared.token_filter import TokenFilter
 
 MAX_TOP_LOGPROBS = 20
 MAX_PIN_SECONDS = 30 * 24 * 3600
-MAX_PEERS = 8
+MAX_PEERS = 32
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,7 +47,7 @@ def main(settings: UpSettings) -> None:
     _on_stop_signal(signals.append)
     terminal = threading.Lock()
     with (
-        Ports(avoid=(settings.port, settings.http_port)) as ports,
+        Ports(avoid=filter(None, (settings.port, settings.http_port, settings.data_port))) as ports,
         relayed_stderr(terminal) if settings.demo else contextlib.nullcontext() as stderr,
         doomed_group() as group,
     ):

@@ -11,9 +11,11 @@ class StoreTier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STORE_TIER_UNSPECIFIED: _ClassVar[StoreTier]
     STORE_TIER_MEMORY: _ClassVar[StoreTier]
     STORE_TIER_BACKEND: _ClassVar[StoreTier]
+    STORE_TIER_PEER: _ClassVar[StoreTier]
 STORE_TIER_UNSPECIFIED: StoreTier
 STORE_TIER_MEMORY: StoreTier
 STORE_TIER_BACKEND: StoreTier
+STORE_TIER_PEER: StoreTier
 
 class PageName(_message.Message):
     __slots__ = ("key", "parent")
@@ -147,6 +149,16 @@ class DropPagesResponse(_message.Message):
     dropped: bool
     def __init__(self, dropped: bool = ...) -> None: ...
 
+class ConfirmPagesRequest(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class ConfirmPagesResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class LeaseHolder(_message.Message):
     __slots__ = ("epoch", "holder_id", "next_lease", "leases")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
@@ -211,18 +223,20 @@ class BackArenaResponse(_message.Message):
     def __init__(self, arena_bytes: _Optional[int] = ...) -> None: ...
 
 class LeaseReadRequest(_message.Message):
-    __slots__ = ("holder", "lease", "keys", "page_bytes", "peers")
+    __slots__ = ("holder", "lease", "keys", "page_bytes", "peers", "ahead")
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    AHEAD_FIELD_NUMBER: _ClassVar[int]
     holder: LeaseHolder
     lease: int
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     page_bytes: int
     peers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, holder: _Optional[_Union[LeaseHolder, _Mapping]] = ..., lease: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., page_bytes: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
+    ahead: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, holder: _Optional[_Union[LeaseHolder, _Mapping]] = ..., lease: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., page_bytes: _Optional[int] = ..., peers: _Optional[_Iterable[str]] = ..., ahead: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class LeaseReadResponse(_message.Message):
     __slots__ = ("offsets", "tiers")

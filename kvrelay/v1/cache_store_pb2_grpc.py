@@ -33,7 +33,7 @@ class CacheStoreServiceStub(object):
     shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
     Only FlushTier waits for the backend for as long as two seconds.
 
-    A look-up or a read may name `peers`: at most 8 other stores' data ports, as HOST:PORT, the likeliest first. The
+    A look-up or a read may name `peers`: at most 32 other stores' data ports, as HOST:PORT, the likeliest first. The
     store then looks in their arenas for what its own lacks, before it looks in the backend. A peer that fails is a miss.
     """
 
@@ -77,6 +77,11 @@ class CacheStoreServiceStub(object):
                 '/kvrelay.v1.CacheStoreService/DropPages',
                 request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.DropPagesRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.DropPagesResponse.FromString,
+                _registered_method=True)
+        self.ConfirmPages = channel.unary_unary(
+                '/kvrelay.v1.CacheStoreService/ConfirmPages',
+                request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.ConfirmPagesRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.ConfirmPagesResponse.FromString,
                 _registered_method=True)
         self.Heartbeat = channel.unary_unary(
                 '/kvrelay.v1.CacheStoreService/Heartbeat',
@@ -128,7 +133,7 @@ class CacheStoreServiceServicer(object):
     shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
     Only FlushTier waits for the backend for as long as two seconds.
 
-    A look-up or a read may name `peers`: at most 8 other stores' data ports, as HOST:PORT, the likeliest first. The
+    A look-up or a read may name `peers`: at most 32 other stores' data ports, as HOST:PORT, the likeliest first. The
     store then looks in their arenas for what its own lacks, before it looks in the backend. A peer that fails is a miss.
     """
 
@@ -178,6 +183,13 @@ class CacheStoreServiceServicer(object):
 
     def DropPages(self, request, context):
         """Removes a page that its reader found damaged from every tier.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ConfirmPages(self, request, context):
+        """Says that pages of STORE_TIER_PEER have passed their reader's checks. Only then may they leave the arena's host.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -277,6 +289,11 @@ def add_CacheStoreServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.DropPagesRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_cache__store__pb2.DropPagesResponse.SerializeToString,
             ),
+            'ConfirmPages': grpc.unary_unary_rpc_method_handler(
+                    servicer.ConfirmPages,
+                    request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.ConfirmPagesRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_cache__store__pb2.ConfirmPagesResponse.SerializeToString,
+            ),
             'Heartbeat': grpc.unary_unary_rpc_method_handler(
                     servicer.Heartbeat,
                     request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.HeartbeatRequest.FromString,
@@ -333,7 +350,7 @@ class CacheStoreService(object):
     shortens that part. A call names at most 262,144 keys, of which a lease or Persist serves at most 8,192.
     Only FlushTier waits for the backend for as long as two seconds.
 
-    A look-up or a read may name `peers`: at most 8 other stores' data ports, as HOST:PORT, the likeliest first. The
+    A look-up or a read may name `peers`: at most 32 other stores' data ports, as HOST:PORT, the likeliest first. The
     store then looks in their arenas for what its own lacks, before it looks in the backend. A peer that fails is a miss.
     """
 
@@ -516,6 +533,33 @@ class CacheStoreService(object):
             '/kvrelay.v1.CacheStoreService/DropPages',
             kvrelay_dot_v1_dot_cache__store__pb2.DropPagesRequest.SerializeToString,
             kvrelay_dot_v1_dot_cache__store__pb2.DropPagesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ConfirmPages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.CacheStoreService/ConfirmPages',
+            kvrelay_dot_v1_dot_cache__store__pb2.ConfirmPagesRequest.SerializeToString,
+            kvrelay_dot_v1_dot_cache__store__pb2.ConfirmPagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -10,6 +10,7 @@ from grpc.aio import ServicerContext
 
 from kvrelay.services.cache_store.arena import slot_bytes
 from kvrelay.services.cache_store.memory_tier import Page, PageState
+from kvrelay.services.cache_store.page_source import ReadHints
 from kvrelay.services.cache_store.store import PageName, Store
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.store_client.frames import FRAME_BYTES
@@ -24,8 +25,13 @@ _PART_BYTES = 64 << 20
 _PART_PAGES = 1024
 
 
-def tiers_of(from_backend: Sequence[bool]) -> list[pb.StoreTier]:
-    return [pb.STORE_TIER_BACKEND if is_loaded else pb.STORE_TIER_MEMORY for is_loaded in from_backend]
+def tiers_of(pages: Sequence[Page], from_backend: Sequence[bool]) -> list[pb.StoreTier]:
+    def tier_of(page: Page, is_loaded: bool) -> pb.StoreTier:
+        if page.unchecked_from:
+            return pb.STORE_TIER_PEER
+        return pb.STORE_TIER_BACKEND if is_loaded else pb.STORE_TIER_MEMORY
+
+    return list(map(tier_of, pages, from_backend))
 
 
 async def next_frame(
@@ -70,14 +76,16 @@ class FrameTransfers:
             self._arriving_bytes -= arriving_bytes
             self._memory.release(pages[0])
 
-    async def send_pages(self, keys: Sequence[bytes], page_bytes: int, context: ServicerContext) -> int:
+    async def send_pages(
+        self, keys: Sequence[bytes], page_bytes: int, context: ServicerContext, peers: Sequence[str] = ()
+    ) -> int:
         """Returns how many leading pages it sent."""
         part_pages = max(1, min(_PART_PAGES, _PART_BYTES // page_bytes))
         num_sent = 0
         while part := keys[num_sent : num_sent + part_pages]:
-            pages, from_backend = await self._store.read(part, page_bytes)
+            pages, from_backend = await self._store.read(part, page_bytes, ReadHints(peers))
             try:
-                for page, tier in zip(pages, tiers_of(from_backend), strict=True):
+                for page, tier in zip(pages, tiers_of(pages, from_backend), strict=True):
                     await self._send_page(page, tier, context)
             finally:
                 for page in pages:

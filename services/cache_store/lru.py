@@ -4,12 +4,17 @@ A page is useless without the pages before it. Chains arrive heads first and ove
 drop heads first. Here an entry that reaches the old end while it has children, or is held, is *parked*: it leaves the
 order, and returns to the old end once it is free to go. Each use parks an entry at most once, so every operation
 takes amortized constant time.
+
+A *demoted* entry has a copy elsewhere. It goes before all others, even its descendants, unless it is used again first.
 """
 
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+
+# One conversation's page has no more children than this: its next pages, a window's page and a snapshot.
+_FEW_CHILDREN = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -32,6 +37,7 @@ class ChainLru(Generic[E]):
         self._entries: dict[bytes, E] = {}
         # The entries that are not parked, oldest first.
         self._order: OrderedDict[bytes, E] = OrderedDict()
+        self._demoted: OrderedDict[bytes, E] = OrderedDict()
         # Children are counted by key, so that a parent may come after them.
         self._num_children: dict[bytes, int] = {}
         # For some entries, a distant ancestor's key, which spares `_closes_loop` the walk up to it.
@@ -51,7 +57,15 @@ class ChainLru(Generic[E]):
         if entry := self.get(key):
             self._order[entry.key] = entry
             self._order.move_to_end(entry.key)
+            self._demoted.pop(entry.key, None)
         return entry
+
+    def demote(self, entry: E) -> None:
+        """Demotes the entry and its ancestors, up to a prefix that many branches share."""
+        above = entry if self.get(entry.key) is entry else None
+        while above and above.key not in self._demoted and self._num_children.get(above.key, 0) <= _FEW_CHILDREN:
+            self._demoted[above.key] = above
+            above = self.get(above.parent)
 
     def add(self, entry: E) -> None:
         """The key must be absent."""
@@ -65,6 +79,7 @@ class ChainLru(Generic[E]):
     def remove(self, entry: E) -> None:
         del self._entries[entry.key]
         self._order.pop(entry.key, None)
+        self._demoted.pop(entry.key, None)
         self.total_size -= entry.size
         self._shortcuts.pop(entry.key, None)
         if entry.key in self._num_children:
@@ -95,6 +110,11 @@ class ChainLru(Generic[E]):
 
     def evict(self) -> E | None:
         """Removes and returns the next entry to go, or None if all are spared."""
+        while self._demoted:
+            _, entry = self._demoted.popitem(last=False)
+            if not entry.holds:
+                self.remove(entry)
+                return entry
         while self._order:
             _, entry = self._order.popitem(last=False)
             if self._may_go(entry):

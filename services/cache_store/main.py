@@ -11,6 +11,7 @@ from kvrelay.services.cache_store.arena import open_arena
 from kvrelay.services.cache_store.arena_socket import offer_arena, socket_name
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.breaker import BUDGET_SECONDS
+from kvrelay.services.cache_store.peers.startup import exchanging_pages
 from kvrelay.services.cache_store.responses.servicer import ResponseServicer
 from kvrelay.services.cache_store.servicer import MAX_REQUEST_BYTES, StoreServicer
 from kvrelay.services.cache_store.settings import StoreSettings
@@ -42,7 +43,8 @@ async def _serve(settings: StoreSettings) -> None:
     gc.freeze()  # A full collection pauses every call, so leave it less to walk.
     arena_socket = socket_name(arena, settings.socket_dir)
     servicer = StoreServicer(store, arena_socket)
-    with offer_arena(arena_socket, arena, store.holders, servicer):
+    with offer_arena(arena_socket, arena, store.holders, servicer), exchanging_pages(settings, store) as directory:
+        store.source.directory = directory
         log.info("arena is ready", size=format_size(arena.capacity), socket=arena_socket or "none")
         server.add_service("CacheStoreService", add_CacheStoreServiceServicer_to_server, servicer)
         spawn(store.breaker.keep_probing(), "backend probes")
@@ -63,7 +65,11 @@ async def _serve(settings: StoreSettings) -> None:
 
 def _export_gauges(store: Store, registry: CollectorRegistry) -> None:
     memory, breaker = store.memory, store.breaker
-    queue_depths(registry, {"backing_up": lambda: len(store.write_behind), "pulling": lambda: store.loader.num_loading})
+    depths = {
+        "backing_up": lambda: len(store.write_behind),
+        "pulling": lambda: store.loader.num_loading + store.fetcher.num_arriving,
+    }
+    queue_depths(registry, depths)
     for name, help, in_memory, in_backend in (
         ("pages", "Pages in each tier.", lambda: len(memory.pages), lambda: breaker.status.pages),
         ("used_bytes", "Bytes in each tier.", lambda: memory.pages.total_size, lambda: breaker.status.used_bytes),

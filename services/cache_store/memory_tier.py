@@ -43,6 +43,8 @@ class Page(Entry):
     in_backend_at: float | None = None
     # True from a load from the backend until a reader gets the page. Only readers can check its checksums.
     is_unchecked: bool = False
+    # The peer that sent the page, until a reader confirms it. So long it is unchecked, and never leaves this host.
+    unchecked_from: str | None = None
     # Lets a thread that copies the page without holding it notice that it has moved.
     num_moves: int = 0
 

@@ -12,12 +12,13 @@ from kvrelay.shared.runtime.metrics import LATENCY_BUCKETS
 
 @dataclass(eq=False)
 class Counts(Collector):
-    """Counts of pages, except that `backend_failures` counts calls.
+    """Counts of pages, except that `backend_failures` counts calls and `peer_failures` peers.
 
     Look-ups count as hits and misses. Reads do not, or every hand-off would pass for a hit.
     """
 
     memory_hits: int = 0
+    peer_hits: int = 0
     backend_hits: int = 0
     misses: int = 0
     memory_evictions: int = 0
@@ -25,27 +26,31 @@ class Counts(Collector):
     damaged: int = 0
     dropped_writes: int = 0
     backend_failures: int = 0
+    peer_failures: int = 0
 
     def collect(self) -> Iterator[Metric]:
-        for name, help, memory, backend in (
-            ("hits", "Pages that look-ups found in each tier.", self.memory_hits, self.backend_hits),
-            ("evictions", "Pages evicted from each tier.", self.memory_evictions, self.backend_evictions),
+        hits = {"memory": self.memory_hits, "peer": self.peer_hits, "backend": self.backend_hits}
+        evictions = {"memory": self.memory_evictions, "backend": self.backend_evictions}
+        for name, help, by_tier in (
+            ("hits", "Pages that look-ups found in each tier.", hits),
+            ("evictions", "Pages evicted from each tier.", evictions),
         ):
             family = CounterMetricFamily(f"kvrelay_store_{name}", help, labels=["tier"])
-            family.add_metric(["memory"], memory)
-            family.add_metric(["backend"], backend)
+            for tier, count in by_tier.items():
+                family.add_metric([tier], count)
             yield family
         for name, help, value in (
             ("misses", "Pages that look-ups did not find.", self.misses),
             ("damaged_pages", "Damaged pages that were dropped.", self.damaged),
             ("dropped_writes", "Pages that were not written to the backend.", self.dropped_writes),
             ("backend_failures", "Backend calls that failed or stalled.", self.backend_failures),
+            ("peer_failures", "Times that a peer was found dead, too slow or faulty.", self.peer_failures),
         ):
             yield CounterMetricFamily(f"kvrelay_store_{name}", help, value)
 
 
 class Transfers:
-    """Bytes and latency on each path: `arena` (leases), `grpc` (frames) and `backend`."""
+    """Bytes and latency on each path: `arena` (leases), `grpc` (frames), `peer` and `backend`."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         labels = ["path", "direction"]
@@ -59,7 +64,7 @@ class Transfers:
         )
         self._series = {
             (path, direction): (moved.labels(path, direction), took.labels(path, direction))
-            for path in ("arena", "grpc", "backend")
+            for path in ("arena", "grpc", "peer", "backend")
             for direction in ("read", "write")
         }
 

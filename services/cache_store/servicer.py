@@ -12,13 +12,15 @@ from kvrelay.services.cache_store.frames import FrameTransfers, next_frame, tier
 from kvrelay.services.cache_store.inspection import find_tiers
 from kvrelay.services.cache_store.leases import Holder
 from kvrelay.services.cache_store.memory_tier import PageState
+from kvrelay.services.cache_store.page_source import ReadHints
 from kvrelay.services.cache_store.store import PageName, Store
 from kvrelay.shared.cache.keys import KEY_BYTES
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.request import MAX_PIN_SECONDS, Tier
+from kvrelay.shared.request import MAX_PEERS, MAX_PIN_SECONDS, Tier
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tracing import Span, read_request_metadata
+from kvrelay.shared.settings import split_address
 from kvrelay.shared.store_client.patience import Patience
 from kvrelay.v1 import cache_store_pb2 as pb
 from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceServicer
@@ -32,6 +34,7 @@ MAX_REQUEST_BYTES = 20 << 20
 MAX_SERVED_PAGES = 8192
 MAX_SIZED_KEYS = 1024
 MAX_HEADER_BYTES = 1 << 20
+MAX_ADDRESS_CHARACTERS = 300
 
 _TIERS = {None: pb.STORE_TIER_UNSPECIFIED, Tier.MEMORY: pb.STORE_TIER_MEMORY, Tier.BACKEND: pb.STORE_TIER_BACKEND}
 
@@ -50,7 +53,7 @@ class StoreServicer(CacheStoreServiceServicer):
 
     async def BatchExists(self, request: pb.BatchExistsRequest, context: ServicerContext) -> pb.BatchExistsResponse:
         async with as_status(context):
-            keys = _keys(request.keys)
+            keys, peers = _keys(request.keys), _peers(request.peers)
             if not request.backend_seconds >= 0:
                 raise invalid("backend_seconds must be zero or more")
         patience = Patience(request.backend_seconds) if request.HasField("backend_seconds") else None
@@ -59,12 +62,14 @@ class StoreServicer(CacheStoreServiceServicer):
         if page_bytes := request.write_page_bytes:
             response.wants_write.extend(self._memory.wants_write(key, page_bytes) for key in keys)
         if request.find_first:
-            if (index := await self._store.find_first(keys, patience)) is not None:
+            if (index := await self._store.find_first(keys, patience, peers)) is not None:
                 response.first_found = index
         elif request.memory_only:
             response.count = count_leading(in_memory)
         else:
-            response.count = await self._store.exists(keys, check_only=request.check_only, patience=patience)
+            response.count = await self._store.exists(
+                keys, check_only=request.check_only, patience=patience, peers=peers
+            )
         response.backend_is_late = bool(patience and patience.has_run_out)
         return response
 
@@ -91,7 +96,8 @@ class StoreServicer(CacheStoreServiceServicer):
     async def BatchGet(self, request: pb.BatchGetRequest, context: ServicerContext) -> None:
         started = time.monotonic()
         async with as_status(context):
-            count = await self._frames.send_pages(_keys(request.keys), self._page_bytes(request.page_bytes), context)
+            keys, page_bytes = _keys(request.keys), self._page_bytes(request.page_bytes)
+            count = await self._frames.send_pages(keys, page_bytes, context, _peers(request.peers))
         self._record_transfer(context, "grpc", "read", count * request.page_bytes, started)
 
     async def GetPageSizes(self, request: pb.GetPageSizesRequest, context: ServicerContext) -> pb.GetPageSizesResponse:
@@ -118,10 +124,15 @@ class StoreServicer(CacheStoreServiceServicer):
             (key,) = _keys([request.key])
             return pb.DropPagesResponse(dropped=await self._store.drop(key, request.header, _keys(request.following)))
 
+    async def ConfirmPages(self, request: pb.ConfirmPagesRequest, context: ServicerContext) -> pb.ConfirmPagesResponse:
+        async with as_status(context):
+            self._store.confirm(_keys(request.keys[:MAX_SERVED_PAGES]))
+        return pb.ConfirmPagesResponse()
+
     async def Heartbeat(self, request: pb.HeartbeatRequest, context: ServicerContext) -> pb.HeartbeatResponse:
         with contextlib.suppress(RequestError):  # The reply tells a holder of an older arena all that it needs.
             self._holder(request.holder)
-        breaker = self._store.breaker
+        breaker, directory = self._store.breaker, self._store.source.directory
         return pb.HeartbeatResponse(
             store_id=self._store_id,
             epoch=self._memory.arena.epoch,
@@ -129,6 +140,8 @@ class StoreServicer(CacheStoreServiceServicer):
             backend_id=breaker.status.id if breaker.available else "",
             backend_read_bytes_per_second=self._store.loader.rate.value,
             backend_write_bytes_per_second=self._store.write_behind.rate.value,
+            peer_address=directory.own_address if directory else "",
+            peer_read_bytes_per_second=directory.rates() if directory else {},
             arena_bytes=self._memory.arena.capacity,
             backend_bytes=breaker.status.capacity_bytes,
             arena_flushes=self._num_flushes[pb.STORE_TIER_MEMORY],
@@ -144,10 +157,11 @@ class StoreServicer(CacheStoreServiceServicer):
         async with as_status(context):
             holder = self._holder(request.holder)
             keys = _keys(request.keys[:MAX_SERVED_PAGES])
-            pages, from_backend = await self._store.read(keys, self._page_bytes(request.page_bytes))
+            hints = ReadHints(_peers(request.peers), ahead=_keys(request.ahead[:MAX_SERVED_PAGES]))
+            pages, from_backend = await self._store.read(keys, self._page_bytes(request.page_bytes), hints)
             holder.grant(request.lease, pages, writable=False)
         self._record_transfer(context, "arena", "read", len(pages) * request.page_bytes, started)
-        return pb.LeaseReadResponse(offsets=[page.offset for page in pages], tiers=tiers_of(from_backend))
+        return pb.LeaseReadResponse(offsets=[page.offset for page in pages], tiers=tiers_of(pages, from_backend))
 
     async def LeaseWrite(self, request: pb.LeaseWriteRequest, context: ServicerContext) -> pb.LeaseWriteResponse:
         async with as_status(context):
@@ -183,7 +197,7 @@ class StoreServicer(CacheStoreServiceServicer):
                 pages=len(self._memory.pages),
                 used_bytes=self._memory.pages.total_size,
                 capacity_bytes=self._memory.arena.capacity,
-                hits=counts.memory_hits,
+                hits=counts.memory_hits + counts.peer_hits,
                 misses=counts.backend_hits + counts.misses,
                 evictions=counts.memory_evictions,
             ),
@@ -264,6 +278,17 @@ def _keys(keys: Sequence[bytes]) -> list[bytes]:
     if any(len(key) != KEY_BYTES for key in checked):
         raise invalid(f"a key must be {KEY_BYTES} bytes long")
     return checked
+
+
+def _peers(addresses: Sequence[str]) -> list[str]:
+    _check_count(addresses, MAX_PEERS, "peers")
+    for address in addresses:
+        _check_count(address, MAX_ADDRESS_CHARACTERS, "characters in a peer's address")
+        try:
+            split_address(address)
+        except ValueError:
+            raise invalid(f"a peer must be given as HOST:PORT, not as {address!r}") from None
+    return list(addresses)
 
 
 def _names(pages: Sequence[pb.PageName]) -> list[PageName]:

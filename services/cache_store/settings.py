@@ -74,5 +74,7 @@ class StoreSettings(PeerSettings, ResponseSettings, ServerSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.data_port in (self.port, self.http_port):
+            raise StartupError(f"--data-port is {self.data_port}, and so is --port or --http-port; they must differ")
         if self.memory_bytes is not None and self.memory_bytes < 4096:
             raise StartupError("--memory-bytes must be at least 4KiB: every page passes through the arena")

@@ -1,4 +1,4 @@
-"""The store's two tiers as one. All of it runs on the event loop; only the backend's own calls run on threads."""
+"""The store's two tiers as one. All of it runs on the event loop; only transfers run on threads."""
 
 import asyncio
 import contextlib
@@ -17,10 +17,15 @@ from kvrelay.services.cache_store.leases import Holders
 from kvrelay.services.cache_store.loader import Loader
 from kvrelay.services.cache_store.memory_tier import MAX_PINNED_SHARE, MemoryTier, Page
 from kvrelay.services.cache_store.metrics import Counts, Transfers
+from kvrelay.services.cache_store.page_source import NO_HINTS, PageSource, ReadHints
+from kvrelay.services.cache_store.peers.fetcher import Fetcher
 from kvrelay.services.cache_store.write_behind import WriteBehind, is_in_backend
+from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.metrics import HitRatio
 from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.shared.store_client.patience import Patience
+
+log = Logger(__name__)
 
 _EXPIRY_SECONDS = 0.25
 _FLUSH_DRAIN_SECONDS = 5.0
@@ -33,7 +38,7 @@ class PageName(NamedTuple):
 
 
 class Store:
-    """Owns both tiers. No call but a flush waits for the backend beyond BUDGET_SECONDS, or fails because of it."""
+    """Owns both tiers. No call but a flush waits for peers or the backend beyond BUDGET_SECONDS, or fails by them."""
 
     def __init__(
         self, arena: Arena, backend: Backend, url: BackendUrl, queue_bytes: int, registry: CollectorRegistry
@@ -47,25 +52,40 @@ class Store:
         self.breaker = Breaker(backend, url, self.counts)
         self.write_behind = WriteBehind(self.memory, self.breaker, queue_bytes, self.counts, self.transfers)
         self.loader = Loader(self.memory, self.breaker, self.write_behind, self.transfers)
+        self.fetcher = Fetcher(self.memory, self.transfers)
+        self.source = PageSource(self.memory, self.breaker, self.loader, self.fetcher)
 
-    async def exists(self, keys: Sequence[bytes], *, check_only: bool = False, patience: Patience | None = None) -> int:
-        """The number of leading keys in either tier. A check saves nobody any computing, so it is no hit or miss."""
+    async def exists(
+        self,
+        keys: Sequence[bytes],
+        *,
+        check_only: bool = False,
+        patience: Patience | None = None,
+        peers: Sequence[str] = (),
+    ) -> int:
+        """The number of leading keys that can be read. A check saves nobody any computing, so it is no hit or miss."""
         missing = [index for index, key in enumerate(keys) if not self.memory.pages.touch(key)]
-        num_in_backend = await self.breaker.count_leading([keys[index] for index in missing], patience)
-        count = missing[num_in_backend] if num_in_backend < len(missing) else len(keys)
+        reach = await self.source.count_leading([keys[index] for index in missing], peers, patience)
+        count = missing[reach.num_pages] if reach.num_pages < len(missing) else len(keys)
         if not check_only:
-            self.counts.memory_hits += count - num_in_backend
-            self.counts.backend_hits += num_in_backend
+            self.counts.memory_hits += count - reach.num_pages
+            self.counts.peer_hits += reach.num_at_peers
+            self.counts.backend_hits += reach.num_pages - reach.num_at_peers
             self.counts.misses += len(keys) - count
             self.hit_ratio.observe(count, len(keys))
         return count
 
-    async def find_first(self, keys: Sequence[bytes], patience: Patience | None = None) -> int | None:
-        """The index of the first key that is in either tier. Those before it do not count as misses."""
+    async def find_first(
+        self, keys: Sequence[bytes], patience: Patience | None = None, peers: Sequence[str] = ()
+    ) -> int | None:
+        """The index of the first key that can be read. Those before it do not count as misses."""
         in_memory = next((index for index, key in enumerate(keys) if self.memory.pages.get(key)), None)
-        if (in_backend := await self.breaker.find_first(keys[:in_memory], patience)) is not None:
-            self.counts.backend_hits += 1
-            return in_backend
+        if found := await self.source.find_first(keys[:in_memory], peers, patience):
+            if found.is_at_peer:
+                self.counts.peer_hits += 1
+            else:
+                self.counts.backend_hits += 1
+            return found.position
         if in_memory is not None:
             self.memory.pages.touch(keys[in_memory])
             self.counts.memory_hits += 1
@@ -82,14 +102,16 @@ class Store:
                     sizes.append(0 if isinstance(size, Miss) else size)
         return sizes
 
-    async def read(self, keys: Sequence[bytes], page_bytes: int) -> tuple[list[Page], list[bool]]:
+    async def read(
+        self, keys: Sequence[bytes], page_bytes: int, hints: ReadHints = NO_HINTS
+    ) -> tuple[list[Page], list[bool]]:
         """The leading pages of this size, which the caller must release, and whether each came from the backend."""
         held: dict[bytes, Page] = {}
         missing = []
         is_waiting = True
 
         def keep(key: bytes) -> None:
-            if is_waiting and (page := self.memory.pages.touch(key)) and page.size == page_bytes:
+            if is_waiting and key not in held and (page := self.memory.pages.touch(key)) and page.size == page_bytes:
                 held[key] = self.memory.hold(page)
 
         for key in dict.fromkeys(keys):
@@ -100,19 +122,32 @@ class Store:
             if key not in held:  # The page has another size, so the leading part ends here.
                 break
         try:
-            if missing and self.breaker.available:
-                await _within_budget(self.loader.load(missing, page_bytes, keep), "load")
+            await self.source.load(missing, page_bytes, keep, hints)
             pages = [self.memory.hold(held[key]) for key in keys[: count_leading(key in held for key in keys)]]
         finally:
             is_waiting = False
             for page in held.values():
                 self.memory.release(page)
         for page in pages:
-            if page.is_unchecked:  # The reader checks it now, and has it dropped if it is damaged.
+            # The reader checks it now, and has it dropped if it is damaged. A peer's page needs the reader's word.
+            if page.is_unchecked and not page.unchecked_from:
                 page.is_unchecked = False
                 self.write_behind.checked.note_read(page.key, page.size)
         loaded = set(missing)
-        return pages, [page.key in loaded for page in pages]
+        return pages, [page.key in loaded and page.in_backend_at is not None for page in pages]
+
+    async def load(self, keys: Sequence[bytes], page_bytes: int) -> None:
+        """Brings the leading pages from the backend into the arena."""
+        await self.source.load([key for key in keys if not self.memory.pages.touch(key)], page_bytes, lambda _: None)
+
+    def confirm(self, keys: Sequence[bytes]) -> None:
+        """Makes pages from peers, which a reader has found sound, as good as those that a worker wrote here."""
+        for page in filter(None, map(self.memory.pages.get, keys)):
+            if page.unchecked_from:
+                page.unchecked_from, page.is_unchecked = None, False
+                # If the two stores share a backend, the peer has written the page there already.
+                self.write_behind.checked.note_read(page.key, page.size)
+                self.write_behind.offer(page)
 
     def reserve(self, names: Sequence[PageName], page_bytes: int, max_slots: int) -> list[Page]:
         """A held page for each leading name: a slot to write, or the stored page if it needs no writing."""
@@ -155,9 +190,12 @@ class Store:
         deadline = time.monotonic() + BUDGET_SECONDS
         if await self._peek(key, len(header)) != header:
             return False
-        for dropped_key in (key, *following):
-            if page := self.memory.pages.get(dropped_key):
-                self.memory.remove(page)
+        pages = [page for page in map(self.memory.pages.get, dict.fromkeys((key, *following))) if page]
+        if pages and pages[0].key == key and (peer := pages[0].unchecked_from):
+            self._drop_from_peer(peer, header, pages, following)
+            return True
+        for page in pages:
+            self.memory.remove(page)
         deleting = spawn(self.write_behind.delete_damaged([key], following), "drop")
         await asyncio.wait([deleting], timeout=max(0, deadline - time.monotonic()))
         return True
@@ -170,8 +208,7 @@ class Store:
             return 0
         if page_bytes:
             num_fitting = int(self.memory.arena.capacity * MAX_PINNED_SHARE) // slot_bytes(page_bytes)
-            if missing := [key for key in keys[:num_fitting] if not self.memory.pages.touch(key)]:
-                await _within_budget(self.loader.load(missing, page_bytes, lambda _: None), "load")
+            await self.load(keys[:num_fitting], page_bytes)
         return count_leading(page and self.memory.pin(page, seconds) for page in map(self.memory.pages.touch, keys))
 
     async def flush_memory(self) -> int:
@@ -194,6 +231,16 @@ class Store:
             await asyncio.sleep(_EXPIRY_SECONDS)
             self.memory.expire_pins()
             self.holders.expire_reads()
+
+    def _drop_from_peer(self, peer: str, header: bytes, pages: Sequence[Page], following: Sequence[bytes]) -> None:
+        """The first page is damaged. That casts doubt only on what the same peer sent, and none on the backend."""
+        log.warning("dropped a peer's damaged page", peer=peer, key=pages[0].key.hex())
+        self.counts.damaged += 1
+        self.write_behind.damaged_keys.append(pages[0].key)
+        for page in pages:
+            if page.unchecked_from == peer:
+                self.memory.remove(page)
+        self.source.report_damage(peer, pages[0].key, header, following)
 
     def _hold_unless_wanted(self, key: bytes, page_bytes: int) -> Page | None:
         page = self.memory.pages.touch(key)

@@ -175,7 +175,7 @@ class WriteBehind:
         for last in pages:
             chain: list[Page] = []
             page: Page | None = last
-            while page and page not in seen and not is_in_backend(page, time.monotonic()):
+            while page and not page.unchecked_from and page not in seen and not is_in_backend(page, time.monotonic()):
                 seen.add(page)
                 chain.append(page)
                 page = self._memory.pages.get(page.follows)

@@ -1,6 +1,7 @@
 """Asks the store how far a prompt could resume from its pages. It blocks, so it runs off the step loop."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvrelay.shared.cache.groups import CacheLayout, PageKind
@@ -25,19 +26,22 @@ def find_in_store(
     device_edge: int = 0,
     device_depth: int = 0,
     backend_seconds: float = math.inf,
+    peers: Sequence[str] = (),
 ) -> Found:
     """The device can resume at `device_edge` by itself, and has the key chain up to `device_depth`.
 
-    A backend that takes more than `backend_seconds` over a call is left out from then on.
+    A backend that takes more than `backend_seconds` over a call is left out from then on. Pages in the arenas of
+    `peers` count as stored.
     """
     patience = Patience(backend_seconds)
 
     def first_missing(kind: PageKind, start: int, end: int) -> int:
-        return start + store.exists([kind.stored_key(key) for key in keys[start:end]], patience=patience).count
+        stored_keys = [kind.stored_key(key) for key in keys[start:end]]
+        return start + store.exists(stored_keys, patience=patience, peers=peers).count
 
     def last_snapshot(group: PageKind, end: int) -> int:
         """The last edge up to `end` that has one, or the device's own."""
-        index = store.find_first([group.stored_key(key) for key in reversed(keys[device_edge:end])], patience)
+        index = store.find_first([group.stored_key(key) for key in reversed(keys[device_edge:end])], patience, peers)
         return device_edge if index is None else end - index
 
     depth = first_missing(layout.chain, device_depth, len(keys)) if layout.chain else device_depth

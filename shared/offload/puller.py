@@ -102,7 +102,7 @@ class Puller:
                 began = time.monotonic()
                 with on_behalf_of(pull.request):
                     targets = [pull.arrival.targets(number) for number in batch]
-                    tiers = self._transfer.pull(kind, pull.keys[start:end], targets, pull.claim)
+                    tiers = self._transfer.pull(kind, pull.keys[start:end], targets, pull.claim, pull.request.peers)
                 if not tiers and pull.is_open:
                     pull.failure = self._transfer.explain_failure(pull.keys[start], time.monotonic() - began)
                 self._inbox.post(partial(self._landed, pull, tiers))

@@ -136,13 +136,22 @@ class PageTransfer:
             self._written.labels("dropped").inc(num_pages)
 
     def pull(
-        self, kind: PageKind, keys: list[bytes], pages: list[Slabs], claim: Claim = lambda: contextlib.nullcontext(True)
+        self,
+        kind: PageKind,
+        keys: list[bytes],
+        pages: list[Slabs],
+        claim: Claim = lambda: contextlib.nullcontext(True),
+        peers: Sequence[str] = (),
     ) -> list[str]:
-        """Loads the first `len(pages)` of a chain's stored `keys`. Returns the tier of each leading sound page."""
+        """Loads the first `len(pages)` of a chain's stored `keys`. Returns the tier of each leading sound page.
+
+        The store may get them from `peers`. It then fetches the next batch too, while this one is being copied.
+        """
         began = time.monotonic()
         tiers: list[str] = []
         unsound_header = None
-        with self.store.read(keys[: len(pages)], kind.format.page_bytes) as found, claim() as is_ours:
+        batch, ahead = keys[: len(pages)], keys[len(pages) : 2 * len(pages)]
+        with self.store.read(batch, kind.format.page_bytes, peers=peers, ahead=ahead) as found, claim() as is_ours:
             if not is_ours:
                 return []
             arena = ArenaOffsets(found[0].epoch if found else None, [page.offset for page in found])
@@ -156,6 +165,8 @@ class PageTransfer:
                     unsound_header = header
                     break
                 tiers.append(page.tier)
+        if unconfirmed := [key for key, page in zip(keys, found[: len(tiers)], strict=False) if page.needs_confirming]:
+            self.store.confirm(unconfirmed)
         for tier in set(tiers):
             self._pulled.labels(tier).inc(tiers.count(tier))
         self._observe("pull", kind, len(tiers), began)

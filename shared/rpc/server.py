@@ -79,7 +79,7 @@ class Server:
         self._service_names: list[str] = []
         self._health = health.aio.HealthServicer()
         self._ready_pipe = ReadySender()
-        tls = _tls_context(settings)
+        tls = server_tls_context(settings)
         self._http_tls = tls if http is not None else None
         self._http = http if http is not None else web.Application()
         bind(settings.host, settings.port, "--port").close()  # gRPC's own error would not say why.
@@ -202,7 +202,7 @@ def _refuse_passphrase() -> NoReturn:
     raise StartupError("--tls-key is encrypted; give a key that has no passphrase")
 
 
-def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+def server_tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     if not settings.tls_cert:
         return None
     for path in (settings.tls_cert, settings.tls_key, settings.tls_ca):

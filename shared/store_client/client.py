@@ -54,6 +54,8 @@ class StoredPage:
     tier: Tier
     epoch: int | None = None
     offset: int | None = None
+    # It came from a peer. The store passes it on to no other store, or to its backend, until a reader confirms it.
+    needs_confirming: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,14 +120,23 @@ class StoreClient:
         attachment = self._connection.attachment
         return attachment.epoch if attachment else None
 
-    def exists(self, keys: Sequence[bytes], *, check_only: bool = False, patience: Patience | None = None) -> Presence:
+    def exists(
+        self,
+        keys: Sequence[bytes],
+        *,
+        check_only: bool = False,
+        patience: Patience | None = None,
+        peers: Sequence[str] = (),
+    ) -> Presence:
         """`check_only` is for pages that the caller has. The store then counts no hit or miss."""
-        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, check_only=check_only), patience)
+        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, check_only=check_only, peers=peers), patience)
         return Presence(reply.count if reply else 0)
 
-    def find_first(self, keys: Sequence[bytes], patience: Patience | None = None) -> int | None:
+    def find_first(
+        self, keys: Sequence[bytes], patience: Patience | None = None, peers: Sequence[str] = ()
+    ) -> int | None:
         """The index of the first of these keys that is stored, if any is."""
-        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, find_first=True), patience)
+        reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, find_first=True, peers=peers), patience)
         return reply.first_found if reply and reply.HasField("first_found") else None
 
     def tiers(self, keys: Sequence[bytes], *, leading: bool) -> list[Tier | None]:
@@ -156,22 +167,34 @@ class StoreClient:
         return reply
 
     @contextlib.contextmanager
-    def read(self, keys: Sequence[bytes], page_bytes: int) -> Iterator[list[StoredPage]]:
+    def read(
+        self, keys: Sequence[bytes], page_bytes: int, *, peers: Sequence[str] = (), ahead: Sequence[bytes] = ()
+    ) -> Iterator[list[StoredPage]]:
         """The leading pages, valid inside the block. The reader must check them: they may be damaged, or have been
-        overwritten while it was frozen."""
+        overwritten while it was frozen.
+
+        The store asks `peers` for what it lacks, and also for the pages `ahead`, which the caller will read next.
+        """
         connection = self._connection
         if not keys or not connection.available:
             yield []
             return
         with self._lease() as (attachment, number):
             if not attachment:
-                yield [StoredPage(data, _tier(tier)) for data, tier in get_pages(connection, keys, page_bytes)]
+                yield [_stored_page(data, tier) for data, tier in get_pages(connection, keys, page_bytes, peers)]
                 return
-            request = pb.LeaseReadRequest(holder=attachment.holder(), lease=number, keys=keys, page_bytes=page_bytes)
+            request = pb.LeaseReadRequest(
+                holder=attachment.holder(),
+                lease=number,
+                keys=keys,
+                page_bytes=page_bytes,
+                peers=peers,
+                ahead=ahead if peers else (),
+            )
             reply = connection.call_local(attachment, "LeaseRead", request) or pb.LeaseReadResponse()
             with _views(attachment, reply.offsets, page_bytes) as views:
                 slots = zip(views, reply.tiers, reply.offsets, strict=True)
-                yield [StoredPage(view, _tier(tier), attachment.epoch, offset) for view, tier, offset in slots if view]
+                yield [_stored_page(view, tier, attachment.epoch, offset) for view, tier, offset in slots if view]
 
     @contextlib.contextmanager
     def write(self, entries: Sequence[PageEntry], page_bytes: int, *, durable: bool = False) -> Iterator[WriteLease]:
@@ -213,6 +236,14 @@ class StoreClient:
         """The whole arena, for using slots that another process has leased. None unless that epoch's is mapped."""
         with self._lease(needs_release=lambda: False) as (attachment, _):
             yield attachment.view if attachment and attachment.epoch == epoch else None
+
+    def confirm(self, keys: Sequence[bytes]) -> None:
+        """Tells the store that these pages, which needed confirming, are sound."""
+        connection, request = self._connection, pb.ConfirmPagesRequest(keys=keys)
+        if attachment := connection.attachment:
+            connection.call_local(attachment, "ConfirmPages", request)
+        else:
+            connection.call(connection.stub.ConfirmPages, request)
 
     def drop(self, key: bytes, header: bytes, following: Sequence[bytes]) -> None:
         """Drops a damaged page and the `following` ones from every tier, if the stored page starts with `header`."""
@@ -262,6 +293,12 @@ def _views(attachment: Attachment, offsets: Sequence[int], page_bytes: int) -> I
             if view is not None:
                 with contextlib.suppress(BufferError):
                     view.release()
+
+
+def _stored_page(
+    data: memoryview, tier: pb.StoreTier, epoch: int | None = None, offset: int | None = None
+) -> StoredPage:
+    return StoredPage(data, _tier(tier), epoch, offset, needs_confirming=tier == pb.STORE_TIER_PEER)
 
 
 def _tier(tier: pb.StoreTier) -> Tier:

@@ -13,11 +13,11 @@ _SLOWEST_BYTES_PER_SECOND = 32e6
 
 
 def get_pages(
-    connection: StoreConnection, keys: Sequence[bytes], page_bytes: int
+    connection: StoreConnection, keys: Sequence[bytes], page_bytes: int, peers: Sequence[str]
 ) -> list[tuple[memoryview, pb.StoreTier]]:
     pages: list[tuple[memoryview, pb.StoreTier]] = []
     for part in _calls(len(keys), page_bytes):
-        request = pb.BatchGetRequest(keys=keys[part], page_bytes=page_bytes)
+        request = pb.BatchGetRequest(keys=keys[part], page_bytes=page_bytes, peers=peers)
         with connection.guarded():
             filled = 0
             for frame in connection.stub.BatchGet(request, **connection.options(_extra_seconds(part, page_bytes))):

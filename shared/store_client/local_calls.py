@@ -20,6 +20,7 @@ METHODS: dict[str, tuple[type[Message], type[Message]]] = {
     "LeaseRead": (pb.LeaseReadRequest, pb.LeaseReadResponse),
     "LeaseWrite": (pb.LeaseWriteRequest, pb.LeaseWriteResponse),
     "CommitWrite": (pb.CommitWriteRequest, pb.CommitWriteResponse),
+    "ConfirmPages": (pb.ConfirmPagesRequest, pb.ConfirmPagesResponse),
 }
 LENGTH = struct.Struct("<I")
 # This has room for the most keys that a call may name.

@@ -30,6 +30,7 @@ async def prefill(
     whole: bool,
     traceparent: str,
     owner: Owner,
+    peers: tuple[str, ...] = (),
 ) -> AsyncGenerator[Handoff]:
     """Yields whenever more pages are stored. It ends early, without an error, if the store fails."""
     loaded, page_size = worker.serving(), worker.settings.page_size
@@ -42,23 +43,25 @@ async def prefill(
     prompt = dataclasses.replace(prompt, token_ids=prompt.token_ids[: num_pages * page_size])
     outbox = Outbox()
     span = Span("prefill", traceparent)
-    request = Request(request_id, prompt, SamplingParams(max_tokens=0), priority, owner=owner)
+    request = Request(request_id, prompt, SamplingParams(max_tokens=0), priority, owner=owner, peers=peers)
     seq = worker.sequence(span.adopt(request), outbox)
     found, backend_is_late, result = 0, False, None
     with contextlib.suppress(TimeoutError):  # Behind a slow store, a burst of look-ups queues for the threads.
         # If the backend is late, the prefetcher asks again, and waits for as long as its policy allows.
         backend_seconds = loaded.settings.first_lookup_seconds
-        lookup = asyncio.to_thread(find_in_store, store, layout, seq.keys, backend_seconds=backend_seconds)
+        lookup = asyncio.to_thread(find_in_store, store, layout, seq.keys, backend_seconds=backend_seconds, peers=peers)
         result = await asyncio.wait_for(lookup, _LOOKUP_SECONDS)
         # Pages that hold all layers do not count as found: they are pulled, and then stored again by cache group.
         found = 0 if result.in_pages_of_all_layers else result.edge
         backend_is_late = result.backend_is_late
-    # What the store has may be in its arena alone, which a reader on another store cannot see.
+    # What was found may be in an arena alone. A durable hand-off needs it in the backend, and a prompt that is
+    # being warmed needs it in this worker's store and not in a peer's.
+    must_store_again = durable or (whole and bool(peers))
     seq.handoff = handoff = Handoff(
         durable,
         found,
         cached_pages=found,
-        stored_pages=0 if durable else found,
+        stored_pages=0 if must_store_again else found,
         num_prompt_tokens=num_tokens,
         backend_is_late=backend_is_late,
     )

@@ -9,7 +9,7 @@ from grpc.aio import ServicerContext as Context
 from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.offload.settings import WritePolicy
-from kvrelay.shared.request import Output, Pooling, Request, SamplingParams
+from kvrelay.shared.request import MAX_PEERS, Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.rpc.wire import miss_reason_to_wire, owner_from_wire, prompt_from_wire
@@ -66,6 +66,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             whole=request.whole,
             traceparent=request.traceparent,
             owner=owner_from_wire(request.owner),
+            peers=tuple(request.peers[:MAX_PEERS]),
         )
         async with as_status(context), contextlib.aclosing(progress):
             async for handoff in progress:

@@ -29,7 +29,8 @@ from kvrelay.shared.offload.lookup import find_in_store
 from kvrelay.shared.offload.offloader import Offloader
 from kvrelay.shared.offload.prefetcher import Prefetcher
 from kvrelay.shared.offload.transfer import PageTransfer
-from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams
+from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams, Tier
+from kvrelay.shared.store_client.client import StoredPage
 from kvrelay.shared.worker.settings import WorkerSettings
 
 PAGE = 4
@@ -228,10 +229,10 @@ class Store:
         self.backend_lookups = threading.Event()
         self.backend_lookups.set()
 
-    def exists(self, keys, *, check_only=False, patience=None):
+    def exists(self, keys, *, check_only=False, patience=None, peers=()):
         return SimpleNamespace(count=len(list(itertools.takewhile(bool, self._look_up(keys, patience)))))
 
-    def find_first(self, keys, patience=None):
+    def find_first(self, keys, patience=None, peers=()):
         found = self._look_up(keys, patience)
         return found.index(True) if any(found) else None
 
@@ -243,11 +244,11 @@ class Store:
         return [key in self.pages for key in keys]
 
     @contextlib.contextmanager
-    def read(self, keys, page_bytes):
+    def read(self, keys, page_bytes, peers=(), ahead=()):
         self.num_reads += 1
         self.reads.wait(60)
         found = itertools.takewhile(bool, map(self.pages.get, keys[: self.lease_pages]))
-        yield [SimpleNamespace(data=memoryview(page), tier="memory", epoch=None, offset=None) for page in found]
+        yield [StoredPage(memoryview(page), Tier.MEMORY) for page in found]
 
     @contextlib.contextmanager
     def write(self, entries, page_bytes, durable=False):
