@@ -28,6 +28,7 @@ from kvrelay.services.cache_store.backends.base import (
     unseal,
 )
 from kvrelay.services.cache_store.backends.ledger import Ledger
+from kvrelay.services.cache_store.backends.parallel import in_parallel
 from kvrelay.services.cache_store.lru import ChainLru, Entry
 from kvrelay.shared.runtime.logs import Logger
 
@@ -50,6 +51,41 @@ _UNREADABLE = (errno.EIO, errno.EACCES)
 
 def _on_disk(file_bytes: int) -> int:
     return -(-file_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
+
+
+def _file_size(record: Record) -> int:
+    return _on_disk(ENVELOPE.size + len(record.data))
+
+
+def _spared_keys(records: Sequence[Record]) -> list[bytes | None]:
+    """Sparing the new pages' ancestors makes a chain that is longer than the cap keep its head."""
+    return [key for record in records for key in (record.key, record.parent)]
+
+
+class _Partial:
+    """A page's file while it is being written, under a name that no reader looks for."""
+
+    def __init__(self, record: Record, page_path: Path) -> None:
+        self.record = record
+        self.size = _file_size(record)
+        self.page_path = page_path
+        self.path = page_path.with_suffix(f".{secrets.token_hex(4)}.partial")
+
+    def fill(self) -> None:
+        self.path.parent.mkdir(mode=0o700, exist_ok=True)
+        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(seal(self.record))
+            file.write(self.record.data)
+
+
+def _fill_partials(partials: Sequence[_Partial]) -> list[OSError | None]:
+    """Stops at the first failure, which is then the result of those after it too."""
+    for index, partial in enumerate(partials):
+        try:
+            partial.fill()
+        except OSError as error:
+            return [None] * index + [error] * (len(partials) - index)
+    return [None] * len(partials)
 
 
 class FileBackend:
@@ -98,7 +134,8 @@ class FileBackend:
         return [os.path.exists(self._path(key)) for key in keys]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[Record | Miss]:
-        return [self._read(key, buffer) for key, buffer in zip(keys, buffers, strict=True)]
+        reads = list(zip(keys, buffers, strict=True))
+        return in_parallel(lambda share: [self._read(*read) for read in share], reads, sum(map(len, buffers)))
 
     def peek(self, key: bytes, num_bytes: int) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), open(self._path(key), "rb") as file:
@@ -116,6 +153,10 @@ class FileBackend:
         count = 0
         with self._unless_unwritable(), self._ledger.locked():
             self._scan_if_stale()
+            if len(records) > 1 and self._make_room_for(records):
+                with contextlib.suppress(OSError):
+                    count = self._write(records)
+            # Whatever did not fit or failed goes page by page, which deals with a full disk and raises other errors.
             while count < len(records) and self._store(records[count]):
                 count += 1
         return count
@@ -183,86 +224,112 @@ class FileBackend:
 
     def _store(self, record: Record) -> bool:
         """Returns False if the cap leaves no room, and raises if the disk does not."""
-        size = _on_disk(ENVELOPE.size + len(record.data))
-        # Sparing the new page's ancestors makes a chain that is longer than the cap keep its head.
-        spared_keys = (record.key, record.parent)
-        if size > self._capacity or not self._make_room(size - self._size_on_disk(record.key), spared_keys):
+        if not self._make_room_for([record]):
             return False
         evicted_bytes = 0
         while True:
             try:
-                self._write(record, size)
+                self._write([record])
                 return True
             except OSError as error:
                 if error.errno not in _DISK_FULL or time.monotonic() < self._evict_for_disk_after:
                     raise
-                if evicted_bytes >= 2 * size + _FULL_DISK_MARGIN_BYTES:
+                if evicted_bytes >= 2 * _file_size(record) + _FULL_DISK_MARGIN_BYTES:
                     # Something else takes the room as it is freed, and going on would empty the cache for nothing.
                     self._evict_for_disk_after = time.monotonic() + _FULL_DISK_PAUSE_SECONDS
                     raise
-                if not (victim := self._evict(spared_keys)):
+                if not (victim_bytes := self._evict(1, _spared_keys([record]))):
                     raise
-                evicted_bytes += victim.size
+                evicted_bytes += victim_bytes
                 self._warn("the backend's disk is full, so it keeps less than --backend-bytes", error)
 
-    def _write(self, record: Record, size: int) -> None:
-        """The file is not synced: a page that a power cut tears fails its reader's checks, like any other damage."""
-        path = Path(self._path(record.key))
-        partial = path.with_suffix(f".{secrets.token_hex(4)}.partial")
-        replaced_size = self._size_on_disk(record.key)
-        self._ledger.record(self._ledger.used_bytes + size)
+    def _write(self, records: Sequence[Record]) -> int:
+        """Fills partial files in parallel, and renames them in order. Returns how many, or raises if the first fails.
+
+        Nothing is synced: a file that a power cut tears fails its checks, like any other damage.
+        """
+        partials = [_Partial(record, Path(self._path(record.key))) for record in records]
+        num_bytes = sum(partial.size for partial in partials)
+        self._ledger.record(self._ledger.used_bytes + num_bytes)
+        count = replaced_bytes = 0
         try:
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(seal(record))
-                file.write(record.data)
-            partial.replace(path)
+            for partial, error in zip(partials, in_parallel(_fill_partials, partials, num_bytes), strict=True):
+                if error:
+                    raise error
+                replaced_bytes += self._publish(partial)
+                count += 1
         except OSError:
-            self._ledger.record(self._ledger.used_bytes - size)
-            partial.unlink(missing_ok=True)
-            raise
-        if replaced_size:
-            self._ledger.record(self._ledger.used_bytes - replaced_size)
-        entry = Entry(record.key, record.parent, size)
+            if not count:
+                raise
+        finally:
+            for partial in partials[count:]:
+                with contextlib.suppress(OSError):  # The next scan removes it.
+                    partial.path.unlink()
+            if unused_bytes := replaced_bytes + sum(partial.size for partial in partials[count:]):
+                self._ledger.record(self._ledger.used_bytes - unused_bytes)
+        return count
+
+    def _publish(self, partial: _Partial) -> int:
+        """Returns the size of the file that it replaces."""
+        record = partial.record
+        replaced_bytes = self._size_on_disk(record.key)
+        partial.path.replace(partial.page_path)
+        entry = Entry(record.key, record.parent, partial.size)
         with self._index_lock:
             if replaced := self._index.get(record.key):
                 self._index.replace(replaced, entry)
             else:
                 self._index.add(entry)
+        return replaced_bytes
+
+    def _make_room_for(self, records: Sequence[Record]) -> bool:
+        num_bytes = sum(map(_file_size, records))
+        replaced_bytes = sum(self._size_on_disk(record.key) for record in records)
+        return num_bytes <= self._capacity and self._make_room(num_bytes - replaced_bytes, _spared_keys(records))
 
     def _make_room(self, size: int, spared_keys: Sequence[bytes | None]) -> bool:
-        while self._ledger.used_bytes + size > self._capacity:
-            if not self._evict(spared_keys):
+        while (excess_bytes := self._ledger.used_bytes + size - self._capacity) > 0:
+            if not self._evict(excess_bytes, spared_keys):
                 if self._ledger.used_bytes == self._index.total_size:
                     return False
                 self._scan()  # Another store has written pages that the index lacks.
         return True
 
-    def _evict(self, spared_keys: Sequence[bytes | None]) -> Entry | None:
+    def _evict(self, wanted_bytes: int, spared_keys: Sequence[bytes | None]) -> int:
+        """Returns the size of the pages that it took from the index, which is zero if all are spared."""
+        victims, num_bytes = [], 0
         with self._index_lock:
             spared = [entry for key in spared_keys if (entry := self._index.get(key))]
             for entry in spared:
                 self._index.hold(entry)
-            victim = self._index.evict()
+            while num_bytes < wanted_bytes and (victim := self._index.evict()):
+                victims.append(victim.key)
+                num_bytes += victim.size
             for entry in spared:
                 self._index.release(entry)
-        if victim and self._unlink(victim.key):
-            self._evictions += 1
-        elif victim:
+        # Freeing a file's share of the page cache takes a good part of the time that writing it did.
+        freed = in_parallel(lambda keys: [*map(self._remove_file, keys)], victims, num_bytes)
+        self._evictions += sum(size is not None for size in freed)
+        self._ledger.record(self._ledger.used_bytes - sum(filter(None, freed)))
+        if None in freed:
             self._scan_if_stale()
-        return victim
+        return num_bytes
 
-    def _unlink(self, key: bytes) -> bool:
+    def _unlink(self, key: bytes) -> None:
         with self._index_lock:
             if entry := self._index.get(key):
                 self._index.remove(entry)
+        if size := self._remove_file(key):
+            self._ledger.record(self._ledger.used_bytes - size)
+
+    def _remove_file(self, key: bytes) -> int | None:
+        """Returns its size, or None if it was not there."""
         size = self._size_on_disk(key)
         try:
             os.unlink(self._path(key))
         except FileNotFoundError:
-            return False
-        self._ledger.record(self._ledger.used_bytes - size)
-        return True
+            return None
+        return size
 
     def _scan_if_stale(self) -> None:
         used = self._ledger.used_bytes

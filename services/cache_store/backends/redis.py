@@ -2,31 +2,35 @@
 
 Commands name one key each and are pipelined, since a cluster refuses commands that span its slots. The store bounds
 each call's keys and bytes, which bounds Redis's reply buffers. Eviction is left to Redis's own `maxmemory-policy`.
+
+One call's pages travel over several connections, so a page may arrive a moment before its parent. A page whose parent
+never arrives is only wasted room, since readers stop at the first gap.
 """
 
 import itertools
 import secrets
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from kvrelay.services.cache_store.backends.base import ENVELOPE, BackendStatus, Miss, Record, page_size_in, seal, unseal
+from kvrelay.services.cache_store.backends.parallel import in_parallel
+from kvrelay.services.cache_store.backends.redis_wire import PAGE_PREFIX, Read, get_pages, page_name, set_pages
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
 
-_PAGE_PREFIX = "kvrelay:page:"
+Page = TypeVar("Page", Read, Record)
+
 _ID_KEY = "kvrelay:id"
 # A command fails after this long without a byte moving.
 _TIMEOUT_SECONDS = 2.0
 _CLEAR_BATCH = 1000
-
-
-def _name(key: bytes) -> str:
-    return _PAGE_PREFIX + key.hex()
 
 
 class RedisBackend:
@@ -66,21 +70,28 @@ class RedisBackend:
         )
 
     def exists(self, keys: Sequence[bytes]) -> list[bool]:
-        return [reply == 1 for reply in self._run(("TOUCH", _name(key)) for key in keys)]
+        return [reply == 1 for reply in self._run(("TOUCH", page_name(key)) for key in keys)]
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [reply == 1 for reply in self._run(("EXISTS", _name(key)) for key in keys)]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[Record | Miss]:
-        values = self._run(("GET", _name(key)) for key in keys)
-        return [_fill(key, value, buffer) for key, value, buffer in zip(keys, values, buffers, strict=True)]
+        reads = [Read(key, buffer) for key, buffer in zip(keys, buffers, strict=True)]
+        results = in_parallel(partial(self._on_their_servers, get_pages), reads, sum(map(len, buffers)))
+        # redis-py follows a cluster's redirections, and knows what other errors mean.
+        failed = [index for index, result in enumerate(results) if isinstance(result, Exception)]
+        for index, value in zip(failed, self._run(("GET", page_name(keys[index])) for index in failed), strict=True):
+            results[index] = _fill(keys[index], value, buffers[index])
+        return results
 
     def peek(self, key: bytes, num_bytes: int) -> bytes | None:
-        (start,) = self._run([("GETRANGE", _name(key), 0, ENVELOPE.size + num_bytes - 1)])
+        (start,) = self._run([("GETRANGE", page_name(key), 0, ENVELOPE.size + num_bytes - 1)])
         return start[ENVELOPE.size :] if start and isinstance(start, bytes) else None
 
     def stored_page_size(self, key: bytes) -> int | Miss:
-        envelope, stored_bytes = self._run([("GETRANGE", _name(key), 0, ENVELOPE.size - 1), ("STRLEN", _name(key))])
+        envelope, stored_bytes = self._run(
+            [("GETRANGE", page_name(key), 0, ENVELOPE.size - 1), ("STRLEN", page_name(key))]
+        )
         if isinstance(envelope, Exception) or isinstance(stored_bytes, Exception):
             return Miss.DAMAGED
         if not stored_bytes and not self.exists([key])[0]:
@@ -88,7 +99,14 @@ class RedisBackend:
         return page_size_in(envelope, stored_bytes, key)
 
     def set(self, records: Sequence[Record]) -> int:
-        replies = self._run(("SET", _name(record.key), seal(record) + record.data) for record in records)
+        num_bytes = sum(len(record.data) for record in records)
+        replies = in_parallel(partial(self._on_their_servers, set_pages), records, num_bytes)
+        # redis-py follows a cluster's redirections, and raises other errors.
+        failed = [index for index, error in enumerate(replies) if error and not _leaves_reads_working(error)]
+        again = (records[index] for index in failed)
+        commands = (("SET", page_name(record.key), seal(record) + record.data) for record in again)
+        for index, reply in zip(failed, self._run(commands), strict=True):
+            replies[index] = reply
         count = next((index for index, reply in enumerate(replies) if isinstance(reply, Exception)), len(replies))
         if count < len(replies) and self._took_writes:
             log.warning("Redis refuses writes; still reading from it", reason=str(replies[count]))
@@ -96,10 +114,10 @@ class RedisBackend:
         return count
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        self._run(("UNLINK", _name(key)) for key in keys)
+        self._run(("UNLINK", page_name(key)) for key in keys)
 
     def clear(self) -> int:
-        names = self._connect().scan_iter(match=_PAGE_PREFIX + "*", count=_CLEAR_BATCH)
+        names = self._connect().scan_iter(match=PAGE_PREFIX + "*", count=_CLEAR_BATCH)
         count = 0
         while batch := list(itertools.islice(names, _CLEAR_BATCH)):
             for reply in self._run(("UNLINK", name) for name in batch):
@@ -114,6 +132,22 @@ class RedisBackend:
             is_cluster = self._server.info("cluster").get("cluster_enabled")  # type: ignore[union-attr, unused-ignore]
             self._client = redis.RedisCluster.from_url(self._url, **_options()) if is_cluster else self._server
         return self._client
+
+    def _on_their_servers(
+        self, transfer: Callable[[redis.ConnectionPool, Sequence[Page]], list[Any]], pages: Sequence[Page]
+    ) -> list[Any]:
+        """Runs `transfer` once for each server that has some of the pages. Returns the results in the pages' order."""
+        client = self._connect()
+        if not isinstance(client, redis.RedisCluster):
+            return transfer(client.connection_pool, pages)
+        indices_by_pool = defaultdict(list)
+        for index, page in enumerate(pages):
+            server = client.get_redis_connection(client.get_node_from_key(page_name(page.key)))
+            indices_by_pool[server.connection_pool].append(index)
+        results: dict[int, Any] = {}
+        for pool, indices in indices_by_pool.items():
+            results.update(zip(indices, transfer(pool, [pages[index] for index in indices]), strict=True))
+        return [results[index] for index in range(len(pages))]
 
     def _run(self, commands: Iterable[tuple[Any, ...]]) -> list[Any]:
         """A refused write, or a value of another type, is a reply. Other errors are raised."""
