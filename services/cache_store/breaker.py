@@ -25,7 +25,7 @@ READ_STALL_SECONDS = 1.5
 WRITE_STALL_SECONDS = 10.0
 # The most that a caller waits for the backend. By then a stalled call has tripped the breaker, so it waits only once.
 BUDGET_SECONDS = READ_STALL_SECONDS + 0.2
-# The most that one call to the backend moves, unless a single page is larger.
+# The most that one call to the backend reads, unless a single page is larger.
 BATCH_BYTES = 16 << 20
 BATCH_PAGES = 256
 _PROBE_SECONDS = 1.0

@@ -81,11 +81,18 @@ class MemoryTier:
     def hold(self, page: Page) -> Page:
         """Keeps the page in place until a matching `release`."""
         self.pages.hold(page)
-        self._held[page] += 1
+        self.keep_slot(page)
         return page
 
     def release(self, page: Page) -> None:
         self.pages.release(page)
+        self.release_slot(page)
+
+    def keep_slot(self, page: Page) -> None:
+        """Keeps only the page's bytes in place, until a matching `release_slot`. The page can still be evicted."""
+        self._held[page] += 1
+
+    def release_slot(self, page: Page) -> None:
         self._held[page] -= 1
         if not self._held[page]:
             del self._held[page]
@@ -168,7 +175,7 @@ class MemoryTier:
         if page.state is PageState.PUBLISHED:
             del self._published_at_offset[page.offset]
         page.state = PageState.GONE
-        if not page.holds:
+        if page not in self._held:
             self.arena.holes.give(page.offset, slot_bytes(page.size))
 
     def _nearest_ancestor(self, page: Page) -> bytes | None:

@@ -1,20 +1,25 @@
 """Writing the arena's pages to the backend, heads first, without anyone waiting for it.
 
-A queued page is not held, so it never blocks an eviction. The writer copies it out of its slot and then checks that it
-is still published and has not moved. A slot is reused only after one of those has changed, so a copy that passes is
-whole.
+The backend takes one write call at a time, and may spread a call's pages over threads. Hand-offs take turns at it, and
+the queue gets a turn only while no hand-off waits.
+
+A queued page is not held, so it never blocks an eviction. The backend reads a call's pages straight from their slots,
+which are not reused until it returns. If the arena is too small to spare them, the writer copies each page out instead,
+and then checks that it is still published and has not moved. A slot is reused only after one of those has changed, so a
+copy that passes is whole.
 """
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from kvrelay.services.cache_store.backends.base import Record
 from kvrelay.services.cache_store.breaker import (
-    BATCH_BYTES,
     BATCH_PAGES,
     WRITE_STALL_SECONDS,
     BackendUnavailable,
@@ -31,6 +36,18 @@ _REMEMBERED_DAMAGE = 4096
 # A page that was seen in the backend is taken to stay there for this long.
 _TRUST_SECONDS = 1.0
 _MAX_DROPPED_KEYS = 1 << 16
+# The most that one call writes, unless a single page is larger.
+CALL_BYTES = 32 << 20
+# A hand-off waits for the call under way, so the queue makes smaller calls for this long after one.
+_SHORT_CALL_BYTES = 4 << 20
+_SHORT_CALLS_SECONDS = 1.0
+# The share of the arena whose slots a call may keep. A backend that hangs keeps them for as long.
+_MAX_KEPT_SHARE = 1 / 16
+
+# The pages that one caller has yet to get written, heads first.
+_Unwritten = OrderedDict[Page, None]
+# Waits for a turn at the backend, and gives the most bytes that the turn may write: zero if it has come too late.
+_Turn = Callable[[], AbstractAsyncContextManager[int]]
 
 
 class WriteBehind:
@@ -54,6 +71,12 @@ class WriteBehind:
         self._queue: OrderedDict[Page, None] = OrderedDict()
         self._queued_bytes = 0
         self._has_work = asyncio.Event()
+        # What the queue's current batch and each hand-off have yet to write.
+        self._under_way: dict[object, _Unwritten] = {}
+        self._num_handoffs = 0
+        self._no_handoffs = asyncio.Event()
+        self._no_handoffs.set()
+        self._last_handoff_at = -math.inf
         self._staging = bytearray()
         # The keys that were dropped since the queue was last empty. Their descendants would be useless.
         self._dropped: set[bytes] = set()
@@ -75,6 +98,8 @@ class WriteBehind:
     def forget(self) -> None:
         """The backend is being emptied: nothing is in it, and nothing from before should follow."""
         self._dequeue(list(self._queue))
+        for unwritten in self._under_way.values():
+            unwritten.clear()
         self.checked.doubt_all()
         for page in self._memory.pages:
             page.in_backend_at = None
@@ -83,19 +108,28 @@ class WriteBehind:
         while True:
             await self._has_work.wait()
             await self._breaker.closed.wait()
-            async with self.lock:
-                batch = _first_batch(self._queue)
-                await self._write(self._without_lost_pages(batch))
-                for page in batch:
-                    if page.in_backend_at is None:
-                        self._drop(page)
-                self._dequeue(batch)
+            batch = _first_batch(self._queue, CALL_BYTES)
+            await self._write(self._without_lost_pages(batch), self._queue_turn)
+            for page in batch:
+                if page.in_backend_at is None and page in self._queue:
+                    self._drop(page)
+            self._dequeue(batch)
 
     async def write_now(self, pages: Sequence[Page], deadline: float) -> None:
-        """Goes ahead of the queue, unless its turn comes too late. Each page's `in_backend_at` shows the progress."""
-        async with self.lock:
-            if time.monotonic() < deadline:
-                await self._write(pages)
+        """Goes ahead of the queue, and starts no call after `deadline`. Each page's `in_backend_at` shows the progress.
+
+        It must not be cancelled, since a thread may be reading its slots.
+        """
+        self._num_handoffs += 1
+        self._no_handoffs.clear()
+        try:
+            await self._write(pages, partial(self._handoff_turn, deadline))
+            self._dequeue([page for page in pages if page.in_backend_at is not None])
+        finally:
+            self._last_handoff_at = time.monotonic()
+            self._num_handoffs -= 1
+            if not self._num_handoffs:
+                self._no_handoffs.set()
 
     async def delete_damaged(self, keys: Sequence[bytes], following: Sequence[bytes]) -> None:
         log.warning("dropped damaged pages", pages=len(keys), first_key=keys[0].hex())
@@ -115,10 +149,24 @@ class WriteBehind:
         while self._queue and self._breaker.available and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
+    @contextlib.asynccontextmanager
+    async def _queue_turn(self) -> AsyncIterator[int]:
+        while self._num_handoffs:
+            await self._no_handoffs.wait()
+        async with self.lock:
+            expects_handoffs = self._num_handoffs or time.monotonic() < self._last_handoff_at + _SHORT_CALLS_SECONDS
+            yield _SHORT_CALL_BYTES if expects_handoffs else CALL_BYTES
+
+    @contextlib.asynccontextmanager
+    async def _handoff_turn(self, deadline: float) -> AsyncIterator[int]:
+        async with self.lock:
+            yield CALL_BYTES if time.monotonic() < deadline else 0
+
     def _dequeue(self, pages: Sequence[Page]) -> None:
         for page in pages:
-            del self._queue[page]
-            self._queued_bytes -= page.size
+            if page in self._queue:
+                del self._queue[page]
+                self._queued_bytes -= page.size
         if not self._queue:
             self._has_work.clear()
             self._dropped.clear()
@@ -145,22 +193,46 @@ class WriteBehind:
             self._dropped.clear()
         self._dropped.add(page.key)
 
-    async def _write(self, pages: Sequence[Page]) -> None:
+    async def _write(self, pages: Sequence[Page], turn: _Turn) -> None:
+        """Takes a turn for each call. In between, others may write some of the pages, or `forget` them."""
+        now = time.monotonic()
+        unwritten: _Unwritten = OrderedDict.fromkeys(page for page in pages if not is_in_backend(page, now))
+        if not unwritten:
+            return
+        self._under_way[caller := object()] = unwritten
+        try:
+            async with turn() as max_bytes:
+                if not max_bytes:
+                    return
+                await self._keep_what_backend_lacks(unwritten)
+            while unwritten:
+                async with turn() as max_bytes:
+                    if not (max_bytes and unwritten):
+                        return
+                    if not await self._write_batch(batch := _first_batch(unwritten, max_bytes)):
+                        return
+                    for others in self._under_way.values():
+                        for page in batch:
+                            others.pop(page, None)
+        except BackendUnavailable:
+            pass
+        finally:
+            del self._under_way[caller]
+
+    async def _keep_what_backend_lacks(self, unwritten: _Unwritten) -> None:
         """Looking the ancestors up as well keeps heads at least as recent as their tails in the backend's own LRU,
         and restores those that it has lost."""
-        pages = self._with_ancestors(pages)
-        with contextlib.suppress(BackendUnavailable):
-            found = await self._breaker.exists([page.key for page in pages])
-            unwritten: OrderedDict[bytes, Page] = OrderedDict()
-            for page, has_copy in zip(pages, found, strict=True):
-                if has_copy and not self._should_replace_copy(page, is_after_gap=page.follows in unwritten):
-                    page.in_backend_at = time.monotonic()
-                else:
-                    page.in_backend_at = None
-                    unwritten[page.key] = page
-            while (batch := _first_batch(unwritten.values())) and await self._write_batch(batch):
-                for page in batch:
-                    del unwritten[page.key]
+        pages = self._with_ancestors(unwritten)
+        found = await self._breaker.exists([page.key for page in pages])
+        unwritten.clear()
+        lacking_keys = set()
+        for page, has_copy in zip(pages, found, strict=True):
+            if has_copy and not self._should_replace_copy(page, is_after_gap=page.follows in lacking_keys):
+                page.in_backend_at = time.monotonic()
+            else:
+                page.in_backend_at = None
+                unwritten[page] = None
+                lacking_keys.add(page.key)
 
     def _should_replace_copy(self, page: Page, *, is_after_gap: bool) -> bool:
         """Whether a page that a worker has just written is better than the backend's copy of it."""
@@ -168,7 +240,7 @@ class WriteBehind:
             return False
         return is_after_gap or not self.checked.is_good(page.key, page.follows, page.size)
 
-    def _with_ancestors(self, pages: Sequence[Page]) -> list[Page]:
+    def _with_ancestors(self, pages: Iterable[Page]) -> list[Page]:
         """Heads first, without the pages that were in the backend a moment ago."""
         ordered: list[Page] = []
         seen: set[Page] = set()
@@ -185,7 +257,10 @@ class WriteBehind:
     async def _write_batch(self, batch: list[Page]) -> bool:
         """Returns False if the backend had no room."""
         started = time.monotonic()
-        written, has_room = await self._breaker.call(partial(self._copy_and_set, batch), WRITE_STALL_SECONDS)
+        if sum(page.size for page in batch) <= self._memory.arena.capacity * _MAX_KEPT_SHARE:
+            written, has_room = await self._set_in_place(batch)
+        else:
+            written, has_room = await self._breaker.call(partial(self._copy_and_set, batch), WRITE_STALL_SECONDS)
         now = time.monotonic()
         for page in written:
             page.in_backend_at = now
@@ -196,8 +271,23 @@ class WriteBehind:
         self._transfers.observe("backend", "write", num_bytes, now - started)
         return has_room
 
+    async def _set_in_place(self, batch: list[Page]) -> tuple[list[Page], bool]:
+        """Returns the pages that it wrote, and whether the backend had room for all that it got."""
+        present = [page for page in batch if page.state is PageState.PUBLISHED]
+        if not present:
+            return [], True
+        records = [Record(page.key, page.follows, self._memory.view(page)) for page in present]
+        for page in present:
+            self._memory.keep_slot(page)
+        try:
+            count = await self._breaker.call(partial(self._breaker.backend.set, records), WRITE_STALL_SECONDS)
+        finally:
+            for page in present:
+                self._memory.release_slot(page)
+        return present[:count], count == len(present)
+
     def _copy_and_set(self, batch: list[Page]) -> tuple[list[Page], bool]:
-        """Runs on a thread. Returns the pages that it wrote, and whether the backend had room for all that it got."""
+        """Like `_set_in_place`, through copies. It runs on a thread."""
         needed = sum(page.size for page in batch)
         if len(self._staging) < needed:
             self._staging = bytearray(needed)
@@ -226,13 +316,13 @@ def is_in_backend(page: Page, now: float) -> bool:
     return page.in_backend_at is not None and page.in_backend_at > now - _TRUST_SECONDS
 
 
-def _first_batch(pages: Iterable[Page]) -> list[Page]:
+def _first_batch(pages: Iterable[Page], max_bytes: int) -> list[Page]:
     """As many leading pages as one call to the backend may move, and at least one if there are any."""
     batch: list[Page] = []
     num_bytes = 0
     for page in pages:
         num_bytes += page.size
-        if batch and (num_bytes > BATCH_BYTES or len(batch) == BATCH_PAGES):
+        if batch and (num_bytes > max_bytes or len(batch) == BATCH_PAGES):
             break
         batch.append(page)
     return batch

@@ -8,6 +8,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from kvrelay.services.cache_store import breaker as breaker_module
+from kvrelay.services.cache_store import write_behind as write_behind_module
 from kvrelay.services.cache_store.arena import Arena, slot_bytes
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.backends.base import Backend
@@ -309,7 +310,8 @@ async def test_a_later_releases_page_is_a_miss_and_stays_until_it_is_computed_ag
     assert await read(store, entries) == 2
 
 
-async def test_a_page_that_moves_during_its_backup_is_written_whole(store):
+async def test_a_page_that_moves_during_its_backup_is_written_whole(store, monkeypatch):
+    monkeypatch.setattr(write_behind_module, "_MAX_KEPT_SHARE", 0)
     real_copy_out, reached, moved = store.memory.arena.copy_out, threading.Event(), threading.Event()
 
     def copy_out(offset, target):
