@@ -3,13 +3,16 @@
 python -m benchmarks.store paths [--backend redis://127.0.0.1:6379]    GB/s of each path, and the time of a lease
 python -m benchmarks.store scale                                       look-ups and memory at 10,000 and 100,000 pages
 
-The backend is a temporary folder unless one is given. It is emptied of pages.
+A backend that is given is emptied of pages. Without one, it is a temporary folder, and `paths` starts a Redis as well.
+`paths` compares files with `dd`, and a single Redis without TLS with `redis-benchmark`.
 """
 
 import argparse
 import contextlib
+import math
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,12 +20,21 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import psutil
+import redis
+from redis.backoff import ConstantBackoff
+from redis.retry import Retry
 
 from benchmarks.server import free_ports
+from benchmarks.store_references import Concurrency, Seconds, Workload, time_dd, time_redis_benchmark
 from kvrelay.launcher.group import doomed_group
+from kvrelay.services.cache_store.backends.parallel import THREADS_PER_CALL
+from kvrelay.services.cache_store.breaker import batch_pages
+from kvrelay.services.cache_store.write_behind import CALL_BYTES
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.store_client.client import PageEntry, StoreClient
 from kvrelay.v1 import cache_store_pb2 as pb
@@ -31,7 +43,14 @@ from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceStub
 RUNS = 3
 PAGE_BYTES = (2 << 20) + 64
 BATCH_PAGES = 16
-NUM_BATCHES = 16
+NUM_BATCHES = 8
+# A worker moves this many pages in one call to the store.
+BACKEND_BATCH_PAGES = 64
+BACKEND_BATCHES = 4
+BACKEND_RUNS = 5
+# The store's loader has so many calls to the backend under way.
+READ_CALLS = 4
+TARGET_RATIO = 0.6
 
 Chain = list[PageEntry]
 
@@ -99,27 +118,118 @@ def seconds_each(call: Callable[[Chain], int], chains: Sequence[Chain]) -> list[
     return seconds
 
 
-def measure_paths(store: Store) -> dict[str, list[float]]:
+def measure_arena(store: Store) -> dict[str, list[float]]:
     chains = new_chains(NUM_BATCHES, BATCH_PAGES)
-    store.flush(pb.STORE_TIER_MEMORY, pb.STORE_TIER_BACKEND)
+    store.flush(pb.STORE_TIER_MEMORY)
     seconds = {"gRPC write": seconds_each(lambda chain: write(store.frames, chain, PAGE_BYTES), chains)}
     seconds["gRPC read"] = seconds_each(lambda chain: read(store.frames, chain, PAGE_BYTES), chains)
-    seconds["backend write"] = seconds_each(lambda chain: write(store.arena, chain, PAGE_BYTES, True), chains)
-    store.flush(pb.STORE_TIER_MEMORY)
-    seconds["backend read"] = seconds_each(lambda chain: read(store.arena, chain, PAGE_BYTES), chains)
     seconds["read lease"] = seconds_each(lambda chain: read(store.arena, chain, PAGE_BYTES), chains)
-    store.flush(pb.STORE_TIER_MEMORY, pb.STORE_TIER_BACKEND)
+    store.flush(pb.STORE_TIER_MEMORY)
     seconds["write lease and commit"] = seconds_each(lambda chain: write(store.arena, chain, PAGE_BYTES), chains)
     return seconds
 
 
-def report_paths(store: Store) -> None:
-    runs = [measure_paths(store) for _ in range(RUNS)]
-    print(f"Batches of {BATCH_PAGES} pages of 2 MiB; the median of {RUNS} runs. Files are read from the page cache.")
+def report_arena(store: Store) -> None:
+    runs = [measure_arena(store) for _ in range(RUNS)]
+    print(f"Batches of {BATCH_PAGES} pages of 2 MiB; the median of {RUNS} runs.")
     for name in runs[0]:
         seconds = statistics.median(statistics.mean(run[name]) for run in runs)
         rate = "" if "lease" in name else f"{BATCH_PAGES * PAGE_BYTES / seconds / 1e9:6.2f} GB/s"
         print(f"{name:<24}{seconds * 1e3:7.2f} ms {rate}")
+
+
+def backend_workload() -> Workload:
+    """The concurrency is what the store uses for one caller's batch."""
+    pages_per_read = batch_pages(PAGE_BYTES)
+    return Workload(
+        page_bytes=PAGE_BYTES,
+        num_pages=BACKEND_BATCHES * BACKEND_BATCH_PAGES,
+        writes=Concurrency(THREADS_PER_CALL, math.ceil(CALL_BYTES // PAGE_BYTES / THREADS_PER_CALL)),
+        reads=Concurrency(READ_CALLS * THREADS_PER_CALL, math.ceil(pages_per_read / THREADS_PER_CALL)),
+    )
+
+
+def time_backend(store: Store) -> Seconds:
+    """From the client's first call to its last reply, so leases, look-ups and calls to the store all count."""
+    chains = new_chains(BACKEND_BATCHES, BACKEND_BATCH_PAGES)
+    store.flush(pb.STORE_TIER_MEMORY, pb.STORE_TIER_BACKEND)
+    writes = seconds_each(lambda chain: write(store.arena, chain, PAGE_BYTES, durable=True), chains)
+    store.flush(pb.STORE_TIER_MEMORY)
+    reads = seconds_each(lambda chain: read(store.arena, chain, PAGE_BYTES), chains)
+    store.flush(pb.STORE_TIER_BACKEND)
+    return Seconds(sum(writes), sum(reads))
+
+
+def reference_for(url: str) -> tuple[str, Callable[[Workload], Seconds]] | None:
+    """The program to compare this backend with, if there is one, and how to time it."""
+    parts = urlsplit(url)
+    if parts.scheme == "file":
+        return "dd", partial(time_dd, Path(unquote(parts.path)))
+    if parts.scheme == "redis" and shutil.which("redis-benchmark"):
+        with redis.Redis.from_url(url) as client:
+            if not client.info("cluster")["cluster_enabled"]:
+                return "redis-benchmark", partial(time_redis_benchmark, url)
+    return None
+
+
+def report_backend(store: Store, url: str) -> None:
+    """The store and the reference take turns. The first round warms both up, and is left out."""
+    workload, reference = backend_workload(), reference_for(url)
+    own_runs, reference_runs = [], []
+    for _ in range(1 + BACKEND_RUNS):
+        own_runs.append(time_backend(store))
+        if reference:
+            reference_runs.append(reference[1](workload))
+
+    def rate(runs: list[Seconds], direction: str) -> float:
+        seconds = statistics.median(getattr(run, direction) for run in runs[1:])
+        return workload.num_pages * workload.page_bytes / seconds / 1e9
+
+    for direction in Seconds._fields:
+        own = rate(own_runs, direction)
+        line = f"{urlsplit(url).scheme + ' ' + direction:<12}{own:6.2f} GB/s"
+        if reference:
+            theirs = rate(reference_runs, direction)
+            verdict = "met" if own / theirs >= TARGET_RATIO else "MISSED"
+            line += (
+                f"  {reference[0]:>15} {theirs:5.2f} GB/s  {own / theirs:5.0%}  target {TARGET_RATIO:.0%}: {verdict}"
+            )
+        print(line, flush=True)
+
+
+@contextlib.contextmanager
+def running_redis() -> Iterator[str]:
+    """Yields the URL of a Redis on loopback that saves nothing."""
+    port, _ = free_ports()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with doomed_group() as group, subprocess.Popen(command, stdout=subprocess.DEVNULL, process_group=group) as server:
+        try:
+            with redis.Redis("127.0.0.1", port, retry=Retry(ConstantBackoff(0.05), 200)) as client:
+                client.ping()
+            yield f"redis://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+def report_paths(backend: str | None) -> None:
+    workload = backend_workload()
+    with tempfile.TemporaryDirectory() as folder:
+        url = backend or Path(folder).as_uri()
+        with running_store(url) as store:
+            report_arena(store)
+            print(
+                f"\n{workload.num_pages} pages of 2 MiB, in batches of {BACKEND_BATCH_PAGES}; the median of"
+                f" {BACKEND_RUNS} runs.\nBoth sides write {workload.writes.streams} streams and read"
+                f" {workload.reads.streams}. Neither syncs, and files are read from the page cache."
+            )
+            report_backend(store, url)
+    if backend:
+        return
+    if not shutil.which("redis-server"):
+        print("redis-server is not installed, so Redis is left out.")
+        return
+    with running_redis() as url, running_store(url) as store:
+        report_backend(store, url)
 
 
 def report_scale(store: Store) -> None:
@@ -147,13 +257,15 @@ def report_scale(store: Store) -> None:
 
 
 def main() -> None:
-    reports = {"paths": report_paths, "scale": report_scale}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("report", choices=reports)
+    parser.add_argument("report", choices=["paths", "scale"])
     parser.add_argument("--backend", metavar="URL")
     flags = parser.parse_args()
-    with running_store(flags.backend) as store:
-        reports[flags.report](store)
+    if flags.report == "paths":
+        report_paths(flags.backend)
+    else:
+        with running_store(flags.backend) as store:
+            report_scale(store)
 
 
 if __name__ == "__main__":
