@@ -73,7 +73,7 @@ class RedisBackend:
         return [reply == 1 for reply in self._run(("TOUCH", page_name(key)) for key in keys)]
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return [reply == 1 for reply in self._run(("EXISTS", _name(key)) for key in keys)]
+        return [reply == 1 for reply in self._run(("EXISTS", page_name(key)) for key in keys)]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[Record | Miss]:
         reads = [Read(key, buffer) for key, buffer in zip(keys, buffers, strict=True)]
