@@ -26,6 +26,9 @@ from kvrelay.shared.kernels.routing import RouterArgs
 from kvrelay.shared.kernels.state_steps import StateSteps
 from kvrelay.shared.kernels.step_input import StepInput
 
+PackedWeight = Any
+"""A weight, [outputs, inputs], or what the same kernels' `pack` made of it. `to_dense()` gives the weight back."""
+
 
 class Kernels(Protocol):
     """What a module of kernels has. Only the thread that runs the steps calls them."""
@@ -40,15 +43,15 @@ class Kernels(Protocol):
     def add_norm(self, residual: Tensor, update: Update | None, weight: Tensor, eps: float) -> Tensor:
         """Adds the update to `residual` in place, and returns the normed residual."""
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Tensor) -> PackedWeight:
         """The weight in the layout that `linear` is fastest with, which may be of no use to anything else."""
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+    def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor: ...
 
     def gate(self, parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
         """The activation of each row's first half, times its second half."""
 
-    def gated_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: Activation) -> Tensor:
         """`gate(linear(…))`, in one kernel where that pays."""
 
     def has_fp8_units(self, device: torch.device) -> bool:
@@ -103,7 +106,7 @@ class Kernels(Protocol):
         It reads and writes the states that `steps` name. Tokens outside `steps` get garbage.
         """
 
-    def router_logits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def router_logits(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         """As `linear`, in the dtype of the weight or a wider one."""
 
     def run_experts(

@@ -14,6 +14,7 @@ from kvrelay.shared.kernels.batch import Batch, LayerKv
 from kvrelay.shared.kernels.choice import kernels_for
 from kvrelay.shared.kernels.protocol import Kernels
 from kvrelay.shared.kernels.reference.decoder import linear
+from kvrelay.shared.kernels.reference.float16 import narrowed
 from kvrelay.shared.kernels.step_input import StepInput
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.layers.block import Block
@@ -45,6 +46,7 @@ class Decoder(Model):
         for load in self._loads:
             load(checkpoint)
         checkpoint.check_all_read()
+        self._packed_head = None if self._head is None else narrowed(self._head)
 
     def forward(self, batch: Batch) -> Tensor:
         batch.shared.clear()
@@ -85,8 +87,8 @@ class Decoder(Model):
         return b"" if set(scales) == {1.0} else hashlib.sha256(struct.pack(f"<{len(scales)}f", *scales)).digest()
 
     def _project_to_vocabulary(self, hidden: Tensor) -> Tensor:
-        assert self._head is not None
-        return linear(hidden, self._head, None)[0]
+        assert self._packed_head is not None
+        return linear(hidden, self._packed_head, None)[0]
 
     def _build_head(self, weights: WeightLoader) -> Tensor | None:
         is_tied = self.config.tied_embeddings

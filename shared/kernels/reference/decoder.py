@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, Batch, Update
+from kvrelay.shared.kernels.reference.float16 import Float16Matrix, narrowed
 
 # torch's float32 matmuls go to MKL, which on AMD CPUs shuns AVX-512 and leaves thin ones to one thread.
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -20,7 +21,9 @@ def embed(table: Tensor, scale: float, batch: Batch) -> Tensor:
     return table[token_ids] * scale
 
 
-def pack(weight: Tensor) -> Tensor:
+def pack(weight: Tensor) -> Tensor | Float16Matrix:
+    if isinstance(matrix := narrowed(weight), Float16Matrix):
+        return matrix
     return torch.ops.mkldnn._reorder_linear_weight(weight, 16) if _suits_onednn(weight) else weight
 
 
@@ -28,7 +31,9 @@ def _suits_onednn(weight: Tensor) -> bool:
     return weight.is_cpu and _HAS_ONEDNN and weight.dtype == torch.float32 and weight.numel() >= _ONEDNN_WEIGHTS
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | Float16Matrix, bias: Tensor | None) -> Tensor:
+    if isinstance(weight, Float16Matrix):
+        return weight.linear(x, bias)[None]
     if _suits_onednn(weight) and len(x):
         # oneDNN compiles and keeps a kernel for each shape, so padding keeps the shapes few.
         padding = -len(x) % next(step for most, step in _ONEDNN_PADDING if len(x) <= most)
@@ -42,7 +47,7 @@ def gate(parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
     return (F.silu(gates) if activation == Activation.SILU else F.gelu(gates, approximate="tanh")).mul_(values)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+def gated_linear(x: Tensor, weight: Tensor | Float16Matrix, bias: Tensor | None, activation: Activation) -> Tensor:
     return gate(linear(x, weight, bias), activation, x.dtype)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.shared.kernels.batch import Activation, Batch
-from kvrelay.shared.kernels.protocol import Kernels
+from kvrelay.shared.kernels.protocol import Kernels, PackedWeight
 from kvrelay.shared.models.projection import Projection, Split
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
 from kvrelay.shared.models.weights.site import WeightSite
@@ -79,7 +79,7 @@ class DenseLinear(StoredLinear):
 
     def __init__(self, projection: Projection, weights: WeightSite) -> None:
         super().__init__(projection, weights)
-        self.weight = weights.empty(self.shard.outputs, self.shard.inputs)
+        self.weight: PackedWeight = weights.empty(self.shard.outputs, self.shard.inputs)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.kernels.linear(x, self.weight, self.bias)
@@ -92,7 +92,8 @@ class DenseLinear(StoredLinear):
 
     def _load_weights(self, checkpoint: Checkpoint) -> None:
         # A weight that was packed for the CPU cannot be written to. No graph holds its address.
-        weight = torch.empty(self.weight.shape, dtype=self.weight.dtype) if self.weight.is_mkldnn else self.weight
+        is_cpu = self.device.type == "cpu"
+        weight = torch.empty(self.shard.outputs, self.shard.inputs, dtype=self.dtype) if is_cpu else self.weight
         for module, shape, rows, target in self._chunks():
             weight[target] = checkpoint.read(f"{module}.weight", shape, (rows, self.shard.columns))
         self.weight = self.kernels.pack(weight)

@@ -163,7 +163,7 @@ def test_ranks_together_match_transformers(family, size):
     decoders = [load(folder, mesh=Mesh(rank, size)) for rank in range(size)]
     qkv = next(layer.mixer.linears["qkv"] for layer in decoders[1].layers if "qkv" in layer.mixer.linears)
     query_heads = 24 if family in ("qwen3_5", "qwen3_next") else 12  # Their gates are as wide as their queries.
-    assert len(qkv.weight) == (query_heads // size + 2 * max(1, 6 // size)) * 16
+    assert len(qkv.dequantized()) == (query_heads // size + 2 * max(1, 6 // size)) * 16
     assert_matches(on_ranks(decoders), folder)
 
 
