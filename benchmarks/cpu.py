@@ -1,4 +1,4 @@
-"""Runs the CPU rows with a real small model in float32, each beside what it is compared with.
+"""Runs the CPU rows with a real small model and the default settings, each beside what it is compared with.
 
 Times vary with the machine and the moment, so the two sides of a row take turns, and only their ratio counts.
 """
@@ -83,7 +83,7 @@ class Benchmark:
 
         with self._serve("single", "--prefill-workers", "0") as server:
             ours, baseline = self._take_turns(lambda: self._random(1), lambda r: _decode_rate(server.send(r)), theirs)
-        return Comparison("1 request", "decode tokens/s", ours, "transformers", baseline, 1.3)
+        return Comparison("1 request", "decode tokens/s", ours, "transformers", baseline, 3)
 
     def batch(self) -> Comparison:
         def theirs(requests: list[Request]) -> float:
@@ -94,7 +94,7 @@ class Benchmark:
             ours, baseline = self._take_turns(lambda: self._random(16), lambda r: _seconds(server.send(r)), theirs)
             handed_over = server.worker_metric("kvrelay_prompt_tokens_total", "source")["handoff"]
         row = f"16 requests, four services, {handed_over} prompt tokens handed over by prefill"
-        return Comparison(row, "s", ours, "transformers", baseline, 1.15)
+        return Comparison(row, "s", ours, "transformers", baseline, 1.6)
 
     def speculative(self) -> Comparison:
         with (
@@ -109,7 +109,7 @@ class Benchmark:
         return Comparison(row, "output tokens/s", ours, "without drafts", baseline, 1.5)
 
     def _serve(self, name: str, *flags: str) -> AbstractContextManager[Server]:
-        own = ["--model", self._options.model, "--device", "cpu", "--dtype", "float32", "--memory-bytes", "1GiB"]
+        own = ["--model", self._options.model, "--device", "cpu", "--memory-bytes", "1GiB"]
         log = self._options.out.with_name(f"{self._options.out.stem}-{name}.log")
         return serve([*own, *flags], log, start_seconds=600)
 
@@ -172,7 +172,8 @@ def main(argv: list[str] | None = None) -> int:
     options.out.parent.mkdir(parents=True, exist_ok=True)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    machine = f"{options.model}, float32, {psutil.cpu_count()} logical CPUs, transformers {transformers.__version__}"
+    cpus = f"{psutil.cpu_count()} logical CPUs with {torch.backends.cpu.get_cpu_capability()}"
+    machine = f"{options.model}, {cpus}, transformers {transformers.__version__} in float32"
     print(f"{machine}; medians of {options.runs}", flush=True)
     benchmark, comparisons = Benchmark(options), []
     for row in options.rows:

@@ -73,7 +73,7 @@ class Batch:
     kv: dict[int, LayerKv]  # By layer, for those of attention.
     states: dict[int, LayerState] = field(default_factory=dict)  # By layer, for the recurrent ones.
     inputs: dict[Hashable, Bound]  # What each step input has bound, unless the step has no use for it.
-    shared: dict[Hashable, Tensor] = field(default_factory=dict)  # What one layer has worked out for later ones.
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # What one layer has worked out for later ones.
     has_outputs_only: bool = False  # The activations have been narrowed to `outputs`.
 
     def outputs_only(self) -> Batch:

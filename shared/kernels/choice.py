@@ -2,13 +2,13 @@
 
 import torch
 
+from kvrelay.shared.kernels.cpu import kernels as cpu_kernels
 from kvrelay.shared.kernels.protocol import Kernels
-from kvrelay.shared.kernels.reference import kernels as reference_kernels
 
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type != "cuda":
-        return reference_kernels
+        return cpu_kernels
     from kvrelay.shared.kernels.triton import kernels as triton_kernels  # Only CUDA installations have Triton.
 
     return triton_kernels

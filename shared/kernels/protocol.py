@@ -1,4 +1,4 @@
-"""The operations that blocks are made of. `reference.kernels` and `triton.kernels` both are such modules.
+"""The operations that blocks are made of. `reference`, `cpu` and `triton` each have a `kernels` module of them.
 
 A matmul's result is "parts", [parts, tokens, width], whose sum is the whole result: a split-K kernel leaves that sum to
 the kernel that reads it next. The reference defines what each operation computes.

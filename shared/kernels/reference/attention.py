@@ -78,7 +78,7 @@ class Queries:
     """Which keys each query attends to. It is worked out once a step for each page table, whose layers share it."""
 
     def __init__(self, spans: Spans) -> None:
-        self._spans = spans
+        self.spans, self.are_single_tokens = spans, bool((spans.counts == 1).all())
         self._by_table: dict[int, list[_Bundle]] = {}
 
     def bundles(self, window: int, kv: LayerKv, dtype: torch.dtype) -> list[_Bundle]:
@@ -88,7 +88,7 @@ class Queries:
 
     def _members(self, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each bundle's spans, and which of their tokens it covers."""
-        starts, counts = self._spans.starts, self._spans.counts
+        starts, counts = self.spans.starts, self.spans.counts
         for span in np.flatnonzero(counts > 1):
             for first in range(0, counts[span], _BUNDLE_QUERIES):
                 yield np.array([span]), np.arange(min(first + _BUNDLE_QUERIES, counts[span]) - 1, first - 1, -1)
@@ -102,7 +102,7 @@ class Queries:
 
     def _bundle(self, spans: np.ndarray, steps: np.ndarray, window: int, kv: LayerKv, dtype: torch.dtype) -> _Bundle:
         device = kv.slabs.device
-        rows, starts, _, offsets = (torch.as_tensor(column[spans, None], device=device) for column in self._spans)
+        rows, starts, _, offsets = (torch.as_tensor(column[spans, None], device=device) for column in self.spans)
         within = torch.as_tensor(steps, device=device)
         queries = starts + within
         first = (queries[:, -1:] - window + 1).clamp(min=0) if window else torch.zeros_like(starts)

@@ -92,8 +92,8 @@ class DenseLinear(StoredLinear):
 
     def _load_weights(self, checkpoint: Checkpoint) -> None:
         # A weight that was packed for the CPU cannot be written to. No graph holds its address.
-        is_cpu = self.device.type == "cpu"
-        weight = torch.empty(self.shard.outputs, self.shard.inputs, dtype=self.dtype) if is_cpu else self.weight
+        is_packed = not isinstance(self.weight, Tensor) or self.weight.is_mkldnn
+        weight = torch.empty(self.shard.outputs, self.shard.inputs, dtype=self.dtype) if is_packed else self.weight
         for module, shape, rows, target in self._chunks():
             weight[target] = checkpoint.read(f"{module}.weight", shape, (rows, self.shard.columns))
         self.weight = self.kernels.pack(weight)

@@ -54,7 +54,7 @@ def test_long_spans_match_transformers(page_size):
 def test_a_chunks_mask_takes_memory_for_its_keys_and_not_for_each_pair(monkeypatch):
     sizes, attend = [], F.scaled_dot_product_attention
 
-    def measured(q, k, v, mask, **options):
+    def measured(q, k, v, mask=None, **options):
         sizes.append(0 if mask is None else mask.untyped_storage().nbytes())
         return attend(q, k, v, mask, **options)
 

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.kernels.cpu import kernels as cpu_kernels
 from kvrelay.shared.kernels.expert_formats.dense import DenseMatrices
 from kvrelay.shared.kernels.expert_usage import TOUCHED_IF_UNIFORM, by_expert
-from kvrelay.shared.kernels.reference import kernels as reference_kernels
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import load_decoder
 from kvrelay.shared.models.families import common_experts
@@ -184,7 +184,7 @@ def test_quantizing_at_load():
 
 
 def test_all_experts_take_the_largest_static_scale(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference_kernels, "has_fp8_units", lambda device: True)
+    monkeypatch.setattr(cpu_kernels, "has_fp8_units", lambda device: True)
     larger, source = {f"{EXPERT}.down_proj.activation_scale": torch.tensor(0.25)}, packed("fp8-tensor").folder
     decoder = load(edited(tmp_path, source, lambda tensors: tensors.update(larger)))
     assert matrices(decoder).rounds_inputs and matrices(decoder).input_scale == 0.25

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.kernels.reference import kernels as reference_kernels
+from kvrelay.shared.kernels.cpu import kernels as cpu_kernels
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import load_decoder
 from kvrelay.shared.models.mesh import Mesh
@@ -109,13 +109,13 @@ def test_quantizing_at_load_is_rounding_by_channel_whatever_the_ranks():
 def test_activations_are_rounded_only_with_fp8_units_and_if_the_checkpoint_says_so(spelling, monkeypatch):
     folder = quantized_model(spelling, **WIDE).folder
     unrounded = outputs(load(folder))
-    monkeypatch.setattr(reference_kernels, "has_fp8_units", lambda device: True)
+    monkeypatch.setattr(cpu_kernels, "has_fp8_units", lambda device: True)
     change = (outputs(load(folder)) - unrounded).abs().mean()
     assert change == 0 if spelling == "modelopt-block" else 0.01 < change < 0.6
 
 
 def test_fused_segments_take_the_largest_static_scale(tmp_path, monkeypatch):
-    monkeypatch.setattr(reference_kernels, "has_fp8_units", lambda device: True)
+    monkeypatch.setattr(cpu_kernels, "has_fp8_units", lambda device: True)
     larger = {"model.layers.0.self_attn.k_proj.activation_scale": torch.tensor(0.25)}
     assert (
         load(edited(tmp_path, "fp8-tensor", lambda old: larger)).layers[0].mixer.linears["qkv"].matrix.input_scale

@@ -1,0 +1,50 @@
+"""The `Kernels` protocol on the CPU."""
+
+from kvrelay.shared.kernels.cpu.attention import attend, rotate_and_store
+from kvrelay.shared.kernels.cpu.decoder import add_norm, gate, gated_linear
+from kvrelay.shared.kernels.reference.kernels import (
+    IS_COMPILED,
+    attend_latents,
+    attention_input,
+    compile_only,
+    embed,
+    experts_scratch_bytes,
+    fp8_linear,
+    gate_heads,
+    gated_delta,
+    has_fp8_units,
+    int4_linear,
+    latent_input,
+    linear,
+    pack,
+    rotations,
+    router_logits,
+    run_experts,
+    store_latents,
+)
+
+__all__ = [
+    "IS_COMPILED",
+    "add_norm",
+    "attend",
+    "attend_latents",
+    "attention_input",
+    "compile_only",
+    "embed",
+    "experts_scratch_bytes",
+    "fp8_linear",
+    "gate",
+    "gate_heads",
+    "gated_delta",
+    "gated_linear",
+    "has_fp8_units",
+    "int4_linear",
+    "latent_input",
+    "linear",
+    "pack",
+    "rotate_and_store",
+    "rotations",
+    "router_logits",
+    "run_experts",
+    "store_latents",
+]
