@@ -9,7 +9,7 @@ import grpc
 
 from kvrelay.client import wire
 from kvrelay.client.base import BaseClient
-from kvrelay.client.records import AdapterInfo, Completion, ModelInfo, Options, Prompt
+from kvrelay.client.records import AdapterInfo, CacheLookup, Completion, ModelInfo, Options, Prompt
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1 import adapters_pb2
 from kvrelay.v1 import inference_pb2 as pb
@@ -52,6 +52,10 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
         request = wire.embed_request(inputs, model, dimensions, cache_salt, truncate_prompt_tokens)
         reply = await self._call(self._stub.Embed, request)
         return [embedding.values[:] for embedding in reply.embeddings]
+
+    async def look_up_cache(self, prompt: Prompt, **options: Unpack[Options]) -> CacheLookup:
+        request = pb.LookUpCacheRequest(request=wire.generate_request(prompt, options))
+        return wire.cache_lookup(await self._call(self._stub.LookUpCache, request))
 
     async def tokenize(
         self, prompt: str | Sequence[Mapping[str, Any]], *, add_special_tokens: bool = True

@@ -117,6 +117,15 @@ class Completion:
 
 
 @dataclass(frozen=True, slots=True)
+class CacheLookup:
+    """What a request would find cached if it were sent now."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    sources: TokenSources  # All that is not cached counts as computed.
+
+
+@dataclass(frozen=True, slots=True)
 class ModelInfo:
     model: str
     max_model_len: int

@@ -8,7 +8,7 @@ import grpc
 
 from kvrelay.client import wire
 from kvrelay.client.base import BaseClient
-from kvrelay.client.records import AdapterInfo, Completion, ModelInfo, Options, Prompt
+from kvrelay.client.records import AdapterInfo, CacheLookup, Completion, ModelInfo, Options, Prompt
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1 import adapters_pb2
 from kvrelay.v1 import inference_pb2 as pb
@@ -53,6 +53,11 @@ class Client(BaseClient[grpc.Channel]):
         request = wire.embed_request(inputs, model, dimensions, cache_salt, truncate_prompt_tokens)
         reply = self._call(self._stub.Embed, request)
         return [embedding.values[:] for embedding in reply.embeddings]
+
+    def look_up_cache(self, prompt: Prompt, **options: Unpack[Options]) -> CacheLookup:
+        """What `generate` would find cached, given the same arguments. It computes nothing."""
+        request = pb.LookUpCacheRequest(request=wire.generate_request(prompt, options))
+        return wire.cache_lookup(self._call(self._stub.LookUpCache, request))
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, Any]], *, add_special_tokens: bool = True) -> list[int]:
         return self._call(self._stub.Tokenize, wire.tokenize_request(prompt, add_special_tokens)).token_ids[:]

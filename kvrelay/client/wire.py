@@ -8,7 +8,17 @@ from urllib.parse import unquote
 
 import grpc
 
-from kvrelay.client.records import AdapterInfo, Completion, Logprob, ModelInfo, Options, Prompt, ToolCall, Usage
+from kvrelay.client.records import (
+    AdapterInfo,
+    CacheLookup,
+    Completion,
+    Logprob,
+    ModelInfo,
+    Options,
+    Prompt,
+    ToolCall,
+    Usage,
+)
 from kvrelay.shared.errors import Code, RequestError, code_of_status
 from kvrelay.shared.rpc.wire import miss_reason_from_wire, sources_from_wire, timing_from_wire
 from kvrelay.v1 import adapters_pb2, common_pb2
@@ -213,6 +223,10 @@ def batch_completions(replies: Iterable[tuple[pb.CompleteBatchResponse, Metadata
 
 def _logprobs(scores: Iterable[pb.TokenLogprob]) -> list[Logprob]:
     return [Logprob(score.token_id, score.token, score.logprob, _logprobs(score.top)) for score in scores]
+
+
+def cache_lookup(reply: pb.LookUpCacheResponse) -> CacheLookup:
+    return CacheLookup(reply.prompt_tokens, reply.cached_tokens, sources_from_wire(reply.sources))
 
 
 def model_info(info: pb.GetModelInfoResponse) -> ModelInfo:

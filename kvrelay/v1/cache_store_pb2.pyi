@@ -104,14 +104,16 @@ class GetPageSizesResponse(_message.Message):
     def __init__(self, page_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class InspectPagesRequest(_message.Message):
-    __slots__ = ("keys", "leading", "damage_only")
+    __slots__ = ("keys", "leading", "damage_only", "peers")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     LEADING_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_ONLY_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     leading: bool
     damage_only: bool
-    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., leading: bool = ..., damage_only: bool = ...) -> None: ...
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., leading: bool = ..., damage_only: bool = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class InspectPagesResponse(_message.Message):
     __slots__ = ("tiers", "was_damaged")

@@ -62,6 +62,11 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.LookUpCache = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/LookUpCache',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.LookUpCacheRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.LookUpCacheResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/kvrelay.v1.InferenceService/Tokenize',
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -120,6 +125,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LookUpCache(self, request, context):
+        """Says how much of a request's prompt is cached for the caller's tenant. It computes nothing, and is no use or hit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """Returns the ids that Generate would use for a prompt or a conversation.
         """
@@ -168,6 +180,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'LookUpCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.LookUpCache,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.LookUpCacheRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.LookUpCacheResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -323,6 +340,33 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/Embed',
             kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LookUpCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/LookUpCache',
+            kvrelay_dot_v1_dot_inference__pb2.LookUpCacheRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.LookUpCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -202,6 +202,20 @@ class LeafPages(_message.Message):
     page_bytes: int
     def __init__(self, keys: _Optional[bytes] = ..., page_bytes: _Optional[int] = ...) -> None: ...
 
+class ForecastHitRequest(_message.Message):
+    __slots__ = ("keys", "peers")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[bytes]] = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ForecastHitResponse(_message.Message):
+    __slots__ = ("sources",)
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    sources: _common_pb2.TokenSources
+    def __init__(self, sources: _Optional[_Union[_common_pb2.TokenSources, _Mapping]] = ...) -> None: ...
+
 class TokenPrompt(_message.Message):
     __slots__ = ("token_ids", "salt", "adapter_id", "adapter_path")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]

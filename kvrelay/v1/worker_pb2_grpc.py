@@ -55,6 +55,11 @@ class WorkerServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesResponse.FromString,
                 _registered_method=True)
+        self.ForecastHit = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/ForecastHit',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.ForecastHitRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ForecastHitResponse.FromString,
+                _registered_method=True)
         self.Pool = channel.unary_unary(
                 '/kvrelay.v1.WorkerService/Pool',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.PoolRequest.SerializeToString,
@@ -105,6 +110,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ForecastHit(self, request, context):
+        """Says what the worker would find cached of a prompt, on its device and in its store. It is no use of any page.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Pool(self, request, context):
         """Returns each prompt's pooled final hidden state.
         """
@@ -150,6 +162,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ReadPageUses,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesResponse.SerializeToString,
+            ),
+            'ForecastHit': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForecastHit,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ForecastHitRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.ForecastHitResponse.SerializeToString,
             ),
             'Pool': grpc.unary_unary_rpc_method_handler(
                     servicer.Pool,
@@ -276,6 +293,33 @@ class WorkerService(object):
             '/kvrelay.v1.WorkerService/ReadPageUses',
             kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.ReadPageUsesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForecastHit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/ForecastHit',
+            kvrelay_dot_v1_dot_worker__pb2.ForecastHitRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.ForecastHitResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -20,12 +20,14 @@ class _ChecksWithoutUse(Protocol):
         """Like `Backend.exists`, but it is no use of the pages."""
 
 
-async def find_tiers(store: Store, keys: Sequence[bytes], *, leading: bool) -> list[Tier | None]:
+async def find_tiers(store: Store, keys: Sequence[bytes], peers: Sequence[str], *, leading: bool) -> list[Tier | None]:
     """Each key's nearest tier. With `leading`, the backend need not be asked beyond the first key that it lacks."""
-    tiers = [Tier.MEMORY if store.memory.pages.get(key) else None for key in keys]
+    deadline = asyncio.get_running_loop().time() + BUDGET_SECONDS
+    at_peers = await store.source.offered([key for key in keys if not store.memory.pages.get(key)], peers)
+    tiers = [Tier.MEMORY if key in at_peers or store.memory.pages.get(key) else None for key in keys]
     missing = [index for index, tier in enumerate(tiers) if tier is None]
     with contextlib.suppress(TimeoutError, BackendUnavailable):
-        async with asyncio.timeout(BUDGET_SECONDS):
+        async with asyncio.timeout_at(deadline):
             for start in range(0, len(missing), _KEYS_PER_CALL):
                 batch = missing[start : start + _KEYS_PER_CALL]
                 found = await store.breaker.call(partial(_contains, store.breaker.backend, [keys[i] for i in batch]))

@@ -55,7 +55,7 @@ class PageSource:
 
     async def count_leading(self, keys: Sequence[bytes], peers: Sequence[str], patience: Patience | None) -> Reach:
         deadline = time.monotonic() + BUDGET_SECONDS
-        at_peers = await self._offered(keys, peers)
+        at_peers = await self.offered(keys, peers)
         elsewhere = [index for index, key in enumerate(keys) if key not in at_peers]
         patience = _shortened(patience, deadline) if peers else patience
         num_in_backend = await self._breaker.count_leading([keys[index] for index in elsewhere], patience)
@@ -66,7 +66,7 @@ class PageSource:
         self, keys: Sequence[bytes], peers: Sequence[str], patience: Patience | None
     ) -> FirstFound | None:
         deadline = time.monotonic() + BUDGET_SECONDS
-        at_peers = await self._offered(keys, peers)
+        at_peers = await self.offered(keys, peers)
         at_peer = count_leading(key not in at_peers for key in keys)
         patience = _shortened(patience, deadline) if peers else patience
         if (in_backend := await self._breaker.find_first(keys[:at_peer], patience)) is not None:
@@ -107,7 +107,7 @@ class PageSource:
     def _usable(self, addresses: Sequence[str]) -> list[Peer]:
         return self.directory.usable(addresses) if self.directory else []
 
-    async def _offered(self, keys: Sequence[bytes], addresses: Sequence[str]) -> Collection[bytes]:
+    async def offered(self, keys: Sequence[bytes], addresses: Sequence[str]) -> Collection[bytes]:
         peers = self._usable(addresses)
         return await locate(keys, peers) if keys and peers else ()
 

@@ -107,11 +107,11 @@ class StoreServicer(CacheStoreServiceServicer):
 
     async def InspectPages(self, request: pb.InspectPagesRequest, context: ServicerContext) -> pb.InspectPagesResponse:
         async with as_status(context):
-            keys = _keys(request.keys)
+            keys, peers = _keys(request.keys), _peers(request.peers)
         if request.damage_only:
             damaged = set(self._store.write_behind.damaged_keys)
             return pb.InspectPagesResponse(was_damaged=[key in damaged for key in keys])
-        tiers = await find_tiers(self._store, keys, leading=request.leading)
+        tiers = await find_tiers(self._store, keys, peers, leading=request.leading)
         return pb.InspectPagesResponse(tiers=[_TIERS[tier] for tier in tiers])
 
     async def Persist(self, request: pb.PersistRequest, context: ServicerContext) -> pb.PersistResponse:

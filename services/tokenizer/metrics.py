@@ -61,7 +61,7 @@ class DoorMetrics:
         self.cached_tokens = counter("kvrelay_usage_cached_tokens_total", "Prompt tokens that the cache served.")
         self.completion_tokens = counter("kvrelay_usage_completion_tokens_total", "Generated tokens.")
         self.embedded_tokens = counter("kvrelay_usage_embedded_tokens_total", "Tokens of inputs that were embedded.")
-        self.requests = counter("kvrelay_requests_total", "Requests to generate or embed, by gRPC status.", "status")
+        self.requests = counter("kvrelay_requests_total", "Requests that ended, by gRPC status.", "status")
         self.requests.labels("ok")
         finishes = counter("kvrelay_finished_total", "Choices that have ended, by why.", "reason")
         self.finished = {reason: finishes.labels(reason) for reason in (*Finish, ABORTED, FAILED)}

@@ -1,7 +1,7 @@
 """Asks the store how far a prompt could resume from its pages. It blocks, so it runs off the step loop."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kvrelay.shared.cache.groups import CacheLayout, PageKind
@@ -34,14 +34,33 @@ def find_in_store(
     `peers` count as stored.
     """
     patience = Patience(backend_seconds)
+    found = find_edge(
+        layout,
+        keys,
+        device_edge,
+        device_depth,
+        count_leading=lambda stored_keys: store.exists(stored_keys, patience=patience, peers=peers).count,
+        find_first=lambda stored_keys: store.find_first(stored_keys, patience, peers),
+    )
+    return found._replace(backend_is_late=patience.has_run_out)
+
+
+def find_edge(
+    layout: CacheLayout,
+    keys: list[bytes],
+    device_edge: int,
+    device_depth: int,
+    count_leading: Callable[[list[bytes]], int],
+    find_first: Callable[[list[bytes]], int | None],
+) -> Found:
+    """The two functions take stored keys, and say how many leading ones are present, and which is the first that is."""
 
     def first_missing(kind: PageKind, start: int, end: int) -> int:
-        stored_keys = [kind.stored_key(key) for key in keys[start:end]]
-        return start + store.exists(stored_keys, patience=patience, peers=peers).count
+        return start + count_leading([kind.stored_key(key) for key in keys[start:end]])
 
     def last_snapshot(group: PageKind, end: int) -> int:
         """The last edge up to `end` that has one, or the device's own."""
-        index = store.find_first([group.stored_key(key) for key in reversed(keys[device_edge:end])], patience, peers)
+        index = find_first([group.stored_key(key) for key in reversed(keys[device_edge:end])])
         return device_edge if index is None else end - index
 
     depth = first_missing(layout.chain, device_depth, len(keys)) if layout.chain else device_depth
@@ -61,5 +80,5 @@ def find_in_store(
     edge = max(edge, device_edge)
 
     if layout.all_layers and edge < len(keys) and (count := first_missing(layout.all_layers, 0, len(keys))) > edge:
-        return Found(count, max(depth, count), in_pages_of_all_layers=True, backend_is_late=patience.has_run_out)
-    return Found(edge, depth, backend_is_late=patience.has_run_out)
+        return Found(count, max(depth, count), in_pages_of_all_layers=True)
+    return Found(edge, depth)

@@ -139,9 +139,9 @@ class StoreClient:
         reply = self._batch_exists(pb.BatchExistsRequest(keys=keys, find_first=True, peers=peers), patience)
         return reply.first_found if reply and reply.HasField("first_found") else None
 
-    def tiers(self, keys: Sequence[bytes], *, leading: bool) -> list[Tier | None]:
+    def tiers(self, keys: Sequence[bytes], peers: Sequence[str], *, leading: bool) -> list[Tier | None]:
         """Where each page is, without using it. With `leading`, those after an absent one may seem absent too."""
-        reply = self._inspect(pb.InspectPagesRequest(keys=keys, leading=leading))
+        reply = self._inspect(pb.InspectPagesRequest(keys=keys, leading=leading, peers=peers))
         return [_tier(tier) if tier else None for tier in reply.tiers] if reply else [None] * len(keys)
 
     def was_damaged(self, key: bytes) -> bool:

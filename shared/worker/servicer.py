@@ -12,9 +12,10 @@ from kvrelay.shared.offload.settings import WritePolicy
 from kvrelay.shared.request import MAX_PEERS, Output, Pooling, Request, SamplingParams
 from kvrelay.shared.rpc.auth import as_status
 from kvrelay.shared.rpc.channel import Dialer
-from kvrelay.shared.rpc.wire import miss_reason_to_wire, owner_from_wire, prompt_from_wire
+from kvrelay.shared.rpc.wire import miss_reason_to_wire, owner_from_wire, prompt_from_wire, sources_to_wire
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.admin import AdminMethod, call_store
+from kvrelay.shared.worker.cache_lookup import CacheLookups
 from kvrelay.shared.worker.front_doors import FrontDoors
 from kvrelay.shared.worker.outbox import Outbox
 from kvrelay.shared.worker.prefill import prefill
@@ -36,6 +37,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
         self._doors = doors
         self._dialer = Dialer.from_settings(worker.settings)
         self._store_address = "" if worker.settings.store == "none" else worker.settings.store
+        self._lookups = CacheLookups(worker)
         self._profiling = asyncio.Lock()
 
     async def Watch(self, requests: AsyncIterator[pb.WatchRequest], context: Context) -> None:
@@ -106,6 +108,11 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
                 self._worker.abort(seqs)
             log.info("pooling ended", request_id=request.request_id, prompts=len(seqs))
             return pb.PoolResponse(vectors=[reader.vector_bytes() for reader in readers])
+
+    async def ForecastHit(self, request: pb.ForecastHitRequest, context: Context) -> pb.ForecastHitResponse:
+        async with as_status(context):
+            sources = await self._lookups.look_up(list(request.keys), list(request.peers))
+            return pb.ForecastHitResponse(sources=sources_to_wire(sources))
 
     async def FlushDevice(self, request: pb.FlushDeviceRequest, context: Context) -> pb.FlushDeviceResponse:
         async with as_status(context):

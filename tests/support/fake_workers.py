@@ -8,7 +8,7 @@ import grpc
 
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.models.kind import ModelKind
-from kvrelay.shared.request import FinishReason, Output, Timing, TokenLogprob, TokenSources
+from kvrelay.shared.request import FinishReason, MissReason, Output, Timing, TokenLogprob, TokenSources
 from kvrelay.shared.rpc.auth import abort
 from kvrelay.shared.rpc.outputs import outputs_to_wire
 from kvrelay.shared.rpc.submissions import SubmissionReader
@@ -49,6 +49,8 @@ class FakeWorker:
         self.verdict = worker_pb2.WatchRequest()  # the last that a front door sent
         self.loading = False
         self.frozen = False
+        self.miss_reason = MissReason.NEW
+        self.cached = {}  # the tokens by tier that a look-up finds
         self.stop_at = None  # no sequence gets more output tokens than this
         self.error: RequestError | None = None  # ends every sequence, and answers every call
         self.progress = None  # a queue that feeds Prefill calls; without one they finish at once
@@ -104,7 +106,12 @@ class FakeWorker:
         await until(lambda: not self.frozen)
         return worker_pb2.PoolResponse(vectors=[self.address.encode() for _ in request.prompts])
 
-    FlushDevice = RelayToStore = RecordProfile = Pool
+    async def ForecastHit(self, request, context):
+        if self.error:
+            await abort(context, self.error)
+        return worker_pb2.ForecastHitResponse(sources=self.cached)
+
+    FlushDevice = RelayToStore = RecordProfile = ReadPageUses = Pool
 
     async def Decode(self, messages, context):
         sequences = self.sequences = {}
@@ -152,6 +159,7 @@ class FakeWorker:
         if handle not in started:
             started.add(handle)
             output.sources, output.timing = TokenSources(computed=len(request.prompt.token_ids)), Timing()
+            output.miss_reason = self.miss_reason
         if len(request.output_token_ids) == request.sampling.max_tokens:
             output.finish_reason = FinishReason.LENGTH
             del sequences[handle]

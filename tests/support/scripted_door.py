@@ -58,6 +58,10 @@ class ScriptedFleet:
         self.warmed.append((prompt, owner))
         return WarmResult(stored_tokens=len(prompt.token_ids), cached_tokens=0, keys=[])
 
+    async def look_up(self, request):
+        self.requests.append(request)
+        return TokenSources(computed=len(request.prompt.token_ids))
+
     def _start(self, request):
         generation = Generation(request, lambda: task.cancel())
         task = asyncio.create_task(self._play(generation))

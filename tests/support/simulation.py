@@ -265,6 +265,9 @@ class Store:
 
         yield SimpleNamespace(buffers=buffers, epoch=None, offsets=[None] * len(buffers), commit=commit)
 
+    def tiers(self, keys, peers, *, leading):
+        return ["memory" if key in self.pages else None for key in keys]
+
     def was_damaged(self, key):
         return key in self.damaged_keys
 

@@ -47,6 +47,7 @@ def check_death_and_restart(stack, client, stored_prompt):
             decode.start("--tp-size", 1)
         output += part.token_ids
     assert len(output) == 120 and stack.door.metric("kvrelay_failovers_total", reason="lost") == 1
+    assert (part.usage.cached_tokens, part.usage.miss_reason) == (0, "new")  # The second worker's hit is not reported.
     assert_greedy(stack.model, prompt, output)
 
     stack.prefills[0].kill()  # It could serve the prompt from its own pool.

@@ -36,10 +36,18 @@ def admin(stack, call, **body):
         return json.load(response)
 
 
-def checked_sources(stack, client, prompt):
+def checked_usage(stack, client, prompt):
     answer = greedy(client, prompt, 4)
     assert answer.token_ids == reference_greedy(stack.model, prompt, 4)
-    return answer.usage.sources
+    return answer.usage
+
+
+def checked_sources(stack, client, prompt):
+    """A look-up must have foretold them."""
+    foretold = client.look_up_cache(prompt).sources
+    sources = checked_usage(stack, client, prompt).sources
+    assert (foretold.device, foretold.memory, foretold.backend) == (sources.device, sources.memory, sources.backend)
+    return sources
 
 
 def test_a_next_turn_without_the_thinking_hits_also_after_a_prefill_worker(hybrid, client):
@@ -52,10 +60,11 @@ def test_a_next_turn_without_the_thinking_hits_also_after_a_prefill_worker(hybri
 def test_a_system_prompt_hits_at_its_third_use_through_a_prefill_worker_and_the_store(hybrid, client):
     system, found = random_prompt(2, 5 * PAGE_SIZE + 3), []
     for question in range(3):
-        found.append(checked_sources(hybrid, client, system + random_prompt(10 + question, 600)))
+        found.append(checked_usage(hybrid, client, system + random_prompt(10 + question, 600)))
         admin(hybrid, "flush", tier="device")
-    assert all(sources.handoff for sources in found)
-    assert [sources.cached for sources in found] == [0, 0, 5 * PAGE_SIZE]
+    assert all(usage.sources.handoff for usage in found)
+    outcomes = [(usage.cached_tokens, usage.miss_reason) for usage in found]
+    assert outcomes == [(0, "new"), (0, "state"), (5 * PAGE_SIZE, "new")]
     assert hybrid.prefills[0].metric("kvrelay_state_miss_tokens_total") == 5 * PAGE_SIZE
 
 
@@ -78,7 +87,8 @@ def test_a_damaged_snapshot_gives_a_shorter_hit_and_the_same_tokens(hybrid, clie
         path.write_bytes(content)
     for tier in ("device", "memory"):
         admin(hybrid, "flush", tier=tier)
-    assert checked_sources(hybrid, client, history).cached == 2 * PAGE_SIZE
+    usage = checked_usage(hybrid, client, history)
+    assert (usage.cached_tokens, usage.miss_reason) == (2 * PAGE_SIZE, "damaged")
     assert hybrid.decodes[0].metric("kvrelay_pages_pulled_total", result="damaged") == 2
 
 

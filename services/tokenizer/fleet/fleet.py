@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry
 
 from kvrelay.services.tokenizer.fleet.admission import Admission, Ticket
+from kvrelay.services.tokenizer.fleet.cache_lookup import look_up
 from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
 from kvrelay.services.tokenizer.fleet.generation import Generation
 from kvrelay.services.tokenizer.fleet.identity import PromptKeys
@@ -21,7 +22,7 @@ from kvrelay.services.tokenizer.fleet.settings import FleetSettings
 from kvrelay.services.tokenizer.fleet.supervisor import Stage, Supervisor
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.models.kind import ModelKind
-from kvrelay.shared.request import Owner, Pooling, Prompt, Request
+from kvrelay.shared.request import Owner, Pooling, Prompt, Request, TokenSources
 from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.tasks import spawn
@@ -109,6 +110,11 @@ class Fleet:
             warmed = await self._prompt_calls.warm(request_id, prompt, ticket)
         self._dispatcher.history.add(warmed.keys)
         return warmed
+
+    async def look_up(self, request: Request) -> TokenSources:
+        """Where the request's prompt would come from if it were submitted now."""
+        with self._admitted(request.owner, 1):
+            return await look_up(self._dispatcher, request)
 
     def _admit(self, owner: Owner, count: int) -> Ticket:
         """While the last decode worker restarts, new requests are taken too, and wait with the others."""

@@ -81,6 +81,7 @@ class Supervisor:
         self._prefill: PrefillCall | None = None
         self._suspicion = Suspicion(ticket, dispatcher.settings.max_retries)
         self._refusals = _Refusals()
+        self._slow_peers: set[str] = set()  # The stores that its worker could read, and was not told to ask.
         window.enter(self, request.prompt)
 
     @property
@@ -178,8 +179,8 @@ class Supervisor:
     def _place(self, workers: list[RemoteWorker], identity: Identity) -> None:
         dispatcher, trail = self._dispatcher, self.generation.trail
         request, keys = self.generation.remainder(), self._page_keys()
-        self._past.recall(keys, identity.page_size)
         holdings = dispatcher.roster.stores.holdings(keys)
+        self._past.recall(holdings, identity.page_size)
         if self._suspicion.needs_solitude:
             worker = min(workers, key=lambda each: each.num_requests)
         else:
@@ -193,6 +194,8 @@ class Supervisor:
             trail.prefill.append(prefill.worker.address)
         if self._prefill and (source := self._prefill.peer_for(worker)):
             request = dataclasses.replace(request, peers=tuple(dict.fromkeys((source, *peers)))[:MAX_PEERS])
+        own_store = worker.load.peer_address
+        self._slow_peers = holdings.by_peer.keys() - {own_store, *request.peers} if own_store else set()
         self._placement = Placement(dispatcher.stream_to(worker), request, self, keys, self._prefill)
         worker.occupancy.add(self)
         self.stage = Stage.ON_WORKER
@@ -225,7 +228,7 @@ class Supervisor:
         self.ticket.may_wait = True
         self.outage_seconds = 0.0
         self._refusals = _Refusals()
-        output.miss_reason = self._past.miss_reason(output, self._prefill)
+        output.miss_reason = self._past.miss_reason(output, self._prefill, self._slow_peers)
         if self._prefill and output.timing:
             output.timing.prefill += self._prefill.seconds
         self._leave_prefill()

@@ -29,7 +29,7 @@ from kvrelay.services.tokenizer.requests.usage import TIERS, Usage
 from kvrelay.services.tokenizer.steps import Steps, run_step, run_steps
 from kvrelay.services.tokenizer.tenants import Tenant
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.request import Request, Timing
+from kvrelay.shared.request import Request, Timing, TokenSources
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tracing import Span
 
@@ -41,7 +41,7 @@ _VALUES_PER_SIZE = 32
 
 
 class Run:
-    """An admitted request: `start` it, then read it with `next` or `answers`; or `embed`.
+    """An admitted request: `start` it, then read it with `next` or `answers`; or `embed`; or `look_up`.
 
     It owns the request's choices, and its part of the tenant's limits, until `close`. Only the event loop may use it.
     """
@@ -76,6 +76,7 @@ class Run:
         self._prepare_seconds = 0.0  # From its arrival until the fleet had it.
         self._span = Span("request", caller.traceparent)
         self._embedded_tokens = 0
+        self._looked_up_tokens = 0
         self._readers: list[asyncio.Task[None]] = []
         self._ready: asyncio.Queue[tuple[Choice, Delta] | Exception] | None = None
 
@@ -170,6 +171,17 @@ class Run:
         self._embedded_tokens = num_tokens
         return vectors, self._embedded_tokens
 
+    async def look_up(self, job: Job) -> TokenSources:
+        """Where the job's prompt would come from. The job is checked, and its prompt charged, as if it were started."""
+        self.reserve(1)
+        items = await prepare(self._model, [job], self.caller.tenant, self._max_len, self.caller.ignored)
+        request, *_ = await run_steps(self._requests(items, streamed=True))
+        self._tenant.check_token_rate()  # Other requests may have spent the rest meanwhile.
+        self._spend_on_prompts(len(request.prompt.token_ids))
+        sources = await self._fleet.look_up(request)
+        self._looked_up_tokens = len(request.prompt.token_ids)
+        return sources
+
     def timing(self) -> Timing:
         """That of the slowest choice."""
         timings = (choice.timing for choice in self.choices)
@@ -210,7 +222,10 @@ class Run:
         for reason in usage.miss_reasons.values():
             metrics.misses[reason].inc()
         fields: dict[str, Any] = {"request_id": self.caller.request_id, "tenant": self.caller.tenant, "status": status}
-        fields |= self._summary() if self.choices else {"embedded_tokens": self._embedded_tokens or ""}
+        if self.choices:
+            fields |= self._summary()
+        else:
+            fields |= {"embedded_tokens": self._embedded_tokens or "", "looked_up_tokens": self._looked_up_tokens or ""}
         seconds = round(monotonic() - self._began, 4)
         log.info("request", **{name: value for name, value in fields.items() if value != ""}, seconds=seconds)
         self._span.end(fields, failed=code not in (None, Code.CANCELLED))

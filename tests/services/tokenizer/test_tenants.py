@@ -108,3 +108,10 @@ async def test_a_prompt_is_warmed_in_the_name_of_its_tenant():
         assert (await post(door, "root", "/admin/warm", prompt="a", tenant="bob")).ok
         ((_, owner),) = door.fleet.warmed
     assert (owner.tenant, owner.weight) == ("bob", 3) and owner.job
+
+
+async def test_a_look_up_spends_its_prompt_of_the_tenants_tokens():
+    async with scripted_door(**KEYS, tenant_tokens_per_minute=("ann=60",)) as door:
+        keys = ("key-a", "key-a", "key-b", "key-b")
+        replies = [await post(door, key, "/v1/cache/lookup", prompt=[7] * 500) for key in keys]
+    assert [reply.status for reply in replies] == [200, 429, 200, 200]

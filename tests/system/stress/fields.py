@@ -108,6 +108,7 @@ def _ordinary_body(field, adapter):
     bodies = {
         "/v1/completions": source | {"max_tokens": 2},
         "/v1/chat/completions": source | {"max_tokens": 2},
+        "/v1/cache/lookup": source | {"max_tokens": 2},
         "/v1/embeddings": {"input": "7"},
         "/tokenize": source,
         "/detokenize": {"tokens": [5]},
@@ -119,6 +120,7 @@ def _ordinary_body(field, adapter):
         "/v1/unload_lora_adapter": {"lora_name": "a"},
         "Generate": generate,
         "Complete": {"request": generate},
+        "LookUpCache": {"request": generate},
         "CompleteBatch": {"requests": [generate]},
         "Abort": {},
         "Embed": {"inputs": [{} if names & {"text", "token_ids"} else {"text": "7"}]},

@@ -246,7 +246,7 @@ def _sources(route, name):
     match name:
         case "prompt" | "input" if route in ("/v1/completions", "/v1/embeddings"):
             return text + ids + bounded(limits.MAX_BATCH, lambda count: ["7"] * count, batch_words, label="batch ")
-        case "prompt" if route in ("/admin/warm", "/admin/pin"):
+        case "prompt" if route in ("/admin/warm", "/admin/pin", "/v1/cache/lookup"):
             return text + ids
         case "prompt" | "text":
             return text

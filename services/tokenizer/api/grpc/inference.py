@@ -9,6 +9,7 @@ from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import detokenize, tokenize
 from kvrelay.services.tokenizer.steps import run_step, run_steps
 from kvrelay.shared.errors import invalid
+from kvrelay.shared.rpc.wire import sources_to_wire
 from kvrelay.v1 import inference_pb2 as pb
 
 
@@ -67,6 +68,18 @@ class InferenceServicer:
             await call.announce(caller)
             vectors, num_tokens = await run.embed(jobs, optional(request, "dimensions"))
             return await run_steps(embed_reply(vectors, num_tokens))
+
+    @rpc(Audience.TENANT)
+    async def LookUpCache(self, request: pb.LookUpCacheRequest, call: Call) -> Reply:
+        caller = call.caller(request.request.request_id)
+        async with self._pipeline.admit(caller) as run:
+            sources = await run.look_up(await call.convert(lambda: RequestReader().job(request.request)))
+            await call.announce(caller)
+        return pb.LookUpCacheResponse(
+            prompt_tokens=sources.cached + sources.computed,
+            cached_tokens=sources.cached,
+            sources=sources_to_wire(sources),
+        )
 
     @rpc(Audience.TENANT)
     async def Tokenize(self, request: pb.TokenizeRequest, call: Call) -> Reply:

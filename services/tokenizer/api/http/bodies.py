@@ -15,6 +15,7 @@ from kvrelay.services.tokenizer.requests.sampling import INT32_MAX
 from kvrelay.shared.errors import invalid
 from kvrelay.shared.request import MAX_TOP_LOGPROBS
 
+_COMPLETION_TOKENS = 16  # This is the default max_tokens for a prompt.
 _TRUNCATION = "Keep only this many of the last tokens. -1 keeps all that fit."
 
 
@@ -157,7 +158,7 @@ class CompletionBody(GenerationBody):
     def jobs(self) -> list[job.Job]:
         top = None if self.logprobs is False else self.logprobs
         prompt_top = top if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
-        options = self.options(logprobs=top, prompt_logprobs=prompt_top, default_max_tokens=16)
+        options = self.options(logprobs=top, prompt_logprobs=prompt_top, default_max_tokens=_COMPLETION_TOKENS)
         sources = _sources(self.prompt, "prompt")
         return [self._job(source, options, add_special_tokens=self.add_special_tokens) for source in sources]
 
@@ -180,6 +181,29 @@ class ChatBody(GenerationBody, Conversation):
         top = self.top_logprobs if self.logprobs else None
         options = self.options(logprobs=top, prompt_logprobs=self.prompt_logprobs, thinking_budget=self.budget())
         return [self._job(self.chat(), options)]
+
+
+class LookupBody(GenerationBody, Conversation):
+    """Says how much of a prompt or a conversation is cached. It takes the body of a request, and computes nothing."""
+
+    labels = (*GenerationBody.labels, "top_logprobs", "include_reasoning")
+
+    prompt: TokenIds | str | None = None
+    messages: Annotated[Items[Message], Field(max_length=limits.MAX_MESSAGES)] = []
+    echo: bool = False
+    logprobs: bool | int = Field(False, description="With echo it scores the prompt, which then cannot hit.")
+    add_special_tokens: bool = Field(True, description="For a prompt. A chat template writes its own.")
+
+    def to_job(self) -> job.Job:
+        if (self.prompt is None) != bool(self.messages):
+            raise invalid("give one of prompt and messages", "prompt")
+        top = None if self.logprobs is False else int(self.logprobs)
+        prompt_top = top if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
+        if self.prompt is None:
+            options = self.options(logprobs=top, prompt_logprobs=prompt_top, thinking_budget=self.budget())
+            return self._job(self.chat(), options)
+        options = self.options(logprobs=top, prompt_logprobs=prompt_top, default_max_tokens=_COMPLETION_TOKENS)
+        return self._job(self.prompt, options, add_special_tokens=self.add_special_tokens)
 
 
 class EmbeddingBody(Body):

@@ -66,6 +66,7 @@ class HttpApi:
             Route("/v1/completions", Audience.TENANT, self.completions, bodies.CompletionBody),
             Route("/v1/chat/completions", Audience.TENANT, self.chat_completions, bodies.ChatBody),
             Route("/v1/embeddings", Audience.TENANT, self.embeddings, bodies.EmbeddingBody),
+            Route("/v1/cache/lookup", Audience.TENANT, self.look_up_cache, bodies.LookupBody),
             Route("/v1/models", Audience.TENANT, self.models),
             Route("/v1/models/{model:.+}", Audience.TENANT, self.model),
             Route("/tokenize", Audience.TENANT, self.tokenize, bodies.TokenizeBody),
@@ -102,6 +103,13 @@ class HttpApi:
             "usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens},
         }
         return await send_json(request, content, vectors.size // _NUMBERS_PER_SIZE)
+
+    async def look_up_cache(self, request: web.Request) -> web.Response:
+        body = await read_body(request, bodies.LookupBody)
+        async with self._pipeline.admit(caller_of(request, self._access)) as run:
+            sources = await run.look_up(await convert(request, body.to_job))
+        counts = {"prompt_tokens": sources.cached + sources.computed, "cached_tokens": sources.cached}
+        return json_response(counts | {"sources": sources})
 
     async def models(self, request: web.Request) -> web.Response:
         """Lists the served model, its adapters and its aliases."""

@@ -1,0 +1,42 @@
+"""Asks the workers that a request would go to what they would find cached of its prompt."""
+
+import contextlib
+
+from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
+from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
+from kvrelay.shared.cache.keys import reusable_pages
+from kvrelay.shared.errors import Code, RequestError
+from kvrelay.shared.request import Request, TokenSources
+from kvrelay.shared.rpc.wire import sources_from_wire
+from kvrelay.v1 import worker_pb2
+
+
+async def look_up(dispatcher: Dispatcher, request: Request) -> TokenSources:
+    """All that is not cached counts as computed. It leaves no trace in what the router knows."""
+    identity, num_tokens = dispatcher.roster.identity, len(request.prompt.token_ids)
+    assert identity
+    if request.sampling.prompt_logprobs is not None:  # It needs every hidden state.
+        return TokenSources(computed=num_tokens)
+    keys = identity.page_keys(request.prompt)[: reusable_pages(num_tokens, identity.page_size)]
+    if not (peers_by_worker := dispatcher.preview(num_tokens, keys, identity.page_size)):
+        raise RequestError(Code.UNAVAILABLE, dispatcher.roster.explain_outage())
+    decode, *prefills = peers_by_worker
+    sources = await _ask(decode, keys, peers_by_worker[decode])
+    for prefill in prefills:
+        with contextlib.suppress(RequestError):  # A request would do without that worker too.
+            sources = _after_handoff(sources, await _ask(prefill, keys, peers_by_worker[prefill]))
+    sources.computed = num_tokens - sources.cached
+    return sources
+
+
+async def _ask(worker: RemoteWorker, keys: list[bytes], peers: tuple[str, ...]) -> TokenSources:
+    request = worker_pb2.ForecastHitRequest(keys=keys, peers=peers)
+    async with worker.calling():
+        return sources_from_wire((await worker.stub.ForecastHit(request, metadata=worker.metadata)).sources)
+
+
+def _after_handoff(decode: TokenSources, prefill: TokenSources) -> TokenSources:
+    """The hit ends where the prefill worker begins to compute. What only that worker has, it puts in the arena."""
+    device = min(decode.device, prefill.cached)
+    backend = min(decode.backend, prefill.cached - device)
+    return TokenSources(device=device, memory=prefill.cached - device - backend, backend=backend)
