@@ -23,7 +23,7 @@ class WatchResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("instance_id", "role", "model_digest", "dtype", "kv_cache_dtype", "page_size", "max_sequence_tokens", "num_pages", "page_bytes", "cache_groups", "snapshot_pages", "device", "prefix_cache", "architecture", "tokenizer_digest")
+    __slots__ = ("instance_id", "role", "model_digest", "dtype", "kv_cache_dtype", "page_size", "deterministic", "max_sequence_tokens", "num_pages", "page_bytes", "cache_groups", "snapshot_pages", "device", "prefix_cache", "architecture", "tokenizer_digest")
     class ArchitectureEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class WorkerInfo(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NUM_PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +53,7 @@ class WorkerInfo(_message.Message):
     dtype: str
     kv_cache_dtype: str
     page_size: int
+    deterministic: bool
     max_sequence_tokens: int
     num_pages: int
     page_bytes: int
@@ -61,7 +63,7 @@ class WorkerInfo(_message.Message):
     prefix_cache: bool
     architecture: _containers.ScalarMap[str, str]
     tokenizer_digest: bytes
-    def __init__(self, instance_id: _Optional[str] = ..., role: _Optional[str] = ..., model_digest: _Optional[bytes] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., max_sequence_tokens: _Optional[int] = ..., num_pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[StoredGroup, _Mapping]]] = ..., snapshot_pages: _Optional[int] = ..., device: _Optional[str] = ..., prefix_cache: bool = ..., architecture: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, instance_id: _Optional[str] = ..., role: _Optional[str] = ..., model_digest: _Optional[bytes] = ..., dtype: _Optional[str] = ..., kv_cache_dtype: _Optional[str] = ..., page_size: _Optional[int] = ..., deterministic: bool = ..., max_sequence_tokens: _Optional[int] = ..., num_pages: _Optional[int] = ..., page_bytes: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[StoredGroup, _Mapping]]] = ..., snapshot_pages: _Optional[int] = ..., device: _Optional[str] = ..., prefix_cache: bool = ..., architecture: _Optional[_Mapping[str, str]] = ..., tokenizer_digest: _Optional[bytes] = ...) -> None: ...
 
 class StoredGroup(_message.Message):
     __slots__ = ("tag", "page_bytes", "reach")

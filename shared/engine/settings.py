@@ -119,6 +119,11 @@ class EngineSettings(SchedulerSettings, ModelSettings):
         parse=within(1),
     )
     cuda_graphs: bool = setting(True, "Run small steps as CUDA graphs.")
+    deterministic: bool = setting(
+        False,
+        "Give a request the same tokens and logprobs, bit for bit, whatever the batch and the cache did. "
+        "All workers of a fleet need the same.",
+    )
     speculative: Speculation = setting(
         Speculation.OFF, "Draft tokens, and check several in one step.", choices=tuple(Speculation)
     )

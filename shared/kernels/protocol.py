@@ -54,6 +54,12 @@ class Kernels(Protocol):
     def gated_linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None, activation: Activation) -> Tensor:
         """`gate(linear(…))`, in one kernel where that pays."""
 
+    def pack_head(self, weight: Tensor) -> PackedWeight:
+        """As `pack`, for `logits`. The embedding may go on using the weight, so a copy must be worth its memory."""
+
+    def logits(self, hidden: Tensor, head: PackedWeight) -> Tensor:
+        """The output layer's matmul: [tokens, vocabulary], in the dtype of `hidden`."""
+
     def has_fp8_units(self, device: torch.device) -> bool:
         """Whether fp8 weights are multiplied by activations that are rounded to fp8 too."""
 

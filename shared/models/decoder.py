@@ -13,8 +13,6 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Batch, LayerKv
 from kvrelay.shared.kernels.choice import kernels_for
 from kvrelay.shared.kernels.protocol import Kernels
-from kvrelay.shared.kernels.reference.decoder import linear
-from kvrelay.shared.kernels.reference.float16 import narrowed
 from kvrelay.shared.kernels.step_input import StepInput
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.layers.block import Block
@@ -46,7 +44,7 @@ class Decoder(Model):
         for load in self._loads:
             load(checkpoint)
         checkpoint.check_all_read()
-        self._packed_head = None if self._head is None else narrowed(self._head)
+        self._packed_head = None if self._head is None else self.kernels.pack_head(self._head)
 
     def forward(self, batch: Batch) -> Tensor:
         batch.shared.clear()
@@ -88,7 +86,7 @@ class Decoder(Model):
 
     def _project_to_vocabulary(self, hidden: Tensor) -> Tensor:
         assert self._packed_head is not None
-        return linear(hidden, self._packed_head, None)[0]
+        return self.kernels.logits(hidden, self._packed_head)
 
     def _build_head(self, weights: WeightLoader) -> Tensor | None:
         is_tied = self.config.tied_embeddings

@@ -139,6 +139,7 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
             dtype=settings.dtype,
             kv_cache_dtype=settings.kv_cache_dtype,
             page_size=settings.page_size,
+            deterministic=settings.deterministic,
             architecture=loaded.kind.architecture,
             tokenizer_digest=loaded.kind.tokenizer_digest,
             max_sequence_tokens=loaded.max_sequence_tokens,

@@ -33,7 +33,7 @@ from kvrelay.shared.role import Role
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.client import StoreClient
-from kvrelay.shared.worker import preflight, sizing
+from kvrelay.shared.worker import determinism, preflight, sizing
 from kvrelay.shared.worker.expert_metrics import ExpertsCollector
 from kvrelay.shared.worker.page_uses import PageUses
 from kvrelay.shared.worker.ranks.leader import Followers
@@ -71,6 +71,8 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     # A model that cannot be served is refused before its weights are downloaded.
     config = load_config(resolve_model(settings.model, settings.revision, weights=False), settings.quantization)
     settings = sizing.resolve_settings(settings, config, device)
+    if settings.deterministic:
+        settings = determinism.resolve_settings(settings, config, device)
     limits = sizing.step_limits(settings, device, role)
     is_dummy = settings.load_format == LoadFormat.DUMMY
     folder = resolve_model(settings.model, settings.revision, weights=not is_dummy)
@@ -80,7 +82,7 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     followers = Followers(settings, role, folder) if settings.tp_size > 1 else None
     peers = followers or NoPeers()
     decoder = load_weights(settings, folder, config, peers)
-    digest = _model_digest(decoder, watch)
+    digest = _model_digest(decoder, watch, is_deterministic=settings.deterministic)
     rank = build_rank(settings, decoder, limits, dialer, peers)
     forward, copier = followers.lead(rank) if followers else (rank.forward, rank.copier)
 
@@ -127,9 +129,11 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     )
 
 
-def _model_digest(decoder: Model, watch: WeightsWatch | None) -> bytes:
+def _model_digest(decoder: Model, watch: WeightsWatch | None, *, is_deterministic: bool) -> bytes:
     weights: dict[str, bytes | str] = {"dummy": str(DUMMY_SEED)}
     if watch:
         weights = {"weights": watch.digest(), "kv_scales": decoder.kv_scales_digest()}
     weights |= decoder.key_fields()
+    if is_deterministic:
+        weights["deterministic"] = determinism.worker_kind(decoder.device)
     return digest_fields(weights | {f"config.{name}": value for name, value in kv_fields(decoder.config).items()})

@@ -14,13 +14,14 @@ class Identity(NamedTuple):
     dtype: str
     kv_cache_dtype: str
     page_size: int
+    deterministic: bool = False  # The digest covers it too. Here it lets a refusal name the flag.
 
     @classmethod
     def of(cls, info: worker_pb2.WorkerInfo) -> "Identity":
-        return cls(info.model_digest, info.dtype, info.kv_cache_dtype, info.page_size)
+        return cls(info.model_digest, info.dtype, info.kv_cache_dtype, info.page_size, info.deterministic)
 
     def root_key(self, prompt: Prompt) -> bytes:
-        return root_key(key_space(*self), prompt)
+        return root_key(key_space(self.model_digest, self.dtype, self.kv_cache_dtype, self.page_size), prompt)
 
     def page_keys(self, prompt: Prompt) -> list[bytes]:
         return chain_keys(self.root_key(prompt), prompt.token_ids, self.page_size)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kvrelay.shared.kernels.reference import logprobs as reference
 from kvrelay.shared.kernels.reference.sampling import SCRATCH_ROWS
 from kvrelay.shared.packed_logprobs import PackedLogprobs
 
@@ -14,15 +15,18 @@ def score_tokens(logits_of: Callable[[slice], Tensor], token_ids: Tensor, top: i
 
     Asks for the logits a few rows at a time, and does not wait for the device.
     """
+    score_rows = reference.score_rows
+    if token_ids.is_cuda:
+        from kvrelay.shared.kernels.triton import logprobs as triton_logprobs  # Only CUDA installations have Triton.
+
+        score_rows = triton_logprobs.score_rows
     ids, values = [], []
     for first in range(0, len(token_ids), SCRATCH_ROWS):
         rows = slice(first, first + SCRATCH_ROWS)
-        logprobs = torch.log_softmax(logits_of(rows), dim=-1, dtype=torch.float32)
-        chosen = token_ids[rows, None].long()
-        if top:
-            chosen = torch.cat([chosen, logprobs.topk(min(top, logprobs.shape[1])).indices], dim=1)
-        ids.append(chosen)
-        values.append(logprobs.gather(1, chosen))
+        logits = logits_of(rows)
+        own_ids, own_values = score_rows(logits, token_ids[rows], min(top, logits.shape[1]))
+        ids.append(own_ids)
+        values.append(own_values)
     return torch.cat(ids), torch.cat(values)
 
 

@@ -42,6 +42,14 @@ def linear(x: Tensor, weight: Tensor | Float16Matrix, bias: Tensor | None) -> Te
     return F.linear(x, weight, bias)[None]
 
 
+def pack_head(weight: Tensor) -> Tensor | Float16Matrix:
+    return narrowed(weight)
+
+
+def logits(hidden: Tensor, head: Tensor | Float16Matrix) -> Tensor:
+    return linear(hidden, head, None)[0]
+
+
 def gate(parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
     gates, values = sum_parts(parts).to(dtype).chunk(2, -1)
     return (F.silu(gates) if activation == Activation.SILU else F.gelu(gates, approximate="tanh")).mul_(values)

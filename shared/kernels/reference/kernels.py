@@ -3,7 +3,16 @@
 import contextlib
 
 from kvrelay.shared.kernels.reference.attention import attend, attention_input, gate_heads, rotate_and_store, rotations
-from kvrelay.shared.kernels.reference.decoder import add_norm, embed, gate, gated_linear, linear, pack
+from kvrelay.shared.kernels.reference.decoder import (
+    add_norm,
+    embed,
+    gate,
+    gated_linear,
+    linear,
+    logits,
+    pack,
+    pack_head,
+)
 from kvrelay.shared.kernels.reference.delta_net import gated_delta
 from kvrelay.shared.kernels.reference.experts import experts_scratch_bytes, router_logits, run_experts
 from kvrelay.shared.kernels.reference.latent import attend_latents, latent_input, store_latents
@@ -27,7 +36,9 @@ __all__ = [
     "int4_linear",
     "latent_input",
     "linear",
+    "logits",
     "pack",
+    "pack_head",
     "rotate_and_store",
     "rotations",
     "router_logits",

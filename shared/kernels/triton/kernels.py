@@ -1,5 +1,6 @@
 """The `Kernels` protocol in Triton."""
 
+from kvrelay.shared.kernels.reference.decoder import logits, pack_head
 from kvrelay.shared.kernels.triton.attention import attend, attention_input
 from kvrelay.shared.kernels.triton.delta_net import gated_delta
 from kvrelay.shared.kernels.triton.elementwise import add_norm, embed, gate, gate_heads, rotate_and_store, rotations
@@ -29,7 +30,9 @@ __all__ = [
     "int4_linear",
     "latent_input",
     "linear",
+    "logits",
     "pack",
+    "pack_head",
     "rotate_and_store",
     "rotations",
     "router_logits",

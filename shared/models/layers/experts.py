@@ -140,7 +140,8 @@ class Experts(FeedForward):
         if self.linears:
             shared = run_mlp(self.linears, x, self._config.activation, batch).sum(0)
             if self._router.gates_shared:
-                shared *= logits[..., self._config.num_experts, None].sum(0).sigmoid()
+                # The CPU would vectorize a contiguous column but for its tail, which rounds differently.
+                shared *= logits.sum(0)[:, self._config.num_experts, None].sigmoid()
             parts[0] += shared
         return parts
 

@@ -11,6 +11,7 @@ from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.engine.sampling import sampler
 from kvrelay.shared.engine.scheduling.scheduler import Limits
 from kvrelay.shared.engine.settings import LoadFormat
+from kvrelay.shared.kernels.choice import kernels_for
 from kvrelay.shared.lora.device import DeviceSlots, add_slots
 from kvrelay.shared.lora.linear import INPUT_KEY
 from kvrelay.shared.models.architecture import ModelConfig
@@ -87,6 +88,7 @@ def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, pe
             dtype=dtype,
             dummy=dummy,
             mesh=peers.mesh,
+            kernels=kernels_for(device, deterministic=settings.deterministic),
             expert_parallel=settings.expert_parallel,
             takes_adapters=settings.num_adapter_slots(on_cuda=device.type == "cuda") > 0,
         )
