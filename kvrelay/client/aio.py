@@ -7,11 +7,21 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client import wire
+from kvrelay.client import admin_wire, wire
 from kvrelay.client.base import BaseClient
-from kvrelay.client.records import AdapterInfo, CacheLookup, Completion, ModelInfo, Options, Prompt
+from kvrelay.client.records import (
+    AdapterInfo,
+    CacheEvent,
+    CacheLookup,
+    Completion,
+    Flushed,
+    HitRatePrediction,
+    ModelInfo,
+    Options,
+    Prompt,
+)
 from kvrelay.shared.rpc.channel import Dialer
-from kvrelay.v1 import adapters_pb2
+from kvrelay.v1 import adapters_pb2, admin_pb2
 from kvrelay.v1 import inference_pb2 as pb
 
 
@@ -79,6 +89,19 @@ class AsyncClient(BaseClient[grpc.aio.Channel]):
     async def list_adapters(self) -> list[AdapterInfo]:
         request = adapters_pb2.ListAdaptersRequest()
         return [wire.adapter_info(info) for info in (await self._call(self._adapters.ListAdapters, request)).adapters]
+
+    async def flush_cache(self, tier: str, *, tenant: str | None = None) -> Flushed:
+        request = admin_pb2.FlushCacheRequest(tier=tier, tenant=tenant)
+        return admin_wire.flushed(await self._call(self._admin.FlushCache, request))
+
+    async def predict_hit_rates(self) -> list[HitRatePrediction]:
+        return admin_wire.predictions(await self._call(self._admin.GetStatus, admin_pb2.GetStatusRequest()))
+
+    async def watch_cache(self, *, follow: bool = False) -> AsyncGenerator[CacheEvent, None]:
+        request = admin_pb2.WatchCacheRequest(follow=follow)
+        async with aclosing(self._replies(self._admin.WatchCache, request)) as replies:
+            async for reply, _ in replies:
+                yield admin_wire.cache_event(reply.event)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -8,6 +8,7 @@ import grpc
 from kvrelay.client.settings import ClientSettings
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1.adapters_pb2_grpc import AdapterServiceStub
+from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
 ChannelT = TypeVar("ChannelT", grpc.Channel, grpc.aio.Channel)
@@ -36,6 +37,7 @@ class BaseClient(abc.ABC, Generic[ChannelT]):
         self._channel: ChannelT = self._open_channel(dialer)
         self._stub = InferenceServiceStub(self._channel)
         self._adapters = AdapterServiceStub(self._channel)
+        self._admin = AdminServiceStub(self._channel)
         self._call_options = {"metadata": dialer.metadata, "timeout": timeout}
 
     @abc.abstractmethod

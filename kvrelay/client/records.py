@@ -143,3 +143,47 @@ class AdapterInfo:
     id: str  # This is a digest of the adapter's content.
     path: str
     pinned: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Flushed:
+    """What a flush removed, by tier."""
+
+    pages: dict[str, int]
+    unattributed_pages: dict[str, int]  # One tenant's flush removes the pages whose tenant cannot be told, too.
+    skipped_workers: list[str]  # They are down, so they or their store may still hold pages.
+
+
+@dataclass(frozen=True, slots=True)
+class HitRatePrediction:
+    room: str  # It is "0.5x", "1x", "2x" or "4x" of the memory tier, or "unlimited".
+    capacity_bytes: int
+    hit_ratio: float
+
+
+@dataclass(frozen=True, slots=True)
+class KeyGroup:
+    tag: str
+    reach: int  # A hit needs so many of the group's pages before its end. Zero stands for all.
+
+
+@dataclass(frozen=True, slots=True)
+class KeyScheme:
+    """What it takes to compute a prompt's page keys."""
+
+    space: str  # In hex.
+    page_size: int
+    groups: list[KeyGroup]
+
+
+@dataclass(frozen=True, slots=True)
+class CacheEvent:
+    """News of one worker's pool or one store's arena, or of the stream itself."""
+
+    kind: str  # It is "scheme", "reset", "gap", "stored", "evicted", "gone" or "synced".
+    source: str
+    tier: str
+    address: str
+    keys: list[str]  # In hex.
+    scheme: KeyScheme | None
+    unreachable: list[str]

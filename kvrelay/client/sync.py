@@ -6,11 +6,21 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client import wire
+from kvrelay.client import admin_wire, wire
 from kvrelay.client.base import BaseClient
-from kvrelay.client.records import AdapterInfo, CacheLookup, Completion, ModelInfo, Options, Prompt
+from kvrelay.client.records import (
+    AdapterInfo,
+    CacheEvent,
+    CacheLookup,
+    Completion,
+    Flushed,
+    HitRatePrediction,
+    ModelInfo,
+    Options,
+    Prompt,
+)
 from kvrelay.shared.rpc.channel import Dialer
-from kvrelay.v1 import adapters_pb2
+from kvrelay.v1 import adapters_pb2, admin_pb2
 from kvrelay.v1 import inference_pb2 as pb
 
 
@@ -80,6 +90,20 @@ class Client(BaseClient[grpc.Channel]):
     def list_adapters(self) -> list[AdapterInfo]:
         request = adapters_pb2.ListAdaptersRequest()
         return [wire.adapter_info(info) for info in self._call(self._adapters.ListAdapters, request).adapters]
+
+    def flush_cache(self, tier: str, *, tenant: str | None = None) -> Flushed:
+        """Empties `device`, `memory`, `backend` or `all`, for one tenant or all. These three need the admin key too."""
+        request = admin_pb2.FlushCacheRequest(tier=tier, tenant=tenant)
+        return admin_wire.flushed(self._call(self._admin.FlushCache, request))
+
+    def predict_hit_rates(self) -> list[HitRatePrediction]:
+        """What the traffic so far would have got with other sizes of the memory tier."""
+        return admin_wire.predictions(self._call(self._admin.GetStatus, admin_pb2.GetStatusRequest()))
+
+    def watch_cache(self, *, follow: bool = False) -> Generator[CacheEvent, None, None]:
+        """The keys in every pool and arena, and with `follow` their changes, until the generator is closed."""
+        for reply, _ in self._replies(self._admin.WatchCache, admin_pb2.WatchCacheRequest(follow=follow)):
+            yield admin_wire.cache_event(reply.event)
 
     def close(self) -> None:
         self._channel.close()

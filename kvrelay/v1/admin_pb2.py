@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/admin.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\"\x12\n\x10GetStatusRequest\"\xd6\x02\n\x11GetStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12)\n\x07workers\x18\x03 \x03(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12\'\n\x06stores\x18\x04 \x03(\x0b\x32\x17.kvrelay.v1.StoreStatus\x12%\n\x05tiers\x18\x05 \x03(\x0b\x32\x16.kvrelay.v1.TierStatus\x12\x39\n\x06queues\x18\x06 \x03(\x0b\x32).kvrelay.v1.GetStatusResponse.QueuesEntry\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x04\x12\'\n\x06sizing\x18\x08 \x01(\x0b\x32\x17.kvrelay.v1.CacheSizing\x1a-\n\x0bQueuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"X\n\x0b\x43\x61\x63heSizing\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x04\x12\x32\n\x0bpredictions\x18\x02 \x03(\x0b\x32\x1d.kvrelay.v1.HitRatePrediction\"L\n\x11HitRatePrediction\x12\x0c\n\x04room\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x04\x12\x11\n\thit_ratio\x18\x03 \x01(\x01\"\xdc\x01\n\x0cWorkerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x13\n\x0bnum_waiting\x18\x06 \x01(\r\x12\x13\n\x0bnum_running\x18\x07 \x01(\r\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x08 \x01(\x04\x12\x12\n\nfree_pages\x18\t \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\n \x01(\r\x12\x12\n\nused_pages\x18\x0b \x01(\r\"\xc3\x01\n\x0bStoreStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x19\n\x11\x62\x61\x63kend_available\x18\x04 \x01(\x08\x12\x18\n\x10\x62\x61\x63king_up_pages\x18\x05 \x01(\x04\x12\x14\n\x0cleased_pages\x18\x06 \x01(\x04\x12\x14\n\x0cpinned_pages\x18\x07 \x01(\x04\x12\x15\n\rdamaged_pages\x18\x08 \x01(\x04\x12\x0b\n\x03via\x18\t \x01(\t\"|\n\nTierStatus\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\r\n\x05pages\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x04 \x01(\x04\x12\x12\n\nhit_tokens\x18\x05 \x01(\x04\x12\x11\n\thit_ratio\x18\x06 \x01(\x01\"!\n\x11\x46lushCacheRequest\x12\x0c\n\x04tier\x18\x01 \x01(\t\"\x95\x01\n\x12\x46lushCacheResponse\x12\x38\n\x05pages\x18\x01 \x03(\x0b\x32).kvrelay.v1.FlushCacheResponse.PagesEntry\x12\x17\n\x0fskipped_workers\x18\x02 \x03(\t\x1a,\n\nPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xb6\x01\n\x0c\x43\x61\x63hedPrompt\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12)\n\x08messages\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.ChatMessage\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12%\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x17.kvrelay.v1.ChatOptions\x12\r\n\x05model\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\"=\n\x11WarmPromptRequest\x12(\n\x06prefix\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.CachedPrompt\"Y\n\x12WarmPromptResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rstored_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"^\n\x10PinPromptRequest\x12(\n\x06prefix\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.CachedPrompt\x12\x14\n\x07seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_seconds\"A\n\x11PinPromptResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rpinned_tokens\x18\x02 \x01(\r\"7\n\x14ProfileWorkerRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"6\n\x15ProfileWorkerResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05trace\x18\x02 \x01(\x0c\x32\x92\x03\n\x0c\x41\x64minService\x12H\n\tGetStatus\x12\x1c.kvrelay.v1.GetStatusRequest\x1a\x1d.kvrelay.v1.GetStatusResponse\x12K\n\nFlushCache\x12\x1d.kvrelay.v1.FlushCacheRequest\x1a\x1e.kvrelay.v1.FlushCacheResponse\x12K\n\nWarmPrompt\x12\x1d.kvrelay.v1.WarmPromptRequest\x1a\x1e.kvrelay.v1.WarmPromptResponse\x12H\n\tPinPrompt\x12\x1c.kvrelay.v1.PinPromptRequest\x1a\x1d.kvrelay.v1.PinPromptResponse\x12T\n\rProfileWorker\x12 .kvrelay.v1.ProfileWorkerRequest\x1a!.kvrelay.v1.ProfileWorkerResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/admin.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\"\x12\n\x10GetStatusRequest\"\xd6\x02\n\x11GetStatusResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05ready\x18\x02 \x01(\x08\x12)\n\x07workers\x18\x03 \x03(\x0b\x32\x18.kvrelay.v1.WorkerStatus\x12\'\n\x06stores\x18\x04 \x03(\x0b\x32\x17.kvrelay.v1.StoreStatus\x12%\n\x05tiers\x18\x05 \x03(\x0b\x32\x16.kvrelay.v1.TierStatus\x12\x39\n\x06queues\x18\x06 \x03(\x0b\x32).kvrelay.v1.GetStatusResponse.QueuesEntry\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x04\x12\'\n\x06sizing\x18\x08 \x01(\x0b\x32\x17.kvrelay.v1.CacheSizing\x1a-\n\x0bQueuesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"X\n\x0b\x43\x61\x63heSizing\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x04\x12\x32\n\x0bpredictions\x18\x02 \x03(\x0b\x32\x1d.kvrelay.v1.HitRatePrediction\"L\n\x11HitRatePrediction\x12\x0c\n\x04room\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x02 \x01(\x04\x12\x11\n\thit_ratio\x18\x03 \x01(\x01\"\xdc\x01\n\x0cWorkerStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x13\n\x0bnum_waiting\x18\x06 \x01(\r\x12\x13\n\x0bnum_running\x18\x07 \x01(\r\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x08 \x01(\x04\x12\x12\n\nfree_pages\x18\t \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\n \x01(\r\x12\x12\n\nused_pages\x18\x0b \x01(\r\"\xc3\x01\n\x0bStoreStatus\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x19\n\x11\x62\x61\x63kend_available\x18\x04 \x01(\x08\x12\x18\n\x10\x62\x61\x63king_up_pages\x18\x05 \x01(\x04\x12\x14\n\x0cleased_pages\x18\x06 \x01(\x04\x12\x14\n\x0cpinned_pages\x18\x07 \x01(\x04\x12\x15\n\rdamaged_pages\x18\x08 \x01(\x04\x12\x0b\n\x03via\x18\t \x01(\t\"|\n\nTierStatus\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\r\n\x05pages\x18\x02 \x01(\x04\x12\x12\n\nused_bytes\x18\x03 \x01(\x04\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x04 \x01(\x04\x12\x12\n\nhit_tokens\x18\x05 \x01(\x04\x12\x11\n\thit_ratio\x18\x06 \x01(\x01\"A\n\x11\x46lushCacheRequest\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x13\n\x06tenant\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\t\n\x07_tenant\"\xa2\x02\n\x12\x46lushCacheResponse\x12\x38\n\x05pages\x18\x01 \x03(\x0b\x32).kvrelay.v1.FlushCacheResponse.PagesEntry\x12\x17\n\x0fskipped_workers\x18\x02 \x03(\t\x12Q\n\x12unattributed_pages\x18\x03 \x03(\x0b\x32\x35.kvrelay.v1.FlushCacheResponse.UnattributedPagesEntry\x1a,\n\nPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x38\n\x16UnattributedPagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"#\n\x11WatchCacheRequest\x12\x0e\n\x06\x66ollow\x18\x01 \x01(\x08\";\n\x12WatchCacheResponse\x12%\n\x05\x65vent\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.CacheEvent\"\x93\x01\n\nCacheEvent\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0c\n\x04tier\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x0c\n\x04keys\x18\x05 \x03(\t\x12%\n\x06scheme\x18\x06 \x01(\x0b\x32\x15.kvrelay.v1.KeyScheme\x12\x13\n\x0bunreachable\x18\x07 \x03(\t\"S\n\tKeyScheme\x12\r\n\x05space\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12$\n\x06groups\x18\x03 \x03(\x0b\x32\x14.kvrelay.v1.KeyGroup\"&\n\x08KeyGroup\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\r\n\x05reach\x18\x02 \x01(\r\"\xb6\x01\n\x0c\x43\x61\x63hedPrompt\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12)\n\x08messages\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.ChatMessage\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12%\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x17.kvrelay.v1.ChatOptions\x12\r\n\x05model\x18\x05 \x01(\t\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\"=\n\x11WarmPromptRequest\x12(\n\x06prefix\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.CachedPrompt\"Y\n\x12WarmPromptResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rstored_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"^\n\x10PinPromptRequest\x12(\n\x06prefix\x18\x01 \x01(\x0b\x32\x18.kvrelay.v1.CachedPrompt\x12\x14\n\x07seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_seconds\"A\n\x11PinPromptResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x15\n\rpinned_tokens\x18\x02 \x01(\r\"7\n\x14ProfileWorkerRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\"6\n\x15ProfileWorkerResponse\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05trace\x18\x02 \x01(\x0c\x32\xe1\x03\n\x0c\x41\x64minService\x12H\n\tGetStatus\x12\x1c.kvrelay.v1.GetStatusRequest\x1a\x1d.kvrelay.v1.GetStatusResponse\x12K\n\nFlushCache\x12\x1d.kvrelay.v1.FlushCacheRequest\x1a\x1e.kvrelay.v1.FlushCacheResponse\x12M\n\nWatchCache\x12\x1d.kvrelay.v1.WatchCacheRequest\x1a\x1e.kvrelay.v1.WatchCacheResponse0\x01\x12K\n\nWarmPrompt\x12\x1d.kvrelay.v1.WarmPromptRequest\x1a\x1e.kvrelay.v1.WarmPromptResponse\x12H\n\tPinPrompt\x12\x1c.kvrelay.v1.PinPromptRequest\x1a\x1d.kvrelay.v1.PinPromptResponse\x12T\n\rProfileWorker\x12 .kvrelay.v1.ProfileWorkerRequest\x1a!.kvrelay.v1.ProfileWorkerResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATUSRESPONSE_QUEUESENTRY']._serialized_options = b'8\001'
   _globals['_FLUSHCACHERESPONSE_PAGESENTRY']._loaded_options = None
   _globals['_FLUSHCACHERESPONSE_PAGESENTRY']._serialized_options = b'8\001'
+  _globals['_FLUSHCACHERESPONSE_UNATTRIBUTEDPAGESENTRY']._loaded_options = None
+  _globals['_FLUSHCACHERESPONSE_UNATTRIBUTEDPAGESENTRY']._serialized_options = b'8\001'
   _globals['_GETSTATUSREQUEST']._serialized_start=66
   _globals['_GETSTATUSREQUEST']._serialized_end=84
   _globals['_GETSTATUSRESPONSE']._serialized_start=87
@@ -53,25 +55,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TIERSTATUS']._serialized_start=1020
   _globals['_TIERSTATUS']._serialized_end=1144
   _globals['_FLUSHCACHEREQUEST']._serialized_start=1146
-  _globals['_FLUSHCACHEREQUEST']._serialized_end=1179
-  _globals['_FLUSHCACHERESPONSE']._serialized_start=1182
-  _globals['_FLUSHCACHERESPONSE']._serialized_end=1331
-  _globals['_FLUSHCACHERESPONSE_PAGESENTRY']._serialized_start=1287
-  _globals['_FLUSHCACHERESPONSE_PAGESENTRY']._serialized_end=1331
-  _globals['_CACHEDPROMPT']._serialized_start=1334
-  _globals['_CACHEDPROMPT']._serialized_end=1516
-  _globals['_WARMPROMPTREQUEST']._serialized_start=1518
-  _globals['_WARMPROMPTREQUEST']._serialized_end=1579
-  _globals['_WARMPROMPTRESPONSE']._serialized_start=1581
-  _globals['_WARMPROMPTRESPONSE']._serialized_end=1670
-  _globals['_PINPROMPTREQUEST']._serialized_start=1672
-  _globals['_PINPROMPTREQUEST']._serialized_end=1766
-  _globals['_PINPROMPTRESPONSE']._serialized_start=1768
-  _globals['_PINPROMPTRESPONSE']._serialized_end=1833
-  _globals['_PROFILEWORKERREQUEST']._serialized_start=1835
-  _globals['_PROFILEWORKERREQUEST']._serialized_end=1890
-  _globals['_PROFILEWORKERRESPONSE']._serialized_start=1892
-  _globals['_PROFILEWORKERRESPONSE']._serialized_end=1946
-  _globals['_ADMINSERVICE']._serialized_start=1949
-  _globals['_ADMINSERVICE']._serialized_end=2351
+  _globals['_FLUSHCACHEREQUEST']._serialized_end=1211
+  _globals['_FLUSHCACHERESPONSE']._serialized_start=1214
+  _globals['_FLUSHCACHERESPONSE']._serialized_end=1504
+  _globals['_FLUSHCACHERESPONSE_PAGESENTRY']._serialized_start=1402
+  _globals['_FLUSHCACHERESPONSE_PAGESENTRY']._serialized_end=1446
+  _globals['_FLUSHCACHERESPONSE_UNATTRIBUTEDPAGESENTRY']._serialized_start=1448
+  _globals['_FLUSHCACHERESPONSE_UNATTRIBUTEDPAGESENTRY']._serialized_end=1504
+  _globals['_WATCHCACHEREQUEST']._serialized_start=1506
+  _globals['_WATCHCACHEREQUEST']._serialized_end=1541
+  _globals['_WATCHCACHERESPONSE']._serialized_start=1543
+  _globals['_WATCHCACHERESPONSE']._serialized_end=1602
+  _globals['_CACHEEVENT']._serialized_start=1605
+  _globals['_CACHEEVENT']._serialized_end=1752
+  _globals['_KEYSCHEME']._serialized_start=1754
+  _globals['_KEYSCHEME']._serialized_end=1837
+  _globals['_KEYGROUP']._serialized_start=1839
+  _globals['_KEYGROUP']._serialized_end=1877
+  _globals['_CACHEDPROMPT']._serialized_start=1880
+  _globals['_CACHEDPROMPT']._serialized_end=2062
+  _globals['_WARMPROMPTREQUEST']._serialized_start=2064
+  _globals['_WARMPROMPTREQUEST']._serialized_end=2125
+  _globals['_WARMPROMPTRESPONSE']._serialized_start=2127
+  _globals['_WARMPROMPTRESPONSE']._serialized_end=2216
+  _globals['_PINPROMPTREQUEST']._serialized_start=2218
+  _globals['_PINPROMPTREQUEST']._serialized_end=2312
+  _globals['_PINPROMPTRESPONSE']._serialized_start=2314
+  _globals['_PINPROMPTRESPONSE']._serialized_end=2379
+  _globals['_PROFILEWORKERREQUEST']._serialized_start=2381
+  _globals['_PROFILEWORKERREQUEST']._serialized_end=2436
+  _globals['_PROFILEWORKERRESPONSE']._serialized_start=2438
+  _globals['_PROFILEWORKERRESPONSE']._serialized_end=2492
+  _globals['_ADMINSERVICE']._serialized_start=2495
+  _globals['_ADMINSERVICE']._serialized_end=2976
 # @@protoc_insertion_point(module_scope)

@@ -120,14 +120,23 @@ class TierStatus(_message.Message):
     def __init__(self, tier: _Optional[str] = ..., pages: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., hit_ratio: _Optional[float] = ...) -> None: ...
 
 class FlushCacheRequest(_message.Message):
-    __slots__ = ("tier",)
+    __slots__ = ("tier", "tenant")
     TIER_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     tier: str
-    def __init__(self, tier: _Optional[str] = ...) -> None: ...
+    tenant: str
+    def __init__(self, tier: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class FlushCacheResponse(_message.Message):
-    __slots__ = ("pages", "skipped_workers")
+    __slots__ = ("pages", "skipped_workers", "unattributed_pages")
     class PagesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class UnattributedPagesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -136,9 +145,59 @@ class FlushCacheResponse(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     PAGES_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_WORKERS_FIELD_NUMBER: _ClassVar[int]
+    UNATTRIBUTED_PAGES_FIELD_NUMBER: _ClassVar[int]
     pages: _containers.ScalarMap[str, int]
     skipped_workers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, pages: _Optional[_Mapping[str, int]] = ..., skipped_workers: _Optional[_Iterable[str]] = ...) -> None: ...
+    unattributed_pages: _containers.ScalarMap[str, int]
+    def __init__(self, pages: _Optional[_Mapping[str, int]] = ..., skipped_workers: _Optional[_Iterable[str]] = ..., unattributed_pages: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class WatchCacheRequest(_message.Message):
+    __slots__ = ("follow",)
+    FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    follow: bool
+    def __init__(self, follow: bool = ...) -> None: ...
+
+class WatchCacheResponse(_message.Message):
+    __slots__ = ("event",)
+    EVENT_FIELD_NUMBER: _ClassVar[int]
+    event: CacheEvent
+    def __init__(self, event: _Optional[_Union[CacheEvent, _Mapping]] = ...) -> None: ...
+
+class CacheEvent(_message.Message):
+    __slots__ = ("kind", "source", "tier", "address", "keys", "scheme", "unreachable")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SCHEME_FIELD_NUMBER: _ClassVar[int]
+    UNREACHABLE_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    source: str
+    tier: str
+    address: str
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    scheme: KeyScheme
+    unreachable: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, kind: _Optional[str] = ..., source: _Optional[str] = ..., tier: _Optional[str] = ..., address: _Optional[str] = ..., keys: _Optional[_Iterable[str]] = ..., scheme: _Optional[_Union[KeyScheme, _Mapping]] = ..., unreachable: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class KeyScheme(_message.Message):
+    __slots__ = ("space", "page_size", "groups")
+    SPACE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    space: str
+    page_size: int
+    groups: _containers.RepeatedCompositeFieldContainer[KeyGroup]
+    def __init__(self, space: _Optional[str] = ..., page_size: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[KeyGroup, _Mapping]]] = ...) -> None: ...
+
+class KeyGroup(_message.Message):
+    __slots__ = ("tag", "reach")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    REACH_FIELD_NUMBER: _ClassVar[int]
+    tag: str
+    reach: int
+    def __init__(self, tag: _Optional[str] = ..., reach: _Optional[int] = ...) -> None: ...
 
 class CachedPrompt(_message.Message):
     __slots__ = ("prompt", "messages", "token_ids", "chat", "model", "cache_salt", "tenant")

@@ -45,6 +45,11 @@ class AdminServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.FlushCacheRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_admin__pb2.FlushCacheResponse.FromString,
                 _registered_method=True)
+        self.WatchCache = channel.unary_stream(
+                '/kvrelay.v1.AdminService/WatchCache',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.WatchCacheRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.WatchCacheResponse.FromString,
+                _registered_method=True)
         self.WarmPrompt = channel.unary_unary(
                 '/kvrelay.v1.AdminService/WarmPrompt',
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.WarmPromptRequest.SerializeToString,
@@ -74,7 +79,14 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def FlushCache(self, request, context):
-        """Empties a tier, for all tenants. Pages that are in use or pinned stay.
+        """Empties a tier, for one tenant or for all. Pages that are in use or pinned stay.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchCache(self, request, context):
+        """Streams the keys of the pages in every worker's pool and every store's arena, and then their changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,6 +125,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.FlushCache,
                     request_deserializer=kvrelay_dot_v1_dot_admin__pb2.FlushCacheRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_admin__pb2.FlushCacheResponse.SerializeToString,
+            ),
+            'WatchCache': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchCache,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.WatchCacheRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.WatchCacheResponse.SerializeToString,
             ),
             'WarmPrompt': grpc.unary_unary_rpc_method_handler(
                     servicer.WarmPrompt,
@@ -185,6 +202,33 @@ class AdminService(object):
             '/kvrelay.v1.AdminService/FlushCache',
             kvrelay_dot_v1_dot_admin__pb2.FlushCacheRequest.SerializeToString,
             kvrelay_dot_v1_dot_admin__pb2.FlushCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/WatchCache',
+            kvrelay_dot_v1_dot_admin__pb2.WatchCacheRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.WatchCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,3 +1,4 @@
+from kvrelay.v1 import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -328,17 +329,35 @@ class GetStoreStatsResponse(_message.Message):
     dropped_writes: int
     def __init__(self, store_id: _Optional[str] = ..., memory: _Optional[_Union[StoreTierStats, _Mapping]] = ..., backend: _Optional[_Union[StoreTierStats, _Mapping]] = ..., backend_url: _Optional[str] = ..., backend_available: bool = ..., hit_ratio: _Optional[float] = ..., backing_up_pages: _Optional[int] = ..., leased_pages: _Optional[int] = ..., pinned_pages: _Optional[int] = ..., damaged_pages: _Optional[int] = ..., dropped_writes: _Optional[int] = ...) -> None: ...
 
+class ReadArenaChangesRequest(_message.Message):
+    __slots__ = ("cursor",)
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    cursor: _common_pb2.JournalCursor
+    def __init__(self, cursor: _Optional[_Union[_common_pb2.JournalCursor, _Mapping]] = ...) -> None: ...
+
+class ReadArenaChangesResponse(_message.Message):
+    __slots__ = ("store_id", "changes")
+    STORE_ID_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    store_id: str
+    changes: _common_pb2.PageChanges
+    def __init__(self, store_id: _Optional[str] = ..., changes: _Optional[_Union[_common_pb2.PageChanges, _Mapping]] = ...) -> None: ...
+
 class FlushTierRequest(_message.Message):
-    __slots__ = ("tier",)
+    __slots__ = ("tier", "tenant")
     TIER_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     tier: StoreTier
-    def __init__(self, tier: _Optional[_Union[StoreTier, str]] = ...) -> None: ...
+    tenant: str
+    def __init__(self, tier: _Optional[_Union[StoreTier, str]] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class FlushTierResponse(_message.Message):
-    __slots__ = ("pages",)
+    __slots__ = ("pages", "unattributed_pages")
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    UNATTRIBUTED_PAGES_FIELD_NUMBER: _ClassVar[int]
     pages: int
-    def __init__(self, pages: _Optional[int] = ...) -> None: ...
+    unattributed_pages: int
+    def __init__(self, pages: _Optional[int] = ..., unattributed_pages: _Optional[int] = ...) -> None: ...
 
 class PinPagesRequest(_message.Message):
     __slots__ = ("keys", "seconds", "page_bytes")

@@ -113,6 +113,11 @@ class CacheStoreServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.GetStoreStatsRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.GetStoreStatsResponse.FromString,
                 _registered_method=True)
+        self.ReadArenaChanges = channel.unary_unary(
+                '/kvrelay.v1.CacheStoreService/ReadArenaChanges',
+                request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.ReadArenaChangesRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.ReadArenaChangesResponse.FromString,
+                _registered_method=True)
         self.FlushTier = channel.unary_unary(
                 '/kvrelay.v1.CacheStoreService/FlushTier',
                 request_serializer=kvrelay_dot_v1_dot_cache__store__pb2.FlushTierRequest.SerializeToString,
@@ -237,8 +242,15 @@ class CacheStoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadArenaChanges(self, request, context):
+        """Says which pages have entered and left the arena.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FlushTier(self, request, context):
-        """Empties one tier. Pinned pages stay in the arena.
+        """Empties one tier, or removes one tenant's pages from it. Pinned pages stay in the arena.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -323,6 +335,11 @@ def add_CacheStoreServiceServicer_to_server(servicer, server):
                     servicer.GetStoreStats,
                     request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.GetStoreStatsRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_cache__store__pb2.GetStoreStatsResponse.SerializeToString,
+            ),
+            'ReadArenaChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadArenaChanges,
+                    request_deserializer=kvrelay_dot_v1_dot_cache__store__pb2.ReadArenaChangesRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_cache__store__pb2.ReadArenaChangesResponse.SerializeToString,
             ),
             'FlushTier': grpc.unary_unary_rpc_method_handler(
                     servicer.FlushTier,
@@ -722,6 +739,33 @@ class CacheStoreService(object):
             '/kvrelay.v1.CacheStoreService/GetStoreStats',
             kvrelay_dot_v1_dot_cache__store__pb2.GetStoreStatsRequest.SerializeToString,
             kvrelay_dot_v1_dot_cache__store__pb2.GetStoreStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadArenaChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.CacheStoreService/ReadArenaChanges',
+            kvrelay_dot_v1_dot_cache__store__pb2.ReadArenaChangesRequest.SerializeToString,
+            kvrelay_dot_v1_dot_cache__store__pb2.ReadArenaChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

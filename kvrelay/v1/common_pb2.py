@@ -24,19 +24,23 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/common.proto\x12\nkvrelay.v1\"b\n\x0cTokenSources\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\r\x12\x0e\n\x06memory\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\r\x12\x0f\n\x07handoff\x18\x04 \x01(\r\x12\x10\n\x08\x63omputed\x18\x05 \x01(\r\"f\n\x06Timing\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x02 \x01(\x01\x12\x14\n\x0cpull_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03*\xa1\x01\n\nMissReason\x12\x1b\n\x17MISS_REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fMISS_REASON_NEW\x10\x01\x12\x17\n\x13MISS_REASON_EVICTED\x10\x02\x12\x18\n\x14MISS_REASON_TOO_SLOW\x10\x03\x12\x17\n\x13MISS_REASON_DAMAGED\x10\x04\x12\x15\n\x11MISS_REASON_STATE\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/common.proto\x12\nkvrelay.v1\"b\n\x0cTokenSources\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\r\x12\x0e\n\x06memory\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\r\x12\x0f\n\x07handoff\x18\x04 \x01(\r\x12\x10\n\x08\x63omputed\x18\x05 \x01(\r\"f\n\x06Timing\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x02 \x01(\x01\x12\x14\n\x0cpull_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01\"5\n\rJournalCursor\x12\x12\n\njournal_id\x18\x01 \x01(\x06\x12\x10\n\x08position\x18\x02 \x01(\x04\"n\n\x0bPageChanges\x12\x0e\n\x06stored\x18\x01 \x01(\x0c\x12\x0f\n\x07\x65victed\x18\x02 \x01(\x0c\x12\x13\n\x0bis_snapshot\x18\x03 \x01(\x08\x12)\n\x06\x63ursor\x18\x04 \x01(\x0b\x32\x19.kvrelay.v1.JournalCursor*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03*\xa1\x01\n\nMissReason\x12\x1b\n\x17MISS_REASON_UNSPECIFIED\x10\x00\x12\x13\n\x0fMISS_REASON_NEW\x10\x01\x12\x17\n\x13MISS_REASON_EVICTED\x10\x02\x12\x18\n\x14MISS_REASON_TOO_SLOW\x10\x03\x12\x17\n\x13MISS_REASON_DAMAGED\x10\x04\x12\x15\n\x11MISS_REASON_STATE\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=243
-  _globals['_FINISHREASON']._serialized_end=368
-  _globals['_MISSREASON']._serialized_start=371
-  _globals['_MISSREASON']._serialized_end=532
+  _globals['_FINISHREASON']._serialized_start=410
+  _globals['_FINISHREASON']._serialized_end=535
+  _globals['_MISSREASON']._serialized_start=538
+  _globals['_MISSREASON']._serialized_end=699
   _globals['_TOKENSOURCES']._serialized_start=39
   _globals['_TOKENSOURCES']._serialized_end=137
   _globals['_TIMING']._serialized_start=139
   _globals['_TIMING']._serialized_end=241
+  _globals['_JOURNALCURSOR']._serialized_start=243
+  _globals['_JOURNALCURSOR']._serialized_end=296
+  _globals['_PAGECHANGES']._serialized_start=298
+  _globals['_PAGECHANGES']._serialized_end=408
 # @@protoc_insertion_point(module_scope)

@@ -1,7 +1,7 @@
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Optional as _Optional
+from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -56,3 +56,23 @@ class Timing(_message.Message):
     pull_seconds: float
     decode_seconds: float
     def __init__(self, queue_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., pull_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ...) -> None: ...
+
+class JournalCursor(_message.Message):
+    __slots__ = ("journal_id", "position")
+    JOURNAL_ID_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    journal_id: int
+    position: int
+    def __init__(self, journal_id: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+
+class PageChanges(_message.Message):
+    __slots__ = ("stored", "evicted", "is_snapshot", "cursor")
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    IS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    stored: bytes
+    evicted: bytes
+    is_snapshot: bool
+    cursor: JournalCursor
+    def __init__(self, stored: _Optional[bytes] = ..., evicted: _Optional[bytes] = ..., is_snapshot: bool = ..., cursor: _Optional[_Union[JournalCursor, _Mapping]] = ...) -> None: ...

@@ -151,34 +151,46 @@ class RelayToStoreResponse(_message.Message):
     def __init__(self, response: _Optional[bytes] = ...) -> None: ...
 
 class FlushDeviceRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("tenant",)
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    def __init__(self, tenant: _Optional[str] = ...) -> None: ...
 
 class FlushDeviceResponse(_message.Message):
-    __slots__ = ("num_pages",)
+    __slots__ = ("num_pages", "keys")
     NUM_PAGES_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     num_pages: int
-    def __init__(self, num_pages: _Optional[int] = ...) -> None: ...
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, num_pages: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class ReadPoolChangesRequest(_message.Message):
+    __slots__ = ("cursor",)
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    cursor: _common_pb2.JournalCursor
+    def __init__(self, cursor: _Optional[_Union[_common_pb2.JournalCursor, _Mapping]] = ...) -> None: ...
+
+class ReadPoolChangesResponse(_message.Message):
+    __slots__ = ("changes",)
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    changes: _common_pb2.PageChanges
+    def __init__(self, changes: _Optional[_Union[_common_pb2.PageChanges, _Mapping]] = ...) -> None: ...
 
 class ReadPageUsesRequest(_message.Message):
-    __slots__ = ("journal_id", "position")
-    JOURNAL_ID_FIELD_NUMBER: _ClassVar[int]
-    POSITION_FIELD_NUMBER: _ClassVar[int]
-    journal_id: int
-    position: int
-    def __init__(self, journal_id: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+    __slots__ = ("cursor",)
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    cursor: _common_pb2.JournalCursor
+    def __init__(self, cursor: _Optional[_Union[_common_pb2.JournalCursor, _Mapping]] = ...) -> None: ...
 
 class ReadPageUsesResponse(_message.Message):
-    __slots__ = ("uses", "journal_id", "position", "has_more")
+    __slots__ = ("uses", "cursor", "has_more")
     USES_FIELD_NUMBER: _ClassVar[int]
-    JOURNAL_ID_FIELD_NUMBER: _ClassVar[int]
-    POSITION_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
     HAS_MORE_FIELD_NUMBER: _ClassVar[int]
     uses: _containers.RepeatedCompositeFieldContainer[PageUse]
-    journal_id: int
-    position: int
+    cursor: _common_pb2.JournalCursor
     has_more: bool
-    def __init__(self, uses: _Optional[_Iterable[_Union[PageUse, _Mapping]]] = ..., journal_id: _Optional[int] = ..., position: _Optional[int] = ..., has_more: bool = ...) -> None: ...
+    def __init__(self, uses: _Optional[_Iterable[_Union[PageUse, _Mapping]]] = ..., cursor: _Optional[_Union[_common_pb2.JournalCursor, _Mapping]] = ..., has_more: bool = ...) -> None: ...
 
 class PageUse(_message.Message):
     __slots__ = ("keys", "page_bytes", "page_size", "prompt_tokens", "num_reusable", "leaves")

@@ -60,6 +60,11 @@ class WorkerServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.ForecastHitRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ForecastHitResponse.FromString,
                 _registered_method=True)
+        self.ReadPoolChanges = channel.unary_unary(
+                '/kvrelay.v1.WorkerService/ReadPoolChanges',
+                request_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadPoolChangesRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadPoolChangesResponse.FromString,
+                _registered_method=True)
         self.Pool = channel.unary_unary(
                 '/kvrelay.v1.WorkerService/Pool',
                 request_serializer=kvrelay_dot_v1_dot_worker__pb2.PoolRequest.SerializeToString,
@@ -117,6 +122,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReadPoolChanges(self, request, context):
+        """Says which pages have entered and left the prefix cache, under the keys that they have in a store.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Pool(self, request, context):
         """Returns each prompt's pooled final hidden state.
         """
@@ -167,6 +179,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ForecastHit,
                     request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ForecastHitRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_worker__pb2.ForecastHitResponse.SerializeToString,
+            ),
+            'ReadPoolChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadPoolChanges,
+                    request_deserializer=kvrelay_dot_v1_dot_worker__pb2.ReadPoolChangesRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_worker__pb2.ReadPoolChangesResponse.SerializeToString,
             ),
             'Pool': grpc.unary_unary_rpc_method_handler(
                     servicer.Pool,
@@ -320,6 +337,33 @@ class WorkerService(object):
             '/kvrelay.v1.WorkerService/ForecastHit',
             kvrelay_dot_v1_dot_worker__pb2.ForecastHitRequest.SerializeToString,
             kvrelay_dot_v1_dot_worker__pb2.ForecastHitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadPoolChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.WorkerService/ReadPoolChanges',
+            kvrelay_dot_v1_dot_worker__pb2.ReadPoolChangesRequest.SerializeToString,
+            kvrelay_dot_v1_dot_worker__pb2.ReadPoolChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -15,6 +15,8 @@ from enum import Enum, auto
 from kvrelay.services.cache_store.arena import Arena, slot_bytes
 from kvrelay.services.cache_store.lru import ChainLru, Entry
 from kvrelay.services.cache_store.metrics import Counts
+from kvrelay.shared.cache.keys import is_tenant_marker
+from kvrelay.shared.cache.page_changes import PageChanges
 
 MAX_PINNED_SHARE = 0.5
 # Pages are moved only once this share of the arena lies in holes. Some waste lets most pages find a hole that fits.
@@ -38,6 +40,8 @@ class Page(Entry):
     offset: int = 0
     # The key that the page's writer named as its parent.
     follows: bytes | None = None
+    # Its tenant's marker, if its ancestors led to one when it was published. The page may outlast them.
+    marker: bytes | None = None
     state: PageState = PageState.RESERVED
     # When the page was last known to be in the backend.
     in_backend_at: float | None = None
@@ -68,6 +72,7 @@ class MemoryTier:
         self.pages: ChainLru[Page] = ChainLru()
         # When each pin ends.
         self.pins: dict[Page, float] = {}
+        self.changes = PageChanges()
         self._counts = counts
         self._held: Counter[Page] = Counter()
         self._published_at_offset: dict[int, Page] = {}
@@ -122,17 +127,20 @@ class MemoryTier:
                 return stored
             page.state = PageState.PUBLISHED
             page.parent = self._nearest_ancestor(page)
+            page.marker = self._marker_below(page.parent)
             self._published_at_offset[page.offset] = page
             if stored:
                 self._replace(stored, page)
             else:
                 self.pages.add(page)
+                self.changes.note(page.key, is_stored=True)
         return self.pages.get(page.key)
 
     def remove(self, page: Page) -> None:
         """Hides the page at once. Its slot stays untouched for those who hold it."""
         self.unpin(page)
         self.pages.remove(page)
+        self.changes.note(page.key, is_stored=False)
         self._retire(page)
 
     def flush(self) -> int:
@@ -191,6 +199,11 @@ class MemoryTier:
             self._evicted_parents[evicted_key] = key
         return key if self.pages.get(key) else page.follows
 
+    def _marker_below(self, parent: bytes | None) -> bytes | None:
+        if above := self.pages.get(parent):
+            return above.marker
+        return parent if parent and is_tenant_marker(parent) else None
+
     def _allocate(self, size: int) -> int | None:
         """The offset of a new slot, for which it evicts and moves pages as needed."""
         offset = self.arena.allocate(size)
@@ -224,6 +237,7 @@ class MemoryTier:
         if victim is None:
             return False
         self._counts.memory_evictions += 1
+        self.changes.note(victim.key, is_stored=False)
         self._evicted_parents[victim.key] = victim.parent
         if len(self._evicted_parents) > _REMEMBERED_EVICTIONS:
             self._evicted_parents.popitem(last=False)

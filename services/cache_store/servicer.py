@@ -14,6 +14,7 @@ from kvrelay.services.cache_store.leases import Holder
 from kvrelay.services.cache_store.memory_tier import PageState
 from kvrelay.services.cache_store.page_source import ReadHints
 from kvrelay.services.cache_store.store import PageName, Store
+from kvrelay.services.cache_store.tenant_flush import flush_tenants_backend, flush_tenants_memory
 from kvrelay.shared.cache.keys import KEY_BYTES
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.request import MAX_PEERS, MAX_PIN_SECONDS, Tier
@@ -219,19 +220,32 @@ class StoreServicer(CacheStoreServiceServicer):
             dropped_writes=counts.dropped_writes,
         )
 
+    async def ReadArenaChanges(
+        self, request: pb.ReadArenaChangesRequest, context: ServicerContext
+    ) -> pb.ReadArenaChangesResponse:
+        journal = self._memory.changes
+        changes = journal.since(request.cursor) or journal.snapshot(page.key for page in self._memory.pages)
+        return pb.ReadArenaChangesResponse(store_id=self._store_id, changes=changes)
+
     async def FlushTier(self, request: pb.FlushTierRequest, context: ServicerContext) -> pb.FlushTierResponse:
         async with as_status(context):
             if request.tier not in (pb.STORE_TIER_MEMORY, pb.STORE_TIER_BACKEND):
                 raise invalid("tier must be STORE_TIER_MEMORY or STORE_TIER_BACKEND")
             is_memory = request.tier == pb.STORE_TIER_MEMORY
             try:
-                count = await (self._store.flush_memory() if is_memory else self._store.flush_backend())
+                if request.HasField("tenant"):
+                    flush = flush_tenants_memory if is_memory else flush_tenants_backend
+                    num_own, num_unattributed = map(len, await flush(self._store, request.tenant))
+                    count = num_own + num_unattributed
+                else:
+                    count = await (self._store.flush_memory() if is_memory else self._store.flush_backend())
+                    num_unattributed = 0
             except BackendUnavailable as error:
                 reason = f": {error}" if error.args else ""
                 raise RequestError(Code.UNAVAILABLE, f"the store's backend is unavailable{reason}") from None
         log.info("flushed", tier="memory" if is_memory else "backend", pages=count)
         self._num_flushes[request.tier] += 1
-        return pb.FlushTierResponse(pages=count)
+        return pb.FlushTierResponse(pages=count, unattributed_pages=num_unattributed)
 
     async def PinPages(self, request: pb.PinPagesRequest, context: ServicerContext) -> pb.PinPagesResponse:
         async with as_status(context):

@@ -28,7 +28,7 @@ from kvrelay.shared.store_client.patience import Patience
 log = Logger(__name__)
 
 _EXPIRY_SECONDS = 0.25
-_FLUSH_DRAIN_SECONDS = 5.0
+FLUSH_DRAIN_SECONDS = 5.0
 _CLEAR_STALL_SECONDS = 600.0
 
 
@@ -213,7 +213,7 @@ class Store:
 
     async def flush_memory(self) -> int:
         """Writes out the queue first, so that the backend loses nothing by the flush."""
-        await self.write_behind.drain(_FLUSH_DRAIN_SECONDS)
+        await self.write_behind.drain(FLUSH_DRAIN_SECONDS)
         return self.memory.flush()
 
     async def flush_backend(self) -> int:

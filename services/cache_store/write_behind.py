@@ -14,7 +14,7 @@ import contextlib
 import math
 import time
 from collections import OrderedDict, deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Container, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 
@@ -103,6 +103,26 @@ class WriteBehind:
         self.checked.doubt_all()
         for page in self._memory.pages:
             page.in_backend_at = None
+
+    async def withdraw(self, keys: Container[bytes]) -> None:
+        """Takes these pages out of the queue. Neither they nor any that has left the arena is written afterwards."""
+        async with self.lock:
+            self._dequeue([page for page in self._queue if page.key in keys])
+            for unwritten in self._under_way.values():
+                for page in [page for page in unwritten if page.key in keys or page.state is PageState.GONE]:
+                    del unwritten[page]
+
+    async def delete(self, keys: Sequence[bytes]) -> bool:
+        """Deletes sound pages, and returns False if the backend keeps any. Raises BackendUnavailable."""
+        for start in range(0, len(keys), BATCH_PAGES):
+            batch = keys[start : start + BATCH_PAGES]
+            async with self.lock:
+                for page in filter(None, map(self._memory.pages.get, batch)):
+                    page.in_backend_at = None
+                await self._breaker.call(partial(self._breaker.backend.delete, batch), WRITE_STALL_SECONDS)
+                if any(await self._breaker.exists(batch)):
+                    return False
+        return True
 
     async def run(self) -> None:
         while True:

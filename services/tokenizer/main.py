@@ -11,6 +11,7 @@ from aiohttp import web
 from kvrelay.services.tokenizer.adapters.api import AdapterServicer, adapter_routes
 from kvrelay.services.tokenizer.adapters.catalog import Catalog
 from kvrelay.services.tokenizer.admin.calls import Admin
+from kvrelay.services.tokenizer.admin.events import CacheEvents
 from kvrelay.services.tokenizer.admin.grpc_api import AdminServicer
 from kvrelay.services.tokenizer.admin.http_api import admin_routes
 from kvrelay.services.tokenizer.admin.sizing import Sizing
@@ -75,8 +76,9 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     sizing = Sizing(fleet, stores, server.registry)
     _run_while_served(app, sizing.follow, "sizing")
     admin = Admin(pipeline, access, stores, sizing)
+    events = CacheEvents(fleet, stores, server.stopping)
     catalog = Catalog(settings, model, fleet)
-    routes = HttpApi(pipeline, access).routes() + admin_routes(admin) + adapter_routes(catalog)
+    routes = HttpApi(pipeline, access).routes() + admin_routes(admin, events) + adapter_routes(catalog)
     stored = StoredResponses(settings.store, dialer, server.registry, is_on=settings.store_responses)
     responses = ResponsesApi(pipeline, access, stored)
     app.on_cleanup.append(responses.close)
@@ -84,7 +86,7 @@ def assemble(settings: TokenizerSettings) -> tuple[Server, Pipeline, Catalog]:
     add_documented_routes(app, access, routes)
     for proto, servicer in {
         inference_pb2: InferenceServicer(pipeline),
-        admin_pb2: AdminServicer(admin),
+        admin_pb2: AdminServicer(admin, events),
         adapters_pb2: AdapterServicer(catalog),
     }.items():
         (service,) = proto.DESCRIPTOR.services_by_name.values()

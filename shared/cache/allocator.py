@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvrelay.shared.cache.radix import RadixTree, Slabs
+from kvrelay.shared.cache.radix import Node, RadixTree, Slabs
 
 
 class SlabAllocator:
@@ -41,13 +41,21 @@ class SlabAllocator:
             self._evict()
         return count
 
+    def flush_tenant(self, tenant: str) -> tuple[int, list[bytes]]:
+        """Evicts all of a tenant's pages that can be. Returns how many slabs that was, and the pages' keys."""
+        doomed = [node for node in self.tree.coldest() if node.tenant == tenant]
+        count = sum(len(node.slabs) for node in doomed)
+        for node in doomed:
+            self._evict(node)
+        return count, [node.label for node in doomed if isinstance(node.label, bytes)]
+
     def states(self) -> dict[str, int]:
         """Any thread may call it, so slabs may change state between the two readings."""
         free = self.num_free
         cached = min(self.tree.evictable_slabs, self.num_slabs - free)
         return {"free": free, "cached": cached, "used": self.num_slabs - free - cached}
 
-    def _evict(self) -> None:
-        slabs = self.tree.evict()
+    def _evict(self, node: Node | None = None) -> None:
+        slabs = self.tree.evict(node)
         self._free += slabs
         self.num_evicted += len(slabs)

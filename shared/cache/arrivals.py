@@ -63,11 +63,12 @@ class Arrival:
     Pages land in order. Once it is closed they are ordinary evictable cache.
     """
 
-    def __init__(self, cache: CacheManager, keys: list[bytes], edge: int, gaps: Gaps) -> None:
+    def __init__(self, cache: CacheManager, keys: list[bytes], edge: int, gaps: Gaps, tenant: str) -> None:
         self.pages = list(gaps)
         self.num_slabs = gaps.num_slabs
         self.num_landed = 0
         self._cache, self._tree, self._keys = cache, cache.tree, keys
+        self._tenant = tenant
         self._positions = gaps.positions
         self._slabs: dict[CacheGroup, dict[int, Slabs]] = {}  # By position.
         end = self._tree.match(keys[:edge])
@@ -109,6 +110,7 @@ class Arrival:
             while len(self._path) <= page.position + 1:  # More than once only if no group keeps every page.
                 key = self._keys[len(self._path) - 1]
                 self._path.append(self._tree.extend(self._path[-1], key, slabs if group is layout.chain else ()))
+                self._path[-1].tenant = self._tenant
             node = self._path[page.position + 1]
             if group is not layout.chain:
                 self._leaves.append(node := self._tree.lock_child(node, group, slabs))

@@ -11,6 +11,8 @@ from kvrelay.shared.request import Prompt
 
 KEY_BYTES = 32
 
+_MARKER_PREFIX = b"kvrelay tenant: "
+
 
 def digest_fields(fields: Mapping[str, bytes | str | int]) -> bytes:
     """A digest of tagged, length-prefixed fields, so that no two different sets of them give the same bytes."""
@@ -52,6 +54,15 @@ def prompt_keys(space: bytes, prompt: Prompt, page_size: int) -> list[bytes]:
 def stored_key(key: bytes, tag: bytes) -> bytes:
     """The name in the store of one cache group's page at `key`. A model's only group has no tag."""
     return sha256(key + tag).digest() if tag else key
+
+
+def tenant_marker(tenant: str) -> bytes:
+    """What a store is given as the parent of a chain's first page, so that the tenant's pages can be found again."""
+    return (_MARKER_PREFIX + sha256(tenant.encode()).digest())[:KEY_BYTES]
+
+
+def is_tenant_marker(parent: bytes) -> bool:
+    return parent.startswith(_MARKER_PREFIX)
 
 
 def reusable_pages(num_tokens: int, page_size: int) -> int:

@@ -59,6 +59,7 @@ class Allocation:
     windows: list[_Track]
     hit_edge: int
     branch_edge: int  # As far as some cache had its key chain when it started.
+    tenant: str
     state: StateTrack | None = None
     capacity: int = 0  # How many tokens all groups have pages for.
     # The cells of its page tables that the device has yet to learn: a slab for each (table, page index).
@@ -96,13 +97,15 @@ class CacheManager:
         needed = layout.kv_slabs_for(layout.pages_for(num_tokens)) + num_states * layout.state_slabs
         return int(needed) - sum(len(node.slabs) for node in held if node.locks)
 
-    def admit(self, match: Match, num_tokens: int, num_prompt_tokens: int, use: StateUse) -> Allocation:
+    def admit(
+        self, match: Match, num_tokens: int, num_prompt_tokens: int, use: StateUse, tenant: str = ""
+    ) -> Allocation:
         """Locks the hit, and gives full attention its pages for all `num_tokens`. Windows `grow` chunk by chunk."""
         layout, path = self.layout, match.node.path()
         self.tree.lock(match.node)
         chain = _Track(layout.chain) if layout.chain else None
         windows = [_Track(group, group.first_needed(match.edge)) for group in layout.windows]
-        allocation = Allocation(match.node, chain, windows, match.edge, match.edge)
+        allocation = Allocation(match.node, chain, windows, match.edge, match.edge, tenant)
         prompt_edge, near = num_prompt_tokens // self._page_size, layout.pages_for(_NEAR_TOKENS)
         for track in windows:
             track.kept.update(range(track.group.first_needed(prompt_edge - near), prompt_edge + near))
@@ -243,6 +246,7 @@ class CacheManager:
         chain = allocation.chain
         surplus: list[int] = []
         node = allocation.node = self.tree.extend(allocation.node, key, chain.pages[index] if chain else ())
+        node.tenant = allocation.tenant
         if chain:
             surplus += _adopt(allocation, chain, index, node)
         for track in allocation.windows:

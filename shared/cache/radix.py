@@ -5,7 +5,7 @@ of any other group is a leaf on the node at its position. So it is evicted befor
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from kvrelay.shared.cache.groups import CacheGroup
 
@@ -19,7 +19,10 @@ Label = bytes | CacheGroup
 class Node:
     """One full, immutable page. It has no slabs once it is evicted, or if no group keeps every page."""
 
-    __slots__ = ("children", "depth", "is_spare", "key", "label", "locks", "parent", "slabs", "stored_in")
+    __slots__ = (
+        *("children", "depth", "is_hidden", "is_spare", "key", "label"),
+        *("locks", "parent", "slabs", "stored_in", "tenant"),
+    )
 
     def __init__(self, label: Label, slabs: Slabs, parent: "Node | None") -> None:
         self.label = label
@@ -33,6 +36,9 @@ class Node:
             self.key, self.depth = label, parent.depth + 1 if parent else 0
         else:
             self.key, self.depth = self.parent.key, self.parent.depth
+        # Whoever adds a page of a chain sets this. A leaf has its parent's.
+        self.tenant: str = parent.tenant if parent else ""
+        self.is_hidden: bool = parent.is_hidden if parent else False  # No match can reach it any more.
         self.locks = 0  # Its holders, plus its locked children.
         self.is_spare = False  # No request is expected to need it, so it is evicted first and never stored.
         self.stored_in: str | None = None  # The id of the store that was last known to have it, or is being sent it.
@@ -46,6 +52,13 @@ class Node:
             node = node.parent
         return nodes[::-1]
 
+    def subtree(self) -> list["Node"]:
+        """It and all nodes below it, each after its parent."""
+        nodes = [self]
+        for node in nodes:  # The list grows as it is walked.
+            nodes += node.children.values()
+        return nodes
+
 
 class RadixTree:
     """Locking a node locks its whole prefix. Unlocked nodes queue for eviction, least recently used first.
@@ -57,6 +70,8 @@ class RadixTree:
         self.root = Node(b"", (), None)
         self.root.locks = 1
         self.evictable_slabs = 0
+        # This hears of each node that matches begin to find (True), or cease to find (False).
+        self.on_change: Callable[[Node, bool], None] | None = None
         self._evictable: OrderedDict[Node, None] = OrderedDict()
 
     @property
@@ -85,6 +100,8 @@ class RadixTree:
         if (child := node.children.get(label)) is None:
             child = node.children[label] = Node(label, slabs, node)
             child.locks = 1  # As a locked child, it takes the caller's place among the locks of `node`.
+            if self.on_change and not child.is_hidden:
+                self.on_change(child, True)
         else:
             self.lock(child)
             self.unlock(node)
@@ -129,9 +146,10 @@ class RadixTree:
         """The evictable nodes, in the order in which they would go."""
         return iter(self._evictable)
 
-    def evict(self) -> Slabs:
-        """Removes the coldest node and returns its slabs."""
-        node, _ = self._evictable.popitem(last=False)
+    def evict(self, node: Node | None = None) -> Slabs:
+        """Removes an evictable node that has no children, by default the coldest, and returns its slabs."""
+        node = node or next(iter(self._evictable))
+        del self._evictable[node]
         self.detach(node)
         slabs, node.slabs = node.slabs, ()
         self.evictable_slabs -= len(slabs)
@@ -141,6 +159,11 @@ class RadixTree:
         """Hides a node and all below it from later matches. They stay valid for their holders until evicted."""
         if node.parent.children.get(node.label) is node:
             del node.parent.children[node.label]
+        if not node.is_hidden:
+            for each in node.subtree():
+                each.is_hidden = True
+                if self.on_change:
+                    self.on_change(each, False)
 
     def _move_to_front(self, released: list[Node]) -> None:
         """Takes a path, tail first. A fork stays where it is, behind its other branches."""

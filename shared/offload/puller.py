@@ -72,7 +72,7 @@ class Puller:
 
     def start(self, request: Request, keys: list[bytes], edge: int, gaps: Gaps) -> Pull | None:
         """None if the pool has no room for the pages."""
-        arrival = Arrival(self._cache, keys, edge, gaps)
+        arrival = Arrival(self._cache, keys, edge, gaps, request.owner.tenant)
         if not arrival.reserve():
             arrival.close()
             return None

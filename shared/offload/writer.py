@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvrelay.shared.cache.groups import CacheGroup
+from kvrelay.shared.cache.keys import tenant_marker
 from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.cache.radix import Node, Slabs
 from kvrelay.shared.offload.transfer import PageTransfer
@@ -215,5 +216,5 @@ class PageWriter:
     def _entry(self, page: Node) -> PageEntry:
         """The store evicts a page before its parent, as the tree does. So a window's page keeps no other in place."""
         chain = self._cache.layout.chain
-        parent = chain.stored_key(page.parent.key) if chain and page.parent.depth else None
+        parent = chain.stored_key(page.parent.key) if chain and page.parent.depth else tenant_marker(page.tenant)
         return PageEntry(self._group(page).stored_key(page.key), parent)

@@ -3,6 +3,7 @@
 import dataclasses
 
 from kvrelay.shared.request import Adapter, MissReason, Owner, Prompt, Timing, TokenSources
+from kvrelay.shared.runtime.journal import Cursor
 from kvrelay.v1 import common_pb2, worker_pb2
 
 _MISS_TO_WIRE = {reason: getattr(common_pb2, f"MISS_REASON_{reason.name}") for reason in MissReason}
@@ -63,3 +64,11 @@ def timing_from_wire(message: common_pb2.Timing) -> Timing:
         pull=message.pull_seconds,
         decode=message.decode_seconds,
     )
+
+
+def cursor_to_wire(cursor: Cursor) -> common_pb2.JournalCursor:
+    return common_pb2.JournalCursor(journal_id=cursor.journal_id, position=cursor.position)
+
+
+def cursor_from_wire(message: common_pb2.JournalCursor) -> Cursor:
+    return Cursor(message.journal_id, message.position)

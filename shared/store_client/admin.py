@@ -14,6 +14,7 @@ class AdminMethod(StrEnum):
     STATS = "GetStoreStats"
     FLUSH = "FlushTier"
     PIN = "PinPages"
+    CHANGES = "ReadArenaChanges"
 
 
 async def call_store(

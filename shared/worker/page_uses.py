@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 from kvrelay.shared.cache.manager import CacheManager
 from kvrelay.shared.engine.scheduling.hooks import Hook
 from kvrelay.shared.engine.scheduling.sequence import Sequence
-from kvrelay.shared.runtime.journal import Cursor, Journal
+from kvrelay.shared.rpc.wire import cursor_from_wire, cursor_to_wire
+from kvrelay.shared.runtime.journal import Journal
 from kvrelay.v1 import worker_pb2 as pb
 
 # Both are in pages. The journal takes about 8 MiB.
@@ -28,11 +29,10 @@ class PageUses(Hook):
         self._num_reusable: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
 
     def read(self, request: pb.ReadPageUsesRequest) -> pb.ReadPageUsesResponse:
-        excerpt = self._journal.read(Cursor(request.journal_id, request.position), _REPLY_PAGES)
+        excerpt = self._journal.read(cursor_from_wire(request.cursor), _REPLY_PAGES)
         return pb.ReadPageUsesResponse(
             uses=excerpt.items,
-            journal_id=excerpt.cursor.journal_id,
-            position=excerpt.cursor.position,
+            cursor=cursor_to_wire(excerpt.cursor),
             has_more=excerpt.cursor != self._journal.end,
         )
 

@@ -116,9 +116,17 @@ class WorkerServicer(worker_pb2_grpc.WorkerServiceServicer):
 
     async def FlushDevice(self, request: pb.FlushDeviceRequest, context: Context) -> pb.FlushDeviceResponse:
         async with as_status(context):
-            return pb.FlushDeviceResponse(
-                num_pages=await self._worker.ask(self._worker.serving().engine.cache.allocator.flush)
-            )
+            allocator = self._worker.serving().engine.cache.allocator
+            if not request.HasField("tenant"):
+                return pb.FlushDeviceResponse(num_pages=await self._worker.ask(allocator.flush))
+            num_pages, keys = await self._worker.ask(lambda: allocator.flush_tenant(request.tenant))
+            return pb.FlushDeviceResponse(num_pages=num_pages, keys=keys)
+
+    async def ReadPoolChanges(self, request: pb.ReadPoolChangesRequest, context: Context) -> pb.ReadPoolChangesResponse:
+        async with as_status(context):
+            pool = (self._worker.loaded or self._worker.serving()).pool_changes  # A draining worker answers too.
+            changes = pool.since(request.cursor) or await self._worker.ask(pool.snapshot)
+            return pb.ReadPoolChangesResponse(changes=changes)
 
     async def ReadPageUses(self, request: pb.ReadPageUsesRequest, context: Context) -> pb.ReadPageUsesResponse:
         loaded = self._worker.loaded

@@ -36,6 +36,7 @@ from kvrelay.shared.store_client.client import StoreClient
 from kvrelay.shared.worker import determinism, preflight, sizing
 from kvrelay.shared.worker.expert_metrics import ExpertsCollector
 from kvrelay.shared.worker.page_uses import PageUses
+from kvrelay.shared.worker.pool_changes import PoolChanges
 from kvrelay.shared.worker.ranks.leader import Followers
 from kvrelay.shared.worker.ranks.rank import NoPeers, build_rank, load_weights
 from kvrelay.shared.worker.settings import WorkerSettings
@@ -56,6 +57,7 @@ class LoadedEngine:
     offloader: Offloader
     prefetcher: Prefetcher
     page_uses: PageUses
+    pool_changes: PoolChanges
     model_digest: bytes
     key_space: bytes
     max_sequence_tokens: int
@@ -120,6 +122,7 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
         offloader=offloader,
         prefetcher=prefetcher,
         page_uses=page_uses,
+        pool_changes=PoolChanges(cache),
         model_digest=digest,
         key_space=key_space(digest, settings.dtype, settings.kv_cache_dtype, settings.page_size),
         max_sequence_tokens=rank.max_sequence_tokens,

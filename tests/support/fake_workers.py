@@ -111,7 +111,7 @@ class FakeWorker:
             await abort(context, self.error)
         return worker_pb2.ForecastHitResponse(sources=self.cached)
 
-    FlushDevice = RelayToStore = RecordProfile = ReadPageUses = Pool
+    FlushDevice = RelayToStore = RecordProfile = ReadPageUses = ReadPoolChanges = Pool
 
     async def Decode(self, messages, context):
         sequences = self.sequences = {}

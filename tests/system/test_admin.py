@@ -1,5 +1,6 @@
 """Admin calls and closed doors, on real processes that have every kind of key."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import grpc
 import pytest
@@ -22,6 +24,7 @@ from kvrelay.cli import main
 from kvrelay.shared.rpc.channel import SECRET_HEADER, Dialer
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
+from tests.support.cache_mirror import Mirror
 from tests.support.models import tiny_model
 from tests.support.programs import free_port, wait_until
 from tests.support.prompts import greedy, random_prompt
@@ -91,6 +94,61 @@ def test_flushing_each_tier_uncovers_the_next(locked):
     assert sources(locked, prompt) == {}
 
 
+@pytest.mark.parametrize(("tenant", "flushed_key", "other_key"), [("acme", ACME, PLAIN), ("", PLAIN, ZETA)])
+def test_a_tenants_flush_uncovers_its_next_tier_and_leaves_the_others_theirs(locked, tenant, flushed_key, other_key):
+    prompt = random_prompt(f"flush {tenant}", LENGTH)
+
+    def flush(*tiers, **fields):
+        return [ok(locked, "/admin/flush", {"tier": tier, **fields})["pages"][tier] for tier in tiers]
+
+    def both():
+        return sources(locked, prompt, flushed_key, cache_salt="s"), sources(locked, prompt, other_key)
+
+    ok(locked, "/admin/flush", {"tier": "all"})
+    assert both() == ({}, {})
+    assert flush("device", tenant=tenant) == [6]
+    assert both() == ({"memory": STORED}, {"device": STORED})
+    assert flush("device", "memory", tenant=tenant) == [6, 6]  # These pages were pulled, and not computed.
+    assert both() == ({"backend": STORED}, {"device": STORED})
+    with Client(locked.door.address, api_key=ADMIN) as client:
+        assert not any(client.flush_cache("all", tenant="departed").pages.values())
+        flushed = client.flush_cache("all", tenant=tenant)
+    assert (flushed.pages, flushed.unattributed_pages) == ({"device": 6, "memory": 6, "backend": 6}, {})
+    assert flush("device") == [6]
+    assert both() == ({}, {"memory": STORED})
+    flush("device", "memory")
+    flush("backend", tenant=tenant)
+    assert both() == ({}, {"backend": STORED})
+
+
+def test_a_router_follows_the_cache_with_the_manuals_recipe(locked):
+    recipe = {}
+    manual = (Path(__file__).parents[2] / "docs" / "admin.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], recipe)
+    early, late = random_prompt(8, LENGTH), random_prompt(9, LENGTH)
+    sources(locked, early, ZETA)
+    mirror, tiers = Mirror(), [("device", locked.decodes[0].address), ("memory", locked.store.address)]
+
+    def keys(prompt, **names):
+        return recipe["page_keys"](mirror.scheme.space, mirror.scheme.page_size, prompt, **names)
+
+    with (
+        Client(locked.door.address, api_key=ADMIN, timeout=120) as client,
+        contextlib.closing(client.watch_cache(follow=True)) as events,
+    ):
+        mirror.follow(events, until=lambda: mirror.kinds["synced"])
+        zetas, acmes = keys(early, tenant="zeta"), keys(late, tenant="acme", cache_salt="sält")
+        assert (len(zetas), mirror.holders(zetas), mirror.holders(keys(early))) == (6, tiers, [])
+        sources(locked, late, ACME, cache_salt="sält")
+        mirror.follow(events, until=lambda: mirror.holders(acmes) == tiers)
+        client.flush_cache("all", tenant="zeta")
+        mirror.follow(events, until=lambda: not any(mirror.holders([key]) for key in zetas))
+    *lines, last = ok(locked, "/admin/events").decode().split()[1::2]
+    snapshot = [json.loads(line) for line in lines if '"scheme"' not in line]
+    assert (last, snapshot[-1], mirror.holders(acmes)) == ("[DONE]", {"kind": "synced"}, tiers)
+    assert {(event["source"], key) for event in snapshot for key in event.get("keys", ())} == mirror.pages()
+
+
 def test_a_warmed_prompt_hits_for_its_tenant_alone_under_any_of_its_keys(locked, admin):
     prompt = random_prompt(2, LENGTH)
     request = pb.WarmPromptRequest(prefix=pb.CachedPrompt(token_ids=prompt, tenant="acme"))
@@ -134,6 +192,8 @@ def test_a_pin_outlasts_a_flush_until_it_is_lifted_or_expires(locked, admin):
     [
         ("flush", {}, 400, "tier is required"),
         ("flush", {"tier": "disk"}, 400, "device, memory, backend or all"),
+        ("flush", {"tier": "all", "tenant": "a b"}, 400, "tenant must be a name"),
+        ("events?follow=maybe", None, 400, "follow is invalid"),
         ("warm", {}, 400, "one of prompt and messages"),
         ("warm", {"prompt": ""}, 400, "empty"),
         ("warm", {"prompt": [-1]}, 400, "token id -1"),

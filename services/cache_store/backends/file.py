@@ -174,6 +174,12 @@ class FileBackend:
             self._scan()
         return len(keys)
 
+    def list_parents(self) -> dict[bytes, bytes | None]:
+        """It reads the files, since the index may lack the pages of other stores."""
+        with contextlib.suppress(FileNotFoundError):
+            return {key: _read_parent(item.path) for key, item in self._list(remove_partials=False)}
+        return {}  # The folder has been deleted.
+
     def _path(self, key: bytes) -> str:
         return f"{self._folder}/{key[:1].hex()}/{key.hex()}.page"
 

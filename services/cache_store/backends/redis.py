@@ -18,9 +18,19 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from kvrelay.services.cache_store.backends.base import ENVELOPE, BackendStatus, Miss, Record, page_size_in, seal, unseal
+from kvrelay.services.cache_store.backends.base import (
+    ENVELOPE,
+    BackendStatus,
+    Miss,
+    Record,
+    page_size_in,
+    parent_in,
+    seal,
+    unseal,
+)
 from kvrelay.services.cache_store.backends.parallel import in_parallel
 from kvrelay.services.cache_store.backends.redis_wire import PAGE_PREFIX, Read, get_pages, page_name, set_pages
+from kvrelay.shared.cache.keys import KEY_BYTES
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)
@@ -125,6 +135,17 @@ class RedisBackend:
                     raise reply
                 count += reply
         return count
+
+    def list_parents(self) -> dict[bytes, bytes | None]:
+        pattern = PAGE_PREFIX + "[0-9a-f]" * (2 * KEY_BYTES)
+        names = self._connect().scan_iter(match=pattern, count=_CLEAR_BATCH)
+        parents = {}
+        while batch := list(itertools.islice(names, _CLEAR_BATCH)):
+            envelopes = self._run(("GETRANGE", name, 0, ENVELOPE.size - 1) for name in batch)
+            for name, envelope in zip(batch, envelopes, strict=True):
+                key = bytes.fromhex(name.decode().removeprefix(PAGE_PREFIX))
+                parents[key] = parent_in(envelope) if isinstance(envelope, bytes) else None
+        return parents
 
     def _connect(self) -> Any:
         """The server itself says whether it is part of a cluster. No lock, or a stuck probe would hold up the next."""

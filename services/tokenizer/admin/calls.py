@@ -1,18 +1,17 @@
 """What each admin call does. Replies are admin.proto's messages, which HTTP sends as JSON."""
 
-import asyncio
-
+from kvrelay.services.tokenizer.admin.flush import flush_cache
 from kvrelay.services.tokenizer.admin.sizing import Sizing
 from kvrelay.services.tokenizer.admin.status import read_status
 from kvrelay.services.tokenizer.admin.stores import Stores, Survey
 from kvrelay.services.tokenizer.auth import Access
-from kvrelay.services.tokenizer.fleet import RemoteWorker, Role, State, WarmResult
+from kvrelay.services.tokenizer.fleet import Role, WarmResult
 from kvrelay.services.tokenizer.job import Job
 from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import prepare
 from kvrelay.shared.cache.keys import stored_key
 from kvrelay.shared.errors import Code, RequestError, invalid
-from kvrelay.shared.request import MAX_PIN_SECONDS, Prompt, Tier
+from kvrelay.shared.request import MAX_PIN_SECONDS, Prompt
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.store_client.admin import AdminMethod
 from kvrelay.v1 import admin_pb2 as pb
@@ -21,11 +20,7 @@ from kvrelay.v1 import worker_pb2
 
 log = Logger(__name__)
 
-
-_FLUSH_ORDER = (Tier.DEVICE, Tier.MEMORY, Tier.BACKEND)  # In this order, no tier is refilled from the one before.
-_STORE_TIERS = {Tier.MEMORY: store_pb.STORE_TIER_MEMORY, Tier.BACKEND: store_pb.STORE_TIER_BACKEND}
 _SURVEY_SECONDS = 10.0
-_FLUSH_SECONDS = 600.0  # A backend may hold millions of files.
 _PIN_SECONDS = 30.0
 
 
@@ -42,18 +37,8 @@ class Admin:
     async def status(self) -> pb.GetStatusResponse:
         return await read_status(self._pipeline, self._stores, self._sizing)
 
-    async def flush(self, tier: str) -> pb.FlushCacheResponse:
-        if tier not in (*Tier, "all"):
-            raise invalid("tier must be device, memory, backend or all", "tier")
-        reply = pb.FlushCacheResponse()
-        skipped_workers: list[str] = []
-        for each in _FLUSH_ORDER if tier == "all" else [Tier(tier)]:
-            num_pages, skipped = await (self._flush_devices() if each is Tier.DEVICE else self._flush_stores(each))
-            reply.pages[each] = num_pages
-            skipped_workers += skipped
-            log.info("flushed", tier=each, pages=num_pages)
-        reply.skipped_workers.extend(dict.fromkeys(skipped_workers))
-        return reply
+    async def flush(self, tier: str, tenant: str | None) -> pb.FlushCacheResponse:
+        return await flush_cache(self._fleet, self._stores, tier, tenant)
 
     async def warm(self, request_id: str, job: Job, tenant: str) -> pb.WarmPromptResponse:
         prompt = await self._prompt(job, tenant)
@@ -103,20 +88,6 @@ class Admin:
         log.info("profiled", address=worker.address, seconds=seconds)
         return pb.ProfileWorkerResponse(worker=worker.address, trace=recorded.trace)
 
-    async def _flush_devices(self) -> tuple[int, list[str]]:
-        """The number of pages dropped, and the workers that could not be asked."""
-        workers = self._fleet.workers()
-        counts = await asyncio.gather(*map(_flush_device, workers))
-        skipped = [worker.address for worker, count in zip(workers, counts, strict=True) if count is None]
-        return sum(count or 0 for count in counts), skipped
-
-    async def _flush_stores(self, tier: Tier) -> tuple[int, list[str]]:
-        """The number of pages dropped, and the workers whose store could not be asked because they are down."""
-        survey = await self._stores.survey(_SURVEY_SECONDS)
-        request = store_pb.FlushTierRequest(tier=_STORE_TIERS[tier])
-        replies = await survey.command(AdminMethod.FLUSH, request, _FLUSH_SECONDS)
-        return sum(store_pb.FlushTierResponse.FromString(reply).pages for reply in replies), survey.skipped_workers
-
     async def _prompt(self, job: Job, tenant: str) -> Prompt:
         pipeline = self._pipeline
         (item,) = await prepare(pipeline.model, [job], self._access.known_tenant(tenant), pipeline.max_len)
@@ -143,16 +114,3 @@ async def _pin_pages(survey: Survey, group: worker_pb2.StoredGroup, keys: list[b
     request = store_pb.PinPagesRequest(keys=stored_keys, seconds=seconds, page_bytes=group.page_bytes)
     replies = await survey.command(AdminMethod.PIN, request, _PIN_SECONDS)
     return [store_pb.PinPagesResponse.FromString(reply).count for reply in replies]
-
-
-async def _flush_device(worker: RemoteWorker) -> int | None:
-    """None if the worker could not be asked."""
-    if worker.state is State.LOADING:
-        return 0
-    try:
-        async with worker.calling():
-            reply = await worker.stub.FlushDevice(worker_pb2.FlushDeviceRequest(), metadata=worker.metadata)
-        worker.index.clear()
-    except RequestError:
-        return None
-    return reply.num_pages

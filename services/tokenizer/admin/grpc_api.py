@@ -1,6 +1,9 @@
 """AdminService."""
 
+import contextlib
+
 from kvrelay.services.tokenizer.admin.calls import Admin
+from kvrelay.services.tokenizer.admin.events import CacheEvents
 from kvrelay.services.tokenizer.api.grpc.calls import Call, rpc
 from kvrelay.services.tokenizer.api.grpc.requests import optional, prefix_job
 from kvrelay.services.tokenizer.auth import Audience
@@ -8,8 +11,9 @@ from kvrelay.v1 import admin_pb2 as pb
 
 
 class AdminServicer:
-    def __init__(self, admin: Admin) -> None:
+    def __init__(self, admin: Admin, events: CacheEvents) -> None:
         self._admin = admin
+        self._events = events
 
     @rpc(Audience.ADMIN)
     async def GetStatus(self, request: pb.GetStatusRequest, call: Call) -> pb.GetStatusResponse:
@@ -17,7 +21,13 @@ class AdminServicer:
 
     @rpc(Audience.ADMIN)
     async def FlushCache(self, request: pb.FlushCacheRequest, call: Call) -> pb.FlushCacheResponse:
-        return await self._admin.flush(request.tier)
+        return await self._admin.flush(request.tier, optional(request, "tenant"))
+
+    @rpc(Audience.ADMIN)
+    async def WatchCache(self, request: pb.WatchCacheRequest, call: Call) -> None:
+        async with contextlib.aclosing(self._events.subscribe(follow=request.follow)) as events:
+            async for event in events:
+                await call.write(pb.WatchCacheResponse(event=event))
 
     @rpc(Audience.ADMIN)
     async def WarmPrompt(self, request: pb.WarmPromptRequest, call: Call) -> pb.WarmPromptResponse:

@@ -77,7 +77,7 @@ class Sizing:
             while True:
                 request = self._next_reads.get(worker, ReadPageUsesRequest())
                 reply = await worker.stub.ReadPageUses(request, metadata=worker.metadata, timeout=_CALL_SECONDS)
-                self._next_reads[worker] = ReadPageUsesRequest(journal_id=reply.journal_id, position=reply.position)
+                self._next_reads[worker] = ReadPageUsesRequest(cursor=reply.cursor)
                 if reply.uses:
                     await self._refresh_room()
                     async with self._observing:

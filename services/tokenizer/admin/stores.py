@@ -5,6 +5,7 @@ because the worker's name for it, such as 127.0.0.1:50054, may mean something el
 """
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -55,18 +56,27 @@ class Survey:
     missing: list[MissingStore] = field(default_factory=list)
     skipped_workers: list[str] = field(default_factory=list)  # They are down, and no one else leads to their store.
 
-    async def command(self, method: AdminMethod, request: Message, seconds: float) -> list[bytes]:
-        """Every store's serialized reply. If one is missing or fails, this raises once the others have obeyed."""
+    async def command(
+        self, method: AdminMethod, request: Message, seconds: float, *, in_turn: bool = False
+    ) -> list[bytes]:
+        """Every store's serialized reply. If one is missing or fails, this raises once the others have obeyed.
+
+        With `in_turn`, stores that may share a backend are called one after the other.
+        """
         failures = list(self.missing)
         replies = []
+        lines = defaultdict(list)
+        for store_id, store in self.found.items():
+            lines[store.stats.backend_url if in_turn else store_id].append(store)
 
-        async def send(store: FoundStore) -> None:
-            try:
-                replies.append(await store.call(method, request.SerializeToString(), seconds))
-            except RequestError as error:
-                failures.append(MissingStore(store.address, store.via, error.message))
+        async def send(line: list[FoundStore]) -> None:
+            for store in line:
+                try:
+                    replies.append(await store.call(method, request.SerializeToString(), seconds))
+                except RequestError as error:
+                    failures.append(MissingStore(store.address, store.via, error.message))
 
-        await asyncio.gather(*map(send, self.found.values()))
+        await asyncio.gather(*map(send, lines.values()))
         if failures:
             raise failures[0].as_error()
         return replies

@@ -402,7 +402,8 @@ class Scheduler:
         bisect.insort(self.running, seq, key=self._shares.rank)
         seq.state, seq.row = State.RUNNING, self._free_rows.pop()
         num_prompt_tokens = max(seq.num_prompt_tokens, seq.handoff.num_prompt_tokens if seq.handoff else 0)
-        seq.allocation = self._cache.admit(match, len(seq.token_ids), num_prompt_tokens, seq.state_use)
+        tenant = seq.request.owner.tenant
+        seq.allocation = self._cache.admit(match, len(seq.token_ids), num_prompt_tokens, seq.state_use, tenant)
         if seq.handoff:
             self._cache.keep_edge(seq.allocation, len(seq.keys))
         seq.num_computed = seq.num_scheduled = match.edge * self._page_size

@@ -39,6 +39,12 @@ def get(backend, entries, size=PAGE):
     return backend.get(keys_of(entries), [memoryview(bytearray(size)) for _ in entries])
 
 
+def test_a_listing_has_each_pages_parent_whoever_wrote_it(backend, url):
+    entries = chain("a", 20)
+    BackendUrl(url).open(1 << 30).set(records(entries))
+    assert backend.list_parents() == dict(entries)
+
+
 @pytest.mark.parametrize("size", [1, PAGE, (3 << 20) + 64])
 def test_pages_come_back_with_their_parents(backend, size):
     entries = chain("a", 4)

@@ -127,6 +127,7 @@ def _ordinary_body(field, adapter):
         "Tokenize": source,
         "Detokenize": {"token_ids": [5]},
         "FlushCache": {"tier": "device"},
+        "WatchCache": {},
         "WarmPrompt": {"prefix": source},
         "PinPrompt": {"prefix": source, "seconds": 1},
         "ProfileWorker": {"seconds": 0.01},

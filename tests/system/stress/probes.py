@@ -52,6 +52,8 @@ def as_text(value):
 
 def probes_for(target, adapter):
     """The probes of a Field, or None if it has none yet. `adapter` is a folder that the front door may load."""
+    if (target.route, target.path) == ("WatchCache", ("follow",)):  # A stream that follows never ends.
+        return [Probe("false", False, SERVED)]
     if target.is_boolean:
         return [Probe("true", True, SERVED), Probe("false", False, SERVED)]
     if target.is_single_message:

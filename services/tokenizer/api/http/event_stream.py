@@ -18,7 +18,7 @@ from kvrelay.services.tokenizer.steps import INLINE_SIZE
 from kvrelay.shared.errors import RequestError
 
 STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_DONE = b"data: [DONE]\n\n"
+DONE_EVENT = b"data: [DONE]\n\n"
 _LAST_WORD_SECONDS = 1  # An error waits this long for a client that has stopped reading.
 
 
@@ -42,8 +42,8 @@ class EventStream:
         last = self._head | {"timing": timing_json(run)}
         ending = await self._finish_event(run, choice, delta, last)
         if self._wanted.include_usage:
-            ending += _event(last | {"choices": [], "usage": usage_json(run)})
-        await self.response.write_eof(ending + _DONE)
+            ending += data_event(last | {"choices": [], "usage": usage_json(run)})
+        await self.response.write_eof(ending + DONE_EVENT)
 
     async def _finish_event(self, run: Run, choice: Choice, delta: Delta, fields: Json) -> bytes:
         """Returns what is left to write of the delta's event, which is all of it unless it is long."""
@@ -56,7 +56,7 @@ class EventStream:
             content["usage"] = None
         if (size := self._reply.size(choice, delta)) <= INLINE_SIZE:  # So small a choice has no lazy array.
             content["choices"] = [self._reply.choice(choice, delta)]
-            return _event(content)
+            return data_event(content)
         content["choices"] = LazyArray(map(self._reply.choice, [choice], [delta]), batch=1)
         self._is_mid_event = True
         await self.response.write(b"data: ")
@@ -67,7 +67,7 @@ class EventStream:
 
     def error_event(self, error: RequestError) -> bytes | None:
         """OpenAI's clients raise it. There can be none while another event is half written."""
-        return None if self._is_mid_event else _event(error_body(error)) + _DONE
+        return None if self._is_mid_event else data_event(error_body(error)) + DONE_EVENT
 
 
 @contextlib.asynccontextmanager
@@ -96,8 +96,8 @@ async def errors_as_events(
 
 def named_event(content: Json) -> bytes:
     """An event that is named after its `type`."""
-    return b"event: " + content["type"].encode() + b"\n" + _event(content)
+    return b"event: " + content["type"].encode() + b"\n" + data_event(content)
 
 
-def _event(content: Json) -> bytes:
+def data_event(content: Json) -> bytes:
     return b"data: " + orjson.dumps(content) + b"\n\n"

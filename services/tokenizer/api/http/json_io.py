@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import orjson
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from kvrelay.services.tokenizer.api.http.anthropic_clients import anthropic_error_body, is_from_anthropic_client
 from kvrelay.services.tokenizer.api.http.fields import Body
@@ -28,6 +28,7 @@ log = Logger(__name__)
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
+Q = TypeVar("Q", bound=BaseModel)
 
 _BYTES_PER_SIZE = 4  # Validating or converting this many bytes of a body is a step of size 1.
 _MAX_SIZE_IN_ONE_PIECE = 1 << 16
@@ -211,3 +212,12 @@ async def render_errors(request: web.Request, handler: Handler) -> web.StreamRes
     elif status in (429, 503):
         response.headers["Retry-After"] = str(failure.retry_after or 1)
     return response
+
+
+def read_query(request: web.Request, kind: type[Q]) -> Q:
+    try:
+        return kind.model_validate(dict(request.query))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        raise invalid(f"{name} is invalid: {problem['msg']}", name) from None

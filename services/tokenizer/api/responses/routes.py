@@ -4,10 +4,8 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from http import HTTPMethod
-from typing import TypeVar
 
 from aiohttp import web
-from pydantic import BaseModel, ValidationError
 
 from kvrelay.services.tokenizer.api.http.event_stream import errors_as_events, named_event
 from kvrelay.services.tokenizer.api.http.json_io import (
@@ -18,6 +16,7 @@ from kvrelay.services.tokenizer.api.http.json_io import (
     ignored_of,
     json_response,
     read_body,
+    read_query,
 )
 from kvrelay.services.tokenizer.api.http.keep_alive import KeptAliveStream
 from kvrelay.services.tokenizer.api.http.openapi import Route
@@ -42,8 +41,6 @@ from kvrelay.services.tokenizer.requests.prompts import tokenize
 from kvrelay.services.tokenizer.requests.run import Run
 from kvrelay.services.tokenizer.steps import run_step, run_steps
 from kvrelay.shared.errors import RequestError, invalid
-
-Q = TypeVar("Q", bound=BaseModel)
 
 _ONE = "/v1/responses/{response_id}"
 # The pipeline's errors name fields as chat completions do.
@@ -95,7 +92,7 @@ class ResponsesApi:
 
     async def retrieve(self, request: web.Request) -> web.StreamResponse:
         """Gives a stored response, or follows its events."""
-        query = _read_query(request, RetrieveQuery)
+        query = read_query(request, RetrieveQuery)
         found = await self._stored.find(*self._name(request), with_fields=not query.stream)
         if not query.stream:
             return await _whole(found.snapshot)
@@ -119,7 +116,7 @@ class ResponsesApi:
 
     async def input_items(self, request: web.Request) -> web.Response:
         """Lists the items that a stored response was given, with those of the responses before it."""
-        query = _read_query(request, InputItemsQuery)
+        query = read_query(request, InputItemsQuery)
         tenant, response_id = self._name(request)
         found = await self._stored.find(tenant, response_id, with_input=True)
         items = await run_steps(listed_items(response_id, found.input))
@@ -228,15 +225,6 @@ def _error_event(error: RequestError) -> bytes:
     """OpenAI's clients raise an event that has `error`. It has no number, since it is none of the response's."""
     content = error_body(error)
     return named_event(content["error"] | content | {"type": "error"})
-
-
-def _read_query(request: web.Request, kind: type[Q]) -> Q:
-    try:
-        return kind.model_validate(dict(request.query))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        raise invalid(f"{name} is invalid: {problem['msg']}", name) from None
 
 
 @contextlib.contextmanager
