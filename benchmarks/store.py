@@ -30,9 +30,9 @@ from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
 from benchmarks.server import free_ports
-from benchmarks.store_references import Concurrency, Seconds, Workload, time_dd, time_redis_benchmark
+from benchmarks.store_references import Concurrency, Seconds, Workload, time_bare_reads, time_dd, time_redis_benchmark
 from kvrelay.launcher.group import doomed_group
-from kvrelay.services.cache_store.backends.parallel import THREADS_PER_CALL
+from kvrelay.services.cache_store.backends.parallel import READ_THREADS, WRITE_THREADS
 from kvrelay.services.cache_store.breaker import batch_pages
 from kvrelay.services.cache_store.write_behind import CALL_BYTES
 from kvrelay.shared.rpc.channel import Dialer
@@ -144,8 +144,8 @@ def backend_workload() -> Workload:
     return Workload(
         page_bytes=PAGE_BYTES,
         num_pages=BACKEND_BATCHES * BACKEND_BATCH_PAGES,
-        writes=Concurrency(THREADS_PER_CALL, math.ceil(CALL_BYTES // PAGE_BYTES / THREADS_PER_CALL)),
-        reads=Concurrency(READ_CALLS * THREADS_PER_CALL, math.ceil(pages_per_read / THREADS_PER_CALL)),
+        writes=Concurrency(WRITE_THREADS, math.ceil(CALL_BYTES // PAGE_BYTES / WRITE_THREADS)),
+        reads=Concurrency(READ_CALLS * READ_THREADS, math.ceil(pages_per_read / READ_THREADS)),
     )
 
 
@@ -197,6 +197,36 @@ def report_backend(store: Store, url: str) -> None:
         print(line, flush=True)
 
 
+def report_file_read_profile(store: Store, folder: Path) -> None:
+    """Says where the CPU time of reading a file from the page cache goes."""
+
+    def cpu_seconds() -> tuple[float, float]:
+        """Of the whole store, and of its event loop, which has the first thread."""
+        loop = store.process.threads()[0]
+        return sum(store.process.cpu_times()[:2]), loop.user_time + loop.system_time
+
+    chains = new_chains(BACKEND_BATCHES, BACKEND_BATCH_PAGES)
+    seconds_each(lambda chain: write(store.arena, chain, PAGE_BYTES, durable=True), chains)
+    total = on_loop = 0.0
+    for _ in range(BACKEND_RUNS):
+        store.flush(pb.STORE_TIER_MEMORY)
+        total_before, on_loop_before = cpu_seconds()
+        seconds_each(lambda chain: read(store.arena, chain, PAGE_BYTES), chains)
+        total_after, on_loop_after = cpu_seconds()
+        total, on_loop = total + total_after - total_before, on_loop + on_loop_after - on_loop_before
+    num_reads = BACKEND_RUNS * BACKEND_BATCHES * BACKEND_BATCH_PAGES
+    paths = list(folder.glob("*/*.page"))
+    print("CPU time to read a page from a file:")
+    for name, seconds in (
+        ("a bare read into one buffer, as dd's", time_bare_reads(paths, PAGE_BYTES, num_buffers=1)),
+        ("a bare read into a buffer of its own", time_bare_reads(paths, PAGE_BYTES, num_buffers=len(paths))),
+        ("the store's reading threads", (total - on_loop) / num_reads),
+        ("the store's event loop", on_loop / num_reads),
+    ):
+        print(f"  {name:<38}{seconds * 1e6:5.0f} µs")
+    store.flush(pb.STORE_TIER_BACKEND)
+
+
 @contextlib.contextmanager
 def running_redis() -> Iterator[str]:
     """Yields the URL of a Redis on loopback that saves nothing."""
@@ -223,6 +253,8 @@ def report_paths(backend: str | None) -> None:
                 f" {workload.reads.streams}. Neither syncs, and files are read from the page cache."
             )
             report_backend(store, url)
+            if not backend:
+                report_file_read_profile(store, Path(folder))
     if backend:
         return
     if not shutil.which("redis-server"):

@@ -1,6 +1,9 @@
 """What `dd` and `redis-benchmark` make of a backend's folder or server: the yardsticks of `benchmarks.store paths`."""
 
 import csv
+import math
+import mmap
+import os
 import subprocess
 import tempfile
 import time
@@ -43,7 +46,7 @@ def time_dd(folder: Path, workload: Workload) -> Seconds:
     """
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         num_files = workload.writes.streams
-        written, read = workload.num_pages // num_files, workload.num_pages // workload.reads.streams
+        written, read = workload.num_pages // num_files, math.ceil(workload.num_pages / workload.reads.streams)
         writes = [["if=/dev/zero", f"of={scratch}/{index}"] for index in range(num_files)]
         reads = [
             [f"if={scratch}/{index}", "of=/dev/null", f"skip={first}"]
@@ -66,25 +69,43 @@ def time_dd(folder: Path, workload: Workload) -> Seconds:
         return Seconds(write=net_seconds(writes, written), read=net_seconds(reads, read))
 
 
+def time_bare_reads(paths: list[Path], page_bytes: int, num_buffers: int) -> float:
+    """The CPU time of the system call that reads one file, into shared memory such as the arena's."""
+    stride = -(-page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    with mmap.mmap(-1, num_buffers * stride) as memory, memoryview(memory) as view:
+        for _ in range(2):  # The first pass faults the memory in.
+            seconds = 0.0
+            for index, path in enumerate(paths):
+                offset = index % num_buffers * stride
+                with path.open("rb", buffering=0) as file, view[offset : offset + page_bytes] as buffer:
+                    started = time.thread_time()
+                    os.readv(file.fileno(), [buffer])
+                    seconds += time.thread_time() - started
+    return seconds / len(paths)
+
+
 def time_redis_benchmark(url: str, workload: Workload) -> Seconds:
-    """One connection a stream. Every SET makes a new key and every GET hits, as the backend's do."""
+    """One connection a stream. Every SET makes a new key and every GET hits, as the backend's do.
+
+    Pipelining large values can slow the program down, so it runs both with and without, and the faster run counts.
+    """
+    name, writes, reads = _KEY_PREFIX + "__rand_int__", [], []
     with redis.Redis.from_url(url) as client:
-
-        def delete_keys() -> None:
-            if names := client.keys(_KEY_PREFIX + "*"):
-                client.delete(*names)
-
-        name = _KEY_PREFIX + "__rand_int__"
-        try:
-            write = _redis_benchmark(url, workload, workload.writes, ["-r", str(1 << 30), "-x", "SET", name])
-            # GET draws from these names. Renaming keeps the values where SET put them.
-            stored = sorted(client.keys(_KEY_PREFIX + "*"))
-            for number, stored_name in enumerate(stored):
-                client.rename(stored_name, f"{_KEY_PREFIX}{number:012}")
-            read = _redis_benchmark(url, workload, workload.reads, ["-r", str(len(stored)), "GET", name])
-        finally:
-            delete_keys()
-    return Seconds(write, read)
+        for write, read in (
+            (workload.writes, workload.reads),
+            (workload.writes._replace(depth=1), workload.reads._replace(depth=1)),
+        ):
+            try:
+                writes.append(_redis_benchmark(url, workload, write, ["-r", str(1 << 30), "-x", "SET", name]))
+                # GET draws from consecutive numbers.
+                stored = sorted(set(client.scan_iter(_KEY_PREFIX + "*", count=1000)))
+                for number, stored_name in enumerate(stored):
+                    client.rename(stored_name, f"{_KEY_PREFIX}{number:012}")
+                reads.append(_redis_benchmark(url, workload, read, ["-r", str(len(stored)), "GET", name]))
+            finally:
+                for stored_name in client.scan_iter(_KEY_PREFIX + "*", count=1000):
+                    client.delete(stored_name)
+    return Seconds(min(writes), min(reads))
 
 
 def _redis_benchmark(url: str, workload: Workload, concurrency: Concurrency, arguments: list[str]) -> float:

@@ -10,7 +10,6 @@ import errno
 import math
 import os
 import re
-import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -24,11 +23,10 @@ from kvrelay.services.cache_store.backends.base import (
     Record,
     page_size_in,
     parent_in,
-    seal,
-    unseal,
 )
 from kvrelay.services.cache_store.backends.ledger import Ledger
-from kvrelay.services.cache_store.backends.parallel import in_parallel
+from kvrelay.services.cache_store.backends.page_file import PartialFile, file_size, fill_files, on_disk, read_page
+from kvrelay.services.cache_store.backends.parallel import READ_THREADS, WRITE_THREADS, in_parallel
 from kvrelay.services.cache_store.lru import ChainLru, Entry
 from kvrelay.shared.runtime.logs import Logger
 
@@ -36,7 +34,6 @@ log = Logger(__name__)
 
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _FILE = re.compile(r"([0-9a-f]{64})\.(page|[0-9a-f]{8}\.partial)")
-_BLOCK_BYTES = 4096
 # Scans pause for this many times the last scan's length, so that they take at most a twentieth of the time.
 _SCAN_PAUSE = 20
 _WARNING_SECONDS = 600.0
@@ -47,45 +44,6 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 # These are faults of one file, which should not trip the breaker at every read.
 _UNREADABLE = (errno.EIO, errno.EACCES)
-
-
-def _on_disk(file_bytes: int) -> int:
-    return -(-file_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
-
-
-def _file_size(record: Record) -> int:
-    return _on_disk(ENVELOPE.size + len(record.data))
-
-
-def _spared_keys(records: Sequence[Record]) -> list[bytes | None]:
-    """Sparing the new pages' ancestors makes a chain that is longer than the cap keep its head."""
-    return [key for record in records for key in (record.key, record.parent)]
-
-
-class _Partial:
-    """A page's file while it is being written, under a name that no reader looks for."""
-
-    def __init__(self, record: Record, page_path: Path) -> None:
-        self.record = record
-        self.size = _file_size(record)
-        self.page_path = page_path
-        self.path = page_path.with_suffix(f".{secrets.token_hex(4)}.partial")
-
-    def fill(self) -> None:
-        self.path.parent.mkdir(mode=0o700, exist_ok=True)
-        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(seal(self.record))
-            file.write(self.record.data)
-
-
-def _fill_partials(partials: Sequence[_Partial]) -> list[OSError | None]:
-    """Stops at the first failure, which is then the result of those after it too."""
-    for index, partial in enumerate(partials):
-        try:
-            partial.fill()
-        except OSError as error:
-            return [None] * index + [error] * (len(partials) - index)
-    return [None] * len(partials)
 
 
 class FileBackend:
@@ -135,7 +93,9 @@ class FileBackend:
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[Record | Miss]:
         reads = list(zip(keys, buffers, strict=True))
-        return in_parallel(lambda share: [self._read(*read) for read in share], reads, sum(map(len, buffers)))
+        return in_parallel(
+            lambda share: [self._read(*read) for read in share], reads, sum(map(len, buffers)), READ_THREADS
+        )
 
     def peek(self, key: bytes, num_bytes: int) -> bytes | None:
         with contextlib.suppress(FileNotFoundError), open(self._path(key), "rb") as file:
@@ -199,15 +159,13 @@ class FileBackend:
 
     def _read(self, key: bytes, buffer: memoryview) -> Record | Miss:
         try:
-            with open(self._path(key), "rb") as file:
-                found = unseal(file.read(ENVELOPE.size), os.fstat(file.fileno()).st_size, key, buffer)
-                return found if isinstance(found, Record) and file.readinto(buffer) == len(buffer) else Miss.DAMAGED
+            return read_page(self._path(key), key, buffer)
         except OSError as error:
             return _miss_for(error)
 
     def _size_on_disk(self, key: bytes) -> int:
         try:
-            return _on_disk(os.stat(self._path(key)).st_size)
+            return on_disk(os.stat(self._path(key)).st_size)
         except FileNotFoundError:
             return 0
 
@@ -240,7 +198,7 @@ class FileBackend:
             except OSError as error:
                 if error.errno not in _DISK_FULL or time.monotonic() < self._evict_for_disk_after:
                     raise
-                if evicted_bytes >= 2 * _file_size(record) + _FULL_DISK_MARGIN_BYTES:
+                if evicted_bytes >= 2 * file_size(record) + _FULL_DISK_MARGIN_BYTES:
                     # Something else takes the room as it is freed, and going on would empty the cache for nothing.
                     self._evict_for_disk_after = time.monotonic() + _FULL_DISK_PAUSE_SECONDS
                     raise
@@ -254,12 +212,14 @@ class FileBackend:
 
         Nothing is synced: a file that a power cut tears fails its checks, like any other damage.
         """
-        partials = [_Partial(record, Path(self._path(record.key))) for record in records]
+        partials = [PartialFile(record, Path(self._path(record.key))) for record in records]
         num_bytes = sum(partial.size for partial in partials)
         self._ledger.record(self._ledger.used_bytes + num_bytes)
         count = replaced_bytes = 0
         try:
-            for partial, error in zip(partials, in_parallel(_fill_partials, partials, num_bytes), strict=True):
+            for partial, error in zip(
+                partials, in_parallel(fill_files, partials, num_bytes, WRITE_THREADS), strict=True
+            ):
                 if error:
                     raise error
                 replaced_bytes += self._publish(partial)
@@ -275,7 +235,7 @@ class FileBackend:
                 self._ledger.record(self._ledger.used_bytes - unused_bytes)
         return count
 
-    def _publish(self, partial: _Partial) -> int:
+    def _publish(self, partial: PartialFile) -> int:
         """Returns the size of the file that it replaces."""
         record = partial.record
         replaced_bytes = self._size_on_disk(record.key)
@@ -289,7 +249,7 @@ class FileBackend:
         return replaced_bytes
 
     def _make_room_for(self, records: Sequence[Record]) -> bool:
-        num_bytes = sum(map(_file_size, records))
+        num_bytes = sum(map(file_size, records))
         replaced_bytes = sum(self._size_on_disk(record.key) for record in records)
         return num_bytes <= self._capacity and self._make_room(num_bytes - replaced_bytes, _spared_keys(records))
 
@@ -314,7 +274,7 @@ class FileBackend:
             for entry in spared:
                 self._index.release(entry)
         # Freeing a file's share of the page cache takes a good part of the time that writing it did.
-        freed = in_parallel(lambda keys: [*map(self._remove_file, keys)], victims, num_bytes)
+        freed = in_parallel(lambda keys: [*map(self._remove_file, keys)], victims, num_bytes, WRITE_THREADS)
         self._evictions += sum(size is not None for size in freed)
         self._ledger.record(self._ledger.used_bytes - sum(filter(None, freed)))
         if None in freed:
@@ -355,7 +315,7 @@ class FileBackend:
                 stat = item.stat()
                 known = self._index.get(key)
                 parent = known.parent if known else _read_parent(item.path)
-                found.append((stat.st_mtime_ns, Entry(key, parent, _on_disk(stat.st_size))))
+                found.append((stat.st_mtime_ns, Entry(key, parent, on_disk(stat.st_size))))
         index: ChainLru[Entry] = ChainLru()
         for _, entry in sorted(found, key=lambda pair: pair[0]):
             index.add(entry)
@@ -374,6 +334,11 @@ class FileBackend:
                     yield bytes.fromhex(match[1]), item
                 elif remove_partials:
                     os.unlink(item.path)
+
+
+def _spared_keys(records: Sequence[Record]) -> list[bytes | None]:
+    """Sparing the new pages' ancestors makes a chain that is longer than the cap keep its head."""
+    return [key for record in records for key in (record.key, record.parent)]
 
 
 def _read_parent(path: str) -> bytes | None:

@@ -4,22 +4,28 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
+from kvrelay.shared.runtime.cores import usable_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-THREADS_PER_CALL = 4
+WRITE_THREADS = 4
+# The store has four reads under way at once already, and threads beyond the cores only contend for the GIL.
+READ_THREADS = max(1, min(4, usable_cores() // 4))
 # Moving less than this takes no longer than waking a thread.
 _MIN_SHARE_BYTES = 1 << 20
 # Threads start on demand. There are enough for all of the store's calls at once, so no read waits for a stuck write.
-_pool = ThreadPoolExecutor(16 * THREADS_PER_CALL, "backend-share")
+_pool = ThreadPoolExecutor(16 * WRITE_THREADS, "backend-share")
 
 
-def in_parallel(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], num_bytes: int) -> list[Result]:
+def in_parallel(
+    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item], num_bytes: int, max_threads: int
+) -> list[Result]:
     """Calls `work` on shares of the items, which come to `num_bytes`. Returns a result for each item, in order.
 
     It raises only once every share has ended, since the caller's buffers are valid no longer than its call.
     """
-    num_shares = min(THREADS_PER_CALL, len(items), num_bytes // _MIN_SHARE_BYTES)
+    num_shares = min(max_threads, len(items), num_bytes // _MIN_SHARE_BYTES)
     if num_shares <= 1:
         return work(items)
     others = []

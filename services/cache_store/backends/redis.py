@@ -28,7 +28,7 @@ from kvrelay.services.cache_store.backends.base import (
     seal,
     unseal,
 )
-from kvrelay.services.cache_store.backends.parallel import in_parallel
+from kvrelay.services.cache_store.backends.parallel import READ_THREADS, WRITE_THREADS, in_parallel
 from kvrelay.services.cache_store.backends.redis_wire import PAGE_PREFIX, Read, get_pages, page_name, set_pages
 from kvrelay.shared.cache.keys import KEY_BYTES
 from kvrelay.shared.runtime.logs import Logger
@@ -87,7 +87,7 @@ class RedisBackend:
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[Record | Miss]:
         reads = [Read(key, buffer) for key, buffer in zip(keys, buffers, strict=True)]
-        results = in_parallel(partial(self._on_their_servers, get_pages), reads, sum(map(len, buffers)))
+        results = in_parallel(partial(self._on_their_servers, get_pages), reads, sum(map(len, buffers)), READ_THREADS)
         # redis-py follows a cluster's redirections, and knows what other errors mean.
         failed = [index for index, result in enumerate(results) if isinstance(result, Exception)]
         for index, value in zip(failed, self._run(("GET", page_name(keys[index])) for index in failed), strict=True):
@@ -110,7 +110,7 @@ class RedisBackend:
 
     def set(self, records: Sequence[Record]) -> int:
         num_bytes = sum(len(record.data) for record in records)
-        replies = in_parallel(partial(self._on_their_servers, set_pages), records, num_bytes)
+        replies = in_parallel(partial(self._on_their_servers, set_pages), records, num_bytes, WRITE_THREADS)
         # redis-py follows a cluster's redirections, and raises other errors.
         failed = [index for index, error in enumerate(replies) if error and not _leaves_reads_working(error)]
         again = (records[index] for index in failed)

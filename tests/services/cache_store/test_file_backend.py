@@ -92,12 +92,23 @@ def test_a_full_disk_acts_as_the_cap(tmp_path, monkeypatch, caplog):
     assert caplog.text.count("disk is full") == 1
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: b"?" * len(data)])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-1], lambda data: data + b"?", lambda data: b"", lambda data: b"?" * len(data)]
+)
 def test_a_broken_file_is_damaged(tmp_path, damage):
     backend_for(tmp_path, 4).set(records(entries := chain("a", 1)))
     (path,) = page_files(tmp_path)
     path.write_bytes(damage(path.read_bytes()))
     assert backend_for(tmp_path, 4).get(keys_of(entries), [memoryview(bytearray(PAGE))]) == [Miss.DAMAGED]
+
+
+@pytest.mark.parametrize("step", [7, 80, 4096])
+def test_a_file_system_may_move_a_page_in_parts(tmp_path, monkeypatch, step):
+    for name, call in (("readv", os.readv), ("writev", os.writev)):
+        monkeypatch.setattr(os, name, lambda fd, buffers, call=call: call(fd, [buffers[0][:step]]))
+    backend, entries = backend_for(tmp_path, 4), chain("a", 1)
+    assert backend.set(records(entries)) == 1
+    assert backend.get(keys_of(entries), [memoryview(bytearray(PAGE))]) == records(entries)
 
 
 def test_litter_is_removed_and_other_files_are_not(tmp_path):
@@ -132,8 +143,12 @@ def test_a_read_only_folder_is_read_with_one_warning(tmp_path, monkeypatch, capl
     backend, entries = backend_for(tmp_path, 4), chain("a", 3)
     backend.set(records(entries[:2]))
     folder_id = backend.status().id
+    real_open = os.open
     with monkeypatch.context() as patch:
-        for name in ("open", "utime", "unlink"):
+        patch.setattr(
+            os, "open", lambda path, flags, *mode: (refuse(number) if flags else real_open)(path, flags, *mode)
+        )
+        for name in ("utime", "unlink"):
             patch.setattr(os, name, refuse(number))
         if from_the_start:
             backend = backend_for(tmp_path, 4)

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import redis
 
-from kvrelay.services.cache_store.backends import file as file_module
 from kvrelay.services.cache_store.backends import parallel, redis_wire
 from kvrelay.services.cache_store.backends.base import Miss, seal
 from kvrelay.services.cache_store.backends.file import FileBackend
+from kvrelay.services.cache_store.backends.page_file import PartialFile
 from kvrelay.services.cache_store.backends.redis import RedisBackend
 from kvrelay.services.cache_store.backends.redis_wire import Read, page_name
 from tests.support.redis import RedisServer, redis_cluster
@@ -25,6 +25,8 @@ ON_DISK = 102_400
 @pytest.fixture(autouse=True)
 def small_shares(monkeypatch):
     monkeypatch.setattr(parallel, "_MIN_SHARE_BYTES", LARGE)
+    for name in ("file", "redis"):
+        monkeypatch.setattr(f"kvrelay.services.cache_store.backends.{name}.READ_THREADS", 4)
 
 
 def get(backend, entries):
@@ -33,14 +35,14 @@ def get(backend, entries):
 
 def fill_with(monkeypatch, fill):
     """`fill` gets a page's key, and the real work as a function."""
-    real_fill = file_module._Partial.fill
-    monkeypatch.setattr(file_module._Partial, "fill", lambda self: fill(self.record.key, lambda: real_fill(self)))
+    real_fill = PartialFile.fill
+    monkeypatch.setattr(PartialFile, "fill", lambda self: fill(self.record.key, lambda: real_fill(self)))
 
 
 @pytest.mark.parametrize("count", [0, 1, 3, 4, 9])
 def test_results_keep_the_order_of_their_items(count):
     items = list(range(count))
-    assert parallel.in_parallel(lambda share: [-item for item in share], items, 1 << 30) == [-item for item in items]
+    assert parallel.in_parallel(lambda share: [-item for item in share], items, 1 << 30, 4) == [-item for item in items]
 
 
 def test_a_failure_is_raised_only_when_no_thread_uses_the_buffers_any_more():
@@ -56,13 +58,13 @@ def test_a_failure_is_raised_only_when_no_thread_uses_the_buffers_any_more():
         return share
 
     with pytest.raises(OSError, match="first share"):
-        parallel.in_parallel(work, [0, 1, 2, 3], 1 << 30)
+        parallel.in_parallel(work, [0, 1, 2, 3], 1 << 30, 4)
     assert sorted(ended) == [1, 2, 3]
 
 
 def test_files_are_filled_at_once_and_appear_heads_first(tmp_path, monkeypatch):
     backend, entries = FileBackend(tmp_path.as_uri(), 1 << 30), chain("a", 8)
-    together, renamed, real_replace = threading.Barrier(parallel.THREADS_PER_CALL), [], Path.replace
+    together, renamed, real_replace = threading.Barrier(parallel.WRITE_THREADS), [], Path.replace
 
     def fill(key, real_fill):
         real_fill()
