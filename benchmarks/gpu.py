@@ -53,7 +53,7 @@ ALL_PLANS = (
 )
 # A smoke run's long prompts stay long enough for a prefill worker, and its pool is too small for `reuse`.
 _SMOKE_FLAGS = shlex.split("--device cpu --threads 1 --kv-cache-tokens 8192 --memory-bytes 256MiB")
-_SMOKE_LENGTH_SCALE = 0.075
+SMOKE_LENGTH_SCALE = 0.075
 _SMOKE_COUNT_SCALE = 0.25
 _NUM_ADAPTERS, _ADAPTER_RANK = 8, 16
 _LARGE_ARENAS = {"reuse": "88GiB", "agent": "64GiB"}  # Pinning takes time, so only these rows get one.
@@ -122,7 +122,7 @@ class Benchmark:
 
     def _run_rows(self, server: Server, shape: str, plan: Plan) -> None:
         served = load.describe(server.settings)
-        length_scale, count_scale = (_SMOKE_LENGTH_SCALE, _SMOKE_COUNT_SCALE) if self._options.smoke else (1, 1)
+        length_scale, count_scale = (SMOKE_LENGTH_SCALE, _SMOKE_COUNT_SCALE) if self._options.smoke else (1, 1)
         workloads = Workloads(np.random.default_rng(), served.vocab_size or TOKEN_ID_LIMIT, length_scale)
         sizes = argparse.ArgumentParser(allow_abbrev=False)
         sizes.add_argument("--page-size", type=int, default=SchedulerSettings.page_size)
@@ -156,7 +156,9 @@ class Benchmark:
         self._options.out.write_text(json.dumps(report, indent=1) + "\n")
 
 
-def _card() -> str:
+def find_card(*, smoke: bool) -> str:
+    if smoke:
+        return "SMOKE RUN on the CPU, tiny shape and sizes: the figures mean nothing"
     query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
     if not shutil.which(query[0]) or (answer := subprocess.run(query, capture_output=True, text=True)).returncode:
         sys.exit("No NVIDIA GPU was found. --smoke tries the rows on the CPU, and `make bench` has the CPU's figures.")
@@ -172,7 +174,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--patience", type=float, default=1, help="Multiplies the rows' time-outs, for slower cards.")
     parser.add_argument("--smoke", action="store_true", help="Try the rows on the CPU, with a tiny shape and sizes.")
     options = parser.parse_args(argv)
-    card = "SMOKE RUN on the CPU, tiny shape and sizes: the figures mean nothing" if options.smoke else _card()
+    card = find_card(smoke=options.smoke)
     print(card, flush=True)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     benchmark = Benchmark(options, card)

@@ -70,7 +70,7 @@ class Row:
         before = run.server.worker_metric(_PAGES, "result")
         touched, if_uniform = map(run.server.worker_total, _EXPERTS_TOUCHED)
         figures = self.run(run)
-        pages = _settled_pages(run.server) - before
+        pages = settled_pages(run.server) - before
         arrived = pages["stored"] + pages["present"]
         due = max(run.new_pages, pages.total())  # A page that no worker tried to write is in none of their counts.
         share = arrived / due if due else None
@@ -79,7 +79,7 @@ class Row:
         return {"figure": self.figure(figures), "pages_in_arena": arrived, "arena_share": share} | figures
 
 
-def _settled_pages(server: Server) -> Counter[str]:
+def settled_pages(server: Server) -> Counter[str]:
     """Writes follow behind the steps, so the last are counted a little after the last token."""
     deadline = time.monotonic() + 5
     while server.worker_metric("kvrelay_queue_depth", "queue")["writing"] and time.monotonic() < deadline:

@@ -32,11 +32,11 @@ class BenchmarkError(Exception):
 
 
 class Server:
-    """Sends requests to a running `kvrelay up`, and reads its services' metrics and memory."""
+    """Sends requests to a front door, and reads the metrics and memory of the services that one process has started."""
 
-    def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
+    def __init__(self, launcher_pid: int, port: int) -> None:
         self.settings = BenchSettings(address=f"127.0.0.1:{port}")
-        self._launcher = psutil.Process(process.pid)
+        self._launcher = psutil.Process(launcher_pid)
         self._first_processes = set(self.services())
 
     def send(self, requests: Sequence[Request], concurrency: int | None = None, timeout: float = 600) -> list[Result]:
@@ -78,9 +78,12 @@ class Server:
     def _worker_samples(self, name: str) -> Iterator[Sample]:
         for service, process in self.services():
             if service in ("prefill", "decode"):
-                text = _get(f"http://127.0.0.1:{_http_port(service, process)}/metrics")
-                for family in text_string_to_metric_families(text):
-                    yield from (sample for sample in family.samples if sample.name == name)
+                yield from read_samples(_http_port(service, process), name)
+
+
+def read_samples(http_port: int, name: str) -> Iterator[Sample]:
+    for family in text_string_to_metric_families(fetch(f"http://127.0.0.1:{http_port}/metrics")):
+        yield from (sample for sample in family.samples if sample.name == name)
 
 
 @contextlib.contextmanager
@@ -92,24 +95,24 @@ def serve(flags: Sequence[str], log: Path, start_seconds: float) -> Iterator[Ser
         command = [sys.executable, "-m", "kvrelay", "up", *own, *flags]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=group)
         try:
-            _wait_ready(process, http_port, log, start_seconds)
-            yield Server(process, port)
+            wait_ready(process, http_port, log, start_seconds)
+            yield Server(process.pid, port)
         finally:
-            _kill(process)
+            kill(process)
 
 
-def _wait_ready(process: subprocess.Popen[bytes], http_port: int, log: Path, seconds: float) -> None:
+def wait_ready(process: subprocess.Popen[bytes], http_port: int, log: Path, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
-            _get(f"http://127.0.0.1:{http_port}/health")
+            fetch(f"http://127.0.0.1:{http_port}/health")
             return
         time.sleep(0.1)
     cause = f"was not ready after {seconds:g} s" if process.poll() is None else f"exited with {process.returncode}"
     raise BenchmarkError(f"the server {cause}; {log} ends with:\n{log.read_text(errors='replace')[-1500:]}")
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
+def kill(process: subprocess.Popen[bytes]) -> None:
     """Waits until the services are gone too, since the next server needs their memory."""
     children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     process.kill()
@@ -139,6 +142,6 @@ def free_ports() -> tuple[int, int]:
         return first.getsockname()[1], second.getsockname()[1]
 
 
-def _get(url: str) -> str:
-    with _http.open(url, timeout=5) as response:
+def fetch(request: str | urllib.request.Request, timeout: float = 5) -> str:
+    with _http.open(request, timeout=timeout) as response:
         return response.read().decode()
