@@ -85,7 +85,7 @@ class Dispatcher:
         running = self._pending_pages.get(keys[-1])
         if running and (running.worker, len(running.keys), running.durable) == (worker, len(keys), durable):
             return running
-        peers = self._prefill_peers(worker, holdings, decode, request.peers)
+        peers = self._prefill_peers(worker, holdings, decode)
         call = PrefillCall(worker, request, keys, page_size, durable=durable, peers=peers, on_end=self._forget)
         self.prefill_calls.add(call)
         for key in keys[self._leading_finished(keys[: decode.index.match(keys)]) :]:
@@ -104,7 +104,7 @@ class Dispatcher:
         peers = {decode: self.hints.usable(decode, holdings)}
         _, choice = self._best_prefill(num_tokens, holdings, decode)
         if choice:
-            peers[choice.worker] = self._prefill_peers(choice.worker, holdings, decode, peers[decode])
+            peers[choice.worker] = self._prefill_peers(choice.worker, holdings, decode)
         return peers
 
     def close(self) -> None:
@@ -128,11 +128,10 @@ class Dispatcher:
             return RoutingDecision.STORED, None
         return self.router.best_prefill(self._prefill_workers(num_tokens), decode, holdings, page_size)
 
-    def _prefill_peers(
-        self, prefill: RemoteWorker, holdings: Holdings, decode: RemoteWorker, decode_peers: tuple[str, ...]
-    ) -> tuple[str, ...]:
+    def _prefill_peers(self, prefill: RemoteWorker, holdings: Holdings, decode: RemoteWorker) -> tuple[str, ...]:
         """Prefill counts a peer's pages as stored, so it may ask only the stores that decode will read."""
-        readable = {decode.load.peer_address, *decode_peers[: MAX_PEERS - 1]}  # Prefill's own store takes one place.
+        decode_peers = self.hints.usable(decode, holdings)[: MAX_PEERS - 1]  # Prefill's own store takes one place.
+        readable = {decode.load.peer_address, *decode_peers}
         return tuple(address for address in self.hints.usable(prefill, holdings) if address in readable)
 
     def _prefill_workers(self, num_tokens: int) -> list[RemoteWorker]:

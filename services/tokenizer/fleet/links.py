@@ -49,7 +49,7 @@ class Links:
             link = self._links.setdefault(address, _Link(rate, probe_at=now + self._retry_seconds))
             if rate == link.rate:
                 continue
-            if rate > _RECOVERING * link.rate:
+            if rate > _RECOVERING * link.rate > 0:
                 link.probe_at = now
             elif link.awaits_measurement:
                 link.probe_at = now + self._retry_seconds

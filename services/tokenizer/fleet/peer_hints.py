@@ -17,8 +17,8 @@ class HintDecision(StrEnum):
     LIKELY = "likely"  # It is thought to hold some of the prompt.
     BLIND = "blind"  # It may, for all that this front door knows.
     PROBE = "probe"  # Its link is slow, and is due to be tried again.
+    FAILED = "failed"  # It is named, but last. A store waits for no such peer, and retries it while it is named.
     SLOW = "slow"
-    FAILED = "failed"
     TOO_MANY = "too_many"  # MAX_PEERS likelier stores have been named.
 
 
@@ -42,13 +42,13 @@ class PeerHints:
     def choose(self, reader: RemoteWorker, holdings: Holdings) -> tuple[str, ...]:
         """The peers for a request that is about to be sent."""
         named: list[str] = []
-        for address in _others(reader, holdings):
+        for address in sorted(_others(reader, holdings), key=lambda each: not reader.links.rate(each)):
             decision = HintDecision.TOO_MANY if len(named) == MAX_PEERS else self._decide(reader, address, holdings)
             self._decisions[decision].inc()
             if decision is HintDecision.PROBE:
                 held_nearby = max(reader.index.match(holdings.keys), holdings.by_store.get(reader.load.store_id, 0))
                 reader.links.note_probe(address, moves_pages=holdings.by_peer[address] > held_nearby)
-            if decision in (HintDecision.LIKELY, HintDecision.BLIND, HintDecision.PROBE):
+            if decision not in (HintDecision.SLOW, HintDecision.TOO_MANY):
                 named.append(address)
         return tuple(named)
 

@@ -226,14 +226,17 @@ async def test_a_slow_link_is_avoided_but_for_one_probe_at_a_time_until_it_has_r
         assert await crossings() == [True] * 3
 
 
-async def test_a_failed_peer_is_left_out_until_its_store_says_that_it_is_back(clock):
-    workers = a, _ = on_host("a"), on_host("b")
-    async with fleet_of(*workers) as fleet:
-        await tell(fleet, a, {"b": 0})
+async def test_a_failed_peer_is_named_last_and_hands_nothing_over_until_it_is_back(clock):
+    decode, other, prefill = on_host("a"), on_host("b"), on_host("p", "prefill")
+    async with fleet_of(decode, other, prefill) as fleet:
+        await fleet.warm("id", Prompt(tokens(64)))
+        await tell(fleet, decode, {"p": 0})
         clock.now += 100
-        assert await run_on(fleet, a, workers, request(tokens(100))) == []
-        await tell(fleet, a, {})
-        assert await run_on(fleet, a, workers, request(tokens(100))) == ["b"]
+        assert await run_on(fleet, decode, [decode, other], request(tokens(640))) == ["b", "p"]
+        assert not decode.submissions[-1].hold and not expected(fleet, "peer")
+        await tell(fleet, decode, {})
+        assert await run_on(fleet, decode, [decode, other], request(tokens(640, seed=1))) == ["p", "b"]
+        assert decode.submissions[-1].hold
 
 
 def test_a_blind_probe_is_spent_only_once_it_has_moved_pages(clock):
