@@ -67,7 +67,8 @@ class Worker:
             if hands_off:
                 seq.handoff = Handoff(False, 0, num_prompt_tokens=len(request.prompt.token_ids))
             self.loaded.engine.add(seq)
-        while unfinished or not self.loaded.offloader.writer.is_idle:
+        allocator = self.loaded.engine.cache.allocator
+        while unfinished or not self.loaded.offloader.writer.is_idle or allocator.states()["used"]:
             self.loaded.engine.turn()
         return answers
 
