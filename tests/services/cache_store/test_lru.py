@@ -68,3 +68,17 @@ def test_the_victim_is_a_free_leaf_and_without_holds_the_least_recently_used(see
             assert seed % 2 or victim.key == min(leaves, key=used_at.get)
         else:
             assert not leaves
+
+
+def test_a_demoted_entry_and_its_ancestors_go_first_unless_held_or_used_again():
+    lru = lru_of((b"x", None), (b"a", None), (b"b", b"a"), (b"c", b"b"), (b"d", b"c"), (b"e", b"d"))
+    lru.demote(lru.get(b"d"))
+    lru.hold(lru.get(b"c"))
+    lru.touch(b"a")
+    assert evict_all(lru) == b"dbxea"
+
+
+def test_demotion_stops_at_a_prefix_that_many_share():
+    lru = lru_of((b"x", None), (b"a", None), (b"b", b"a"), *((bytes([digit]), b"b") for digit in b"12345"))
+    lru.demote(lru.get(b"3"))
+    assert evict_all(lru) == b"3x1245ba"

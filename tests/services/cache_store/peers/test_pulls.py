@@ -1,0 +1,194 @@
+"""Sound stores pulling from each other."""
+
+import asyncio
+import random
+import threading
+
+import pytest
+
+from kvrelay.services.cache_store.arena import slot_bytes
+from kvrelay.services.cache_store.lru import ChainLru
+from kvrelay.services.cache_store.page_source import ReadHints
+from kvrelay.services.cache_store.peers import wire
+from tests.support.peers import FakePeer, until
+from tests.support.store import PAGE, chain, keys_of
+
+
+@pytest.mark.parametrize(("size", "length"), [(1, 3), (PAGE, 300), (700_001, 9), ((17 << 20) + 5, 1)])
+@pytest.mark.parametrize("sockets", [1, 8])
+async def test_pages_of_any_size_arrive_whole_with_their_parents(start_host, size, length, sockets):
+    room, entries = length * slot_bytes(size), chain("a", length)
+    source, puller = await start_host(room=room), await start_host(room=room, peer_sockets=sockets)
+    source.put(entries, size)
+    assert (await puller.count(entries), await puller.pull(entries, size=size)) == (0, 0)
+    assert await puller.count(entries, source) == puller.store.counts.peer_hits == length
+    assert await puller.pull(entries, source, size=size + 1) == 0
+    assert await puller.pull(entries, source, size=size) == length
+    assert [puller.store.memory.pages.get(key).follows for key, _ in entries] == [parent for _, parent in entries]
+    await source.settle()
+    await puller.settle()
+    assert puller.moved_bytes("read") == length * size
+    await until(lambda: source.moved_bytes("write") == length * size, "the source to count what it sent")
+    assert puller.directory.rates()[source.address] > 0
+
+
+async def test_a_chain_is_put_together_from_the_arena_several_peers_and_the_backend(start_host):
+    puller, first, second = await start_host(has_backend=True), await start_host(), await start_host()
+    entries = chain("a", 12)
+    puller.put(entries[6:8])
+    await puller.store.flush_memory()
+    puller.put(entries[:2])
+    second.put(entries[2:4] + entries[8:])
+    first.put(entries[4:6])
+    assert await puller.count(entries, second) == 4
+    assert await puller.count(entries, first, puller, second) == await puller.pull(entries, first, second) == 12
+    assert puller.moved_bytes("read") == 8 * PAGE
+
+
+async def test_the_last_snapshot_is_found_wherever_it_is(start_host):
+    puller, source = await start_host(), await start_host()
+    entries = chain("snapshots", 6)
+    puller.put(entries[4:5])
+    source.put([entries[2], entries[5]])
+    assert await puller.store.find_first(keys_of(entries)) == 4
+    assert await puller.store.find_first(keys_of(entries), peers=[source.address]) == 2
+    assert await puller.store.find_first(keys_of(entries[3:]), peers=[source.address]) == 1
+    assert await puller.store.find_first(keys_of(entries[:2]), peers=[source.address]) is None
+
+
+async def test_a_read_reaches_the_backend_of_the_first_peer_alone(start_host):
+    puller, source, empty = await start_host(), await start_host(has_backend=True), await start_host()
+    source.put(entries := chain("a", 5))
+    await source.store.flush_memory()
+    assert await puller.count(entries, source) == await puller.pull(entries, empty, source) == 0
+    assert await puller.pull(entries, source, empty) == 5
+
+
+async def test_many_readers_of_a_prefix_cause_one_transfer(start_host):
+    source, puller = await start_host(), await start_host()
+    source.put(entries := chain("a", 40))
+    lengths = [40, 10, 25] * 6
+    assert await asyncio.gather(*(puller.pull(entries[:length], source) for length in lengths)) == lengths
+    await puller.settle()
+    assert puller.moved_bytes("read") == 40 * PAGE
+
+
+async def test_connections_are_reused_and_one_that_the_peer_closed_is_replaced(start_host):
+    puller = await start_host(peer_sockets=1)
+    with FakePeer() as fake:
+        for name in "abc":
+            assert await puller.pull(chain(name, 3), fake) == 3
+        assert fake.num_accepted == 1
+
+        def send_and_close(connection, request):
+            fake.send_sound_pages(connection, request)
+            connection.cut()
+
+        fake.on_get = send_and_close
+        assert [await puller.pull(chain(name, 3), fake) for name in "de"] == [3, 3]
+        assert (fake.num_accepted, puller.store.counts.peer_failures) == (2, 0)
+
+
+async def test_a_reader_gets_the_first_pages_while_the_rest_and_the_next_batch_travel(start_host):
+    size, entries, may_go_on = 300_000, chain("a", 6), threading.Event()
+    puller = await start_host(room=64 * slot_bytes(size))
+
+    def send_only_the_first(connection, request):
+        if entries[0].key not in request.keys:
+            may_go_on.wait(60)
+        FakePeer.send_sound_pages(connection, request)
+
+    with FakePeer(send_only_the_first) as fake:
+        hints = ReadHints([fake.address], ahead=keys_of(entries[3:]))
+        [page], _ = await puller.store.read(keys_of(entries[:3]), size, hints)
+        puller.store.memory.release(page)
+        assert puller.store.fetcher.num_arriving == 5
+        may_go_on.set()
+        await puller.settle()
+    assert await puller.pull(entries, size=size) == 6
+
+
+async def test_a_chain_longer_than_the_arena_can_be_read(start_host):
+    source, puller = await start_host(), await start_host(room=8 * slot_bytes(PAGE))
+    source.put(entries := chain("a", 40))
+    for start in range(0, 40, 4):
+        assert await puller.pull(entries[start : start + 4], source, ahead=entries[start + 4 : start + 8]) == 4
+    await puller.settle()
+
+
+async def test_a_page_is_passed_on_and_written_only_once_it_is_confirmed(start_host):
+    source, middle, last = await start_host(), await start_host(has_backend=True), await start_host()
+    entries = chain("a", 4)
+    source.put(entries[:3])
+    assert await middle.pull(entries[:3], source, confirm=False) == 3
+    middle.put(entries[3:])  # Writing this page to the backend would take its ancestors along.
+    await middle.store.write_behind.drain(60)
+    assert middle.store.breaker.backend.exists(keys_of(entries))[:3] == [False] * 3
+    assert await last.count(entries, middle) == await last.pull(entries, middle) == 0
+
+    assert await middle.pull(entries) == 4
+    await middle.store.write_behind.drain(60)
+    assert middle.store.breaker.backend.exists(keys_of(entries))[:3] == [True] * 3
+    assert await last.pull(entries, middle) == 4
+
+
+async def test_a_damaged_page_is_dropped_at_its_source_too_and_spares_the_backend(start_host):
+    source, puller = await start_host(), await start_host(has_backend=True)
+    source.put(entries := chain("a", 5))
+    puller.put(entries[2:])
+    await puller.store.flush_memory()
+    source.store.memory.view(source.store.memory.pages.get(entries[2].key))[-1] ^= 1
+    assert await puller.pull(entries, source) == 2
+    assert (puller.holds(entries), puller.store.counts.damaged) == ([True, True, False, False, False], 1)
+    await until(lambda: source.holds(entries) == [True, True, False, False, False], "the source to drop its copies")
+    assert await puller.pull(entries, source) == 5
+
+
+async def test_a_pulled_chain_is_the_first_to_leave_its_source_unless_it_is_used_there_again(start_host):
+    source, puller = await start_host(room=12 * slot_bytes(PAGE)), await start_host()
+    old, moved, revived = chain("old", 4), chain("moved", 4), chain("revived", 4)
+    for entries in (old, moved, revived):
+        source.put(entries)
+    assert await puller.count(old, source) == 4
+    assert (await puller.pull(revived, source), await puller.pull(moved[2:], source)) == (4, 2)
+    await source.settle()
+    assert await source.count(revived) == 4
+    source.put(chain("new", 4))
+    assert [sum(source.holds(entries)) for entries in (old, moved, revived)] == [4, 0, 4]
+
+
+async def hit_rate(hosts):
+    """Of 32 chats of 8 turns, each turn on any host. A turn ends in a page that the next one does not reuse."""
+    rng, system = random.Random(0), chain("system", 2)
+    turns = [number for number in range(32) for _ in range(8)]
+    rng.shuffle(turns)
+    histories, num_hit, num_asked = {}, 0, 0
+    for turn, number in enumerate(turns):
+        history, host = histories.get(number, system), hosts[rng.randrange(4) % len(hosts)]
+        keys = [history[-1].key, *keys_of(chain(turn, 4))]
+        whole = history + [type(system[0])(key, parent) for parent, key in zip(keys, keys[1:], strict=False)]
+        num_hit += await host.pull(whole[: await host.count(whole, *hosts)], *hosts)
+        num_asked += len(whole)
+        for each in hosts:
+            await each.settle()
+        host.put(whole)
+        histories[number] = whole[:-1]
+    return num_hit / num_asked
+
+
+async def test_four_hosts_hit_about_as_often_as_one_arena_four_times_as_large(start_host, monkeypatch):
+    async def rate(num_hosts, pages):
+        return await hit_rate([await start_host(room=pages * slot_bytes(PAGE)) for _ in range(num_hosts)])
+
+    one_small, one_large, four = await rate(1, 128), await rate(1, 512), await rate(4, 128)
+    monkeypatch.setattr(ChainLru, "demote", lambda self, entry: None)
+    four_keeping_copies = await rate(4, 128)
+    print(one_small, one_large, four, four_keeping_copies)
+    assert one_small < four_keeping_copies < one_large - 0.05 < four
+
+
+async def test_more_keys_than_one_request_takes_are_looked_up(start_host, monkeypatch):
+    monkeypatch.setattr(wire, "MAX_KEYS", 7)
+    source, puller = await start_host(), await start_host()
+    source.put(entries := chain("a", 20))
+    assert await puller.count(chain("a", 30), source) == len(entries)
