@@ -437,18 +437,16 @@ class ResolvedSampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., choice: _Optional[int] = ..., min_tokens: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ...) -> None: ...
 
 class PrefillHint(_message.Message):
-    __slots__ = ("handle", "stored_tokens", "cached_tokens", "ended", "peers")
+    __slots__ = ("handle", "stored_tokens", "cached_tokens", "ended")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
-    PEERS_FIELD_NUMBER: _ClassVar[int]
     handle: int
     stored_tokens: int
     cached_tokens: int
     ended: bool
-    peers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, handle: _Optional[int] = ..., stored_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., ended: bool = ..., peers: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, handle: _Optional[int] = ..., stored_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., ended: bool = ...) -> None: ...
 
 class DecodeResponse(_message.Message):
     __slots__ = ("handles", "token_ids", "outputs", "prompt_logprobs")

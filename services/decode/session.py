@@ -12,7 +12,7 @@ from kvrelay.services.decode.sender import MAX_UNSENT_BYTES, Sender, Write
 from kvrelay.shared.engine.scheduling.sequence import Sequence, Wait
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.packed_logprobs import PackedLogprobs
-from kvrelay.shared.request import MAX_PEERS, Output
+from kvrelay.shared.request import Output
 from kvrelay.shared.rpc.submissions import SubmissionReader
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tasks import spawn
@@ -137,9 +137,8 @@ class Session:
         if (live := self._live.get(hint.handle)) and self._worker.loaded:
             engine, page_size = self._worker.loaded.engine, self._worker.settings.page_size
             stored_pages, cached_pages = hint.stored_tokens // page_size, hint.cached_tokens // page_size
-            peers = tuple(hint.peers[:MAX_PEERS])
             engine.inbox.post(
-                partial(self._worker.loaded.prefetcher.hint, live.seq, stored_pages, cached_pages, hint.ended, peers)
+                partial(self._worker.loaded.prefetcher.hint, live.seq, stored_pages, cached_pages, hint.ended)
             )
 
     def _sink(self, outputs: list[tuple[int, Output]]) -> None:

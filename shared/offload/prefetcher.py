@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -19,7 +19,7 @@ from kvrelay.shared.offload.miss_reasons import MissExplainer, Setback
 from kvrelay.shared.offload.puller import Pull, Puller
 from kvrelay.shared.offload.settings import PrefetchPolicy, TierSettings
 from kvrelay.shared.offload.transfer import PageTransfer
-from kvrelay.shared.request import MAX_PEERS, MissReason
+from kvrelay.shared.request import MissReason
 
 _MAX_HOLD_SECONDS = 600.0  # The front door ends a hold. This is for one that forgets to.
 _MAX_LATE_PULLS = 2  # At admission, for pages that the cap kept out or that were evicted meanwhile.
@@ -103,14 +103,10 @@ class Prefetcher(Hook):
     def num_pulling(self) -> int:
         return sum(fetch.is_busy for fetch in list(self._fetches.values()))
 
-    def hint(
-        self, seq: Sequence, stored_pages: int, cached_pages: int, ended: bool, peers: tuple[str, ...] = ()
-    ) -> None:
-        """Takes a prefill worker's progress, and the stores that are now the likeliest to have the pages."""
+    def hint(self, seq: Sequence, stored_pages: int, cached_pages: int, ended: bool) -> None:
+        """Takes a prefill worker's progress."""
         if Wait.PREFILL_WORKER not in seq.waits_for:
             return
-        if peers:
-            seq.request = replace(seq.request, peers=tuple(dict.fromkeys(peers + seq.request.peers))[:MAX_PEERS])
         # A prefill worker that was lost may have stored more than it lived to report.
         self._handed_over[seq] = range(cached_pages, len(seq.reusable_keys) if ended else stored_pages)
         if ended:

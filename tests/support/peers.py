@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import threading
+import time
 
 from prometheus_client import CollectorRegistry
 
@@ -20,6 +21,8 @@ from kvrelay.services.cache_store.settings import StoreSettings
 from kvrelay.services.cache_store.store import Store
 from tests.support.store import PAGE, content, keys_of
 
+ROOM = 64 * slot_bytes(PAGE)
+
 
 def set_time_limits(monkeypatch, seconds):
     """How long a peer may take over an answer or a GET. Whoever reads or looks up waits ten times as long."""
@@ -29,11 +32,10 @@ def set_time_limits(monkeypatch, seconds):
 
 
 async def until(condition, what):
-    for _ in range(6000):
-        if condition():
-            return
-        await asyncio.sleep(0.01)
-    raise AssertionError(f"waited a minute for {what}")
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, f"waited a minute for {what}"
+        await asyncio.sleep(0.002)
 
 
 def addresses(peers):
@@ -85,20 +87,19 @@ class Host:
         labels = {"path": "peer", "direction": direction}
         return self._registry.get_sample_value("kvrelay_store_transfer_bytes_total", labels)
 
+    def is_quiet(self):
+        return not self.store.fetcher.num_arriving and not any(page.holds for page in self.store.memory.pages)
+
     async def settle(self):
         """Waits until no page is arriving or held, and checks that no slot has been lost."""
         memory = self.store.memory
-
-        def is_quiet():
-            return not self.store.fetcher.num_arriving and not any(page.holds for page in memory.pages)
-
-        await until(is_quiet, "the transfers to end")
+        await until(self.is_quiet, "the transfers to end")
         used_bytes = sum(slot_bytes(page.size) for page in memory.pages)
         await until(lambda: used_bytes + memory.arena.holes.total_size == memory.arena.capacity, "all slots")
 
 
 @contextlib.asynccontextmanager
-async def running_host(folder, *, room=64 * slot_bytes(PAGE), has_backend=False, **settings):
+async def running_host(folder, *, room=ROOM, has_backend=False, **settings):
     """Without `has_backend`, the backend's breaker stays open."""
     url, arena, registry = folder.as_uri(), Arena(room), CollectorRegistry()
     arena.grow(arena.capacity)

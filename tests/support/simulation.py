@@ -312,10 +312,13 @@ class Simulation:
         cacheable=True,
         handoff=False,
         adapter=None,
+        peers=(),
         **owner,
     ):
         sampling = SamplingParams(max_tokens=0 if handoff else max_tokens, stop_token_ids=frozenset(stop))
-        request = Request("r", Prompt(list(prompt), adapter=adapter), sampling, priority, owner=Owner(**owner))
+        request = Request(
+            "r", Prompt(list(prompt), adapter=adapter), sampling, priority, owner=Owner(**owner), peers=peers
+        )
         seq = Sequence(request, b"", self.layout.page_size, self._sink, len(self._seqs))
         seq.cacheable = cacheable
         if held:

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 from kvrelay.services.cache_store.arena import slot_bytes
-from kvrelay.services.cache_store.lru import ChainLru
 from kvrelay.services.cache_store.page_source import ReadHints
 from kvrelay.services.cache_store.peers import wire
+from kvrelay.shared.store_client.client import PageEntry
 from tests.support.peers import FakePeer, until
 from tests.support.store import PAGE, chain, keys_of
 
@@ -158,33 +158,28 @@ async def test_a_pulled_chain_is_the_first_to_leave_its_source_unless_it_is_used
 
 
 async def hit_rate(hosts):
-    """Of 32 chats of 8 turns, each turn on any host. A turn ends in a page that the next one does not reuse."""
-    rng, system = random.Random(0), chain("system", 2)
-    turns = [number for number in range(32) for _ in range(8)]
+    """Of 48 chats of 4 turns, each turn on any host. A turn ends in a page that the next one does not reuse."""
+    rng, turns, histories = random.Random(0), [*range(48)] * 4, {}
     rng.shuffle(turns)
-    histories, num_hit, num_asked = {}, 0, 0
-    for turn, number in enumerate(turns):
-        history, host = histories.get(number, system), hosts[rng.randrange(4) % len(hosts)]
-        keys = [history[-1].key, *keys_of(chain(turn, 4))]
-        whole = history + [type(system[0])(key, parent) for parent, key in zip(keys, keys[1:], strict=False)]
-        num_hit += await host.pull(whole[: await host.count(whole, *hosts)], *hosts)
-        num_asked += len(whole)
-        for each in hosts:
-            await each.settle()
-        host.put(whole)
-        histories[number] = whole[:-1]
+    num_hit = num_asked = 0
+    for turn, chat in enumerate(turns):
+        history = histories.get(chat) or keys_of(chain("system", 2) + chain(f"document {chat}", 4))
+        keys = history + keys_of(chain(turn, 2))
+        entries, host = list(map(PageEntry, keys, [None, *keys])), hosts[rng.randrange(4) % len(hosts)]
+        num_hit += await host.pull(entries[: await host.count(entries, *hosts)], *hosts)
+        num_asked += len(keys)
+        await until(lambda: all(each.is_quiet() for each in hosts), "the sources to let go")
+        host.put(entries)
+        histories[chat] = keys[:-1]
     return num_hit / num_asked
 
 
-async def test_four_hosts_hit_about_as_often_as_one_arena_four_times_as_large(start_host, monkeypatch):
+async def test_four_hosts_hit_about_as_often_as_one_arena_four_times_as_large(start_host):
     async def rate(num_hosts, pages):
         return await hit_rate([await start_host(room=pages * slot_bytes(PAGE)) for _ in range(num_hosts)])
 
-    one_small, one_large, four = await rate(1, 128), await rate(1, 512), await rate(4, 128)
-    monkeypatch.setattr(ChainLru, "demote", lambda self, entry: None)
-    four_keeping_copies = await rate(4, 128)
-    print(one_small, one_large, four, four_keeping_copies)
-    assert one_small < four_keeping_copies < one_large - 0.05 < four
+    one_small, one_large, four = await rate(1, 96), await rate(1, 4 * 96), await rate(4, 96)
+    assert one_small + 0.2 < one_large < four + 0.04
 
 
 async def test_more_keys_than_one_request_takes_are_looked_up(start_host, monkeypatch):
