@@ -108,6 +108,7 @@ class PageSource:
         return self.directory.usable(addresses) if self.directory else []
 
     async def offered(self, keys: Sequence[bytes], addresses: Sequence[str]) -> Collection[bytes]:
+        """Those of the keys that are in these peers' arenas. Asking is no use of the pages."""
         peers = self._usable(addresses)
         return await locate(keys, peers) if keys and peers else ()
 

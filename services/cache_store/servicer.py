@@ -19,6 +19,7 @@ from kvrelay.shared.cache.keys import KEY_BYTES
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.request import MAX_PEERS, MAX_PIN_SECONDS, Tier
 from kvrelay.shared.rpc.auth import as_status
+from kvrelay.shared.rpc.settings import token
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.runtime.tracing import Span, read_request_metadata
 from kvrelay.shared.settings import split_address
@@ -299,9 +300,9 @@ def _peers(addresses: Sequence[str]) -> list[str]:
     for address in addresses:
         _check_count(address, MAX_ADDRESS_CHARACTERS, "characters in a peer's address")
         try:
-            split_address(address)
+            split_address(token(address))
         except ValueError:
-            raise invalid(f"a peer must be given as HOST:PORT, not as {address!r}") from None
+            raise invalid(f"a peer must be given as HOST:PORT, not as {address!a}") from None
     return list(addresses)
 
 

@@ -76,11 +76,10 @@ class Peer:
 
     async def has(self, keys: Sequence[bytes], page_bytes: int, verb: Verb = Verb.HAS) -> set[bytes]:
         """Those of the keys that it offers, except those that it has lately sent damaged."""
-        seconds = ANSWER_SECONDS if verb is Verb.HAS else wire.RECEIVE_SECONDS
         offered: set[bytes] = set()
         for start in range(0, len(keys), wire.MAX_KEYS):
             request = Request(verb, keys[start : start + wire.MAX_KEYS], page_bytes)
-            reply = await self._call(self._question_threads, partial(self._ask, request, seconds)) or b""
+            reply = await self._request(request)
             offered.update(key for key, is_offered in zip(request.keys, reply, strict=False) if is_offered)
         return offered - self._damaged_keys()
 
@@ -98,7 +97,7 @@ class Peer:
         self._damaged_at[key] = time.monotonic()
         header = header[: wire.MAX_HEADER_BYTES]
         request = Request(Verb.DROP, [key, *following][: wire.MAX_KEYS], end=len(header), header=header)
-        await self._call(self._question_threads, partial(self._ask, request, wire.RECEIVE_SECONDS))
+        await self._request(request)
         if len(self._damaged_keys()) >= _MAX_DAMAGED_PAGES:
             self._rest_seconds = _MAX_REST_SECONDS
             self.fail("it keeps sending damaged pages")
@@ -126,6 +125,14 @@ class Peer:
         since = time.monotonic() - _DAMAGE_SECONDS
         self._damaged_at = {key: found_at for key, found_at in self._damaged_at.items() if found_at > since}
         return set(self._damaged_at)
+
+    async def _request(self, request: Request) -> bytes:
+        """Only HAS is sure to be quick. The other verbs may wait for the peer's backend."""
+        if request.verb is Verb.HAS:
+            threads, seconds = self._question_threads, ANSWER_SECONDS
+        else:
+            threads, seconds = self._transfer_threads, wire.RECEIVE_SECONDS
+        return await self._call(threads, partial(self._ask, request, seconds)) or b""
 
     async def _call(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T | None:
         def unless_failing() -> T | None:

@@ -26,6 +26,7 @@ def store(tmp_path_factory):
         ("BatchExists", pb.BatchExistsRequest(keys=[b"../../etc"]), "32 bytes"),
         ("BatchExists", pb.BatchExistsRequest(keys=[KEY], backend_seconds=float("nan")), "backend_seconds"),
         ("BatchExists", pb.BatchExistsRequest(keys=[KEY], peers=["no-port"]), "HOST:PORT"),
+        ("BatchExists", pb.BatchExistsRequest(keys=[KEY], peers=["localhost\0:1"]), "HOST:PORT"),
         ("BatchExists", pb.BatchExistsRequest(keys=[KEY], peers=[""] * 33), "at most 32 peers"),
         ("BatchGet", pb.BatchGetRequest(keys=[KEY], page_bytes=1, peers=["x" * 301]), "at most 300 characters"),
         ("BatchGet", pb.BatchGetRequest(keys=[KEY]), "page_bytes"),
