@@ -136,6 +136,10 @@ class MemoryTier:
                 self.changes.note(page.key, is_stored=True)
         return self.pages.get(page.key)
 
+    def inherit_marker(self, page: Page) -> None:
+        """For a page that may have been published before its parent."""
+        page.marker = page.marker or self._marker_below(page.parent)
+
     def remove(self, page: Page) -> None:
         """Hides the page at once. Its slot stays untouched for those who hold it."""
         self.unpin(page)

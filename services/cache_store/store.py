@@ -145,6 +145,7 @@ class Store:
         for page in filter(None, map(self.memory.pages.get, keys)):
             if page.unchecked_from:
                 page.unchecked_from, page.is_unchecked = None, False
+                self.memory.inherit_marker(page)
                 # If the two stores share a backend, the peer has written the page there already.
                 self.write_behind.checked.note_read(page.key, page.size)
                 self.write_behind.offer(page)

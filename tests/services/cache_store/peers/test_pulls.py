@@ -9,6 +9,7 @@ import pytest
 from kvrelay.services.cache_store.arena import slot_bytes
 from kvrelay.services.cache_store.page_source import ReadHints
 from kvrelay.services.cache_store.peers import wire
+from kvrelay.shared.cache.keys import tenant_marker
 from kvrelay.shared.store_client.client import PageEntry
 from tests.support.peers import FakePeer, until
 from tests.support.store import PAGE, chain, keys_of
@@ -130,6 +131,14 @@ async def test_a_page_is_passed_on_and_written_only_once_it_is_confirmed(start_h
     await middle.store.write_behind.drain(60)
     assert middle.store.breaker.backend.exists(keys_of(entries))[:3] == [True] * 3
     assert await last.pull(entries, middle) == 4
+
+
+async def test_pages_that_arrive_out_of_order_are_still_their_tenants(start_host):
+    source, puller, (head, *rest) = await start_host(), await start_host(), chain("a", 3)
+    source.put(entries := [PageEntry(head.key, tenant_marker("acme")), *rest])
+    assert await puller.pull(rest, source, confirm=False) == 2
+    assert await puller.pull(entries, source) == 3
+    assert {page.marker for page in puller.store.memory.pages} == {tenant_marker("acme")}
 
 
 async def test_a_damaged_page_is_dropped_at_its_source_too_and_spares_the_backend(start_host):
