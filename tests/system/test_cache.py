@@ -10,6 +10,7 @@ import pytest
 
 from kvrelay import Client
 from kvrelay.services.cache_store.backends.base import parent_in
+from kvrelay.shared.cache.keys import tenant_marker
 from kvrelay.shared.request import TokenSources
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1.cache_store_pb2 import FlushTierRequest
@@ -67,7 +68,7 @@ def page_files(stack):
 def heads_first(paths):
     """One chain's files in order, by the parents that their envelopes name."""
     child_of = {parent_in(path.read_bytes()): path for path in paths}
-    ordered = [child_of[None]]
+    ordered = [child_of[tenant_marker("")]]
     while child := child_of.get(bytes.fromhex(ordered[-1].stem)):
         ordered.append(child)
     return ordered

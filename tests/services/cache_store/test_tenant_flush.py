@@ -16,6 +16,7 @@ from kvrelay.services.cache_store.store import Store
 from kvrelay.services.cache_store.tenant_flush import find_doomed, flush_tenants_backend, flush_tenants_memory
 from kvrelay.shared.cache.keys import tenant_marker
 from kvrelay.shared.errors import RequestError
+from tests.support.simulation import STATE, Simulation, prompt
 from tests.support.store import PAGE, chain, content, keys_of, records
 
 
@@ -68,6 +69,23 @@ def test_branches_are_their_tenants_and_orphans_and_loops_are_nobodys():
     loop = [(b"a", b"b"), (b"b", b"a")]
     doomed = find_doomed(dict([*orphans, *reversed(ACME), *branch, *ZETA, *UNMARKED, *loop]), "acme")
     assert doomed == (key_set(ACME, branch), key_set(orphans, UNMARKED, loop))
+
+
+@pytest.mark.parametrize("windows", [(0,), (0, 8, 8), (0, STATE), (8,)])
+def test_every_page_that_a_worker_writes_leads_to_its_tenant(windows):
+    sim, parents = Simulation(windows=windows), {}
+    write = sim.store.write
+
+    def recording(entries, *args, **options):
+        parents.update(entries)
+        return write(entries, *args, **options)
+
+    sim.store.write = recording
+    sim.generate(prompt(0, 30), 9, tenant="acme")
+    acmes = set(sim.store.pages)
+    sim.generate(prompt(1, 30), 9, tenant="zeta")
+    assert set() < acmes < set(parents)
+    assert find_doomed(parents, "acme") == (acmes, set())
 
 
 async def test_pages_from_before_a_restart_are_flushed_from_the_backend_and_once_loaded_from_memory(tmp_path):

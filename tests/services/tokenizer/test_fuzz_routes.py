@@ -164,6 +164,8 @@ def test_no_http_request_is_the_servers_fault(door, data):
         for parameter in in_query
         if data.draw(st.booleans())
     }
+    if path == "/admin/events":  # A stream that follows has no end to wait for.
+        query = {name: f"not {value}" for name, value in query.items()}
     body = None
     if "requestBody" in call:
         body = draw_body(data.draw, call["requestBody"]["content"]["application/json"]["schema"]["$ref"], door.document)
@@ -182,7 +184,8 @@ def test_no_http_request_is_the_servers_fault(door, data):
     elif content_type == "text/event-stream":
         *events, done, _ = reply.split(b"\n\n")
         assert done == b"data: [DONE]"
-        assert all("choices" in json.loads(event.removeprefix(b"data: ")) for event in events), (body, reply)
+        field = "kind" if path == "/admin/events" else "choices"
+        assert all(field in json.loads(event.removeprefix(b"data: ")) for event in events), (body, reply)
     elif content_type == "application/json":
         assert bool(json.loads(reply).get("error")) == (status != 200)
 
@@ -199,7 +202,11 @@ def test_no_rpc_is_the_servers_fault(door, data):
         call = door.channel.unary_stream(name, response_deserializer=GetMessageClass(method.output_type).FromString)
         replies = call(encoded)
         with contextlib.suppress(grpc.RpcError):
-            assert None not in [reply async for reply in replies]
+            async for reply in replies:
+                assert reply is not None
+                if method.name == "WatchCache" and reply.event.kind == "synced":  # It may follow for ever.
+                    replies.cancel()
+                    break
         return await replies.code(), await replies.details()
 
     code, details = door.run(send())

@@ -4,7 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvrelay.services.tokenizer.admin.flush import flush_cache
 from kvrelay.services.tokenizer.admin.stores import Stores
+from kvrelay.shared.cache.keys import tenant_marker
 from kvrelay.shared.errors import RequestError
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.store_client.admin import AdminMethod
@@ -64,6 +66,18 @@ async def test_a_flush_reaches_a_store_that_only_workers_name_and_counts_it_once
     ]
     assert [pb.FlushTierResponse.FromString(reply).pages for reply in replies] == [3, 3]
     assert pages_in(stores) == [0, 0]
+
+
+async def test_a_tenants_flush_reaches_every_store_and_counts_the_pages_of_no_tenant(stores):
+    for store in stores:
+        for tenant in ("acme", "zeta"):
+            put(store.client(), [chain(tenant, 1)[0]._replace(parent=tenant_marker(tenant))])
+        store.wait_written()
+    async with fleet_of(*map(user_of, stores)) as fleet:
+        for tier in ("memory", "backend"):
+            reply = await flush_cache(fleet, Stores((stores[0].address,), Dialer(), fleet), tier, "acme")
+            assert (reply.pages[tier], reply.unattributed_pages[tier]) == (8, 6)
+    assert [[store.flush(tier) for tier in ("memory", "backend")] for store in stores] == [[1, 1], [1, 1]]
 
 
 async def test_a_list_names_several_stores_and_two_names_of_one_count_once(stores):
