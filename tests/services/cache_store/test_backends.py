@@ -50,6 +50,7 @@ def test_pages_come_back_with_their_parents(backend, size):
     entries = chain("a", 4)
     assert backend.set(records(entries[:3], size)) == 3
     assert backend.exists(keys_of(entries)) == [True, True, True, False]
+    assert getattr(backend, "contains", backend.exists)(keys_of(entries)) == [True, True, True, False]
     *found, last = get(backend, entries, size)
     assert [(page.key, page.parent, bytes(page.data)) for page in found] == [
         (key, parent, content(key, size)) for key, parent in entries[:3]

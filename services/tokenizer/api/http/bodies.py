@@ -197,10 +197,10 @@ class LookupBody(GenerationBody, Conversation):
     def to_job(self) -> job.Job:
         if (self.prompt is None) != bool(self.messages):
             raise invalid("give one of prompt and messages", "prompt")
-        top = None if self.logprobs is False else int(self.logprobs)
+        top, budget = None if self.logprobs is False else int(self.logprobs), self.budget()
         prompt_top = top if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
         if self.prompt is None:
-            options = self.options(logprobs=top, prompt_logprobs=prompt_top, thinking_budget=self.budget())
+            options = self.options(logprobs=top, prompt_logprobs=prompt_top, thinking_budget=budget)
             return self._job(self.chat(), options)
         options = self.options(logprobs=top, prompt_logprobs=prompt_top, default_max_tokens=_COMPLETION_TOKENS)
         return self._job(self.prompt, options, add_special_tokens=self.add_special_tokens)
