@@ -11,7 +11,10 @@ from kvrelay.shared.cache.keys import KEY_BYTES
 
 @dataclass(frozen=True)
 class Record:
-    """A page on its way to or from a backend. `data` is valid only during the call that passes it."""
+    """A page on its way to or from a backend. `data` is valid only during the call that passes it.
+
+    It may be the arena's own memory, so `set` must not change it.
+    """
 
     key: bytes
     parent: bytes | None
