@@ -131,11 +131,11 @@ def test_other_weights_under_the_same_name_other_dtypes_and_no_prefix_cache_neve
 
 @pytest.fixture(scope="module")
 def hosts(tmp_path_factory):
-    """Two stores on one Redis, with front doors for one host (`near`), the other (`far`), and `across` the two."""
+    """Two stores that share only a Redis, with front doors for one host (`near`), the other (`far`), and `across`."""
     folder = tmp_path_factory.mktemp("hosts")
     with RedisServer(folder) as redis, DistantRedis(redis) as far_redis:
         stack = Stack(tiny_model(), folder, backend=redis.url)
-        far_store = stack.add_store("--memory-bytes", "2MiB", "--backend", far_redis.url)
+        far_store = stack.add_store("--memory-bytes", "2MiB", "--backend", far_redis.url, "--no-peer-transfer")
         far_decode = stack.add_worker("decode", "--store", far_store.address)
         far = stack.add_door([], [far_decode], "--store", far_store.address)
         across = stack.add_door(stack.prefills, [far_decode], "--cross-store-handoff", "always")
