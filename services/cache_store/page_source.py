@@ -104,13 +104,13 @@ class PageSource:
         if self.directory and (peer := self.directory.find(address)):
             spawn(peer.report_damage(key, header, following), "report damage to a peer")
 
-    def _usable(self, addresses: Sequence[str]) -> list[Peer]:
-        return self.directory.usable(addresses) if self.directory else []
-
     async def offered(self, keys: Sequence[bytes], addresses: Sequence[str]) -> Collection[bytes]:
         """Those of the keys that are in these peers' arenas. Asking is no use of the pages."""
         peers = self._usable(addresses)
         return await locate(keys, peers) if keys and peers else ()
+
+    def _usable(self, addresses: Sequence[str]) -> list[Peer]:
+        return self.directory.usable(addresses) if self.directory else []
 
 
 def _shortened(patience: Patience | None, deadline: float) -> Patience:

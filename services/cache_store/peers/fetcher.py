@@ -28,7 +28,7 @@ _PART_SECONDS = 0.05
 _MIN_PART_BYTES = 256 << 10
 _UNMEASURED_PART_BYTES = 2 << 20
 _MAX_PART_PAGES = 256
-# A page may leave one peer for another between the question and the GET.
+# If a peer does not send what it offered, the others are asked once more. The page may have moved to one of them.
 _ATTEMPTS = 2
 
 
@@ -85,25 +85,25 @@ class Fetcher:
             for _ in range(_ATTEMPTS):
                 starting = self.start(keys, page_bytes, peers, ahead=ahead)
                 await self._wait(reader, starting, deadline)
-                was_offered = starting.done() and keys[0] in starting.result()
-                if reader.num_ready or not was_offered or time.monotonic() >= deadline:
+                holder = starting.result().get(keys[0]) if starting.done() else None
+                if reader.num_ready or not holder or time.monotonic() >= deadline:
                     break
+                peers = [peer for peer in peers if peer is not holder]
         finally:
             self._readers.remove(reader)
         return reader.num_ready > 0
 
     def start(
         self, keys: Sequence[bytes], page_bytes: int, peers: Sequence[Peer], *, ahead: Sequence[bytes]
-    ) -> asyncio.Task[set[bytes]]:
-        """Starts the transfers that are not under way already. The task gives the keys that peers offered."""
+    ) -> asyncio.Task[dict[bytes, Peer]]:
+        """Starts the transfers that are not under way already. The task gives who offered each of their keys."""
         room = int(self._memory.arena.capacity * _READ_AHEAD_SHARE) - self._arriving_bytes
         num_new = sum(map(self._is_needed, keys))
         needed_ahead = list(filter(self._is_needed, ahead))[: max(0, room // page_bytes - num_new)]
-        return spawn(
-            self._start(list(dict.fromkeys([*keys, *needed_ahead])), page_bytes, peers), "start a peer transfer"
-        )
+        wanted = list(dict.fromkeys([*keys, *needed_ahead]))
+        return spawn(self._start(wanted, page_bytes, peers), "start a peer transfer")
 
-    async def _wait(self, reader: _Reader, starting: asyncio.Task[set[bytes]], deadline: float) -> None:
+    async def _wait(self, reader: _Reader, starting: asyncio.Task[dict[bytes, Peer]], deadline: float) -> None:
         starting.add_done_callback(lambda _: reader.has_news.set())
         enough_at = min(deadline, time.monotonic() + _ENOUGH_SECONDS)
         while True:
@@ -125,7 +125,7 @@ class Fetcher:
     def _is_needed(self, key: bytes) -> bool:
         return key not in self._arriving and not self._memory.pages.get(key)
 
-    async def _start(self, keys: Sequence[bytes], page_bytes: int, peers: Sequence[Peer]) -> set[bytes]:
+    async def _start(self, keys: Sequence[bytes], page_bytes: int, peers: Sequence[Peer]) -> dict[bytes, Peer]:
         needed = list(filter(self._is_needed, keys))
         holders = await locate(needed, peers, page_bytes) if needed else {}
         slots = []
@@ -138,7 +138,7 @@ class Fetcher:
             slots.append(slot)
         for peer, run in groupby(slots, lambda slot: holders[slot.key]):
             self._spread_over_sockets(peer, list(run))
-        return set(holders)
+        return holders
 
     def _spread_over_sockets(self, peer: Peer, slots: list[Page]) -> None:
         """Small pages share a GET, and a large one takes several."""

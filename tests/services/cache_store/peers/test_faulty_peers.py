@@ -113,14 +113,16 @@ async def test_a_liar_is_not_asked_for_the_same_page_again_and_soon_for_none(sta
     assert puller.store.breaker.backend.status().pages == len(puller.store.memory.pages) == 1
 
 
-async def test_a_peer_that_withdraws_its_offer_is_a_miss(start_host):
+async def test_a_peer_that_withdraws_its_offer_is_a_miss_and_hides_no_other(start_host):
     def send_nothing(connection, request):
         wire.send_parents(connection, [], len(request.keys))
         connection.receive(1)
 
-    puller = await start_host()
+    puller, source = await start_host(), await start_host()
+    source.put(entries := chain("a", 3))
     with FakePeer(send_nothing) as fake:
-        assert await puller.pull(chain("a", 3), fake) == 0
+        assert await puller.pull(entries, fake) == 0
+        assert await puller.pull(entries, fake, source) == 3
     await puller.settle()
 
 
