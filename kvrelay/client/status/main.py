@@ -89,7 +89,7 @@ def render(status: Update) -> RenderableType:
     readiness = ("ready", "green") if status.ready else ("not ready", "red")
     head = Text.assemble((status.model, "bold"), "  ", readiness, f"  {status.prompt_tokens:,} prompt tokens served")
     queues = Text("queues  " + ", ".join(f"{name} {depth:,}" for name, depth in sorted(status.queues.items())))
-    sizing = [_sizing_table(status.sizing), ""] if status.sizing.prompt_tokens else []
+    sizing: list[RenderableType] = [_sizing_table(status.sizing), ""] if status.sizing.prompt_tokens else []
     return Group(head, "", workers, *notes, "", tiers, "", *sizing, queues, *map(_store_line, status.stores))
 
 

@@ -13,6 +13,9 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
+from typing import TypeVar
+
+import grpc
 
 from kvrelay.services.tokenizer.admin.stores import FoundStore, Stores, Survey
 from kvrelay.services.tokenizer.fleet import Fleet, RemoteWorker, State
@@ -23,6 +26,8 @@ from kvrelay.shared.store_client.admin import AdminMethod
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1 import cache_store_pb2, worker_pb2
 from kvrelay.v1.common_pb2 import JournalCursor, PageChanges
+
+T = TypeVar("T")
 
 MAX_SUBSCRIBERS = 16
 MAX_EVENT_KEYS = 1024
@@ -67,7 +72,7 @@ class _Source:
         """Those of the last read, if it has ended."""
         if not (self.reading and self.reading.done()):
             return
-        changes, self.reading = self.reading.result(), None
+        changes, self.reading = _result(self.reading), None
         if changes is None:
             yield from self.drop()
             return
@@ -88,7 +93,7 @@ class _Source:
         return [self._event(Kind.GONE)] if was_known else []
 
     async def _try_read(self) -> PageChanges | None:
-        with contextlib.suppress(RequestError):
+        with contextlib.suppress(RequestError, grpc.aio.UsageError):  # The second is that of a closed channel.
             return await self.read(self.cursor)
         return None
 
@@ -143,17 +148,16 @@ class _Subscription:
     async def snapshot(self) -> Iterator[pb.CacheEvent]:
         self._survey = await self._stores.survey(_SURVEY_SECONDS)
         news = self._update_sources()
-        await asyncio.gather(*(source.start_reading() for source in self._sources.values()))
+        await self._read_sources(_READ_SECONDS)
         return self._events(news)
 
     async def changes(self) -> Iterator[pb.CacheEvent]:
         if self._next_survey and self._next_survey.done():
-            self._survey, self._next_survey = self._next_survey.result(), None
+            self._survey, self._next_survey = _result(self._next_survey) or self._survey, None
         self._next_survey = self._next_survey or asyncio.create_task(self._survey_later())
         news = self._update_sources()
         await asyncio.sleep(_POLL_SECONDS)
-        if reads := [source.start_reading() for source in self._sources.values()]:
-            await asyncio.wait(reads, timeout=_POLL_SECONDS)
+        await self._read_sources(_POLL_SECONDS)
         return self._events(news)
 
     def close(self) -> None:
@@ -161,6 +165,11 @@ class _Subscription:
             self._next_survey.cancel()
         for source in self._sources.values():
             source.drop()
+
+    async def _read_sources(self, seconds: float) -> None:
+        """Reads that take longer go on in the background."""
+        if reads := [source.start_reading() for source in self._sources.values()]:
+            await asyncio.wait(reads, timeout=seconds)
 
     async def _survey_later(self) -> Survey:
         await asyncio.sleep(_SURVEY_INTERVAL_SECONDS)
@@ -195,6 +204,11 @@ class _Subscription:
         addresses = {source.address for source in self._sources.values() if source.cursor is None}
         addresses |= {worker.address for worker in self._fleet.workers() if worker.state not in _SERVING}
         return sorted(addresses | {store.address for store in self._survey.missing})
+
+
+def _result(task: asyncio.Task[T]) -> T | None:
+    """None if its call was cancelled, as happens when a worker leaves the fleet and its channel is closed."""
+    return None if task.cancelled() else task.result()
 
 
 def _scheme(info: worker_pb2.WorkerInfo) -> pb.KeyScheme:

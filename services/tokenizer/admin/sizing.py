@@ -15,6 +15,7 @@ from kvrelay.services.tokenizer.admin.reuse import ROOM_FACTORS, HitRatePredicto
 from kvrelay.services.tokenizer.admin.stores import Stores, Survey
 from kvrelay.services.tokenizer.fleet import Fleet, RemoteWorker, State
 from kvrelay.shared.runtime.metrics import labelled_gauge
+from kvrelay.shared.runtime.tasks import spawn
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.worker_pb2 import PageUse, ReadPageUsesRequest
 
@@ -47,7 +48,9 @@ class Sizing:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             workers = [worker for worker in self._fleet.workers() if worker.state in (State.READY, State.DRAINING)]
-            await asyncio.gather(*map(self._read_uses, workers))
+            # Closing a worker's channel cancels the calls on it, which must not cancel this loop.
+            if reads := [spawn(self._read_uses(worker), "reader of page uses") for worker in workers]:
+                await asyncio.wait(reads)
 
     def note_room(self, survey: Survey) -> None:
         """A store that does not answer is expected back, so it does not make the room smaller."""
