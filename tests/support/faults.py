@@ -1,6 +1,7 @@
 """The faults of a chaos run: what happens to a process, or to the connections between two."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ class Kind(StrEnum):
     SILENCE = "silence"
     SILENCE_REQUESTS = "silence requests"
     SILENCE_REPLIES = "silence replies"
+    PARTITION = "partition"  # For a while, new connections are silent too.
 
 
 PROCESS_KINDS = (Kind.KILL, Kind.FREEZE, Kind.RESTART)
@@ -28,15 +30,20 @@ _SILENCED = {
     Kind.SILENCE_REPLIES: Direction.REPLIES,
 }
 ROUTE_KINDS = (Kind.CUT, *_SILENCED)
+NETWORK_KINDS = (*ROUTE_KINDS, Kind.PARTITION)
 
 
 @dataclass(frozen=True)
 class Route:
-    """The way from one service to another, through a proxy."""
+    """The way from one service to another through a proxy, or all the ways between two hosts."""
 
     name: str
-    proxy: Proxy
+    proxies: tuple[Proxy, ...]
     has_heartbeats: bool = True  # Without them, the caller dials again only when it has something to send.
+
+    @property
+    def num_accepted(self):
+        return sum(proxy.num_accepted for proxy in self.proxies)
 
 
 def deal_faults(rng, targets, kinds):
@@ -49,6 +56,12 @@ def deal_faults(rng, targets, kinds):
 
 async def inflict(target, kind, freeze_seconds):
     """Returns when the fault has healed."""
+    if kind is Kind.PARTITION:
+        with contextlib.ExitStack() as plugs:
+            for proxy in target.proxies:
+                plugs.enter_context(proxy.unplugged())
+            await asyncio.sleep(freeze_seconds)
+        return
     if kind in ROUTE_KINDS:
         await _break_route(target, kind)
         return
@@ -68,11 +81,12 @@ async def inflict(target, kind, freeze_seconds):
 
 
 async def _break_route(route, kind):
-    num_accepted, deadline = route.proxy.num_accepted, time.monotonic() + _REDIAL_SECONDS
-    if kind is Kind.CUT:
-        route.proxy.cut()
-    else:
-        route.proxy.silence(_SILENCED[kind])
-    while route.has_heartbeats and route.proxy.num_accepted == num_accepted:
+    num_accepted, deadline = route.num_accepted, time.monotonic() + _REDIAL_SECONDS
+    for proxy in route.proxies:
+        if kind is Kind.CUT:
+            proxy.cut()
+        else:
+            proxy.silence(_SILENCED[kind])
+    while route.has_heartbeats and route.num_accepted == num_accepted:
         assert time.monotonic() < deadline, f"{route.name} was not dialled again"
         await asyncio.sleep(0.05)

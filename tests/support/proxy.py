@@ -1,9 +1,10 @@
-"""A TCP proxy on loopback whose open connections a test can cut or silence. New connections always work."""
+"""A TCP proxy on loopback that a test can slow down or unplug, and whose open connections it can cut or silence."""
 
 import contextlib
 import enum
 import socket
 import threading
+import time
 from dataclasses import dataclass
 
 from kvrelay.shared.settings import split_address
@@ -32,6 +33,9 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", free_port()))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.num_accepted = 0
+        self.bytes_per_second = None  # If set, all connections and both directions share this rate.
+        self._is_unplugged = False
+        self._busy_until = 0.0
         self._connections = set()
         self._lock = threading.Lock()
 
@@ -58,6 +62,22 @@ class Proxy:
             for connection in self._connections:
                 connection.silenced |= direction
 
+    @contextlib.contextmanager
+    def unplugged(self):
+        """Silences the open connections, and those that are opened inside the block."""
+        self._is_unplugged = True
+        self.silence()
+        try:
+            yield
+        finally:
+            self._is_unplugged = False
+
+    def _throttle(self, num_bytes):
+        if rate := self.bytes_per_second:
+            with self._lock:
+                self._busy_until = due = max(self._busy_until, time.monotonic()) + num_bytes / rate
+            time.sleep(max(0, due - time.monotonic()))
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -69,6 +89,8 @@ class Proxy:
                     caller.close()
                     continue
                 with self._lock:
+                    if self._is_unplugged:
+                        connection.silenced = Direction.BOTH
                     self._connections.add(connection)
                 for direction in Direction.BOTH:
                     threading.Thread(target=self._relay, args=(connection, direction), daemon=True).start()
@@ -79,7 +101,8 @@ class Proxy:
             source, target = target, source
         with contextlib.suppress(OSError):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(1 << 20):
+            while data := source.recv(4096 if self.bytes_per_second else 1 << 20):
+                self._throttle(len(data))
                 if direction not in connection.silenced:
                     with contextlib.suppress(OSError):  # Reading goes on, so that the source's end is seen.
                         target.sendall(data)
@@ -92,3 +115,11 @@ class Proxy:
                 self._connections.remove(connection)
                 source.close()
                 target.close()
+
+
+def proxy_data_port(store):
+    """A proxy through which other stores will reach `store`, which has not started yet."""
+    port = free_port()
+    proxy = Proxy(f"127.0.0.1:{port}")
+    store.args += ["--data-port", str(port), "--advertise-address", proxy.address]
+    return proxy

@@ -1,6 +1,7 @@
 """The four services as real processes on loopback, each of which a test can stop, kill, freeze and read."""
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -37,6 +38,7 @@ class Process(Program):
         self.service, self.name = service, name
         self.args = [str(arg) for arg in args]
         self.program, self.env = ["-m", "kvrelay"], None
+        self.wrapper = []  # A command that runs Python in its own place, such as `nsenter`.
         self.port, self.http_port = free_port(), free_port()
         self.address, self.http_url = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self.http_port}"
         self._log = Path(folder) / f"{name}.log"
@@ -46,7 +48,8 @@ class Process(Program):
         """Returns at once. `extra_args` hold for this start only."""
         assert not self.running
         ports = ["--port", str(self.port), "--http-port", str(self.http_port)]
-        command = [sys.executable, *self.program, self.service, *ports, *self.args, *map(str, extra_args)]
+        flags = [*ports, *self.args, *map(str, extra_args)]
+        command = [*self.wrapper, sys.executable, *self.program, self.service, *flags]
         with self._log.open("ab") as log:
             self.popen = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env, process_group=self._group
@@ -164,8 +167,11 @@ class Stack:
         assert not leftovers()
 
 
+def http_post(url, body):
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with _http.open(request, timeout=30) as response:
+        return json.load(response)
+
+
 def flush_devices(stack):
-    request = urllib.request.Request(
-        f"{stack.door.http_url}/admin/flush", b'{"tier": "device"}', {"Content-Type": "application/json"}
-    )
-    _http.open(request, timeout=30).close()
+    http_post(f"{stack.door.http_url}/admin/flush", {"tier": "device"})

@@ -1,5 +1,8 @@
 """Seeded traffic while processes and connections fail: `python -m tests.system.chaos`.
 
+There are two hosts, whose stores are peers and have no common backend. The first has the front door, both prefill
+workers and a decode worker. The second has a decode worker, so every hand-off to it crosses.
+
 The same requests run twice, first undisturbed. The second run has a fault in the middle of each round of requests.
 A fault heals in the background, so up to two are in force at once.
 
@@ -20,10 +23,10 @@ import time
 from dataclasses import dataclass, field
 
 from kvrelay import AsyncClient, RequestError
-from tests.support.faults import PROCESS_KINDS, ROUTE_KINDS, Kind, Route, deal_faults, inflict
+from tests.support.faults import NETWORK_KINDS, PROCESS_KINDS, ROUTE_KINDS, Kind, Route, deal_faults, inflict
 from tests.support.memory_history import MIB, MemoryHistory, Verdict, private_bytes
 from tests.support.models import FAMILIES, VOCAB_SIZE, tiny_model
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, proxy_data_port
 from tests.support.redis import RedisServer
 from tests.support.stack import Stack
 
@@ -32,6 +35,7 @@ HANG_SECONDS = 180
 NEAR_TIE = 1e-3  # This is a difference of logits.
 FLAT_BYTES = 48 * MIB  # Allocators keep about this much after a peak.
 SOAK_ROUND_REQUESTS = 200
+_MOVED_BYTES = "kvrelay_store_transfer_bytes_total"
 
 
 @dataclass
@@ -55,6 +59,15 @@ class Report:
     figures: dict = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     memory: MemoryHistory = field(default_factory=MemoryHistory)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What faults can strike."""
+
+    processes: list
+    routes: list[Route]  # Each joins two services.
+    between_hosts: list[Route]
 
 
 def make_cases(rng, count):
@@ -138,14 +151,13 @@ async def disturbed_run(client, rounds, rng, longest_freeze):
     await asyncio.gather(*healing.values())
 
 
-def chaos_rounds(rng, cases, processes, routes, num_faults):
-    """`num_faults` faults of processes, and after every second one a fault of connections."""
-    of_processes, of_routes = deal_faults(rng, processes, PROCESS_KINDS), deal_faults(rng, routes, ROUTE_KINDS)
+def chaos_rounds(rng, cases, targets, num_faults):
+    """`num_faults` faults of processes. After each comes a fault of the network: between the hosts, or of one route."""
+    of_processes = deal_faults(rng, targets.processes, PROCESS_KINDS)
+    of_network = deal_faults(rng, targets.between_hosts, NETWORK_KINDS), deal_faults(rng, targets.routes, ROUTE_KINDS)
     faults = []
     for number in range(num_faults):
-        faults.append(next(of_processes))
-        if number % 2:
-            faults.append(next(of_routes))
+        faults += [next(of_processes), next(of_network[number % 2])]
     edges = [len(cases) * number // len(faults) for number in range(len(faults) + 1)]
     return [
         (cases[start:end], "disturbed", *fault)
@@ -153,14 +165,18 @@ def chaos_rounds(rng, cases, processes, routes, num_faults):
     ]
 
 
-def soak_rounds(rng, cases, processes, routes, deadline):
+def soak_rounds(rng, cases, targets, deadline):
     """Goes through the cases again and again, with a new salt each time so that their pages are new too."""
-    freezes, of_routes = deal_faults(rng, processes, [Kind.FREEZE]), deal_faults(rng, routes, ROUTE_KINDS)
+    decks = [
+        deal_faults(rng, targets.processes, [Kind.FREEZE]),
+        deal_faults(rng, targets.routes, ROUTE_KINDS),
+        deal_faults(rng, targets.between_hosts, NETWORK_KINDS),
+    ]
     for repeat in itertools.count():
         for start in range(0, len(cases), SOAK_ROUND_REQUESTS):
             if time.monotonic() >= deadline:
                 return
-            fault = next(rng.choice([freezes, of_routes]))
+            fault = next(rng.choice(decks))
             yield cases[start : start + SOAK_ROUND_REQUESTS], f"soak {repeat}", *fault
 
 
@@ -194,12 +210,12 @@ async def compare(client, cases, references, answers, report):
     return near_ties
 
 
-async def examine(stack, redis, routes, *, seed, num_requests, num_faults, longest_freeze, minutes):
+async def examine(stack, targets, *, seed, num_requests, num_faults, longest_freeze, minutes):
     rng, report = random.Random(seed), Report()
-    cases, processes = make_cases(rng, num_requests), [*stack.workers, stack.store, redis]
-    rounds = chaos_rounds(rng, cases, processes, routes, num_faults)
+    cases = make_cases(rng, num_requests)
+    rounds = chaos_rounds(rng, cases, targets, num_faults)
     soak_rng = random.Random(seed)  # The length of a soak must not change the faults after it.
-    soak = soak_rounds(soak_rng, cases, processes, routes, time.monotonic() + 60 * minutes)
+    soak = soak_rounds(soak_rng, cases, targets, time.monotonic() + 60 * minutes)
     async with AsyncClient(stack.door.address) as client:
         # Only the front door lives through all the faults, so the others' leaks would show before those.
         recording = asyncio.create_task(report.memory.record(stack.processes))
@@ -207,6 +223,7 @@ async def examine(stack, redis, routes, *, seed, num_requests, num_faults, longe
         warm = private_bytes(stack.processes)
         references += await ask_all(client, cases[len(references) :])
         undisturbed = private_bytes(stack.processes)
+        pulled_bytes = sum(store.metric(_MOVED_BYTES, path="peer", direction="read") for store in stores_of(stack))
         soaked = [each async for some in disturbed_run(client, soak, soak_rng, longest_freeze) for each in some]
         assert recording.cancel(), f"a service ended by itself: {recording.exception()}"
         answers = [each async for some in disturbed_run(client, rounds, rng, longest_freeze) for each in some]
@@ -231,7 +248,11 @@ async def examine(stack, redis, routes, *, seed, num_requests, num_faults, longe
         "tokens": sum(len(answer.token_ids) for answer in answers),
         "requests in the soak": len(soaked),
         "faults of processes": num_faults,
-        "faults of connections": len(rounds) - num_faults,
+        "faults of connections": sum(target in targets.routes for _, _, target, _ in rounds),
+        "faults between the hosts": sum(target in targets.between_hosts for _, _, target, _ in rounds),
+        "MiB pulled from peers, undisturbed": round(pulled_bytes / MIB, 1),
+        "hand-offs between the hosts": int(stack.door.metric("kvrelay_handoff_paths_total", path="peer")),
+        "requests that found a peer failing": int(stack.door.metric("kvrelay_peer_hints_total", decision="failed")),
         "streams moved off a lost worker": int(stack.door.metric("kvrelay_failovers_total", reason="lost")),
         "requests handed back by a draining one": int(stack.door.metric("kvrelay_failovers_total", reason="draining")),
         "hand-offs completed": int(stack.door.metric("kvrelay_handoffs_total", result="complete")),
@@ -255,18 +276,37 @@ def reroute(exits, caller, server_address):
     return proxy
 
 
-def add_routes(exits, stack, redis):
-    pairs = [(stack.door, worker) for worker in stack.workers] + [(worker, stack.store) for worker in stack.workers]
-    routes = [
-        Route(f"{caller.name} > {server.name}", reroute(exits, caller, server.address)) for caller, server in pairs
-    ]
+def stores_of(stack):
+    return [process for process in stack.processes if process.service == "cache-store"]
+
+
+def add_second_host(stack):
+    """Moves the last decode worker, which has not started yet, to a store of its own with files as its backend."""
+    store = stack.add_store("--backend", (stack.folder / "pages").as_uri(), "--backend-bytes", "64MiB")
+    worker = stack.decodes[-1]
+    worker.args = [store.address if arg == stack.store.address else arg for arg in worker.args]
+
+
+def add_targets(exits, stack, redis):
+    """Puts a proxy in every connection but the client's."""
+    stores = stores_of(stack)
+    to_workers = [(stack.door, worker) for worker in stack.workers]
+    to_stores = [(worker, store) for worker in stack.workers for store in stores if store.address in worker.args]
+    proxies = {(caller, server): reroute(exits, caller, server.address) for caller, server in to_workers + to_stores}
+    routes = [Route(f"{caller.name} > {server.name}", (proxy,)) for (caller, server), proxy in proxies.items()]
     to_redis = reroute(exits, stack.store, f"127.0.0.1:{redis.port}")
-    return [*routes, Route(f"{stack.store.name} > redis", to_redis, has_heartbeats=False)]
+    routes.append(Route(f"{stack.store.name} > redis", (to_redis,), has_heartbeats=False))
+    data_ports = tuple(exits.enter_context(proxy_data_port(store)) for store in stores)
+    between_hosts = [
+        Route("store <> store", data_ports, has_heartbeats=False),
+        Route("host <> host", (*data_ports, proxies[stack.door, stack.decodes[-1]])),
+    ]
+    return Targets([*stack.workers, *stores, redis], routes, between_hosts)
 
 
 def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0, minutes=0.0, family="llama"):
     # Pool, arena and Redis are all too small for the traffic, so that each tier evicts.
-    # The drain is short, so that some streams are handed back. The slack is the default of the product.
+    # The drain is short, so that some streams are handed back. Workers have the product's own slack.
     sizes = {
         "worker_args": ["--kv-cache-tokens", 6144, "--drain-seconds", 1, "--prefetch-slack", 0.5],
         "store_args": ["--memory-bytes", "32MiB"],
@@ -274,13 +314,15 @@ def run_chaos(folder, *, seed, num_requests, num_faults, longest_freeze=8.0, min
     with contextlib.ExitStack() as exits:
         redis = exits.enter_context(RedisServer(folder, "--maxmemory", "128mb", "--maxmemory-policy", "allkeys-lru"))
         stack = Stack(tiny_model(family), folder, prefill=2, decode=2, backend=redis.url, **sizes)
-        routes = add_routes(exits, stack, redis)
+        add_second_host(stack)
+        targets = add_targets(exits, stack, redis)
         exits.enter_context(stack)
+        for store in stores_of(stack):
+            store.wait_ready()
         return asyncio.run(
             examine(
                 stack,
-                redis,
-                routes,
+                targets,
                 seed=seed,
                 num_requests=num_requests,
                 num_faults=num_faults,
@@ -295,7 +337,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--family", choices=FAMILIES, default="llama", help="Of the tiny model; qwen3_5 is a hybrid.")
     parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--faults", type=int, default=36, help="Of processes. Connections get half as many.")
+    parser.add_argument("--faults", type=int, default=36, help="Of processes. The network gets as many.")
     parser.add_argument("--minutes", type=float, default=0, help="Follow memory for this long before any process ends.")
     parser.add_argument("--logs", metavar="DIR", help="Keep the services' logs here.")
     flags = parser.parse_args()

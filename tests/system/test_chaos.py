@@ -11,7 +11,8 @@ def test_a_short_chaos_run_changes_no_stream(tmp_path):
     report = run_chaos(tmp_path, seed=0, num_requests=96, num_faults=6, longest_freeze=3.0)
     assert not report.problems
     happened = ("hand-offs completed", "cancelled", "streams moved off a lost worker", "faults of connections")
-    assert all(report.figures[name] for name in happened)
+    crossed = ("faults between the hosts", "hand-offs between the hosts", "MiB pulled from peers, undisturbed")
+    assert all(report.figures[name] for name in happened + crossed)
 
 
 @pytest.mark.parametrize(

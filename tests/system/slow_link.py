@@ -1,0 +1,170 @@
+"""The router against a link that slows down and recovers: `python -m tests.system.slow_link`.
+
+Prefill and its store run in one network namespace, and decode, its store and the front door in another. A veth pair
+joins the two, and `tc`'s token bucket filter slows it. Both namespaces are made for the run and end with it, so the
+machine's own network is not touched. It needs Linux, iproute2, util-linux, and root or unprivileged user namespaces.
+
+test_hosts.py takes the same steps through a throttling proxy on loopback.
+"""
+
+import contextlib
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from kvrelay import Client
+from kvrelay.launcher.group import doomed_group
+from kvrelay.services.tokenizer.fleet import FleetSettings
+from tests.support.models import tiny_model
+from tests.support.programs import wait_until
+from tests.support.prompts import greedy, random_prompt
+from tests.support.stack import PAGE_SIZE, Stack, http_post
+
+PROMPT_TOKENS = 600
+PAGED_TOKENS = PROMPT_TOKENS // PAGE_SIZE * PAGE_SIZE
+SLOW_BYTES_PER_SECOND = 125_000  # A prompt's pages then take over two seconds.
+_STEADY_STEPS = 3
+_DEADLINE_SECONDS = 120
+_NEAR_IP, _FAR_IP = "10.77.0.1", "10.77.0.2"
+_INSIDE = "--inside"
+
+_seeds = itertools.count()
+
+
+@dataclass(frozen=True)
+class Step:
+    """What came of two requests: one for a new prompt, and one for a prompt that only the far store has."""
+
+    handoff_tokens: int
+    hit_tokens: int
+    pulled_bytes: float
+    num_avoided: float  # The router kept so many of the two from prefill because of the link.
+    seconds: float
+
+    @property
+    def crossed(self):
+        return self.handoff_tokens == self.hit_tokens == PAGED_TOKENS and self.pulled_bytes > 0
+
+    @property
+    def recomputed(self):
+        return self.num_avoided == 2 and not (self.handoff_tokens or self.hit_tokens or self.pulled_bytes)
+
+
+def add_far_host(stack):
+    """A store with a backend of its own, and a prefill worker on it."""
+    store = stack.add_store("--backend", (stack.folder / "far-pages").as_uri())
+    return store, stack.add_worker("prefill", "--store", store.address)
+
+
+def join(stack, prefill, *door_args):
+    """Gives the stack's front door, which has not started yet, the far prefill worker."""
+    stack.prefills.append(prefill)
+    stack.door.args += ["--prefill", prefill.address, *door_args]
+
+
+def take_step(stack):
+    def totals():
+        pulled = stack.store.metric("kvrelay_store_transfer_bytes_total", path="peer", direction="read")
+        return pulled, stack.door.metric("kvrelay_routes_total", route="slow_link"), time.monotonic()
+
+    new, stored = (random_prompt(f"link {next(_seeds)}", PROMPT_TOKENS) for _ in range(2))
+    http_post(f"{stack.door.http_url}/admin/warm", {"prompt": stored})
+    before = totals()
+    with Client(stack.door.address) as client:
+        handoff_tokens = greedy(client, new, 1).usage.sources.handoff
+        hit_tokens = greedy(client, stored, 1).usage.sources.memory
+    return Step(handoff_tokens, hit_tokens, *(after - start for start, after in zip(before, totals(), strict=True)))
+
+
+def steps_until_steady(stack, is_expected):
+    """Takes steps until the last few were all as expected, and returns them all."""
+    steps, deadline = [], time.monotonic() + _DEADLINE_SECONDS
+    while len(steps) < _STEADY_STEPS or not all(map(is_expected, steps[-_STEADY_STEPS:])):
+        assert time.monotonic() < deadline, f"the router did not settle; the last steps: {steps[-6:]}"
+        steps.append(take_step(stack))
+    return steps
+
+
+def follow_link(stack, set_rate):
+    """Yields (phase, steps) for a link that is fast, then slow, then fast. `set_rate` takes bytes a second, or None."""
+    yield "fast", steps_until_steady(stack, lambda step: step.crossed)
+    set_rate(SLOW_BYTES_PER_SECOND)
+    yield "slow", steps_until_steady(stack, lambda step: step.recomputed)
+    set_rate(None)
+    yield "fast again", steps_until_steady(stack, lambda step: step.crossed)
+
+
+@contextlib.contextmanager
+def far_namespace():
+    """Joins a new network namespace to this process's own, and yields the prefix that runs a command in it."""
+    with doomed_group() as group:
+        holder = subprocess.Popen(["unshare", "--net", "sleep", "3600"], process_group=group)
+        try:
+            namespace = Path(f"/proc/{holder.pid}/ns/net")
+            wait_until(lambda: namespace.readlink() != Path("/proc/self/ns/net").readlink(), "the far namespace")
+            far = ["nsenter", f"--net={namespace}"]
+            _run([], f"ip link add name near0 type veth peer name far0 netns {holder.pid}")
+            for prefix, device, address in (([], "near0", _NEAR_IP), (far, "far0", _FAR_IP)):
+                _run(prefix, "ip link set lo up")
+                _run(prefix, f"ip address add {address}/24 dev {device}")
+                _run(prefix, f"ip link set {device} up")
+            yield far
+        finally:
+            holder.kill()
+            holder.wait()
+
+
+def _run(prefix, command):
+    subprocess.run([*prefix, *command.split()], check=True)
+
+
+def check_between_namespaces(folder):
+    with far_namespace() as far:
+
+        def set_rate(bytes_per_second):
+            if bytes_per_second:
+                _run(far, f"tc qdisc add dev far0 root tbf rate {bytes_per_second}bps burst 4kb latency 100ms")
+            else:
+                _run(far, "tc qdisc del dev far0 root")
+
+        # The stores find their own addresses, and the router has the product's own slack and time between probes.
+        secret = ["--service-secret", "between-namespaces"]
+        reachable = ["--host", "0.0.0.0", *secret]
+        stack = Stack(tiny_model(), folder, prefill=0, store_args=reachable, worker_args=reachable, door_args=secret)
+        store, prefill = add_far_host(stack)
+        for process in (store, prefill):
+            process.wrapper = far
+            process.address = process.address.replace("127.0.0.1", _FAR_IP)
+            process.http_url = process.http_url.replace("127.0.0.1", _FAR_IP)
+        join(stack, prefill, "--peer-slack", str(FleetSettings.peer_slack))
+        with stack:
+            for phase, steps in follow_link(stack, set_rate):
+                before, steady = steps[:-_STEADY_STEPS], steps[-_STEADY_STEPS:]
+                outcome = "pulled" if steady[-1].crossed else "recomputed"
+                settling = f"after {2 * len(before)} requests and {sum(step.seconds for step in before):.1f} s"
+                each = sum(step.seconds for step in steady) / (2 * _STEADY_STEPS)
+                print(f"{phase}: pages are {outcome} {settling}; a request then takes {each:.3f} s", flush=True)
+
+
+def main():
+    if sys.argv[1:] != [_INSIDE]:
+        if sys.argv[1:]:
+            sys.exit(__doc__)
+        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+        os.execvp("unshare", ["unshare", "--net", *as_root, sys.executable, "-m", __spec__.name, _INSIDE])
+    if any(interface.isup for interface in psutil.net_if_stats().values()):
+        sys.exit(f"{_INSIDE} is only for an empty network namespace")
+    with tempfile.TemporaryDirectory() as scratch:
+        check_between_namespaces(scratch)
+    print("The router turned to recomputing by itself, and back.")
+
+
+if __name__ == "__main__":
+    main()
