@@ -85,6 +85,7 @@ services:
     environment:
       <<: *environment
       KVRELAY_BACKEND: ${KVRELAY_BACKEND:-redis://redis:6379}
+      KVRELAY_DATA_PORT: 50055 # other stores pull pages from it; see docker-compose.hosts.yml
       KVRELAY_MEMORY_BYTES: ${KVRELAY_MEMORY_BYTES:-384MiB}
       KVRELAY_RESPONSE_BYTES: ${KVRELAY_RESPONSE_BYTES:-32MiB}
     volumes:

@@ -1,4 +1,5 @@
-# A store on each node. The node's workers map its arena through a socket in /run/kvrelay; Redis joins the nodes.
+# A store on each node. The node's workers map its arena through a socket in /run/kvrelay. The stores pull pages
+# from each other's data ports, and Redis keeps what no arena has room for.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: { name: cache-store }
@@ -26,12 +27,14 @@ spec:
       containers:
         - name: cache-store
           image: kvrelay
-          args: [cache-store, --socket-dir, /var/lib/kvrelay/arena, --memory-bytes, 8GiB]
+          args: [cache-store, --socket-dir, /var/lib/kvrelay/arena, --memory-bytes, 8GiB, --data-port, "50055"]
           envFrom:
             - configMapRef: { name: kvrelay }
           env:
             - name: KVRELAY_SERVICE_SECRET
               valueFrom: { secretKeyRef: { name: kvrelay, key: service-secret } }
+            - name: KVRELAY_ADVERTISE_ADDRESS
+              valueFrom: { fieldRef: { fieldPath: status.podIP } }
             - name: REDIS_PASSWORD
               valueFrom: { secretKeyRef: { name: kvrelay, key: redis-password } }
             - name: KVRELAY_BACKEND
@@ -39,6 +42,7 @@ spec:
           ports:
             - { name: grpc, containerPort: 50051 }
             - { name: http, containerPort: 8000 }
+            - { name: data, containerPort: 50055 }
           readinessProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 2
@@ -47,7 +51,7 @@ spec:
             initialDelaySeconds: 120
             timeoutSeconds: 5
           resources:
-            requests: { cpu: "1", memory: 10Gi }
+            requests: { cpu: "4", memory: 10Gi } # a core moves about 2 GB/s between stores
             limits: { memory: 10Gi } # above --memory-bytes: the arena is charged to this container
           volumeMounts:
             - { name: arena, mountPath: /var/lib/kvrelay/arena }

@@ -5,4 +5,4 @@ namespace: kvrelay
 images:
   - { name: kvrelay, newName: registry.example.com/kvrelay, newTag: 0.1.0 }
   - { name: kvrelay-gpu, newName: registry.example.com/kvrelay, newTag: 0.1.0-gpu }
-resources: [settings.yaml, redis.yaml, cache-store.yaml, prefill.yaml, decode.yaml, tokenizer.yaml]
+resources: [settings.yaml, redis.yaml, cache-store.yaml, prefill.yaml, decode.yaml, tokenizer.yaml, network-policy.yaml]

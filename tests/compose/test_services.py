@@ -1,6 +1,7 @@
 """The Dockerfile and the compose file on a Docker engine. The tests share one project, which each leaves serving."""
 
 import contextlib
+import itertools
 import json
 import shutil
 import subprocess
@@ -171,6 +172,28 @@ def test_services_stop_cleanly_and_pages_and_keys_outlast_down_and_up(deployment
     deployment.up()
     assert ask(deployment, model, prompt).backend == PAGED_TOKENS
     assert deployment.admin_key() == key
+
+
+def test_a_handoff_crosses_between_the_stores_of_two_containers(deployment, model):
+    far_store = {
+        "extends": {"file": "docker-compose.yml", "service": "cache-store"},
+        # Its arena's socket stays in the container, so prefill reaches it over gRPC.
+        "command": ["cache-store", "--backend", "file:///tmp/pages", "--memory-bytes", "64MiB"],
+    }
+    prefill = {"environment": {"KVRELAY_STORE": "far-store:50051"}}
+    deployment.write_override({"services": {"far-store": far_store, "prefill": prefill}})
+    deployment.up()
+    prompts = (random_prompt(seed, PROMPT_TOKENS) for seed in itertools.count(200))
+
+    def crosses():
+        before = deployment.door_metric("kvrelay_handoff_paths_total", path="peer")
+        is_whole = ask(deployment, model, next(prompts)).handoff == PAGED_TOKENS
+        return is_whole and deployment.door_metric("kvrelay_handoff_paths_total", path="peer") > before
+
+    eventually(crosses, "a hand-off from the other store")
+    deployment.write_override({"services": {}})
+    deployment.compose("up", "--detach", "--remove-orphans")
+    deployment.up()
 
 
 def test_the_image_serves_on_its_own_with_its_default_command(deployment, model):

@@ -11,6 +11,7 @@ from tests.support.checkout import COMPOSE_FILES, ENV_EXAMPLE, REPOSITORY, copy_
 from tests.support.programs import require_program
 
 GPU = ("-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml")
+HOSTS = ("-f", "docker-compose.yml", "-f", "docker-compose.hosts.yml")
 OUR_SERVICES = ("keys", "tokenizer", "prefill", "decode", "cache-store")
 
 
@@ -76,6 +77,23 @@ def test_the_override_gives_each_worker_a_gpu_all_its_memory_and_room_for_nccl(t
         assert services[name]["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"] == [gpu]
         assert services[name]["environment"]["KVRELAY_KV_CACHE_TOKENS"] == ""
         assert int(services[name]["shm_size"]) == 2**30
+
+
+def test_a_host_of_a_fleet_publishes_its_workers_and_data_port_on_its_own_address_only(tmp_path):
+    workers = "decode:50051,192.0.2.6:50053"
+    dotenv = {"HOST_ADDRESS": "192.0.2.5", "KVRELAY_SERVICE_SECRET": "common", "DECODE_WORKERS": workers}
+    services = compose_config(tmp_path, *HOSTS, **dotenv)
+    store = services["cache-store"]["environment"]
+    assert store["KVRELAY_ADVERTISE_ADDRESS"] == "192.0.2.5"
+    for name, published, target in (
+        ("prefill", "50052", 50051),
+        ("decode", "50053", 50051),
+        ("cache-store", store["KVRELAY_DATA_PORT"], int(store["KVRELAY_DATA_PORT"])),
+    ):
+        (port,) = services[name]["ports"]
+        assert (port["host_ip"], port["published"], port["target"]) == ("192.0.2.5", published, target)
+    assert {services[name]["environment"]["KVRELAY_SERVICE_SECRET"] for name in OUR_SERVICES[1:]} == {"common"}
+    assert services["tokenizer"]["command"] == ["tokenizer", "--prefill", "prefill:50051", "--decode", workers]
 
 
 def test_the_example_lists_every_setting_with_its_default():

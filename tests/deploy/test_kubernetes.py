@@ -54,11 +54,41 @@ def test_a_pod_starts_with_valid_settings_and_is_probed_where_it_listens(name):
     settings, spec = settings_of(name), pod(name)["spec"]
     (container,) = spec["containers"]
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-    assert ports == {"grpc": settings.port, "http": settings.http_port}
+    data_port = {"data": settings.data_port} if name == "cache-store" else {}
+    assert ports == {"grpc": settings.port, "http": settings.http_port} | data_port
     assert container["readinessProbe"]["httpGet"] == {"path": "/health", "port": "http"}
     assert settings.service_secret
     assert spec["terminationGracePeriodSeconds"] > settings.drain_seconds + 5
     assert spec["enableServiceLinks"] is False  # or a Service named kvrelay would set KVRELAY_PORT
+
+
+def callers(app, port):
+    """The apps that the network policies let call a port by its name, or None if anybody may."""
+
+    def selects(selector, name):
+        expressions = selector.get("matchExpressions", ())
+        return selector.get("matchLabels") == {"app": name} or any(name in each["values"] for each in expressions)
+
+    assert port in {each["name"] for each in pod(app)["spec"]["containers"][0]["ports"]}
+    policies = [each["spec"] for (kind, _), each in OBJECTS.items() if kind == "NetworkPolicy"]
+    if not (ours := [policy for policy in policies if selects(policy["podSelector"], app)]):
+        return None
+    (rule,) = [rule for policy in ours for rule in policy["ingress"] if {"port": port} in rule["ports"]]
+    return {each["podSelector"]["matchLabels"]["app"] for each in rule["from"]} if "from" in rule else None
+
+
+def test_stores_reach_each_other_by_their_pods_addresses_and_nothing_else_reaches_a_data_port():
+    variables = {each["name"]: each for each in pod("cache-store")["spec"]["containers"][0]["env"]}
+    assert variables["KVRELAY_ADVERTISE_ADDRESS"]["valueFrom"] == {"fieldRef": {"fieldPath": "status.podIP"}}
+    assert callers("cache-store", "data") == {"cache-store"}
+
+
+def test_the_network_policies_let_every_service_make_its_calls():
+    assert callers("cache-store", "grpc") == {"tokenizer", "prefill", "decode"}
+    assert callers("prefill", "grpc") == callers("decode", "grpc") == {"tokenizer"}
+    assert callers("redis", "redis") == {"cache-store"}
+    assert callers("tokenizer", "grpc") is None
+    assert all(callers(app, "http") is None for app in ("tokenizer", "prefill", "decode", "cache-store"))
 
 
 def test_the_front_door_sees_every_replica():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[2]
 PACKAGE_FILES = ("kvrelay", "services", "shared", "pyproject.toml", "README.md", "LICENSE")
-COMPOSE_FILES = ("docker-compose.yml", "docker-compose.gpu.yml", "deploy")
+COMPOSE_FILES = ("docker-compose.yml", "docker-compose.gpu.yml", "docker-compose.hosts.yml", "deploy")
 IMAGE_FILES = ("Dockerfile", ".dockerignore", "constraints.txt", *PACKAGE_FILES)
 # Compose's variables, with the defaults that .env.example gives.
 ENV_EXAMPLE = dict(re.findall(r"^#([A-Z_]+)=(.*)", (REPOSITORY / ".env.example").read_text(), re.MULTILINE))
