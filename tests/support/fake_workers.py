@@ -39,7 +39,7 @@ async def until(condition, seconds=30):
         await asyncio.sleep(0.005)
 
 
-class FakeWorker:
+class FakeWorker(worker_pb2_grpc.WorkerServiceServicer):
     def __init__(self, role, *, host="127.0.0.1", port=None, store_id="store", kind=KIND, **info):
         self.address = f"{host}:{port or free_port()}"
         defaults = {"model_digest": b"model", "dtype": "float32", "kv_cache_dtype": "float32", "prefix_cache": True}
