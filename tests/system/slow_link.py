@@ -30,7 +30,6 @@ from tests.support.stack import PAGE_SIZE, Stack, http_post
 PROMPT_TOKENS = 600
 PAGED_TOKENS = PROMPT_TOKENS // PAGE_SIZE * PAGE_SIZE
 SLOW_BYTES_PER_SECOND = 125_000  # A prompt's pages then take over two seconds.
-_STEADY_STEPS = 3
 _DEADLINE_SECONDS = 120
 _NEAR_IP, _FAR_IP = "10.77.0.1", "10.77.0.2"
 _INSIDE = "--inside"
@@ -46,11 +45,14 @@ class Step:
     hit_tokens: int
     pulled_bytes: float
     num_avoided: float  # The router kept so many of the two from prefill because of the link.
+    num_probes: float
     seconds: float
 
     @property
     def crossed(self):
-        return self.handoff_tokens == self.hit_tokens == PAGED_TOKENS and self.pulled_bytes > 0
+        """A probe crosses too, but says nothing of what the router thinks of the link."""
+        is_whole = self.handoff_tokens == self.hit_tokens == PAGED_TOKENS
+        return is_whole and self.pulled_bytes > 0 and not self.num_probes
 
     @property
     def recomputed(self):
@@ -72,7 +74,8 @@ def join(stack, prefill, *door_args):
 def take_step(stack):
     def totals():
         pulled = stack.store.metric("kvrelay_store_transfer_bytes_total", path="peer", direction="read")
-        return pulled, stack.door.metric("kvrelay_routes_total", route="slow_link"), time.monotonic()
+        avoided = stack.door.metric("kvrelay_routes_total", route="slow_link")
+        return pulled, avoided, stack.door.metric("kvrelay_peer_hints_total", decision="probe"), time.monotonic()
 
     new, stored = (random_prompt(f"link {next(_seeds)}", PROMPT_TOKENS) for _ in range(2))
     http_post(f"{stack.door.http_url}/admin/warm", {"prompt": stored})
@@ -83,22 +86,22 @@ def take_step(stack):
     return Step(handoff_tokens, hit_tokens, *(after - start for start, after in zip(before, totals(), strict=True)))
 
 
-def steps_until_steady(stack, is_expected):
-    """Takes steps until the last few were all as expected, and returns them all."""
-    steps, deadline = [], time.monotonic() + _DEADLINE_SECONDS
-    while len(steps) < _STEADY_STEPS or not all(map(is_expected, steps[-_STEADY_STEPS:])):
-        assert time.monotonic() < deadline, f"the router did not settle; the last steps: {steps[-6:]}"
+def steps_until(stack, is_expected):
+    """Takes steps until one is as expected, and returns them all."""
+    steps, deadline = [take_step(stack)], time.monotonic() + _DEADLINE_SECONDS
+    while not is_expected(steps[-1]):
+        assert time.monotonic() < deadline, f"the router did not turn; the last steps: {steps[-4:]}"
         steps.append(take_step(stack))
     return steps
 
 
 def follow_link(stack, set_rate):
     """Yields (phase, steps) for a link that is fast, then slow, then fast. `set_rate` takes bytes a second, or None."""
-    yield "fast", steps_until_steady(stack, lambda step: step.crossed)
+    yield "fast", steps_until(stack, lambda step: step.crossed)
     set_rate(SLOW_BYTES_PER_SECOND)
-    yield "slow", steps_until_steady(stack, lambda step: step.recomputed)
+    yield "slow", steps_until(stack, lambda step: step.recomputed)
     set_rate(None)
-    yield "fast again", steps_until_steady(stack, lambda step: step.crossed)
+    yield "fast again", steps_until(stack, lambda step: step.crossed)
 
 
 @contextlib.contextmanager
@@ -146,11 +149,10 @@ def check_between_namespaces(folder):
         join(stack, prefill, "--peer-slack", str(FleetSettings.peer_slack))
         with stack:
             for phase, steps in follow_link(stack, set_rate):
-                before, steady = steps[:-_STEADY_STEPS], steps[-_STEADY_STEPS:]
-                outcome = "pulled" if steady[-1].crossed else "recomputed"
-                settling = f"after {2 * len(before)} requests and {sum(step.seconds for step in before):.1f} s"
-                each = sum(step.seconds for step in steady) / (2 * _STEADY_STEPS)
-                print(f"{phase}: pages are {outcome} {settling}; a request then takes {each:.3f} s", flush=True)
+                *before, last = steps
+                outcome = "pulled" if last.crossed else "recomputed"
+                settling = f"after {2 * len(before)} requests that took {sum(step.seconds for step in before):.1f} s"
+                print(f"{phase}: pages are {outcome} {settling}; one then takes {last.seconds / 2:.3f} s", flush=True)
 
 
 def main():

@@ -10,7 +10,7 @@ from tests.support.programs import wait_until
 from tests.support.prompts import greedy, random_prompt
 from tests.support.proxy import proxy_data_port
 from tests.support.stack import Stack, http_post
-from tests.system.slow_link import add_far_host, follow_link, join, steps_until_steady
+from tests.system.slow_link import add_far_host, follow_link, join, steps_until
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def hosts(tmp_path_factory):
     with proxy_data_port(far_store) as link, stack:
         second_door.wait_ready()
         wait_until(lambda: second_door.metric("kvrelay_workers", state="ready") == 2, "both workers to join")
-        steps_until_steady(stack, lambda step: step.crossed)
+        steps_until(stack, lambda step: step.crossed)
         yield SimpleNamespace(stack=stack, link=link, second_door=second_door)
 
 

@@ -1,12 +1,13 @@
 """Routing among workers that have different stores."""
 
+import asyncio
 import random
 
 import pytest
 
-from kvrelay.services.tokenizer.fleet import links, store_map
+from kvrelay.services.tokenizer.fleet import links, peer_hints, store_map
 from kvrelay.services.tokenizer.fleet.links import Links
-from kvrelay.shared.request import MAX_PEERS, Prompt
+from kvrelay.shared.request import Prompt
 from tests.support.fake_workers import PAGE_SIZE, FakeWorker, expected_tokens, until
 from tests.support.fleet_rig import fleet_of, read, request, token_ids, tokens
 
@@ -32,11 +33,9 @@ async def tell(fleet, worker, rates=None, **load):
 
 async def run_on(fleet, worker, workers, one):
     """Forces a request onto `worker`, and returns the hosts that it was told to ask."""
-    for other in workers:
-        await tell(fleet, other, draining=other is not worker)
+    await asyncio.gather(*(tell(fleet, other, draining=other is not worker) for other in workers))
     assert (await fleet.run(one)).decode == [worker.address]
-    for other in workers:
-        await tell(fleet, other, draining=False)
+    await asyncio.gather(*(tell(fleet, other, draining=False) for other in workers))
     return asked(worker.submissions[-1])
 
 
@@ -73,15 +72,16 @@ async def test_a_store_without_a_data_port_is_neither_named_nor_told_of_others()
         assert await run_on(fleet, a, workers, request(tokens(100))) == ["b"]
 
 
-async def test_in_a_large_fleet_the_holder_is_among_the_stores_that_are_named():
-    workers = [on_host(f"host{number}") for number in range(MAX_PEERS + 2)]
+async def test_in_a_large_fleet_the_holder_is_among_the_stores_that_are_named(monkeypatch):
+    monkeypatch.setattr(peer_hints, "MAX_PEERS", 2)
+    workers = [on_host(name) for name in "abcde"]
     async with fleet_of(*workers, routing="round_robin") as fleet:
         for seed in range(1, len(workers)):
             await fleet.run(request(tokens(100, seed), max_tokens=1))
         for _ in range(2):  # The last worker has it first, and then the first.
             await fleet.run(request(tokens(100), max_tokens=1))
         named = asked(workers[0].submissions[-1])
-        assert len(named) == MAX_PEERS and named[0] == workers[-1].load.store_id
+        assert len(named) == 2 and named[0] == "e"
 
 
 @pytest.mark.parametrize("loss", [None, "restart", "flush", "overflow", "write_back"])
