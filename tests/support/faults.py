@@ -30,7 +30,7 @@ _SILENCED = {
     Kind.SILENCE_REPLIES: Direction.REPLIES,
 }
 ROUTE_KINDS = (Kind.CUT, *_SILENCED)
-NETWORK_KINDS = (*ROUTE_KINDS, Kind.PARTITION)
+NETWORK_KINDS = (Kind.CUT, Kind.PARTITION, *_SILENCED)
 
 
 @dataclass(frozen=True)
