@@ -31,6 +31,7 @@ def test_a_prompt_hits_on_another_host_through_a_front_door_that_never_saw_it(ho
     stored, unknown = random_prompt(length, length), random_prompt(-length - 1, length)
     http_post(f"{hosts.stack.door.http_url}/admin/warm", {"prompt": stored})
     with Client(hosts.second_door.address) as client:
+        assert [client.look_up_cache(prompt).sources.memory for prompt in (stored, unknown)] == [length - 4, 0]
         assert greedy(client, stored).usage.sources.memory == length - 4
         assert greedy(client, unknown).usage.cached_tokens == 0
 
