@@ -3,9 +3,17 @@
 from collections.abc import Collection
 
 from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
+from kvrelay.services.tokenizer.fleet.remote_worker import RemoteWorker
 from kvrelay.services.tokenizer.fleet.store_map import Holdings
 from kvrelay.shared.cache.history import KeyHistory
 from kvrelay.shared.request import MissReason, Output
+
+
+def find_slow_peers(worker: RemoteWorker, holdings: Holdings, named: Collection[str]) -> set[str]:
+    """The other stores that a worker will not read, because their links have failed or were too slow to be `named`."""
+    if not (own := worker.load.peer_address):
+        return set()
+    return holdings.by_peer.keys() - {own, *(address for address in named if worker.links.rate(address))}
 
 
 class PromptPast:
@@ -23,7 +31,7 @@ class PromptPast:
             self._tokens_by_peer = {address: count * page_size for address, count in holdings.by_peer.items() if count}
 
     def miss_reason(self, first: Output, prefill: PrefillCall | None, slow_peers: Collection[str]) -> MissReason | None:
-        """`first` is a choice's first output, with the reason of a worker that was told not to ask `slow_peers`."""
+        """`first` is a choice's first output, which has the decode worker's own reason."""
         if not (first.sources and first.miss_reason):
             return None
         reason, num_cached = first.miss_reason, first.sources.cached

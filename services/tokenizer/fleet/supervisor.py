@@ -14,7 +14,7 @@ from kvrelay.services.tokenizer.fleet.dispatcher import Dispatcher
 from kvrelay.services.tokenizer.fleet.generation import Generation
 from kvrelay.services.tokenizer.fleet.identity import Identity, PromptKeys
 from kvrelay.services.tokenizer.fleet.metrics import FailoverReason
-from kvrelay.services.tokenizer.fleet.miss_reasons import PromptPast
+from kvrelay.services.tokenizer.fleet.miss_reasons import PromptPast, find_slow_peers
 from kvrelay.services.tokenizer.fleet.placement import Placement
 from kvrelay.services.tokenizer.fleet.prefill_call import PrefillCall
 from kvrelay.services.tokenizer.fleet.prompt_window import PromptWindow
@@ -81,7 +81,7 @@ class Supervisor:
         self._prefill: PrefillCall | None = None
         self._suspicion = Suspicion(ticket, dispatcher.settings.max_retries)
         self._refusals = _Refusals()
-        self._slow_peers: set[str] = set()  # The stores that its worker could read, and was not told to ask.
+        self._slow_peers: set[str] = set()  # Those of its worker, when it was placed.
         window.enter(self, request.prompt)
 
     @property
@@ -194,8 +194,7 @@ class Supervisor:
             trail.prefill.append(prefill.worker.address)
         if self._prefill and (source := self._prefill.peer_for(worker)):
             request = dataclasses.replace(request, peers=tuple(dict.fromkeys((source, *peers)))[:MAX_PEERS])
-        own_store = worker.load.peer_address
-        self._slow_peers = holdings.by_peer.keys() - {own_store, *request.peers} if own_store else set()
+        self._slow_peers = find_slow_peers(worker, holdings, request.peers)
         self._placement = Placement(dispatcher.stream_to(worker), request, self, keys, self._prefill)
         worker.occupancy.add(self)
         self.stage = Stage.ON_WORKER
