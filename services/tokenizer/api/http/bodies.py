@@ -74,7 +74,7 @@ class StructuredOutputs(Body):
 class GenerationBody(SamplingFields):
     """Holds the fields that completions and chat completions have in common."""
 
-    labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
+    labels: ClassVar[tuple[str, ...]] = ("user", "safety_identifier", "prompt_cache_key", "metadata")
     hints: ClassVar[tuple[str, ...]] = (
         *("prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
         *("store", "service_tier", "verbosity", "prediction", "guided_decoding_backend", "session_id"),
