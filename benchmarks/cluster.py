@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import random
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,10 +15,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.gpu import SHAPES
-from benchmarks.server import BenchmarkError, Server, fetch, free_ports, kill, read_samples, wait_ready
+from benchmarks.server import BenchmarkError, Server, fetch, kill, read_samples, wait_ready
 from benchmarks.tokenizer import write_tokenizer
 from kvrelay.launcher.group import doomed_group
 
+_PORTS = range(22000, 32000)
 # With a model that computes faster than any link, the defaults would rightly never wait for a page.
 PATIENT_WORKER, PATIENT_DOOR = ("--prefetch-slack=30",), ("--peer-slack=30",)
 
@@ -56,6 +59,7 @@ class Cluster:
 
     def __init__(self, shape: str, scratch: Path, logs: Path, group: int, exits: contextlib.ExitStack) -> None:
         self._scratch, self._logs, self._group, self._exits = scratch, logs, group, exits
+        self._ports = _free_ports()
         self._services: list[Service] = []
         self._num_workers_by_door: dict[Service, int] = {}
         write_tokenizer(SHAPES / shape, scratch / "tokenizer")
@@ -91,7 +95,7 @@ class Cluster:
         time.sleep(1)  # The next heartbeats bring the stores' addresses.
 
     def _start(self, command: str, flags: Sequence[str]) -> Service:
-        port, http_port = free_ports()
+        port, http_port = next(self._ports), next(self._ports)
         log = self._logs / f"{len(self._services)}-{command}.log"
         arguments = [sys.executable, "-m", "kvrelay", command, f"--port={port}", f"--http-port={http_port}", *flags]
         with log.open("wb") as output:
@@ -109,6 +113,16 @@ def cluster_of(shape: str, logs: Path) -> Iterator[Cluster]:
     logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, doomed_group() as group, contextlib.ExitStack() as exits:
         yield Cluster(shape, Path(scratch), logs, group, exits)
+
+
+def _free_ports() -> Iterator[int]:
+    """Below the range that the kernel hands out, or one store's data port could take the port of a later service."""
+    for port in random.sample(_PORTS, len(_PORTS)):
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        yield port
 
 
 def _wait(condition: Callable[[], bool], what: str, deadline: float) -> None:
