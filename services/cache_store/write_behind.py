@@ -4,9 +4,9 @@ The backend takes one write call at a time, and may spread a call's pages over t
 the queue gets a turn only while no hand-off waits.
 
 A queued page is not held, so it never blocks an eviction. The backend reads a call's pages straight from their slots,
-which are not reused until it returns. If the arena is too small to spare them, the writer copies each page out instead,
-and then checks that it is still published and has not moved. A slot is reused only after one of those has changed, so a
-copy that passes is whole.
+which are not reused until it returns. If the arena is too small to spare them, or the backend might change them, the
+writer copies each page out instead, and then checks that it is still published and has not moved. A slot is reused only
+after one of those has changed, so a copy that passes is whole.
 """
 
 import asyncio
@@ -113,7 +113,10 @@ class WriteBehind:
                     del unwritten[page]
 
     async def delete(self, keys: Sequence[bytes]) -> bool:
-        """Deletes sound pages, and returns False if the backend keeps any. Raises BackendUnavailable."""
+        """Deletes sound pages, and returns False if the backend keeps any. Raises BackendUnavailable.
+
+        It must not be cancelled, since a thread may be deleting.
+        """
         for start in range(0, len(keys), BATCH_PAGES):
             batch = keys[start : start + BATCH_PAGES]
             async with self.lock:
@@ -277,7 +280,8 @@ class WriteBehind:
     async def _write_batch(self, batch: list[Page]) -> bool:
         """Returns False if the backend had no room."""
         started = time.monotonic()
-        if sum(page.size for page in batch) <= self._memory.arena.capacity * _MAX_KEPT_SHARE:
+        can_spare_slots = sum(page.size for page in batch) <= self._memory.arena.capacity * _MAX_KEPT_SHARE
+        if can_spare_slots and getattr(self._breaker.backend, "takes_slots", False):
             written, has_room = await self._set_in_place(batch)
         else:
             written, has_room = await self._breaker.call(partial(self._copy_and_set, batch), WRITE_STALL_SECONDS)

@@ -11,10 +11,7 @@ from kvrelay.shared.cache.keys import KEY_BYTES
 
 @dataclass(frozen=True)
 class Record:
-    """A page on its way to or from a backend. `data` is valid only during the call that passes it.
-
-    It may be the arena's own memory, so `set` must not change it.
-    """
+    """A page on its way to or from a backend. `data` is valid only during the call that passes it."""
 
     key: bytes
     parent: bytes | None
@@ -45,6 +42,9 @@ class Backend(Protocol):
 
     Methods block, and run on several threads at once, though `set`, `delete` and `clear` never overlap. Any exception
     trips the store's breaker, so a miss or a lack of room is not one.
+
+    `set` gets copies of the pages. A class with `takes_slots = True` promises to leave `Record.data` unchanged, and may
+    get the arena's own memory instead.
     """
 
     def status(self) -> BackendStatus:

@@ -49,6 +49,8 @@ _UNREADABLE = (errno.EIO, errno.EACCES)
 class FileBackend:
     """A `Backend` that owns a folder's eviction order. Any thread may read; changes take the ledger's lock."""
 
+    takes_slots = True
+
     def __init__(self, url: str, capacity_bytes: int) -> None:
         path = unquote(url.removeprefix("file://").removeprefix("localhost"))
         if not path.startswith(("/", "~")):

@@ -46,6 +46,8 @@ _CLEAR_BATCH = 1000
 class RedisBackend:
     """A `Backend` that owns a pool of connections, which the store's threads share."""
 
+    takes_slots = True
+
     def __init__(self, url: str, capacity_bytes: int) -> None:
         self._url = url
         self._id = secrets.token_hex(16).encode()
@@ -137,6 +139,7 @@ class RedisBackend:
         return count
 
     def list_parents(self) -> dict[bytes, bytes | None]:
+        """Redis counts this as a use of every page, so its eviction order starts afresh."""
         pattern = PAGE_PREFIX + "[0-9a-f]" * (2 * KEY_BYTES)
         names = self._connect().scan_iter(match=pattern, count=_CLEAR_BATCH)
         parents = {}

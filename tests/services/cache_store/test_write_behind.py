@@ -4,6 +4,7 @@ import asyncio
 import queue
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -161,3 +162,18 @@ async def test_a_call_that_fails_gives_its_slots_back_and_ends_the_hand_off(stor
     await task
     assert store.breaker.backend.exists(keys_of(entries)) == [True] * 4 + [False] * 8
     assert not store.memory._held
+
+
+async def test_a_backend_of_ones_own_may_change_what_it_is_given(store):
+    files = store.breaker.backend
+
+    def set_scrambled(records):
+        for record in records:
+            record.data[:] = bytes(record.data)[::-1]
+        return files.set(records)
+
+    store.breaker.backend = SimpleNamespace(exists=files.exists, set=set_scrambled)
+    put(store, entries := chain("a", CALL_PAGES))
+    await until(lambda: not store.write_behind)
+    assert all(files.exists(keys_of(entries)))
+    assert await read(store, entries) == CALL_PAGES
