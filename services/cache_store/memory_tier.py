@@ -6,9 +6,11 @@ hole is widened instead, by moving the smaller pages beside it into other holes.
 copies about as many bytes as the new page has.
 """
 
+import asyncio
 import math
 import time
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -23,6 +25,7 @@ MAX_PINNED_SHARE = 0.5
 TOLERATED_WASTE = 1 / 32
 _HOLES_TRIED = 64
 _REMEMBERED_EVICTIONS = 4096
+_FLUSH_BATCH_PAGES = 512
 
 
 class PageState(Enum):
@@ -147,11 +150,21 @@ class MemoryTier:
         self.changes.note(page.key, is_stored=False)
         self._retire(page)
 
-    def flush(self) -> int:
-        unpinned = [page for page in self.pages if page not in self.pins]
-        for page in unpinned:
-            self.remove(page)
-        return len(unpinned)
+    async def flush(self, pages: Iterable[Page] | None = None) -> list[Page]:
+        """Removes these pages or else all, except the pinned, and returns those that it removed.
+
+        Other calls are served meanwhile, since a store that is silent for two seconds counts as dead.
+        """
+        # In the arena's order, each slot joins the hole before it. In any other, the list of holes grows very long.
+        doomed = sorted(self.pages if pages is None else pages, key=lambda page: page.offset)
+        removed = []
+        for number, page in enumerate(doomed, 1):
+            if page.state is PageState.PUBLISHED and page not in self.pins:
+                self.remove(page)
+                removed.append(page)
+            if number % _FLUSH_BATCH_PAGES == 0:
+                await asyncio.sleep(0)
+        return removed
 
     def pin(self, page: Page, seconds: float) -> bool:
         if page not in self.pins:

@@ -1,5 +1,6 @@
 """The store's gRPC edge: checks each message, and turns it into a call on the store."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Sequence, Sized
@@ -232,21 +233,12 @@ class StoreServicer(CacheStoreServiceServicer):
         async with as_status(context):
             if request.tier not in (pb.STORE_TIER_MEMORY, pb.STORE_TIER_BACKEND):
                 raise invalid("tier must be STORE_TIER_MEMORY or STORE_TIER_BACKEND")
-            is_memory = request.tier == pb.STORE_TIER_MEMORY
             try:
-                if request.HasField("tenant"):
-                    flush = flush_tenants_memory if is_memory else flush_tenants_backend
-                    num_own, num_unattributed = map(len, await flush(self._store, request.tenant))
-                    count = num_own + num_unattributed
-                else:
-                    count = await (self._store.flush_memory() if is_memory else self._store.flush_backend())
-                    num_unattributed = 0
+                # A flush outlasts its caller. Cancelled, it would let writes begin while a thread is still deleting.
+                return await asyncio.shield(self._flush(request))
             except BackendUnavailable as error:
                 reason = f": {error}" if error.args else ""
                 raise RequestError(Code.UNAVAILABLE, f"the store's backend is unavailable{reason}") from None
-        log.info("flushed", tier="memory" if is_memory else "backend", pages=count)
-        self._num_flushes[request.tier] += 1
-        return pb.FlushTierResponse(pages=count, unattributed_pages=num_unattributed)
 
     async def PinPages(self, request: pb.PinPagesRequest, context: ServicerContext) -> pb.PinPagesResponse:
         async with as_status(context):
@@ -254,6 +246,20 @@ class StoreServicer(CacheStoreServiceServicer):
                 raise invalid(f"seconds must be from 0 to {MAX_PIN_SECONDS}")
             page_bytes = self._page_bytes(request.page_bytes) if request.page_bytes else 0
             return pb.PinPagesResponse(count=await self._store.pin(_keys(request.keys), page_bytes, request.seconds))
+
+    async def _flush(self, request: pb.FlushTierRequest) -> pb.FlushTierResponse:
+        is_memory = request.tier == pb.STORE_TIER_MEMORY
+        if request.HasField("tenant"):
+            flush = flush_tenants_memory if is_memory else flush_tenants_backend
+            own, unattributed = await flush(self._store, request.tenant)
+            reply = pb.FlushTierResponse(pages=len(own) + len(unattributed), unattributed_pages=len(unattributed))
+        else:
+            count = await (self._store.flush_memory() if is_memory else self._store.flush_backend())
+            reply = pb.FlushTierResponse(pages=count)
+        tier = Tier.MEMORY if is_memory else Tier.BACKEND
+        log.info("flushed", tier=tier, pages=reply.pages, unattributed_pages=reply.unattributed_pages)
+        self._num_flushes[request.tier] += 1
+        return reply
 
     def _record_transfer(
         self, context: ServicerContext, path: str, direction: str, num_bytes: int, started: float

@@ -215,10 +215,10 @@ class Store:
     async def flush_memory(self) -> int:
         """Writes out the queue first, so that the backend loses nothing by the flush."""
         await self.write_behind.drain(FLUSH_DRAIN_SECONDS)
-        return self.memory.flush()
+        return len(await self.memory.flush())
 
     async def flush_backend(self) -> int:
-        """Raises BackendUnavailable."""
+        """Raises BackendUnavailable. It must not be cancelled, since a thread may be deleting."""
         if not self.breaker.available:
             raise BackendUnavailable
         async with self.write_behind.lock:

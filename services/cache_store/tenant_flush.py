@@ -4,15 +4,17 @@ A page does not say whose it is, but it names its parent, and a chain's first pa
 backend keeps each page's parent, so this holds across restarts. A page whose line of parents breaks off, or that was
 written without a marker, is *unattributed*. It could be the tenant's, and would hit again once the gap was filled,
 so it is removed too.
+
+Following the parents of a million pages takes seconds, so it is done on a thread while the store goes on serving.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from kvrelay.services.cache_store.breaker import BackendUnavailable
-from kvrelay.services.cache_store.memory_tier import MemoryTier
+from kvrelay.services.cache_store.memory_tier import Page
 from kvrelay.services.cache_store.store import FLUSH_DRAIN_SECONDS, Store
 from kvrelay.shared.cache.keys import is_tenant_marker, tenant_marker
 from kvrelay.shared.errors import Code, RequestError
@@ -26,7 +28,7 @@ Parents = Mapping[bytes, bytes | None]
 @runtime_checkable
 class _ListsParents(Protocol):
     def list_parents(self) -> Parents:
-        """Of every page that is there throughout the call. It counts as no use of them."""
+        """Of every page that is there throughout the call."""
 
 
 class Doomed(NamedTuple):
@@ -37,30 +39,23 @@ class Doomed(NamedTuple):
 
 
 def find_doomed(parents: Parents, tenant: str) -> Doomed:
-    children = defaultdict(list)
-    for key, parent in parents.items():
-        children[parent].append(key)
-    markers = [parent for parent in children if parent and is_tenant_marker(parent)]
-
-    def descendants(marker: bytes) -> set[bytes]:
-        found = children.pop(marker, [])
-        for key in found:  # The list grows as it is walked.
-            found += children.pop(key, [])
-        return set(found)
-
-    own = descendants(tenant_marker(tenant))
-    return Doomed(own, set(parents).difference(own, *map(descendants, markers)))
+    doomed, own_marker = Doomed(own=set(), unattributed=set()), tenant_marker(tenant)
+    for key, marker in _markers(parents).items():
+        if marker == own_marker:
+            doomed.own.add(key)
+        elif marker is None:
+            doomed.unattributed.add(key)
+    return doomed
 
 
 async def flush_tenants_memory(store: Store, tenant: str) -> Doomed:
     """As in a whole flush, pinned pages stay, and the backend's queue is written out first."""
     await store.write_behind.drain(FLUSH_DRAIN_SECONDS)
-    memory = store.memory
-    pinned = {page.key for page in memory.pins}
-    own, unattributed = (keys - pinned for keys in find_doomed(_parents_in(memory), tenant))
-    for page in filter(None, map(memory.pages.get, own | unattributed)):
-        memory.remove(page)
-    return Doomed(own, unattributed)
+    pages = list(store.memory.pages)
+    own, unattributed = await asyncio.to_thread(lambda: find_doomed(_parents_of(pages), tenant))
+    removed = await store.memory.flush(page for page in pages if page.key in own or page.key in unattributed)
+    removed_keys = {page.key for page in removed}
+    return Doomed(own & removed_keys, unattributed & removed_keys)
 
 
 async def flush_tenants_backend(store: Store, tenant: str) -> Doomed:
@@ -71,8 +66,8 @@ async def flush_tenants_backend(store: Store, tenant: str) -> Doomed:
         raise RequestError(Code.FAILED_PRECONDITION, message)
     if not breaker.available:
         raise BackendUnavailable
-    in_memory = _parents_in(store.memory)
-    own, unattributed = find_doomed(in_memory, tenant)
+    in_memory = await asyncio.to_thread(_parents_of, list(store.memory.pages))
+    own, unattributed = await asyncio.to_thread(find_doomed, in_memory, tenant)
     await write_behind.withdraw(own | unattributed)
     find = partial(_doomed_in_backend, breaker.backend, in_memory, tenant)
     doomed = await breaker.call(find, _LISTING_STALL_SECONDS)
@@ -82,8 +77,25 @@ async def flush_tenants_backend(store: Store, tenant: str) -> Doomed:
     return doomed
 
 
-def _parents_in(memory: MemoryTier) -> Parents:
-    return {page.key: page.marker or page.parent for page in memory.pages}
+def _parents_of(pages: Iterable[Page]) -> Parents:
+    return {page.key: page.marker or page.parent for page in pages}
+
+
+def _markers(parents: Parents) -> dict[bytes, bytes | None]:
+    """The marker that each page's parents lead to, or None. No page is visited twice."""
+    markers: dict[bytes, bytes | None] = {}
+    for key in parents:
+        path = []
+        ancestor: bytes | None = key
+        while ancestor and ancestor in parents and ancestor not in markers:
+            markers[ancestor] = None  # This is what a loop of parents finds when it comes round.
+            path.append(ancestor)
+            ancestor = parents[ancestor]
+        if ancestor:
+            marker = ancestor if is_tenant_marker(ancestor) else markers.get(ancestor)
+            for descendant in path:
+                markers[descendant] = marker
+    return markers
 
 
 def _doomed_in_backend(backend: _ListsParents, in_memory: Parents, tenant: str) -> Doomed:

@@ -38,7 +38,13 @@ async def flush_cache(fleet: Fleet, stores: Stores, tier: str, tenant: str | Non
             if num_unattributed := sum(result.unattributed_pages for result in results):
                 reply.unattributed_pages[each] = num_unattributed
         skipped_workers += skipped
-        log.info("flushed", tier=each, pages=reply.pages[each], tenant="(all)" if tenant is None else tenant)
+        log.info(
+            "flushed",
+            tier=each,
+            pages=reply.pages[each],
+            tenant="(all)" if tenant is None else tenant,
+            unattributed_pages=reply.unattributed_pages.get(each, 0),
+        )
     reply.skipped_workers.extend(dict.fromkeys(skipped_workers))
     return reply
 

@@ -29,7 +29,7 @@ class FlushBody(AdminBody):
     """Empties a tier of the cache, for one tenant or for all."""
 
     tier: str = Field(description="device, memory, backend or all.")
-    tenant: str | None = Field(None, description="Other tenants keep their pages. Empty is the default tenant.")
+    tenant: str | None = Field(None, description="Only its pages, and those of no known tenant. Empty is the default.")
 
 
 class EventsQuery(BaseModel):

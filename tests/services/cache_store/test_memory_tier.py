@@ -78,7 +78,7 @@ def test_a_chain_longer_than_the_arena_keeps_its_head():
     assert resident(memory, entries) == [True] * 12 + [False] * 48 + [True] * 4
 
 
-def test_pins_are_capped_and_expire():
+async def test_pins_are_capped_and_expire():
     add(memory := tier(8), entries := chain("pinned", 8))
     pinned = [memory.pin(memory.pages.get(key), 1000 if index < 2 else 0) for index, (key, _) in enumerate(entries)]
     assert pinned == [True] * 4 + [False] * 4
@@ -86,7 +86,7 @@ def test_pins_are_capped_and_expire():
     add(memory, chain("c", 4))
     assert sum(resident(memory, entries)) == 4
     memory.expire_pins()
-    memory.flush()
+    await memory.flush()
     assert resident(memory, entries) == [True] * 2 + [False] * 6
 
 

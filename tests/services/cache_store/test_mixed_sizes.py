@@ -37,7 +37,7 @@ def conversations(rng, sizes, leaves_have_parents):
 
 @pytest.mark.parametrize("leaves_have_parents", [True, False])
 @pytest.mark.parametrize("blocks", [(3, 11), (11, 2), (3, 11, 61), (1, 5, 100)])
-def test_the_arena_stays_full_and_its_pages_whole(blocks, leaves_have_parents):
+async def test_the_arena_stays_full_and_its_pages_whole(blocks, leaves_have_parents):
     rng, counts = random.Random(sum(blocks)), Counts()
     memory = MemoryTier(Arena(4000 * ALIGNMENT), counts)
     sizes = [count * ALIGNMENT - 64 for count in blocks]
@@ -60,7 +60,7 @@ def test_the_arena_stays_full_and_its_pages_whole(blocks, leaves_have_parents):
     assert all(memory.pages.get(page.parent) for page in memory.pages if page.parent)
     for page, _ in leased:
         memory.release(page)
-    memory.flush()
+    await memory.flush()
     assert memory.arena.holes.hole_size(0) == memory.arena.capacity
 
 

@@ -7,17 +7,20 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
+from kvrelay.services.cache_store import memory_tier
 from kvrelay.services.cache_store.arena import Arena, slot_bytes
 from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.backends.file import FileBackend
 from kvrelay.services.cache_store.breaker import BackendUnavailable
-from kvrelay.services.cache_store.memory_tier import PageState
+from kvrelay.services.cache_store.servicer import StoreServicer
 from kvrelay.services.cache_store.store import Store
 from kvrelay.services.cache_store.tenant_flush import find_doomed, flush_tenants_backend, flush_tenants_memory
 from kvrelay.shared.cache.keys import tenant_marker
 from kvrelay.shared.errors import RequestError
+from kvrelay.v1 import cache_store_pb2 as pb
+from tests.services.cache_store.test_store import Gate, put, until
 from tests.support.simulation import STATE, Simulation, prompt
-from tests.support.store import PAGE, chain, content, keys_of, records
+from tests.support.store import PAGE, chain, keys_of, records
 
 
 def chain_of(tenant, length, name=""):
@@ -42,14 +45,8 @@ async def store_over(folder, *, writes=True):
         task.cancel()
 
 
-def put(store, entries):
-    pages = store.reserve(entries, PAGE, len(entries))
-    for page in pages:
-        if page.state is PageState.RESERVED:
-            store.memory.view(page)[:] = content(page.key)
-    assert store.commit(pages) == len(entries)
-    for page in pages:
-        store.memory.release(page)
+async def flush_tier(store, tier, tenant):
+    return await StoreServicer(store, "").FlushTier(pb.FlushTierRequest(tier=tier, tenant=tenant), None)
 
 
 def in_memory(store):
@@ -145,3 +142,36 @@ async def test_a_backend_that_keeps_the_pages_or_cannot_list_them_fails_the_flus
         store.breaker.backend = SimpleNamespace(status=store.breaker.backend.status)
         with pytest.raises(RequestError, match="only for all tenants"):
             await flush_tenants_backend(store, "acme")
+
+
+@pytest.mark.parametrize("tenant", ["acme", None])
+async def test_other_calls_are_served_during_a_flush_of_memory(tmp_path, monkeypatch, tenant):
+    monkeypatch.setattr(memory_tier, "_FLUSH_BATCH_PAGES", 1)
+    async with store_over(tmp_path) as store:
+        put(store, ACME)
+        await store.write_behind.drain(60)
+        flush = asyncio.create_task(flush_tier(store, pb.STORE_TIER_MEMORY, tenant))
+        while len(store.memory.pages) == len(ACME):
+            await asyncio.sleep(0)
+        assert in_memory(store) == key_set(ACME[1:])
+        assert await store.pin(keys_of(ACME[1:2]), 0, 60) == 1
+        store.memory.remove(store.memory.pages.get(ACME[2].key))
+        put(store, ZETA)
+        assert ((await flush).pages, in_memory(store)) == (2, key_set(ACME[1:2], ZETA))
+
+
+@pytest.mark.parametrize(("tenant", "method"), [("acme", "delete"), (None, "clear")])
+async def test_no_write_overlaps_a_flush_whose_caller_has_left(tmp_path, tenant, method):
+    async with store_over(tmp_path) as store:
+        store.breaker.backend.set(records(ACME))
+        gate = Gate(store.breaker.backend, method)
+        flush = asyncio.create_task(flush_tier(store, pb.STORE_TIER_BACKEND, tenant))
+        await until(gate.reached.is_set)
+        flush.cancel()
+        await asyncio.wait([flush])
+        is_locked = store.write_behind.lock.locked()
+        put(store, ZETA)
+        gate.open.set()
+        assert is_locked
+        await store.write_behind.drain(60)
+        assert in_backend(tmp_path) == key_set(ZETA)

@@ -191,7 +191,7 @@ async def test_a_page_keeps_its_slot_until_the_puller_has_read_it(start_host, di
     connection = await dial(source)
     connection.send(Request(Verb.GET, keys_of(entries), PAGE, 0, PAGE).encode())
     await asyncio.to_thread(wire.receive_parents, connection, 2)
-    source.store.memory.flush()
+    await source.store.memory.flush()
     for name in "bcd":
         source.put(chain(name, 2))
     assert await asyncio.to_thread(connection.receive, 2 * PAGE) == b"".join(map(content, keys_of(entries)))
