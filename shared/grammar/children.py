@@ -4,6 +4,7 @@ Each ends when its socket closes, so neither outlives the worker. A matcher proc
 dies of SIGPROF, and one that passes its limit of memory aborts.
 """
 
+import itertools
 import os
 import resource
 import signal
@@ -77,6 +78,8 @@ class _Matchers:
         self._process = psutil.Process()
         self._memory_at_fork = self._process.memory_info()
         self._measured_at = 0.0
+        self._reported: dict[_Mask, int] = {}  # The last report's masks, and their numbers.
+        self._num_masks_sent = 0
         self._by_id: dict[int, Matcher] = {}
         self._most_matchers = 0  # The memory limit follows this, since freed memory seldom goes back to the system.
 
@@ -130,10 +133,22 @@ class _Matchers:
 
     def _report(self, results: list[list[_Mask]], grown_bytes: int) -> None:
         signal.setitimer(signal.ITIMER_PROF, 0)
-        is_complete = [[complete for _, complete in masks] for masks in results]
+        known, new_masks = self._reported, []
+        self._reported = {}
+        for mask in itertools.chain.from_iterable(results):
+            if mask not in known:
+                known[mask] = self._num_masks_sent
+                self._num_masks_sent += 1
+                new_masks.append(mask)
+            self._reported[mask] = known[mask]
+        report = Report(
+            mask_numbers=[[known[mask] for mask in masks] for masks in results],
+            is_complete=[is_complete for _, is_complete in new_masks],
+            grown_bytes=grown_bytes,
+        )
         self._connection.sendall(protocol.DONE)
-        protocol.send_message(self._connection, Report(is_complete, grown_bytes))
-        protocol.send_frame(self._connection, b"".join(bits for masks in results for bits, _ in masks))
+        protocol.send_message(self._connection, report)
+        protocol.send_frame(self._connection, b"".join(bits for bits, _ in new_masks))
 
     def _set_limits(self, cpu_seconds: float) -> None:
         allowance = self._order.memory_bytes + self._most_matchers * self._order.memory_bytes_per_matcher

@@ -33,9 +33,9 @@ class LimitExceeded(Exception):
     """The process died while it compiled, for lack of time or memory."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Mask:
-    """What llguidance allows at one place in a grammar."""
+    """What llguidance allows at one place in a grammar. Sequences and steps share it, so nothing may change it."""
 
     bits: NDArray[np.uint32]  # There is a bit for each token, lowest first.
     is_complete: bool  # The text so far is a whole match.
@@ -109,6 +109,8 @@ class MatcherProcess:
         self._has_made_room = False
         self._exchanging = threading.Lock()  # It is held from sending a batch until its report has been read.
         self._num_started = 0  # The pieces of work that the process has begun in this exchange.
+        self._reported: dict[int, Mask] = {}  # The last report's masks, by their numbers.
+        self._mask_numbers = itertools.count()
         self._matcher_ids = itertools.count()
         self._open_matcher_ids: set[int] = set()
         self._closed_matcher_ids: deque[int] = deque()  # The process has not been told of these yet.
@@ -303,8 +305,11 @@ class MatcherProcess:
             raise invalid(f"The grammar is invalid or too complex: {report.error}")
         self.grown_bytes = max(self.grown_bytes, report.grown_bytes)
         words = np.frombuffer(protocol.read_frame(self._stream), np.uint32)
-        rows = iter(words.reshape(-1, self._order.mask_bytes // 4))
-        return [[Mask(next(rows), is_complete) for is_complete in flags] for flags in report.is_complete]
+        known = self._reported
+        for bits, is_complete in zip(words.reshape(-1, self._order.mask_bytes // 4), report.is_complete, strict=True):
+            known[next(self._mask_numbers)] = Mask(bits.copy(), is_complete)  # A view would keep all of the frame.
+        self._reported = {number: known[number] for numbers in report.mask_numbers for number in numbers}
+        return [[known[number] for number in numbers] for numbers in report.mask_numbers]
 
 
 def run_moves(moves: list[Move], patience_seconds: float | None = None) -> None:

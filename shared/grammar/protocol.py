@@ -2,7 +2,8 @@
 
 The process sends a Greeting, and the worker a CompileOrder. From then on the worker sends a Batch at a time. For the
 order and for each batch, the process sends STARTED before each piece of work, so that the worker knows what it died
-of, and then DONE, a Report and the masks.
+of, and then DONE, a Report and the new masks. A mask is not new if the report or the one before it has it already. Most
+are not, since all sequences that are inside a string, for one, have the same.
 """
 
 import socket
@@ -53,8 +54,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class Report:
-    # For each move and each of its masks, whether the text is complete there.
-    is_complete: list[list[bool]] = field(default_factory=list)
+    # For each move, the numbers of its masks. A process numbers its new masks in the order that it sends them.
+    mask_numbers: list[list[int]] = field(default_factory=list)
+    is_complete: list[bool] = field(default_factory=list)  # For each new mask, whether the text is complete there.
     grown_bytes: int = 0  # How much more memory the process has than when it was forked.
     error: str = ""  # llguidance's message about the work last started. The process ends after sending it.
 

@@ -90,26 +90,35 @@ def kernel_case(vocab, dtype, count, seed=0):
     records = np.stack(
         [sampling.sampling_record(key=keys[i], row=i, **options[i % len(options)]) for i in range(count)]
     )
+    records["repetition_penalty"] = rng.choice([1, 0.7, 1.5], count)
+    records["repetition_penalty"][:7] = 4 * [1.5] + 3 * [0.7]
+    records["row"][:7] = 4 * [0] + 3 * [4]
+    logits[1:4] = logits[0]  # So a draft that is not penalized would be sampled again.
+    records["temperature"][:4] = records["top_k"][:4] = 0
+    seen = torch.from_numpy(rng.integers(-(2**31), 2**31, (count, -(-vocab // 32)), dtype=np.int32))
+    seen[0] = 0
     edits = {}
     for index in range(9, count, 2):
         ids = rng.permutation(vocab)[: min(vocab // 2, 700)]
         offsets = np.where(rng.random(len(ids)) < 0.1, -np.inf, 3 * rng.normal(size=len(ids)))
-        adjustments = np.stack([ids, rng.choice([1, 0.7, 1.5], len(ids)), offsets], axis=1).astype(np.float32)
+        adjustments = np.stack([ids, offsets], axis=1).astype(np.float32)
         allowed = rng.integers(2**32, size=-(-vocab // 32), dtype=np.uint32)
         edits[index] = sampling.Edit(adjustments if index % 8 != 1 else None, allowed if index % 8 != 3 else None)
-    edits[21] = sampling.Edit(edits[13].adjustments, edits[21].allowed)  # Choices share a table.
+    edits[21] = sampling.Edit(edits[13].adjustments, edits[13].allowed)  # Choices share a table and a mask.
     logits[10, vocab - 1], logits[12, 0], logits[14], logits[18, 9] = np.nan, np.inf, -np.inf, np.nan
     logits[20, 5:] = -np.inf  # fewer than top_k are left
 
-    tokens = sampling.sample_tokens(logits, records, edits, torch.zeros(count, dtype=torch.int32)).tolist()
     records["count"][:7] = 4, 0, 0, 0, 3, 0, 0
-    records["draft"][:6] = tokens[0], (tokens[1] + 1) % vocab, tokens[2], sampling.NO_DRAFT, tokens[4], tokens[5]
-    return logits, records, edits
+    for index in (0, 1, 2, 4, 5):  # The second draft is wrong, and the others are right.
+        tokens = sampling.sample_tokens(logits[:7], records[:7], {}, torch.zeros(7, dtype=torch.int32), seen.clone())
+        records["draft"][index] = (tokens[index] + (index == 1)) % vocab
+    return logits, records, edits, seen
 
 
-def check_against_twin(sample_tokens, logits, records, edits, device="cpu"):
+def check_against_twin(sample_tokens, logits, records, edits, seen, device="cpu"):
     expected_last = torch.full((len(records),), -7, dtype=torch.int32)
-    last = expected_last.to(device, copy=True)
-    expected = sampling.sample_tokens(logits, records, edits, expected_last)
-    assert sample_tokens(logits.to(device), records, edits, last).tolist() == expected.tolist()
+    last, own_seen = expected_last.to(device, copy=True), seen.to(device, copy=True)
+    expected = sampling.sample_tokens(logits, records, edits, expected_last, seen)
+    assert sample_tokens(logits.to(device), records, edits, last, own_seen).tolist() == expected.tolist()
     assert last.tolist() == expected_last.tolist()
+    assert torch.equal(own_seen.cpu(), seen)

@@ -6,8 +6,10 @@ moves all of a step's grammars at once.
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +25,26 @@ MASK_PATIENCE_SECONDS = 0.1
 """A step waits this long for masks. A sequence whose mask is later sits out steps, and the others go on."""
 
 
+class _Allowed(NamedTuple):
+    """A mask, under the rules about stop tokens."""
+
+    tokens: TokenBits
+    has_text: bool
+
+
 @dataclass(frozen=True, slots=True)
 class _TokenKinds:
     stops: TokenBits
     text: TokenBits  # The tokens that a grammar may use as text.
+    _of_masks: weakref.WeakKeyDictionary[Mask, _Allowed] = field(default_factory=weakref.WeakKeyDictionary)
+
+    def allowed_by(self, mask: Mask) -> _Allowed:
+        """It is worked out once for a mask, and so the sequences that share the mask share one upload too."""
+        if (allowed := self._of_masks.get(mask)) is None:
+            text = mask.bits & self.text
+            allowed = _Allowed(text | self.stops if mask.is_complete else text, has_text=bool(text.any()))
+            self._of_masks[mask] = allowed
+        return allowed
 
 
 @functools.lru_cache(maxsize=64)
@@ -108,11 +126,10 @@ class Grammar:
             self.error = invalid("The grammar cannot be completed: it needs a stop token, or one that the model lacks.")
 
     def _allows_text(self, mask: Mask) -> bool:
-        return bool((mask.bits & self._kinds.text).any())
+        return self._kinds.allowed_by(mask).has_text
 
     def _allowed(self, mask: Mask) -> TokenBits:
-        text = mask.bits & self._kinds.text
-        return text | self._kinds.stops if mask.is_complete else text
+        return self._kinds.allowed_by(mask).tokens
 
     def _drafts_to_preview(self, draft_ids: list[int]) -> list[int]:
         """The leading drafts that are text, if the first of them is allowed."""

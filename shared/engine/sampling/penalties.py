@@ -1,6 +1,7 @@
-"""Penalties, `logit_bias` and `min_tokens` for one sequence, as a sparse table of adjustments to its logits.
+"""Presence and frequency penalties, `logit_bias` and `min_tokens` for one sequence, as a sparse table of offsets.
 
-A table has the form of `Edit.adjustments`: a row for each token, with its id, its repetition penalty and an offset.
+A table has the form of `Edit.adjustments`: a row for each token, with its id and the offset to its logit. None of these
+options looks at the prompt. The repetition penalty does, and is in `repetition`.
 """
 
 import math
@@ -14,8 +15,7 @@ from kvrelay.shared.request import SamplingParams
 
 Table = NDArray[np.float32]
 
-_TOKEN, _PENALTY, _OFFSET = range(3)  # The columns of a table.
-_MAX_REPETITION_PENALTY = 1e12  # This and its inverse keep a logit finite in float32.
+_TOKEN, _OFFSET = range(2)  # The columns of a table.
 _NUM_CACHED_TABLES = 8
 _SPARE_ROWS = 64
 
@@ -25,25 +25,19 @@ def needs_penalties(params: SamplingParams) -> bool:
 
 
 def _counts_tokens(params: SamplingParams) -> bool:
-    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-
-
-def _repetition_penalty(params: SamplingParams) -> float:
-    return min(max(params.repetition_penalty, 1 / _MAX_REPETITION_PENALTY), _MAX_REPETITION_PENALTY)
+    return bool(params.presence_penalty or params.frequency_penalty)
 
 
 class InitialTable:
     """The adjustments before any output. A request's sequences share it, so nothing may change it."""
 
-    def __init__(self, params: SamplingParams, prompt: list[int], vocab_size: int) -> None:
-        prompt_ids = np.array(prompt if params.repetition_penalty != 1 else (), np.int64)
+    def __init__(self, params: SamplingParams, vocab_size: int) -> None:
         biased_ids = np.fromiter(params.logit_bias, np.int64)
         stop_ids = np.fromiter(params.stop_token_ids if params.min_tokens else (), np.int64)
         stop_ids = stop_ids[stop_ids < vocab_size]  # The model can never sample the others.
-        self.token_ids = np.unique(np.concatenate([prompt_ids, biased_ids, stop_ids]))  # Sorted, one for each row.
-        self.table = np.zeros((len(self.token_ids), 3), np.float32)
+        self.token_ids = np.unique(np.concatenate([biased_ids, stop_ids]))  # Sorted, one for each row.
+        self.table = np.zeros((len(self.token_ids), 2), np.float32)
         self.table[:, _TOKEN] = self.token_ids
-        self.table[:, _PENALTY] = np.where(np.isin(self.token_ids, prompt_ids), _repetition_penalty(params), 1)
         self.table[self.token_ids.searchsorted(biased_ids), _OFFSET] = list(params.logit_bias.values())
         self._stop_rows = self.token_ids.searchsorted(stop_ids)
         self.table_without_stops = self.forbid_stops(self.table) if params.min_tokens else self.table
@@ -60,19 +54,18 @@ class InitialTable:
 
 
 class InitialTables:
-    """Keeps the latest tables, so that sequences with the very same bias and prompt objects build one between them."""
+    """Keeps the latest tables, so that sequences with the very same bias object build one between them."""
 
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        # A key has the addresses of objects. Its value holds those too, so that no others can take the addresses.
+        # A key has the address of a bias. Its value holds the bias too, so that no other can take the address.
         self._recent: OrderedDict[Hashable, tuple[InitialTable, object]] = OrderedDict()
 
-    def get(self, params: SamplingParams, prompt: list[int]) -> InitialTable:
-        penalized_prompt = prompt if params.repetition_penalty != 1 else None
+    def get(self, params: SamplingParams) -> InitialTable:
         stop_ids = params.stop_token_ids if params.min_tokens else None
-        key = (id(params.logit_bias), id(penalized_prompt), params.repetition_penalty, stop_ids)
+        key = (id(params.logit_bias), stop_ids)
         if key not in self._recent:
-            self._recent[key] = (InitialTable(params, prompt, self._vocab_size), (params.logit_bias, penalized_prompt))
+            self._recent[key] = (InitialTable(params, self._vocab_size), params.logit_bias)
             if len(self._recent) > _NUM_CACHED_TABLES:
                 self._recent.popitem(last=False)
         self._recent.move_to_end(key)
@@ -86,7 +79,6 @@ class Penalties:
         self._params = params
         self._initial = initial
         self._counts_tokens = _counts_tokens(params)
-        self._repetition_penalty = _repetition_penalty(params)
         self._num_prompt_tokens = num_prompt_tokens
         self._num_counted = num_prompt_tokens  # The sequence's tokens before this position are accounted for.
         self._counts: Counter[int] = Counter()  # How often each token is in the output.
@@ -134,17 +126,12 @@ class Penalties:
         row = self._rows[token_id] if token_id in self._rows else self._claim_row(token_id)
         offset = params.logit_bias.get(token_id, 0.0)
         if count:
-            penalty = self._repetition_penalty
             offset -= params.presence_penalty + params.frequency_penalty * count
-        elif row < len(self._initial.table):
-            penalty = self._initial.table[row, _PENALTY]
-        else:
-            penalty = 1.0
-        self._table[row] = token_id, penalty, offset
+        self._table[row] = token_id, offset
 
     def _claim_row(self, token_id: int) -> int:
         if self._num_rows == len(self._table):  # It is full, or still the shared one.
-            spare = np.zeros((_SPARE_ROWS + len(self._rows), 3), np.float32)
+            spare = np.zeros((_SPARE_ROWS + len(self._rows), 2), np.float32)
             self._table = np.concatenate([self._table, spare])
         row = self._initial.find_row(token_id)
         if row is None:

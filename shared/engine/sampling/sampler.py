@@ -16,6 +16,7 @@ from torch import Tensor
 from kvrelay.shared.engine.sampling.grammar import Grammar, TokenBits, advance_all, preview_all
 from kvrelay.shared.engine.sampling.logprobs import score_tokens
 from kvrelay.shared.engine.sampling.penalties import InitialTables, Penalties, needs_penalties
+from kvrelay.shared.engine.sampling.repetition import SeenTokens, seen_bytes
 from kvrelay.shared.engine.sampling.token_masks import TokenMask, TokenMasker, TokenMaskers
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.kernels.pinned_copy import to_device, to_host
@@ -26,6 +27,7 @@ from kvrelay.shared.request import MAX_TOP_LOGPROBS, Request, SamplingParams, To
 
 GREEDY_BELOW = 1e-5  # At lower temperatures the noise is lost in the logits' rounding.
 MAX_TEMPERATURE = 1e6  # This is as good as uniform, and safe from overflow.
+MAX_REPETITION_PENALTY = 1e12  # This and its inverse keep a logit finite in float32.
 
 _ANY_TOKEN = TokenMask(None)
 
@@ -80,7 +82,7 @@ class PendingSamples:
     _tokens: Tensor  # On the host, a token for each record.
     _first_records: list[int] | None = None  # Where each sequence's records start. It is None if each has one.
     _extras: list[_Extras] = field(default_factory=list)
-    _scores: Sequence[Tensor] = ()  # On the host, what `score_tokens` returned.
+    _scores: Tensor | None = None  # On the host, what `_score` returned.
     _copied: torch.cuda.Event | None = None
     _mask_patience_seconds: float | None = None
 
@@ -98,11 +100,17 @@ class PendingSamples:
         first_tokens = tokens if self._first_records is None else [tokens[first] for first in self._first_records]
         samples = [_failure() if token == FAILED else Sample([token]) for token in first_tokens]
         if self._extras:
-            scores = list(zip(*(part.tolist() for part in self._scores), strict=True))
+            scores = self._read_scores()
             for extras in self._extras:
                 samples[extras.index] = _verify_drafts(extras, tokens, scores)
             self._advance_grammars(samples)
         return samples
+
+    def _read_scores(self) -> list[tuple[list[int], list[float]]]:
+        if self._scores is None:
+            return []
+        token_ids, logprobs = self._scores
+        return list(zip(token_ids.tolist(), logprobs.view(torch.float32).tolist(), strict=True))
 
     def _advance_grammars(self, samples: list[Sample]) -> None:
         grammars = {each.index: each.grammar for each in self._extras if each.grammar and samples[each.index].token_ids}
@@ -146,9 +154,10 @@ def _failure() -> Sample:
 
 def memory_bytes(vocab_size: int, max_rows: int) -> int:
     """The most device memory that sampling or prompt logprobs take, beyond the step's logits."""
-    # For each logit there are five words: its edited copy, a candidate, and three for an adjustment.
-    scratch = SCRATCH_ROWS * vocab_size * 4 * 5
-    return scratch + max_rows * 16 * 1024  # The rest is records, winners and scores, with room for drafts.
+    # For each logit there are four words: its edited copy, a candidate, and two for an adjustment.
+    scratch = SCRATCH_ROWS * vocab_size * 4 * 4
+    rest = max_rows * (16 * 1024 + vocab_size // 8)  # Records, winners and scores, with room for drafts, and a mask.
+    return scratch + seen_bytes(vocab_size, max_rows) + rest
 
 
 class Sampler:
@@ -165,6 +174,8 @@ class Sampler:
         self._records = np.zeros(len(last_tokens), SAMPLING_RECORD)  # One for each row. Its key lacks the position.
         self._initial_tables = InitialTables(vocab_size)
         self._penalties: dict[int, Penalties] = {}
+        self._seen = SeenTokens(vocab_size, len(last_tokens), last_tokens.device)
+        self._unfilled_rows: set[int] = set()  # These rows have a repetition penalty, and have yet to be sampled.
         self._masker_maker = TokenMaskers(vocab_size)
         self._maskers: dict[int, TokenMasker] = {}
         self._special_rows: set[int] = set()  # These rows have penalties, a masker, a grammar or logprobs.
@@ -178,11 +189,11 @@ class Sampler:
         """Compiles and loads every kernel, for logits of `dtype`."""
         if not self._last_tokens.is_cuda:
             return
-        for count in (1, 16, SCRATCH_ROWS):  # torch picks its top-k kernels by shape.
+        for count in (1, 16, SCRATCH_ROWS + 1):  # torch picks its kernels by shape.
             logits = self._last_tokens.new_zeros((count, self._vocab_size), dtype=dtype)
             records = self._record(SamplingParams(temperature=1, top_p=0.5), 0).repeat(count)
-            edits = {0: Edit(np.ones((1, 3), np.float32), None)}
-            tokens = self._sample_tokens(logits, records, edits, self._last_tokens.new_empty(1))
+            edits = {0: Edit(np.ones((1, 2), np.float32), None)}
+            tokens = self._sample_tokens(logits, records, edits, self._last_tokens.new_empty(1), self._seen.bits)
             _score(logits, tokens, list(range(count)), MAX_TOP_LOGPROBS)
         torch.cuda.synchronize(self._last_tokens.device)
 
@@ -193,9 +204,11 @@ class Sampler:
         self._penalties.pop(row, None)
         self._maskers.pop(row, None)
         self._special_rows.discard(row)
+        self._unfilled_rows.discard(row)
+        if params.repetition_penalty != 1:
+            self._unfilled_rows.add(row)
         if needs_penalties(params):
-            initial = self._initial_tables.get(params, seq.request.prompt.token_ids)
-            self._penalties[row] = Penalties(params, seq.num_prompt_tokens, initial)
+            self._penalties[row] = Penalties(params, seq.num_prompt_tokens, self._initial_tables.get(params))
         if params.token_filter:
             self._maskers[row] = self._masker_maker.new(params, seq.num_prompt_tokens)
         if row in self._penalties or row in self._maskers or seq.grammar is not None or params.logprobs is not None:
@@ -210,6 +223,8 @@ class Sampler:
             return PendingSamples(torch.empty(0))
         rows = [seq.row for seq in seqs]
         records, first_records = self._step_records(seqs, rows, len(logits))
+        if self._unfilled_rows:
+            self._fill_seen_tokens(seqs)
 
         edits: dict[int, Edit] = {}
         extras: list[_Extras] = []
@@ -230,19 +245,23 @@ class Sampler:
                     if top is not None:
                         scored += range(first, first + 1 + len(draft_ids))
 
-        sampled = self._sample_tokens(logits, records, edits, self._last_tokens)
-        scores = []
-        if scored:
-            top = max(each.top_logprobs or 0 for each in extras)
-            scores = [part.to("cpu", non_blocking=True) for part in _score(logits, sampled, scored, top)]
+        sampled = self._sample_tokens(logits, records, edits, self._last_tokens, self._seen.bits)
+        scores = _score(logits, sampled, scored, max(each.top_logprobs or 0 for each in extras)) if scored else None
         tokens = to_host(sampled)
         copied = torch.cuda.current_stream(logits.device).record_event() if logits.is_cuda else None
         return PendingSamples(tokens, first_records, extras, scores, copied, self._mask_patience_seconds)
 
+    def _fill_seen_tokens(self, seqs: Sequence[RunningSequence]) -> None:
+        for seq in seqs:
+            if seq.row in self._unfilled_rows:
+                self._unfilled_rows.remove(seq.row)
+                self._seen.fill(seq.row, seq.request.prompt.token_ids, seq.token_ids[seq.num_prompt_tokens :])
+
     def _record(self, params: SamplingParams, row: int) -> NDArray[np.void]:
         key = xxhash.xxh64_intdigest(params.choice.to_bytes(8, "little"), seed=params.seed)
+        penalty = min(max(params.repetition_penalty, 1 / MAX_REPETITION_PENALTY), MAX_REPETITION_PENALTY)
         if params.temperature < GREEDY_BELOW or params.top_k == 1:
-            return sampling_record(key=key, row=row)
+            return sampling_record(key=key, row=row, repetition_penalty=penalty)
         return sampling_record(
             key=key,
             row=row,
@@ -250,6 +269,7 @@ class Sampler:
             top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
             top_p=params.top_p,
             min_p=params.min_p,
+            repetition_penalty=penalty,
         )
 
     def _step_records(
@@ -307,7 +327,10 @@ def _noise_keys(sequence_keys: NDArray[np.uint64], positions: NDArray[np.int64])
     return keys ^ (keys >> 31)
 
 
-def _score(logits: Tensor, tokens: Tensor, scored_rows: list[int], top: int) -> tuple[Tensor, Tensor]:
+def _score(logits: Tensor, tokens: Tensor, scored_rows: list[int], top: int) -> Tensor:
+    """Launches the scoring, and its copy to the host: int32 [2, rows, 1 + top], ids and then the bits of logprobs."""
     index = to_device([np.array(scored_rows, np.int32)], logits.device)
     sampled = tokens.index_select(0, index).clamp(min=0)
-    return score_tokens(lambda rows: logits.index_select(0, index[rows]), sampled, top)
+    ids, logprobs = score_tokens(lambda rows: logits.index_select(0, index[rows]), sampled, top)
+    scores = torch.stack([ids.int(), logprobs.view(torch.int32)])
+    return to_host(scores.view(-1)).view(scores.shape)

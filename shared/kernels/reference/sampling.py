@@ -22,9 +22,9 @@ SAMPLING_RECORD = np.dtype(
         ("row", "i4"),  # The sequence's row of last_tokens.
         ("count", "i4"),  # A sequence's first record says how many it has. Its others have 0.
         ("draft", "i4"),  # The token that the next record presumes this one gives, or NO_DRAFT.
-        ("edited", "i4"),  # Whether the record has an Edit. This and `floor` are the kernels' to fill in.
+        ("edited", "i4"),  # Whether it has an Edit or a penalty. This and `floor` are the kernels' to fill in.
         ("floor", "f4"),  # The least logit that passes top-k, top-p and min-p.
-        ("padding", "i4"),
+        ("repetition_penalty", "f4"),  # It applies to the row's seen tokens, and to the drafts before this record.
     ]
 )
 """How to sample from one row of logits."""
@@ -40,13 +40,20 @@ SCRATCH_ROWS = 128  # On CUDA, work that needs a copy of the logits takes this m
 class Edit(NamedTuple):
     """What to change in a row of logits before sampling from it."""
 
-    # [n, 3]: a token id, each at most once; its repetition penalty; and an offset, added after the penalty.
+    # [n, 2]: a token id, each at most once, and an offset that is added after the repetition penalty.
     adjustments: NDArray[np.float32] | None
     allowed: NDArray[np.uint32] | None  # There is a bit for each token, lowest first.
 
 
 def sampling_record(
-    *, key: int, row: int, temperature: float = 0.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0
+    *,
+    key: int,
+    row: int,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    repetition_penalty: float = 1.0,
 ) -> NDArray[np.void]:
     """The record of a sequence without drafts, as an array of no dimensions. The defaults are greedy."""
     record = np.zeros((), SAMPLING_RECORD)
@@ -55,6 +62,7 @@ def sampling_record(
     record["top_k"] = top_k
     record["top_p"] = top_p
     record["min_p"] = min_p
+    record["repetition_penalty"] = repetition_penalty
     record["row"] = row
     record["count"] = 1
     record["draft"] = NO_DRAFT
@@ -86,17 +94,26 @@ def gumbel_noise(bits: NDArray[np.uint32]) -> NDArray[np.float32]:
     return -np.log(-np.log1p(-uniform))
 
 
+def _unpack(words: NDArray[np.integer], count: int) -> NDArray[np.bool_]:
+    return np.unpackbits(words.view(np.uint8), count=count, bitorder="little").view(np.bool_)
+
+
+def penalize(logits: NDArray[np.float32], token_ids: NDArray[np.intp], penalty: np.float32) -> NDArray[np.float32]:
+    logits, old = logits.copy(), logits[token_ids]
+    with np.errstate(over="ignore"):
+        logits[token_ids] = np.where(old > 0, old / penalty, old * penalty)
+    return logits
+
+
 def apply_edit(logits: NDArray[np.float32], edit: Edit) -> NDArray[np.float32]:
     logits = logits.copy()
     if edit.allowed is not None:
-        allowed = np.unpackbits(edit.allowed.view(np.uint8), count=len(logits), bitorder="little").view(np.bool_)
+        allowed = _unpack(edit.allowed, len(logits))
         logits = np.where(allowed | np.isnan(logits), logits, np.float32(-np.inf))
     if edit.adjustments is not None:
-        ids, penalties, offsets = edit.adjustments.T
-        ids = ids.astype(np.intp)
-        old = logits[ids]
+        ids, offsets = edit.adjustments.T
         with np.errstate(over="ignore", invalid="ignore"):
-            logits[ids] = np.where(old > 0, old / penalties, old * penalties) + offsets
+            logits[ids.astype(np.intp)] += offsets
     return logits
 
 
@@ -115,20 +132,36 @@ def filter_floor(logits: NDArray[np.float32], temperature: float, top_k: int, to
     return max(floor, best + temperature * math.log(min_p)) if min_p > 0 else floor
 
 
-def sample_tokens(logits: Tensor, records: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
+def sample_tokens(
+    logits: Tensor, records: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor, seen: Tensor
+) -> Tensor:
     """Returns the token of each row of `logits` [N, vocab] as int32, or FAILED. `edits` is keyed by row.
 
-    Each sequence's last token, that of its first record to differ from its draft, also goes to `last_tokens`.
+    Each sequence's last token, that of its first record to differ from its draft, also goes to `last_tokens`. If it
+    has a repetition penalty, its tokens up to that one join its row of `seen`, which has a bit for each token.
     """
     tokens = []
+    draft_ids: list[int] = []  # Those that the record presumes.
     for index, record in enumerate(records):
         row = logits[index].float().numpy()
+        if record["count"]:
+            draft_ids = []
+        if record["repetition_penalty"] != 1:
+            is_seen = _unpack(seen.numpy()[record["row"]], len(row))
+            is_seen[draft_ids] = True
+            row = penalize(row, np.flatnonzero(is_seen), record["repetition_penalty"])
+        if record["draft"] != NO_DRAFT:
+            draft_ids.append(record["draft"])
         tokens.append(_sample_token(apply_edit(row, edits[index]) if index in edits else row, record))
     for first in np.flatnonzero(records["count"]):
         last = first
         while tokens[last] == records["draft"][last]:
             last += 1
         last_tokens.numpy()[records["row"][first]] = max(tokens[last], 0)
+        if records["repetition_penalty"][first] != 1:
+            seen_bytes = seen.numpy()[records["row"][first]].view(np.uint8)
+            for token_id in set(tokens[first : last + 1]) - {FAILED}:
+                seen_bytes[token_id // 8] |= 1 << token_id % 8
     return torch.tensor(tokens, dtype=torch.int32)
 
 

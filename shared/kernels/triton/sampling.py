@@ -20,6 +20,7 @@ KEY, TEMPERATURE, TOP_K, TOP_P, MIN_P, ROW, COUNT, DRAFT, EDITED, FLOOR = (
     tl.constexpr(SAMPLING_RECORD.fields[name][1] // 4)  # type: ignore[index]
     for name in ("key", "temperature", "top_k", "top_p", "min_p", "row", "count", "draft", "edited", "floor")
 )
+PENALTY = tl.constexpr(SAMPLING_RECORD.fields["repetition_penalty"][1] // 4)  # type: ignore[index]
 HASH_1, HASH_2, HASH_3, HASH_4 = map(tl.constexpr, sampling.HASH_MULTIPLIERS)
 FAILED = tl.constexpr(sampling.FAILED)
 INF = tl.constexpr(float("inf"))
@@ -28,7 +29,9 @@ LN_2 = tl.constexpr(0.6931471805599453)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-def sample_tokens(logits: Tensor, records: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor) -> Tensor:
+def sample_tokens(
+    logits: Tensor, records: NDArray[np.void], edits: dict[int, Edit], last_tokens: Tensor, seen: Tensor
+) -> Tensor:
     """See `reference.sampling.sample_tokens`. It only launches kernels, and never waits for the device."""
     if not logits.is_contiguous() or logits.data_ptr() % 16:  # Triton would compile anew for another alignment.
         logits = logits.clone(memory_format=torch.contiguous_format)
@@ -38,54 +41,60 @@ def sample_tokens(logits: Tensor, records: NDArray[np.void], edits: dict[int, Ed
     filtered = uses_filters(records)
     any_filtered = filtered.any()
     records["floor"] = -np.inf
-    records["edited"] = 0
+    is_edited = records["repetition_penalty"] != 1
     if edits:
-        records["edited"][list(edits)] = 1
+        is_edited[list(edits)] = True
+    records["edited"] = is_edited
+    any_edited = is_edited.any()
     device_records = to_device([records.view(np.int32)], device)
     winners = torch.empty((num_rows, 2, num_blocks), dtype=torch.float32, device=device)  # Scores, then token ids.
     tokens = torch.empty(num_rows, dtype=torch.int32, device=device)
 
     # Scratch has one size whatever the batch, so that torch's allocator reuses it.
-    edited = winners.new_empty((SCRATCH_ROWS, vocab)) if edits else winners
+    edited = winners.new_empty((SCRATCH_ROWS, vocab)) if any_edited else winners
     candidates = winners.new_empty((SCRATCH_ROWS, vocab)) if any_filtered else winners
-    step = SCRATCH_ROWS if edits or any_filtered else num_rows
+    step = SCRATCH_ROWS if any_edited or any_filtered else num_rows
     for first in range(0, num_rows, step):
         count = min(step, num_rows - first)
-        if jobs := {index: edit for index, edit in edits.items() if first <= index < first + count}:
-            packed = to_device(_pack_edits(jobs), device)
-            _edit_kernel[len(jobs), num_blocks](logits, edited, packed, first, vocab, BLOCK)
+        if any_edited and is_edited[first : first + count].any():
+            packed = to_device(_pack_edits(edits, first, count), device)
+            _edit_kernel[count, num_blocks](logits, edited, device_records, packed, seen, first, vocab, BLOCK)
         if any_filtered and filtered[first : first + count].any():
             _filter_kernel[(count,)](
                 logits, edited, candidates, device_records, first, vocab, FILTER_LANES, num_warps=16
             )
         _sample_kernel[count, num_blocks](logits, edited, device_records, winners, first, vocab, BLOCK)
     padded_blocks = 1 << (num_blocks - 1).bit_length()
-    _finish_kernel[(num_rows,)](device_records, winners, tokens, last_tokens, num_blocks, padded_blocks, num_warps=1)
+    _finish_kernel[(num_rows,)](
+        device_records, winners, tokens, last_tokens, seen, vocab, num_blocks, padded_blocks, num_warps=1
+    )
     return tokens
 
 
-def _pack_edits(edits: dict[int, Edit]) -> list[NDArray[np.int32]]:
-    """Four words an edit (its row, where its mask starts or 0, where its adjustments start and end), then the data.
+def _pack_edits(edits: dict[int, Edit], first: int, count: int) -> list[NDArray[np.int32]]:
+    """Three words for each of these records (where its mask starts or 0, where its offsets start and end), then data.
 
-    Edits that share one table of adjustments, as a request's choices do, share its words too.
+    Edits that share a mask or a table, as sequences at one place in a grammar do, share its words too.
     """
-    header: list[int] = []
+    header = [0] * (3 * count)
     arrays = []
-    end = 4 * len(edits)
-    table_starts: dict[int, int] = {}  # The key is the table's address.
-    for index, (adjustments, allowed) in edits.items():
-        mask_start = table_start = table_end = 0
+    end = len(header)
+    starts: dict[int, int] = {}  # The key is an array's address.
+
+    def place(array: NDArray[np.generic]) -> int:
+        nonlocal end
+        if id(array) not in starts:
+            starts[id(array)], end = end, end + array.size
+            arrays.append(array.reshape(-1).view(np.int32))
+        return starts[id(array)]
+
+    for local in range(count if edits else 0):
+        adjustments, allowed = edits.get(first + local, (None, None))
         if allowed is not None:
-            arrays.append(allowed.view(np.int32))
-            mask_start, end = end, end + allowed.size
+            header[3 * local] = place(allowed)
         if adjustments is not None:
-            if id(adjustments) not in table_starts:
-                table_starts[id(adjustments)] = end
-                arrays.append(adjustments.reshape(-1).view(np.int32))
-                end += adjustments.size
-            table_start = table_starts[id(adjustments)]
-            table_end = table_start + adjustments.size
-        header += index, mask_start, table_start, table_end
+            start = place(adjustments)
+            header[3 * local + 1 : 3 * local + 3] = start, start + adjustments.size
     return [np.array(header, np.int32), *arrays]
 
 
@@ -94,32 +103,53 @@ def _load_float(pointer: tl.tensor) -> tl.tensor:
     return tl.load(pointer).to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def _load_bits(words: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return ((tl.load(words + ids // 32, ids < VOCAB, other=0) >> (ids % 32)) & 1) != 0
+
+
 @triton.jit(do_not_specialize=["first"])
 def _edit_kernel(
-    logits: tl.tensor, edited: tl.tensor, packed: tl.tensor, first: tl.int32, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    edited: tl.tensor,
+    records: tl.tensor,
+    packed: tl.tensor,
+    seen: tl.tensor,
+    first: tl.int32,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Copies a block of a row to `edited`, masked, then makes the adjustments that fall in the block."""
-    header = packed + 4 * tl.program_id(0)
-    index = tl.load(header).to(tl.int64)
-    mask_start = tl.load(header + 1)
-    target = edited + (index - first) * VOCAB
+    """Copies a block of a row to `edited`, penalized and masked, then adds the offsets that fall in the block."""
+    local = tl.program_id(0).to(tl.int64)
+    record = records + (first + local) * WORDS
+    if tl.load(record + EDITED) == 0:
+        return
+    header, target = packed + 3 * local, edited + local * VOCAB
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(logits + index * VOCAB + ids, ids < VOCAB).to(tl.float32)
-    words = tl.load(packed + mask_start + ids // 32, (ids < VOCAB) & (mask_start > 0), other=-1)
-    tl.store(target + ids, tl.where((((words >> (ids % 32)) & 1) != 0) | (x != x), x, -INF), ids < VOCAB)
+    x = tl.load(logits + (first + local) * VOCAB + ids, ids < VOCAB).to(tl.float32)
+    penalty = _load_float(record + PENALTY)
+    if penalty != 1:
+        is_seen = _load_bits(seen + tl.load(record + ROW) * tl.cdiv(VOCAB, 32), ids, VOCAB)
+        earlier = record
+        while tl.load(earlier + COUNT) == 0:  # Back to the sequence's first record.
+            earlier -= WORDS
+            is_seen |= ids == tl.load(earlier + DRAFT)
+        x = tl.where(is_seen, tl.where(x > 0, tl.div_rn(x, penalty), x * penalty), x)
+    mask_start = tl.load(header)
+    if mask_start > 0:
+        x = tl.where(_load_bits(packed + mask_start, ids, VOCAB) | (x != x), x, -INF)
+    tl.store(target + ids, x, ids < VOCAB)
     tl.debug_barrier()
 
-    start = tl.load(header + 2)
-    end = tl.load(header + 3)
+    start = tl.load(header + 1)
+    end = tl.load(header + 2)
     while start < end:
-        at = start + 3 * tl.arange(0, 512)
+        at = start + 2 * tl.arange(0, 512)
         token = tl.load(packed + at, at < end, other=0).to(tl.float32, bitcast=True).to(tl.int32)
         here = (at < end) & (token // BLOCK == tl.program_id(1))
-        penalty = tl.load(packed + at + 1, here, other=0).to(tl.float32, bitcast=True)
-        offset = tl.load(packed + at + 2, here, other=0).to(tl.float32, bitcast=True)
-        old = tl.load(target + token, here, other=0.0)
-        tl.store(target + token, tl.where(old > 0, tl.div_rn(old, penalty), old * penalty) + offset, here)
-        start += 3 * 512
+        offset = tl.load(packed + at + 1, here, other=0).to(tl.float32, bitcast=True)
+        tl.store(target + token, tl.load(target + token, here, other=0.0) + offset, here)
+        start += 2 * 512
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -301,6 +331,8 @@ def _finish_kernel(
     winners: tl.tensor,
     tokens: tl.tensor,
     last_tokens: tl.tensor,
+    seen: tl.tensor,
+    VOCAB: tl.constexpr,
     NUM_BLOCKS: tl.constexpr,
     PADDED_BLOCKS: tl.constexpr,
 ) -> None:
@@ -308,14 +340,20 @@ def _finish_kernel(
     first = tl.program_id(0)
     count = tl.load(records + first * WORDS + COUNT)
     blocks = tl.arange(0, PADDED_BLOCKS)
+    row = tl.load(records + first * WORDS + ROW)
+    is_penalized = _load_float(records + first * WORDS + PENALTY) != 1
+    is_kept = count > 0  # It stays true up to the first token that differs from its draft.
     last = 0
-    index = first + count
-    while index > first:  # Going backwards ends with the first token that differs from its draft.
-        index -= 1
+    index = first
+    while index < first + count:
         scores = tl.load(winners + 2 * index * NUM_BLOCKS + blocks, blocks < NUM_BLOCKS, other=-INF)
         ids = tl.load(winners + (2 * index + 1) * NUM_BLOCKS + blocks, blocks < NUM_BLOCKS, other=0.0)
         best = tl.max(scores)
         token = tl.where(tl.abs(best) < INF, tl.min(tl.where(scores == best, ids, INF)).to(tl.int32), FAILED)
         tl.store(tokens + index, token)
-        last = tl.where(token == tl.load(records + index * WORDS + DRAFT), last, token)
-    tl.store(last_tokens + tl.load(records + first * WORDS + ROW), tl.maximum(last, 0), count > 0)
+        if is_kept & is_penalized & (token != FAILED):
+            tl.atomic_or(seen + row * tl.cdiv(VOCAB, 32) + token // 32, 1 << (token % 32), sem="relaxed")
+        last = tl.where(is_kept, token, last)
+        is_kept &= token == tl.load(records + index * WORDS + DRAFT)
+        index += 1
+    tl.store(last_tokens + row, tl.maximum(last, 0), count > 0)

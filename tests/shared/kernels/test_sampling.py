@@ -30,10 +30,12 @@ def test_the_twin_skips_no_token_that_could_win():
     logits[0] = 8
     records = np.zeros(100, sampling.SAMPLING_RECORD)
     records["key"] = np.random.default_rng(0).integers(2**64, size=len(records), dtype=np.uint64)
-    records["temperature"] = records["top_p"] = 1
+    records["temperature"] = records["top_p"] = records["repetition_penalty"] = 1
     ids = np.arange(len(logits), dtype=np.uint32)
     noise = np.stack([sampling.gumbel_noise(sampling.random_bits(key, ids)) for key in records["key"].tolist()])
-    tokens = sampling.sample_tokens(torch.from_numpy(logits).expand(len(records), -1), records, {}, torch.empty(0))
+    tokens = sampling.sample_tokens(
+        torch.from_numpy(logits).expand(len(records), -1), records, {}, torch.empty(0), torch.empty(0)
+    )
     assert tokens.tolist() == (logits + noise).argmax(1).tolist()
 
 

@@ -8,8 +8,10 @@ import pytest
 from llguidance import LLMatcher
 from transformers import AutoTokenizer
 
+from kvrelay.shared.engine.sampling.grammar import advance_all, preview_all
 from kvrelay.shared.errors import Code, RequestError
-from kvrelay.shared.request import Prompt, Request, SamplingParams
+from kvrelay.shared.grammar.protocol import has_token
+from kvrelay.shared.request import Owner, Prompt, Request, SamplingParams
 from tests.support.grammars import BlockingCompiler
 from tests.support.models import EOS_TOKEN_ID, VOCAB_SIZE, tiny_model
 from tests.support.sampling import Seq, bigram_model, bound_sampler, generate
@@ -128,3 +130,18 @@ def test_bad_grammars_are_refused(compiler, grammar, output):
 def test_a_model_without_a_tokenizer_is_told_so(tmp_path):
     with BlockingCompiler(tmp_path, VOCAB) as compiler, pytest.raises(RequestError, match="needs a tokenizer"):
         start(compiler, JSON)
+
+
+def test_sequences_at_like_places_share_one_mask_from_step_to_step(compiler, tokenizer):
+    params = SamplingParams(grammar=regex("[a-z]+0[1-9]+"))
+    request = Request("test", Prompt([5]), params, owner=Owner("other"))  # The default job has used up its processes.
+    grammars = [compiler.open(request) for _ in range(3)]
+
+    def masks_after(*letters):
+        advance_all(zip(grammars, ([tokenizer.convert_tokens_to_ids(each)] for each in letters), strict=True))
+        return [masks[0] for masks in preview_all((grammar, []) for grammar in grammars).values()]
+
+    first, second = masks_after("a", "b", "c"), masks_after("d", "0", "e")
+    assert all(mask is first[0] for mask in (*first, second[0], second[2]))
+    seven = tokenizer.convert_tokens_to_ids("7")
+    assert [has_token(mask.tobytes(), seven) for mask in second] == [False, True, False]
