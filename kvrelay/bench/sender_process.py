@@ -89,7 +89,8 @@ def _to_fields(request: Request) -> dict[str, Any]:
 
 
 def _from_fields(fields: dict[str, Any]) -> Request:
-    return Request(**fields | {"prompt": _unpacked(fields["prompt"]), "options": SamplingOptions(**fields["options"])})
+    prompt, options = _unpacked(fields.pop("prompt")), SamplingOptions(**fields.pop("options"))
+    return Request(prompt, options=options, **fields)
 
 
 def _packed(token_ids: np.ndarray) -> list[str]:
