@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from kvrelay.shared.settings import split_address
 from tests.support.programs import free_port
 
+_PACKET_BYTES = 4096
+
 
 class Direction(enum.Flag):
     REQUESTS = enum.auto()
@@ -72,11 +74,15 @@ class Proxy:
         finally:
             self._is_unplugged = False
 
-    def _throttle(self, num_bytes):
-        if rate := self.bytes_per_second:
+    def _send(self, target, data):
+        while data and (rate := self.bytes_per_second):
+            packet, data = data[:_PACKET_BYTES], data[_PACKET_BYTES:]
             with self._lock:
-                self._busy_until = due = max(self._busy_until, time.monotonic()) + num_bytes / rate
+                self._busy_until = due = max(self._busy_until, time.monotonic()) + len(packet) / rate
             time.sleep(max(0, due - time.monotonic()))
+            target.sendall(packet)
+        if data:
+            target.sendall(data)
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -101,11 +107,10 @@ class Proxy:
             source, target = target, source
         with contextlib.suppress(OSError):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while data := source.recv(4096 if self.bytes_per_second else 1 << 20):
-                self._throttle(len(data))
+            while data := source.recv(1 << 20):
                 if direction not in connection.silenced:
                     with contextlib.suppress(OSError):  # Reading goes on, so that the source's end is seen.
-                        target.sendall(data)
+                        self._send(target, data)
         with self._lock:
             if direction not in connection.silenced:
                 with contextlib.suppress(OSError):

@@ -29,7 +29,7 @@ from tests.support.stack import PAGE_SIZE, Stack, http_post
 
 PROMPT_TOKENS = 600
 PAGED_TOKENS = PROMPT_TOKENS // PAGE_SIZE * PAGE_SIZE
-SLOW_BYTES_PER_SECOND = 125_000  # A prompt's pages then take over two seconds.
+SLOW_BYTES_PER_SECOND = 250_000  # A prompt's pages then take over a second.
 _DEADLINE_SECONDS = 120
 _NEAR_IP, _FAR_IP = "10.77.0.1", "10.77.0.2"
 _INSIDE = "--inside"
@@ -45,6 +45,7 @@ class Step:
     hit_tokens: int
     pulled_bytes: float
     num_avoided: float  # The router kept so many of the two from prefill because of the link.
+    num_slow: float  # So many found the link measured as slow, which a link that has failed is not.
     num_probes: float
     seconds: float
 
@@ -56,7 +57,8 @@ class Step:
 
     @property
     def recomputed(self):
-        return self.num_avoided == 2 and not (self.handoff_tokens or self.hit_tokens or self.pulled_bytes)
+        is_by_choice = self.num_avoided == self.num_slow == 2
+        return is_by_choice and not (self.handoff_tokens or self.hit_tokens or self.pulled_bytes)
 
 
 def add_far_host(stack):
@@ -75,7 +77,8 @@ def take_step(stack):
     def totals():
         pulled = stack.store.metric("kvrelay_store_transfer_bytes_total", path="peer", direction="read")
         avoided = stack.door.metric("kvrelay_routes_total", route="slow_link")
-        return pulled, avoided, stack.door.metric("kvrelay_peer_hints_total", decision="probe"), time.monotonic()
+        slow, probes = (stack.door.metric("kvrelay_peer_hints_total", decision=each) for each in ("slow", "probe"))
+        return pulled, avoided, slow, probes, time.monotonic()
 
     new, stored = (random_prompt(f"link {next(_seeds)}", PROMPT_TOKENS) for _ in range(2))
     http_post(f"{stack.door.http_url}/admin/warm", {"prompt": stored})
@@ -133,7 +136,7 @@ def check_between_namespaces(folder):
 
         def set_rate(bytes_per_second):
             if bytes_per_second:
-                _run(far, f"tc qdisc add dev far0 root tbf rate {bytes_per_second}bps burst 4kb latency 100ms")
+                _run(far, f"tc qdisc add dev far0 root tbf rate {bytes_per_second}bps burst 4kb latency 300ms")
             else:
                 _run(far, "tc qdisc del dev far0 root")
 
@@ -153,6 +156,7 @@ def check_between_namespaces(folder):
                 outcome = "pulled" if last.crossed else "recomputed"
                 settling = f"after {2 * len(before)} requests that took {sum(step.seconds for step in before):.1f} s"
                 print(f"{phase}: pages are {outcome} {settling}; one then takes {last.seconds / 2:.3f} s", flush=True)
+            print(f"times that the peer timed out: {stack.store.metric('kvrelay_store_peer_failures_total'):.0f}")
 
 
 def main():

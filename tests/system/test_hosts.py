@@ -17,7 +17,7 @@ from tests.system.slow_link import add_far_host, follow_link, join, steps_until
 def hosts(tmp_path_factory):
     stack = Stack(tiny_model(), tmp_path_factory.mktemp("hosts"), prefill=0)
     far_store, prefill = add_far_host(stack)
-    join(stack, prefill, "--peer-slack", "0.5", "--peer-retry-seconds", "4")
+    join(stack, prefill, "--peer-slack", "0.3", "--peer-retry-seconds", "3")
     second_door = stack.add_door([prefill], stack.decodes)
     with proxy_data_port(far_store) as link, stack:
         second_door.wait_ready()
@@ -47,5 +47,4 @@ def test_the_router_turns_to_recomputing_while_the_link_is_slow(hosts):
 
     steps = dict(follow_link(hosts.stack, set_rate))
     assert steps["fast"][-1].crossed and steps["slow"][-1].recomputed and steps["fast again"][-1].crossed
-    assert hosts.stack.door.metric("kvrelay_peer_hints_total", decision="slow")
     hosts.stack.assert_clean()
