@@ -31,6 +31,8 @@ log = Logger(__name__)
 
 # Every torch call gives up the GIL. By default, a busy RPC thread could then keep it for 5 ms.
 _SWITCH_SECONDS = 0.0002
+# A step's outputs must be gone before a collection comes. If they aged, they would bring on full ones.
+_GC_OBJECTS = 20_000
 _RANK_WATCH_SECONDS = 2.0  # If a step failed because a rank died, its watcher says so and exits well within this.
 
 
@@ -151,6 +153,7 @@ class Worker:
 
         loaded = load_engine(self.settings, self.role, Dialer.from_settings(self.settings), self._registry)
         gc.freeze()  # Otherwise full collections would walk torch's modules between two steps.
+        gc.set_threshold(_GC_OBJECTS)
         sys.setswitchinterval(_SWITCH_SECONDS)
         self.loaded = loaded
         try:
