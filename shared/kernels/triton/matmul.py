@@ -12,6 +12,7 @@ from torch import Tensor
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.reference import decoder as reference
 from kvrelay.shared.kernels.triton.elementwise import activate, gate
+from kvrelay.shared.kernels.triton.gated_matmul import fusing_pays, gated_matmul
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch, prefetch
 
 
@@ -121,6 +122,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    if bias is None and fusing_pays(x, weight):
+        return gated_matmul(x, weight, activation)
     tiling = _choose(x, len(weight) // 2, gated=True)
     if tiling is None:
         return gate(linear(x, weight, bias), activation, x.dtype)
