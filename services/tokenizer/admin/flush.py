@@ -26,7 +26,7 @@ async def flush_cache(fleet: Fleet, stores: Stores, tier: str, tenant: str | Non
     if tier not in (*Tier, "all"):
         raise invalid("tier must be device, memory, backend or all", "tier")
     if tenant and not TENANT_NAME.fullmatch(tenant):
-        raise invalid("tenant must be a name of up to 64 letters, digits, `_`, `.` and `-`", "tenant")
+        raise invalid("tenant must be a name of up to 64 letters, digits, `_`, `.` and `-`, or empty", "tenant")
     reply = pb.FlushCacheResponse()
     skipped_workers: list[str] = []
     for each in _FLUSH_ORDER if tier == "all" else [Tier(tier)]:
