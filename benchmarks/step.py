@@ -16,6 +16,7 @@ import torch
 from kvrelay.shared.engine.execution.forward import Forward, working_bytes
 from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.engine.scheduling.plan import StepPlan
+from kvrelay.shared.kernels.choice import kernels_for
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import load_decoder
@@ -49,9 +50,12 @@ SCENARIOS: dict[str, list[Step]] = {
 class Bench:
     """Owns a model with random weights and a pool of random KV."""
 
-    def __init__(self, shape: Path, config: ModelConfig, kv_dtype: str = "bfloat16") -> None:
+    def __init__(
+        self, shape: Path, config: ModelConfig, kv_dtype: str = "bfloat16", deterministic: bool = False
+    ) -> None:
         self.config, device = config, torch.device("cuda")
-        self.decoder = load_decoder(shape, config, device=device, dtype=torch.bfloat16, dummy=True)
+        kernels = kernels_for(device, deterministic=deterministic)
+        self.decoder = load_decoder(shape, config, device=device, dtype=torch.bfloat16, dummy=True, kernels=kernels)
         layout = config.cache_layout(kv_dtype, PAGE_SIZE)
         wanted = POOL_PAGES * layout.num_tables + MAX_STREAMS * layout.state_slabs
         num_slabs = min(wanted, torch.cuda.mem_get_info()[0] * 3 // 4 // layout.slab_bytes)
@@ -118,9 +122,11 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="also show where each step's time goes")
     parser.add_argument("--fp8", action="store_true", help="keep the KV in fp8")
     parser.add_argument("--quantization", type=LoadQuantization, choices=list(LoadQuantization))
+    parser.add_argument("--deterministic", action="store_true", help="use the kernels of that setting")
     options = parser.parse_args()
 
-    bench = Bench(options.shape, load_config(options.shape, options.quantization), "fp8" if options.fp8 else "bfloat16")
+    config = load_config(options.shape, options.quantization)
+    bench = Bench(options.shape, config, "fp8" if options.fp8 else "bfloat16", options.deterministic)
     torch.cuda.empty_cache()
     began, free = time.perf_counter(), torch.cuda.mem_get_info()[0]
     bench.start()

@@ -71,6 +71,6 @@ def test_attention_is_right_and_the_same_however_it_is_cut(case):
     checks.check_attention("cuda", torch.bfloat16, length=9000, **{"head_dim": 128} | ATTENTION_CASES[case])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_matmuls_are_right_and_the_same_for_any_number_of_tokens(dtype):
-    checks.check_matmuls("cuda", dtype, token_counts=(1, 30, 64, 100, 200, 500, 3000), outputs=4112, inputs=1096)
+@pytest.mark.parametrize(("dtype", "outputs"), [(torch.bfloat16, 18_000), (torch.float16, 4112)], ids=str)
+def test_matmuls_are_right_and_the_same_for_any_number_of_tokens(dtype, outputs):
+    checks.check_matmuls("cuda", dtype, token_counts=(1, 30, 64, 100, 200, 500, 1500), outputs=outputs, inputs=1096)

@@ -13,6 +13,8 @@ from kvrelay.shared.kernels.spans import Spans
 from kvrelay.shared.kernels.step_input import NOTHING, HostStep, StepShape
 from tests.support import deterministic_kernels as checks
 from tests.support.experts import ODD, Layer
+from tests.support.models import reference_logprobs, tiny_model
+from tests.support.steps import Stepper, load, random_tokens
 
 
 def test_matmuls_match_the_reference(interpreted):
@@ -33,6 +35,13 @@ def test_experts_match_the_reference_also_for_one_token(interpreted):
     layer = Layer("cpu", torch.float16, ODD)
     inputs = layer.inputs(1)
     layer.assert_matches_reference(layer.run(kernels, *inputs), *inputs)
+
+
+def test_whole_steps_are_close_to_transformers(interpreted):
+    folder, [tokens] = tiny_model(num_attention_heads=2, num_key_value_heads=1), random_tokens([6])
+    stepper = Stepper(load(folder, dtype=torch.float16, kernels=kernels))
+    found = [stepper.step([span]) for span in ((0, tokens[:2], 0), (0, tokens[2:5], 2), (0, tokens[5:], 1))]
+    torch.testing.assert_close(torch.cat(found), reference_logprobs(folder, tokens)[3:], atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(30))

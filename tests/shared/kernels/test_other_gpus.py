@@ -1,6 +1,7 @@
 """Kernels compiled for several GPUs, to see that they fit their shared memory. No GPU is needed."""
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -13,7 +14,7 @@ import pytest
 import torch
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.kernels.batch import AttentionArgs, LatentArgs, LayerKv
+from kvrelay.shared.kernels.batch import Activation, AttentionArgs, LatentArgs, LayerKv
 from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles
 from tests.support.quantized_kernels import Case, random_fp8, random_int4
 
@@ -49,6 +50,12 @@ def test_quantized_matmuls_fit_in_shared_memory(tmp_path):
 def test_attention_fits_in_shared_memory(capability, tmp_path):
     needed = compile_apart(attention_shared_bytes, capability, tmp_path)
     assert len(needed) == 2 * len(HEADS[capability])
+    assert 0 < max(needed.values()) <= SHARED_BYTES[capability], needed
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_deterministic_kernels_fit_in_shared_memory(capability, tmp_path):
+    needed = compile_apart(deterministic_shared_bytes, capability, tmp_path)
     assert 0 < max(needed.values()) <= SHARED_BYTES[capability], needed
 
 
@@ -130,6 +137,30 @@ def attention_shared_bytes(capability):
                 tiles = Tiles(shape, torch.empty(1, TILE_FIELDS, dtype=torch.int32), 0)
                 attend(torch.empty(1, heads, head_dim, dtype=dtype), [tiles], args, kv)
                 needed[f"{dtype} {head_dim} {index}"] = compiled.pop().metadata.shared
+    return needed
+
+
+def deterministic_shared_bytes(capability):
+    from kvrelay.shared.kernels.deterministic.cuda import attention, matmul, tiles
+
+    def empty(*shape, dtype=F16):
+        return torch.empty(shape, dtype=dtype)
+
+    needed = {}
+    matmul.rounds_alike_in_any_tiling = lambda _: capability == 90
+    with compiling_for(capability, attention, matmul) as compiled:
+        matmul.router_logits(empty(1, 512), empty(64, 512, dtype=F32), None)
+        needed["router"] = compiled.pop().metadata.shared
+        for tokens, outputs in itertools.product((16, 32, 64, 128, 256), (512, 8192)):
+            operands = empty(tokens, 512), empty(outputs, 512), None
+            matmul.linear(*operands)
+            matmul.gated_linear(*operands, Activation.SILU)
+            needed[f"{tokens} by {outputs}"] = max(compiled.pop().metadata.shared for _ in range(2))
+        for head_dim in (128, 512):
+            kv = LayerKv(empty(2, 2, 2, 2, 64, head_dim), empty(1, 4, dtype=torch.int32), 1)
+            queries = tiles.Tiles(attention.tile_shape(4, kv, 0), empty(1, tiles.TILE_FIELDS, dtype=torch.int32), 0)
+            attention.attend(empty(1, 8, head_dim), queries, AttentionArgs(scale=1.0), kv)
+            needed[f"heads of {head_dim}"] = compiled.pop().metadata.shared
     return needed
 
 

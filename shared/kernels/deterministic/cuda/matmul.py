@@ -32,6 +32,28 @@ class Tiling(NamedTuple):
 
 
 _FIXED_TILING = Tiling(tokens=64, rows=64, inputs=64, stages=3)
+# The next three are by the most tokens that they are for.
+_STREAMING_TILINGS = {
+    16: Tiling(tokens=16, rows=64, inputs=256, stages=3),
+    32: Tiling(tokens=32, rows=64, inputs=128, stages=5),
+    64: Tiling(tokens=64, rows=64, inputs=128, stages=6),
+}
+_NARROW_TILINGS = _STREAMING_TILINGS | {  # With few outputs and no split-K, only fewer rows make enough programs.
+    16: Tiling(tokens=16, rows=16, inputs=512, stages=4, warps=2),
+    32: Tiling(tokens=32, rows=32, inputs=256, stages=5),
+}
+_GATED_TILINGS = {
+    16: Tiling(tokens=16, rows=128, inputs=256, stages=3),
+    32: Tiling(tokens=32, rows=128, inputs=128, stages=5),
+    64: Tiling(tokens=64, rows=128, inputs=64, stages=6),
+    128: Tiling(tokens=128, rows=256, inputs=64, stages=4, warps=8),
+}
+_TMA_TILINGS = (
+    Tiling(tokens=128, rows=256, inputs=64, stages=4, warps=8, tma=True),
+    Tiling(tokens=128, rows=128, inputs=64, stages=6, warps=8, tma=True),
+    Tiling(tokens=64, rows=128, inputs=128, stages=4, tma=True),
+    Tiling(tokens=64, rows=64, inputs=128, stages=6, tma=True),
+)
 _ROUTER_TILING = Tiling(tokens=32, rows=32, inputs=128, stages=4)
 
 
@@ -88,12 +110,15 @@ def _stream_weights(
 
 
 @triton.jit
-def _locate(tile, tiles_m, tiles_n):
-    """A tile's place among those of the tokens, and among those of the outputs."""
+def _locate(tile, tiles_m, tiles_n, tokens, BLOCK_M: tl.constexpr):
+    """A tile's first token, and its place among the tiles of the outputs.
+
+    The TMA is slow to load past a tensor's end. So the last tile overlaps the one before it, and writes the same bits.
+    """
     band = tiles_n * _TILES_TOGETHER
     first, within = tile // band * _TILES_TOGETHER, tile % band
     together = tl.minimum(tiles_m - first, _TILES_TOGETHER)
-    return first + within % together, within // together
+    return tl.minimum((first + within % together) * BLOCK_M, tokens - BLOCK_M), within // together
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -102,7 +127,7 @@ def _multiply_tiles(
     ACTIVATION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
     CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """For many tokens. A program stays on its SM and takes tile after tile, each of which it finishes in two halves."""
+    """For at least BLOCK_M tokens. A program takes tile after tile, and finishes each in two halves."""
     GATED: tl.constexpr = ACTIVATION is not None
     HALF: tl.constexpr = BLOCK_N // 2
     WIDTH: tl.constexpr = HALF if GATED else BLOCK_N
@@ -112,10 +137,10 @@ def _multiply_tiles(
     # The stores count tiles for themselves, which lets the next tile's loads start before them.
     finished = tl.program_id(0) - tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=True):
-        m, n = _locate(tile, tiles_m, tiles_n)
+        m, n = _locate(tile, tiles_m, tiles_n, tokens, BLOCK_M)
         result = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for block in range(tl.cdiv(inputs, BLOCK_K)):
-            xs = x_tiles.load([m * BLOCK_M, block * BLOCK_K])
+            xs = x_tiles.load([m, block * BLOCK_K])
             if GATED:
                 weights = weight_tiles.load([0, n * WIDTH, block * BLOCK_K]).reshape(BLOCK_N, BLOCK_K)
             else:
@@ -123,7 +148,7 @@ def _multiply_tiles(
             result = tl.dot(xs, weights.T, result)
 
         finished += tl.num_programs(0)
-        m, n = _locate(finished, tiles_m, tiles_n)
+        m, n = _locate(finished, tiles_m, tiles_n, tokens, BLOCK_M)
         first, second = result.reshape(BLOCK_M, 2, HALF).permute(0, 2, 1).split()
         if bias is not None:
             columns = n * WIDTH + tl.arange(0, HALF)[None, :]
@@ -133,25 +158,29 @@ def _multiply_tiles(
             else:
                 second += tl.load(bias + HALF + columns, HALF + columns < outputs)
         if GATED:
-            out_tiles.store([m * BLOCK_M, n * WIDTH], (activate(first, ACTIVATION) * second).to(out.dtype.element_ty))
+            out_tiles.store([m, n * WIDTH], (activate(first, ACTIVATION) * second).to(out.dtype.element_ty))
         else:
-            out_tiles.store([m * BLOCK_M, n * WIDTH], first.to(out.dtype.element_ty))
-            out_tiles.store([m * BLOCK_M, n * WIDTH + HALF], second.to(out.dtype.element_ty))
+            out_tiles.store([m, n * WIDTH], first.to(out.dtype.element_ty))
+            out_tiles.store([m, n * WIDTH + HALF], second.to(out.dtype.element_ty))
 
 
 @functools.cache
-def _tiling(tokens: int, outputs: int, inputs: int, gated: bool, device: torch.device) -> Tiling:
-    """`tokens` is a power of two."""
+def _choose_tiling(tokens: int, outputs: int, inputs: int, gated: bool, device: torch.device) -> Tiling:
+    """`tokens` is the step's next power of two, or 16. These were the fastest of a sweep on an H100."""
     if not rounds_alike_in_any_tiling(device) or outputs % _TMA_ALIGNMENT or inputs % _TMA_ALIGNMENT:
         return _FIXED_TILING
-    rows, num_sms = outputs * (2 if gated else 1), gpu_traits(device).num_sms
+    num_sms = gpu_traits(device).num_sms
+    if gated and tokens in _GATED_TILINGS and outputs // 64 > num_sms:
+        return _GATED_TILINGS[tokens]
     if tokens <= 64:
-        run, stages = (256, 3) if tokens == 16 else (128, 5)
-        return Tiling(tokens, rows=128 if gated else 64, inputs=run, stages=stages)
-    for tiling in (Tiling(128, 256, 64, 4, 8, tma=True), Tiling(128, 128, 64, 6, 8, tma=True)):
-        if tokens // tiling.tokens * rows // tiling.rows >= 0.7 * num_sms:
+        is_narrow = not gated and outputs // 64 * 2 <= num_sms
+        return (_NARROW_TILINGS if is_narrow else _STREAMING_TILINGS)[tokens]
+    # The largest tiles that the step fills, and of which it has enough for most SMs.
+    rows = 2 * outputs if gated else outputs
+    for tiling in _TMA_TILINGS:
+        if tiling.tokens < tokens and tokens // tiling.tokens * (rows // tiling.rows) >= 0.7 * num_sms:
             return tiling
-    return Tiling(64, 128, 128, 4, tma=True)
+    return _TMA_TILINGS[-1]
 
 
 def multiply(
@@ -186,7 +215,7 @@ def multiply(
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     (tokens, inputs), outputs = x.shape, len(weight) // 2 if activation else len(weight)
-    tiling = _tiling(max(16, triton.next_power_of_2(tokens)), outputs, inputs, activation is not None, x.device)
+    tiling = _choose_tiling(max(16, triton.next_power_of_2(tokens)), outputs, inputs, activation is not None, x.device)
     return multiply(x.new_empty(tokens, outputs), x, weight, bias, activation, tiling)
 
 
