@@ -112,24 +112,24 @@ def report(workload: Workload, socket_counts: Sequence[int], timing: contextlib.
     """`timing` is entered around the timed runs."""
     with contextlib.ExitStack() as exits:
         source, *pullers = start_stores(workload.num_bytes * 9 // 8, socket_counts, exits)
-        workload.store_pages(workload.attach(source, exits))
+        with ThreadPoolExecutor() as threads:  # Pinning an arena takes a while.
+            writer, *transfers = threads.map(partial(workload.attach, exits=exits), (source, *pullers))
+        workload.store_pages(writer)
         peer = source.stub.Heartbeat(pb.HeartbeatRequest()).peer_address
-        transfers = [workload.attach(puller, exits) for puller in pullers]
         print(f"{'sockets':>8}{'checked, GB/s':>16}{'arena to arena':>17}")
         with timing:
             for count, puller, transfer in zip(socket_counts, pullers, transfers, strict=True):
-                ways = [partial(way, transfer, peer) for way in (workload.pull_checked, workload.lease_only)]
-                workload.gigabytes_per_second(puller, ways[1])  # This dials, and touches the arena.
-                checked, leased = (
-                    statistics.median(workload.gigabytes_per_second(puller, way) for _ in range(RUNS)) for way in ways
-                )
+                check, lease = (partial(way, transfer, peer) for way in (workload.pull_checked, workload.lease_only))
+                workload.gigabytes_per_second(puller, check)  # This dials, and tells the store how fast the link is.
+                checked = statistics.median(workload.gigabytes_per_second(puller, check) for _ in range(RUNS))
+                leased = workload.gigabytes_per_second(puller, lease)
                 note = "   the default" if count == PeerSettings.peer_sockets else ""
                 print(f"{count:>8}{checked:>16.2f}{leased:>17.2f}{note}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sockets", type=int, nargs="+", default=[1, 2, 4, 8, 16], metavar="N")
+    parser.add_argument("--sockets", type=int, nargs="+", default=[1, 2, 4, 8, 12, 16], metavar="N")
     default_pages = 64 if torch.cuda.is_available() else 8
     parser.add_argument("--pages", type=int, default=default_pages, help=f"in each of {NUM_CHAINS} chains")
     options = parser.parse_args()
@@ -137,7 +137,7 @@ def main() -> None:
     device = torch.cuda.get_device_name() if workload.pool.slabs.is_cuda else "the CPU"
     print(
         f"{NUM_CHAINS} chains of {options.pages} pages of 8 MiB, over loopback, on {os.cpu_count()} cores; "
-        f"checksums on {device}; the median of {RUNS} runs"
+        f"checksums on {device}; checked is the median of {RUNS} runs"
     )
     report(workload, options.sockets, contextlib.nullcontext())
 

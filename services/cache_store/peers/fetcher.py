@@ -24,7 +24,7 @@ _ENOUGH_SECONDS = 0.1
 # Nothing is read ahead while pages on their way take more than this share of the arena.
 _READ_AHEAD_SHARE = 0.25
 # A GET is sized to take about this long, so that on a slow link all sockets work on the first pages.
-_PART_SECONDS = 0.05
+_PART_SECONDS = 0.1
 _MIN_PART_BYTES = 256 << 10
 _UNMEASURED_PART_BYTES = 2 << 20
 _MAX_PART_PAGES = 256
@@ -146,9 +146,14 @@ class Fetcher:
         wanted_bytes = rate * _PART_SECONDS / peer.num_sockets if rate else _UNMEASURED_PART_BYTES
         even_bytes = -(-len(slots) * page_bytes // peer.num_sockets)
         part_bytes = max(_MIN_PART_BYTES, min(int(wanted_bytes), even_bytes, wire.MAX_GET_BYTES))
-        step = max(1, min(_MAX_PART_PAGES, part_bytes // page_bytes))
-        for first in range(0, len(slots), step):
-            some = slots[first : first + step]
+        most_pages = max(1, min(_MAX_PART_PAGES, part_bytes // page_bytes))
+        fewest_pages = min(most_pages, -(-_MIN_PART_BYTES // page_bytes))
+        first = 0
+        while num_left := len(slots) - first:
+            # The last GETs are smaller, so that all sockets finish together.
+            even_pages = -(-num_left // peer.num_sockets)
+            some = slots[first : first + max(fewest_pages, min(most_pages, even_pages))]
+            first += len(some)
             spawn(self._receive(peer, some, list(self._parts(some, part_bytes))), "peer transfer")
 
     def _parts(self, slots: Sequence[Page], part_bytes: int) -> Iterator[Part]:

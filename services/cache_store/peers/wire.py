@@ -18,7 +18,8 @@ from kvrelay.shared.cache.keys import KEY_BYTES
 # The last byte is the protocol's version.
 MAGIC = b"kvrpeer\x01"
 MAX_KEYS = 8192
-MAX_GET_BYTES = 16 << 20
+# Each GET takes both stores about half a millisecond under the GIL, so at 10 GB/s it must carry several large pages.
+MAX_GET_BYTES = 40 << 20
 MAX_HEADER_BYTES = 1 << 16
 # The puller sends this once it has read a GET's pages.
 RECEIPT = b"\x01"

@@ -15,7 +15,7 @@ from tests.support.peers import FakePeer, until
 from tests.support.store import PAGE, chain, keys_of
 
 
-@pytest.mark.parametrize(("size", "length"), [(1, 3), (PAGE, 300), (700_001, 9), ((17 << 20) + 5, 1)])
+@pytest.mark.parametrize(("size", "length"), [(1, 3), (PAGE, 300), (700_001, 9), (wire.MAX_GET_BYTES + 5, 1)])
 @pytest.mark.parametrize("sockets", [1, 8])
 async def test_pages_of_any_size_arrive_whole_with_their_parents(start_host, size, length, sockets):
     room, entries = length * slot_bytes(size), chain("a", length)
