@@ -216,6 +216,8 @@ class Engine(Hook):
                     self._end_prompt_only(seq)
         self.scheduler.retire(step)
         self._metrics.generated.inc(num_generated)
+        if plan.prefix_groups:
+            self._metrics.shared_tokens.inc(plan.num_shared_tokens)
         began, self._collected_at = max(in_flight.launched_at, self._collected_at), time.monotonic()
         self._metrics.busy_time.observe(step, self._collected_at - began)
         if plan.num_prompt_tokens >= self.cache.layout.page_size:

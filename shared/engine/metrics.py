@@ -22,6 +22,7 @@ class EngineMetrics:
         self.generated = counter("generation_tokens", "Tokens generated.")
         self.preemptions = counter("retractions", "Sequences preempted, for lack of pages or for a fair share.")
         self.state_misses = counter("state_miss_tokens", "Prompt tokens whose full attention hit, but no window did.")
+        self.shared_tokens = counter("shared_prefix_tokens", "Tokens of KV that a step read once, not once a stream.")
         drafts = counter("draft_tokens", "Drafted tokens, by whether the model sampled them too.", "result")
         self._accepted, self._rejected = drafts.labels("accepted"), drafts.labels("rejected")
         self._accepted_length = Histogram(

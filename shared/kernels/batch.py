@@ -54,6 +54,17 @@ class LayerState:
         return self.table[state, self.cell_numbers // per_slab], self.cell_numbers % per_slab
 
 
+class PrefixSharing(NamedTuple):
+    """When it pays for attention to read a prefix once for all the streams that share it."""
+
+    min_length: int  # A shorter prefix is never shared.
+    max_groups: int
+    min_saved_per_group: int = 0  # Each group must save reading the KV of so many tokens.
+    # A step's groups must together save so many tokens, and so many more for each of its streams.
+    min_saved_tokens: int = 0
+    min_saved_per_stream: int = 0
+
+
 class Bound(NamedTuple):
     """One step input, on the device."""
 

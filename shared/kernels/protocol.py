@@ -80,10 +80,12 @@ class Kernels(Protocol):
         The dimensions of a head that lie past those of the `rotation` are not rotated.
         """
 
-    def attention_input(self, group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int = 0) -> StepInput:
+    def attention_input(
+        self, group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int | None = None
+    ) -> StepInput:
         """What makes the `queries` of `attend`, where `group` heads share each KV head.
 
-        The `window` only lets it judge the work: queries that were made without one serve any.
+        Queries that were made without a `window` serve any. Only those for a window of 0 may read shared prefixes once.
         """
 
     def attend(self, q: Tensor, queries: Any, args: AttentionArgs, kv: LayerKv) -> Tensor:

@@ -22,6 +22,17 @@ class Spans(NamedTuple):
         return Spans(*(column[kept] for column in self))
 
 
+class Prefixes(NamedTuple):
+    """Groups of consecutive decoding tokens whose sequences begin with the same pages; see `StepPlan`."""
+
+    offsets: np.ndarray  # The index of the first token in the batch, which is also that of its span.
+    counts: np.ndarray
+    lengths: np.ndarray  # How many tokens they share.
+
+
+NO_PREFIXES = Prefixes(*np.empty((3, 0), np.int64))
+
+
 def integers(values: list[int]) -> np.ndarray:
     return np.fromiter(values, np.int64, len(values))
 

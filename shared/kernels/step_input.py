@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Bound
-from kvrelay.shared.kernels.spans import Spans
+from kvrelay.shared.kernels.batch import Bound, PrefixSharing
+from kvrelay.shared.kernels.spans import NO_PREFIXES, Prefixes, Spans
 
 NOTHING = np.empty(0, np.int32)
 
@@ -20,7 +20,7 @@ NOTHING = np.empty(0, np.int32)
 class StepShape(NamedTuple):
     num_tokens: int
     num_outputs: int  # It is 0 if the step only decodes, since all tokens are wanted then.
-    decodes_only: bool
+    decodes_only: bool  # A step that reads shared prefixes once does more than decode: each is a span to attention.
 
 
 class SpanStates(NamedTuple):
@@ -40,6 +40,7 @@ class HostStep(NamedTuple):
     rows: np.ndarray  # Each token's row in the page tables.
     outputs: np.ndarray  # The indices of the wanted tokens; empty if it only decodes.
     states: SpanStates = SpanStates()
+    prefixes: Prefixes = NO_PREFIXES  # An input that ignores these gets the same results.
 
 
 class Section(NamedTuple):
@@ -62,6 +63,8 @@ class Staged(NamedTuple):
 
 class StepInput(ABC):
     """Owns one feature's sections of the step's buffer. Only the thread that runs the steps uses it."""
+
+    prefix_sharing: PrefixSharing | None = None  # It is set if its kernels can read a shared prefix once.
 
     @abstractmethod
     def reserve(self, max_tokens: int) -> int:

@@ -5,16 +5,25 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import Bound
-from kvrelay.shared.kernels.spans import Spans, ranges
+from kvrelay.shared.kernels.batch import Bound, PrefixSharing
+from kvrelay.shared.kernels.spans import NO_PREFIXES, Prefixes, Spans, ranges
 from kvrelay.shared.kernels.step_input import HostStep, Section, Staged, StepInput, StepShape
 
-TILE_FIELDS = 6
-"""Row, start, count and offset as in `Spans`, then which split of the keys this is, of how many. All 0 if unused."""
+TILE_FIELDS = 7
+"""Row, start, count and offset as in `Spans`; which split of the keys this is, of how many; and how many leading keys
+are shared. All 0 if unused.
 
-_ROW, _START, _COUNT, _OFFSET, _SPLIT, _NUM_SPLITS = range(TILE_FIELDS)
+A span's tile with shared keys has one token of each of several sequences, and attends only to those keys. Its start is
+the last of them. A single token's tile attends only to the keys that follow them.
+"""
+
+_ROW, _START, _COUNT, _OFFSET, _SPLIT, _NUM_SPLITS, SHARED_FIELD = range(TILE_FIELDS)
 _NO_TILES = np.empty((0, TILE_FIELDS), np.int32)
-_GRAPH_SPANS = 16  # A mixed graph always has room for so many spans of several tokens. Unused tiles are not free.
+GRAPH_SPANS = 16  # A mixed graph always has room for so many spans of several tokens. Unused tiles are not free.
+MAX_WAVES = 3  # The splits of a persistent kernel's tiles fill its lanes at most so many times.
+_SMALL_STEP_TOKENS = 64  # Up to here, a persistent kernel loses more by its slower start than it gains.
+_WAVE_KEYS = 384  # Starting a split, storing its result and merging that take about as long as so many keys.
+_SHARED_KEYS_UNIT = 128  # Shared keys end on the edge of every kernel's blocks.
 
 
 class TileShape(NamedTuple):
@@ -30,6 +39,7 @@ class TileShape(NamedTuple):
     stages: int
     tma: bool  # K and V are loaded by the tensor memory accelerator.
     window: int = 0  # A token sees so many keys at most, unless this is 0.
+    lanes: int = 0  # If the kernel is persistent, it works on so many tiles at a time.
 
 
 class Tiles(NamedTuple):
@@ -44,19 +54,36 @@ class TilesInput(StepInput):
     A graph has only the first two, and so its last layer attends for all tokens.
     """
 
-    def __init__(self, single: TileShape, span: TileShape, max_rows: int) -> None:
-        self._single, self._span, self._max_rows = single, span, max_rows
+    def __init__(
+        self,
+        single: TileShape,
+        span: TileShape,
+        max_rows: int,
+        sharing: PrefixSharing | None = None,
+        persistent: TileShape | None = None,
+    ) -> None:
+        """`persistent` takes the place of `span` in all but small steps."""
+        self._single, self._max_rows = single, max_rows
+        self._small_span, self._large_span = span, persistent or span
+        self.prefix_sharing = sharing
 
     def reserve(self, max_tokens: int) -> int:
-        return 4 * (max_tokens + _GRAPH_SPANS + self._single.enough + self._span.enough) * TILE_FIELDS
+        spare = max(self._spare_tiles(self._small_span), self._spare_tiles(self._large_span))
+        return 4 * (max_tokens + self._single.enough + spare) * TILE_FIELDS
 
     def stage(self, step: HostStep, graph: StepShape | None) -> Staged:
-        tables = [cut(step.spans, self._single), _NO_TILES] if step.shape.decodes_only else self._cut(step.spans)
+        prefixes = step.prefixes if self.prefix_sharing else NO_PREFIXES
+        shapes = self._single, self._span(graph or step.shape)
+        if step.shape.decodes_only:
+            tables = [cut(step.spans, self._single), _NO_TILES]
+        else:
+            tables = cut_both(step.spans, prefixes, *shapes)
         if graph:
             return self._padded(tables, graph)
         if not step.shape.decodes_only:
-            tables += self._cut(step.wanted)
-        return Staged([Section(table, table.size) for table in tables], details=list(map(count_split, tables)))
+            tables += cut_both(step.wanted, prefixes, *shapes)
+        details = list(zip(shapes * 2, map(count_split, tables), strict=False))
+        return Staged([Section(table, table.size) for table in tables], details=details)
 
     def idle(self, shape: StepShape) -> list[Staged]:
         return [self._padded([_NO_TILES, _NO_TILES], shape)]
@@ -64,50 +91,115 @@ class TilesInput(StepInput):
     def bind(self, staged: Staged, views: list[Tensor]) -> Bound:
         tiles = [
             Tiles(shape, view.view(-1, TILE_FIELDS), num_split)
-            for shape, view, num_split in zip((self._single, self._span) * 2, views, staged.details, strict=False)
+            for view, (shape, num_split) in zip(views, staged.details, strict=True)
         ]
         for_all = [each for each in tiles[:2] if len(each.table)]
         for_outputs = [each for each in tiles[2:] if len(each.table)]
         return Bound(for_all, for_outputs or for_all)
 
-    def _cut(self, spans: Spans) -> list[np.ndarray]:
-        is_single = spans.counts == 1
-        return [cut(spans.where(is_single), self._single), cut(spans.where(~is_single), self._span)]
+    def _span(self, step: StepShape) -> TileShape:
+        return self._small_span if step.num_tokens <= _SMALL_STEP_TOKENS else self._large_span
+
+    def _spare_tiles(self, span: TileShape) -> int:
+        """A graph's room for the tiles that are not full: splits, the ends of spans, and groups."""
+        max_groups = self.prefix_sharing.max_groups if self.prefix_sharing and span.lanes else 0
+        return span.enough + GRAPH_SPANS + max_groups
 
     def _padded(self, tables: list[np.ndarray], graph: StepShape) -> Staged:
         """Its key says whether the tiles fit the graph."""
-        single, span = self._single, self._span
+        single, span = self._single, self._span(graph)
         num_single = min(graph.num_tokens, self._max_rows) + single.enough
-        num_span = 0 if graph.decodes_only else graph.num_tokens // span.tokens + _GRAPH_SPANS + span.enough
+        num_span = 0 if graph.decodes_only else graph.num_tokens // span.tokens + self._spare_tiles(span)
         sections = [Section(tables[0], num_single * TILE_FIELDS), Section(tables[1], num_span * TILE_FIELDS)]
-        return Staged(sections, key=len(tables[1]) <= num_span, details=[single.enough, span.enough])
+        details = [(single, single.enough), (span, span.enough)]
+        return Staged(sections, key=len(tables[1]) <= num_span, details=details)
 
 
-def cut(spans: Spans, shape: TileShape) -> np.ndarray:
-    """The tiles, longest first, so that short ones fill the end of the launch. At most `shape.enough` are split."""
+def cut_both(spans: Spans, prefixes: Prefixes, single: TileShape, span: TileShape) -> list[np.ndarray]:
+    """The tiles of single tokens, and those of longer spans and shared prefixes."""
+    is_single = spans.counts == 1
+    singles, longer = spans.where(is_single), spans.where(~is_single)
+    if not len(prefixes.counts):
+        return [cut(singles, single), cut(longer, span)]
+    lengths = prefixes.lengths - prefixes.lengths % _SHARED_KEYS_UNIT
+    skipped = np.zeros_like(singles.counts)  # Decoding tokens come first, and so have the same indices among these.
+    skipped[ranges(prefixes.offsets, prefixes.counts)] = lengths.repeat(prefixes.counts)
+    groups = Spans(spans.rows[prefixes.offsets], lengths - 1, prefixes.counts, prefixes.offsets).where(lengths > 0)
+    shared = np.concatenate((groups.starts + 1, np.zeros_like(longer.counts)))
+    together = Spans(*map(np.concatenate, zip(groups, longer, strict=True)))
+    return [cut(singles, single, skipped), cut(together, span, shared)]
+
+
+def cut(spans: Spans, shape: TileShape, shared: np.ndarray | None = None) -> np.ndarray:
+    """The split tiles, of which there are at most `shape.enough`, and then the others. `shared` is for each span.
+
+    The longest go first, so that short ones fill the end of the launch.
+    """
     if not len(spans.rows):
         return _NO_TILES
-    tiles = np.empty((len(spans.rows), TILE_FIELDS), np.int32)
+    tiles = np.zeros((len(spans.rows), TILE_FIELDS), np.int32)
     tiles[:, _ROW], tiles[:, _START], tiles[:, _COUNT], tiles[:, _OFFSET] = spans
-    tiles[:, _SPLIT] = 0
+    if shared is not None:
+        tiles[:, SHARED_FIELD] = shared
     if spans.counts.max() > shape.tokens:
         pieces = -(-spans.counts // shape.tokens)
         tiles = tiles.repeat(pieces, 0)
         skipped = ranges(np.zeros_like(pieces), pieces) * shape.tokens
-        tiles[:, _START] += skipped
+        tiles[:, _START] += skipped * (tiles[:, SHARED_FIELD] == 0)
         tiles[:, _COUNT] = np.minimum(tiles[:, _COUNT] - skipped, shape.tokens)
         tiles[:, _OFFSET] += skipped
     keys = tiles[:, _START] + tiles[:, _COUNT].astype(np.int64)
     if shape.window:
         keys = np.minimum(keys, shape.window - 1 + tiles[:, _COUNT].astype(np.int64))
-    fair = np.minimum(keys * shape.enough // keys.sum(), -(-keys // shape.min_split_keys))
-    tiles[:, _NUM_SPLITS] = np.maximum(np.minimum(fair, shape.max_splits), 1)
-    tiles = tiles.take((-keys).argsort(), 0)
-    if tiles[0, _NUM_SPLITS] > 1:
-        splits = tiles[:, _NUM_SPLITS]
+    elif shared is not None and shape.tokens == 1:
+        keys -= shared
+    elif shared is not None:
+        keys = np.where(tiles[:, SHARED_FIELD] > 0, tiles[:, SHARED_FIELD], keys)
+    order = (-keys).argsort()
+    tiles, keys = tiles.take(order, 0), keys[order]
+    splits = _splits_in_waves(keys, shape) if shape.lanes else _splits(keys, shape.enough, shape)
+    tiles[:, _NUM_SPLITS] = splits
+    if shape.lanes:  # It may have split the shortest.
+        order = (splits == 1).argsort(kind="stable")
+        tiles, splits = tiles.take(order, 0), splits[order]
+    if splits[0] > 1:
         tiles = tiles.repeat(splits, 0)
         tiles[:, _SPLIT] = ranges(np.zeros_like(splits), splits)
     return tiles
+
+
+def _splits(keys: np.ndarray, total: int, shape: TileShape) -> np.ndarray:
+    """Shares out `total` splits among tiles with so many keys."""
+    return np.maximum(np.minimum(keys * total // keys.sum(), _most_splits(keys, shape)), 1)
+
+
+def _most_splits(keys: np.ndarray, shape: TileShape) -> np.ndarray:
+    return np.minimum(-(-keys // shape.min_split_keys), shape.max_splits)
+
+
+def _splits_in_waves(keys: np.ndarray, shape: TileShape) -> np.ndarray:
+    """Splits the tiles that would leave lanes idle in the last wave, or all if one is longer than a lane's share.
+
+    `keys` is in descending order.
+    """
+    splits, lanes = np.ones_like(keys), shape.lanes
+    num_whole = 0 if keys[0] * lanes > keys.sum() else len(keys) - len(keys) % lanes
+    rest = keys[num_whole:]
+    if not len(rest) or rest[0] <= 2 * _WAVE_KEYS:
+        return splits
+
+    def fill(waves: int) -> np.ndarray:
+        option = _splits(rest, waves * lanes, shape)
+        num_left = max(0, waves * lanes - option.sum())  # Rounding down has left these. The longest pieces get them.
+        option[(-rest // option).argsort()[:num_left]] += 1
+        return np.minimum(option, _most_splits(rest, shape))
+
+    def duration(option: np.ndarray) -> int:
+        pieces = np.sort((rest // option).repeat(option))[::-1]
+        return int((pieces[::lanes] + _WAVE_KEYS).sum())
+
+    splits[num_whole:] = min(map(fill, range(1, MAX_WAVES + 1)), key=duration)
+    return splits
 
 
 def count_split(tiles: np.ndarray) -> int:

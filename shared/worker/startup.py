@@ -1,5 +1,6 @@
 """Builds an engine: settles its settings, starts its ranks and its scheduler, and adds the features' hooks."""
 
+import dataclasses
 import time
 from dataclasses import dataclass
 
@@ -92,6 +93,7 @@ def load_engine(settings: WorkerSettings, role: Role, dialer: Dialer, registry: 
     sampler.warm_up(decoder.dtype)
     cache = CacheManager(rank.pool.layout, len(rank.pool.slabs))
     proposer = NgramProposer() if settings.speculative == Speculation.NGRAM else None
+    limits = dataclasses.replace(limits, prefix_sharing=rank.forward.prefix_sharing)
     engine = Engine(settings, limits, cache, Runner(decoder, forward, sampler), registry, proposer)
 
     slot_allocator = None

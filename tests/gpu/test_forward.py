@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support.models import FAMILIES, reference_logprobs, tiny_model
-from tests.support.steps import Stepper, load, random_tokens
+from tests.support.steps import Stepper, grouped_steps, load, random_tokens
 
 pytest.importorskip("triton")
 
@@ -54,6 +54,19 @@ def test_float32_matches_transformers(family, monkeypatch):
 )
 def test_half_precision_is_close(family, dtype, kv_dtype, tolerance, monkeypatch):
     assert errors(tiny_model(family, **WIDE), dtype, monkeypatch, page_size=64, kv_dtype=kv_dtype).max() < tolerance
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_shared_prefixes_are_close(graphs, monkeypatch):
+    folder = tiny_model("qwen3", **WIDE)
+    stepper = Stepper(load(folder, "cuda", torch.float16), page_size=64, num_pages=512, max_rows=160)
+    stepper.forward.warm_up(graphs=graphs)
+    forbid_compiling_and_waiting(stepper, monkeypatch)
+    if graphs:
+        monkeypatch.setattr(stepper.decoder, "forward", lambda _: pytest.fail("a step had no graph"))
+    sequences, results = grouped_steps(stepper, [(34, 256), (2, 512), (3, 320)])
+    references = [reference_logprobs(folder, tokens) for tokens in sequences]
+    assert all((found - references[row][at]).abs().mean() < 0.02 for (row, at), found in results.items())
 
 
 def test_dummy_weights_are_the_same_on_every_device():

@@ -37,6 +37,15 @@ def test_attention(case):
     assert max(num_split) == 0 if 0 < options.get("window", 0) <= 128 else min(num_split) > 1
 
 
+@pytest.mark.parametrize("case", kernels.SHARING_CASES)
+def test_attention_with_shared_prefixes(case):
+    options = {"head_dim": 128, **kernels.ATTENTION_CASES[case]}
+    kernels.check_attention("cuda", torch.bfloat16, kernels.GROUPED, groups=kernels.GROUPS, **options)
+    spans = [(4096 + index, 1) for index in range(70)] + [(256, 1)] * 80 + [(900, 700)]
+    groups = [(0, 70, 4096), *((first, 2, 256) for first in range(70, 150, 2))]
+    kernels.check_attention("cuda", torch.bfloat16, spans, groups=groups, **options)
+
+
 @all_dtypes
 def test_attention_dtypes(dtype):
     kernels.check_attention("cuda", dtype, [*kernels.RAGGED, (3000, 1), (3000, 9)], head_dim=64, group=3)

@@ -10,10 +10,10 @@ import triton
 from kvrelay.shared.kernels.batch import PADDING_ROW, AttentionArgs, Batch, LayerKv, Update
 from kvrelay.shared.kernels.reference import kernels as reference
 from kvrelay.shared.kernels.reference.attention import Queries
-from kvrelay.shared.kernels.spans import Spans, ranges
-from kvrelay.shared.kernels.tiles import Tiles, count_split, cut
+from kvrelay.shared.kernels.spans import NO_PREFIXES, Prefixes, Spans, ranges
+from kvrelay.shared.kernels.tiles import Tiles, count_split, cut_both
 from kvrelay.shared.kernels.triton import kernels as cuda
-from kvrelay.shared.kernels.triton.attention import tile_shapes
+from kvrelay.shared.kernels.triton.attention import persistent_shape, tile_shapes
 
 FP8 = torch.float8_e4m3fn
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -50,11 +50,19 @@ def make_batch(device, spans, kv_heads, page_size, head_dim, kv_dtype, spare_pag
     return spans, Batch(**named, outputs=None, last_tokens=last_tokens, kv=[LayerKv(kv, table, 1)], inputs={})
 
 
-def make_tiles(device, spans, shapes):
+def share_prefixes(spans, kv, groups):
+    """Gives each group of (first span, spans, tokens) its first member's leading pages."""
+    for first, count, length in groups:
+        rows, pages = spans.rows[first : first + count].tolist(), length // kv.page_size
+        kv.page_table[rows, :pages] = kv.page_table[rows[0], :pages].clone()
+    return Prefixes(*np.array(groups).T) if groups else NO_PREFIXES
+
+
+def make_tiles(device, spans, shapes, prefixes=NO_PREFIXES):
     """The `queries` of those spans, in these two shapes of tile."""
     queries = []
-    for shape, kept in zip(shapes, (spans.counts == 1, spans.counts > 1), strict=True):
-        tiles = np.pad(cut(spans.where(kept), shape), ((0, 1), (0, 0)))  # with an unused tile, as in a graph
+    for shape, used in zip(shapes, cut_both(spans, prefixes, *shapes), strict=True):
+        tiles = np.pad(used, ((0, 1), (0, 0)))  # with an unused tile, as in a graph
         queries.append(Tiles(shape, torch.from_numpy(tiles).to(device), count_split(tiles)))
     return queries
 
@@ -119,9 +127,9 @@ def check_rotate_and_store(device, dtype, kv_dtype, head_dim, normed, spare_page
 
 def check_attention(
     device, dtype, spans, *, kv_dtype=None, group=4, head_dim=32, page_size=64, window=0, spare_pages=3, sinks=False,
-    score_cap=0.0,
+    score_cap=0.0, groups=(),
 ):  # fmt: skip
-    """Returns how many tiles were split."""
+    """Checks each kernel that serves the case. Returns how many tiles the general one split."""
     spans, batch = make_batch(device, spans, 2, page_size, head_dim, kv_dtype or dtype, spare_pages, window)
     [kv] = batch.kv
     q = randn(device, dtype, len(batch.rows), 2 * group, head_dim)
@@ -129,9 +137,19 @@ def check_attention(
     args = AttentionArgs(
         scale=2 * head_dim**-0.5, window=window, sinks=sinks, score_cap=score_cap, fp8_scales=(0.5, 3.0)
     )
-    queries = make_tiles(device, spans, tile_shapes(group, dtype, kv, window))
+    prefixes = share_prefixes(spans, kv, groups)
     expected = reference.attend(q.float(), Queries(spans), args, kv)
-    assert_close(cuda.attend(q, queries, args, kv), expected, TOLERANCE[dtype])
+    for first, count, length in groups:  # Only a group's first member may lead to its prefix.
+        kv.page_table[spans.rows[first + 1 : first + count].tolist(), : length // 128 * 128 // page_size] = 0
+    if groups:
+        assert_close(reference.attend(q.float(), Queries(spans, prefixes), args, kv), expected, 1e-5)
+    single, span = tile_shapes(group, dtype, kv, window)
+    persistent = None if window else persistent_shape(span, group, dtype, kv)
+    for shape in (persistent, span) if persistent else (span,):
+        queries = make_tiles(device, spans, (single, shape), prefixes)
+        found = cuda.attend(q, queries, args, kv)
+        assert_close(found, expected, TOLERANCE[dtype])
+        found.fill_(torch.nan)  # The next result may get this memory.
     return [tiles.num_split for tiles in queries]
 
 
@@ -149,8 +167,13 @@ ATTENTION_CASES = {
     "one token a tile": {"group": 40},
     "fp8": {"kv_dtype": FP8},
     "sinks": {"sinks": True, "window": 128, "group": 8, "head_dim": 64},
+    "sinks without a window": {"sinks": True, "group": 8, "head_dim": 64},
     "capped scores": {"score_cap": 2.0, "kv_dtype": FP8},
 }
+# Decoding tokens in two groups and in none, and a prompt. One suffix is only the token itself.
+GROUPED = [(384, 1), (520, 1), (5, 1), (200, 1), (192, 1), (60, 9)]
+GROUPS = [(0, 2, 384), (3, 2, 192)]
+SHARING_CASES = ["plain", "small pages", "odd sizes", "fp8", "capped scores", "sinks without a window"]
 
 
 def forbid_compiling_and_waiting(stepper, monkeypatch):

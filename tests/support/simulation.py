@@ -24,7 +24,7 @@ from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED
 from kvrelay.shared.engine.scheduling.scheduler import Limits
 from kvrelay.shared.engine.scheduling.sequence import Handoff, Sequence, Wait
 from kvrelay.shared.engine.speculation.ngram import NgramProposer
-from kvrelay.shared.kernels.batch import NO_STATE
+from kvrelay.shared.kernels.batch import NO_STATE, PrefixSharing
 from kvrelay.shared.offload.lookup import find_in_store
 from kvrelay.shared.offload.offloader import Offloader
 from kvrelay.shared.offload.prefetcher import Prefetcher
@@ -37,6 +37,7 @@ PAGE = 4
 VOCAB = 3  # so small that drafts are often right
 HEADER_BYTES = 256
 STATE = -1  # in place of a window, a recurrent layer
+EAGER_SHARING = PrefixSharing(min_length=PAGE, max_groups=4)
 
 
 def layout_of(windows, page_size=PAGE):
@@ -134,6 +135,7 @@ class Device:
         changes = list(zip(*[iter(plan.table_changes)] * 4, strict=True))
         assert len({change[:3] for change in changes}) == len(changes)
         self._table.update({change[:3]: change[3] for change in changes})
+        self._check_groups(plan)
         tokens = iter(plan.token_ids)
         self._states |= {
             slabs[0]: slabs for slabs in zip(*[iter(plan.new_states)] * self.layout.state_slabs, strict=True)
@@ -164,6 +166,14 @@ class Device:
                     token_ids=sampled, logprobs=None, error=self.errors.get(seq), ended=False
                 )
         return samples
+
+    def _check_groups(self, plan):
+        for first, count, length in zip(*[iter(plan.prefix_groups)] * 3, strict=True):
+            assert first + count <= plan.num_decodes
+            assert length <= min(plan.starts[first : first + count])
+            for table, page in itertools.product(self.layout.chain.tables, range(self.layout.pages_for(length))):
+                slabs = {self._table[table, row, page] for row in plan.rows[first : first + count]}
+                assert len(slabs) == 1, "a group does not share its prefix"
 
     def _attend(self, layer, row, start, history):
         """Writes a layer's KV from `start` on, and checks all that those tokens see."""
@@ -279,7 +289,16 @@ class Store:
 
 class Simulation:
     def __init__(
-        self, num_slabs=64, store=None, asynchronous=True, batch=32, mixed=32, rows=8, windows=(0,), **settings
+        self,
+        num_slabs=64,
+        store=None,
+        asynchronous=True,
+        batch=32,
+        mixed=32,
+        rows=8,
+        windows=(0,),
+        sharing=None,
+        **settings,
     ):
         settings = WorkerSettings(**{"page_size": PAGE, "prefetch_policy": "wait_complete", **settings})
         self.store = store or Store()
@@ -288,7 +307,9 @@ class Simulation:
         self.registry = CollectorRegistry()
         cache = CacheManager(self.layout, num_slabs)
         self.allocator = cache.allocator
-        limits = Limits(batch, mixed, min(rows, batch), settings.backlog_requests, settings.light_mixed_tokens or 0)
+        limits = Limits(
+            batch, mixed, min(rows, batch), settings.backlog_requests, settings.light_mixed_tokens or 0, sharing
+        )
         proposer = NgramProposer() if settings.speculative == "ngram" else None
         self.engine = Engine(settings, limits, cache, self.device, self.registry, proposer)
         transfer = PageTransfer(self.store, self.device, self.layout, self.registry)

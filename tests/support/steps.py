@@ -44,9 +44,22 @@ class Stepper:
         self._free = random.Random(0).sample(range(len(self.pool.slabs)), len(self.pool.slabs))
         self._lengths, self._held, self._states = {}, {}, {}
 
-    def step(self, spans):
+    def fork(self, source, row):
+        """Starts `row` where `source` is, at a page's edge. They share the pages of full attention."""
+        plan, self._lengths[row] = StepPlan(), self._lengths[source]
+        for group in self.layout.groups:
+            for table in group.tables:
+                held = self._held[table, row] = self._held[table, source].copy()
+                for page, slab in self._held[table, source].items():
+                    if group is not self.layout.chain:
+                        held[page] = self._free.pop()
+                        self.pool.slabs[held[page]] = self.pool.slabs[slab]
+                    plan.map_page(table, row, page, held[page])
+        self.forward.run(plan)
+
+    def step(self, spans, prefix_groups=()):
         """Runs spans of (row, tokens, number of outputs), each after what its row has. Returns float32 logprobs."""
-        plan, layout = StepPlan(), self.layout
+        plan, layout = StepPlan(prefix_groups=list(prefix_groups)), self.layout
         for row, tokens, num_outputs in spans:
             start = self._lengths.get(row, 0)
             self._lengths[row] = end = start + len(tokens)
@@ -98,6 +111,28 @@ class Stepper:
 def worst_error(results, references):
     """The largest difference between `Stepper.ragged`'s logprobs and each sequence's reference. NaN if any is."""
     return torch.stack([found - references[row][position] for (row, position), found in results.items()]).abs().max()
+
+
+def grouped_steps(stepper, groups):
+    """Steps of groups of (members, shared tokens): one that only decodes, and one with a prompt too.
+
+    Returns the sequences, and results as `Stepper.ragged` does.
+    """
+    sequences, prefix_groups = [], []
+    for seed, (members, length) in enumerate(groups):
+        first, (prefix, *suffixes) = len(sequences), random_tokens([length] + [2] * members, seed=seed)
+        stepper.step([(first, prefix, 0)])
+        for row in range(first + 1, first + members):
+            stepper.fork(first, row)
+        sequences += [prefix + suffix for suffix in suffixes]
+        prefix_groups += first, members, length
+    spans = [(row, tokens[-2:-1], 1) for row, tokens in enumerate(sequences)]
+    keys = [(row, len(tokens) - 2) for row, tokens in enumerate(sequences)]
+    results = dict(zip(keys, stepper.step(spans, prefix_groups), strict=True))
+    spans = [(row, tokens[-1:], 1) for row, tokens in enumerate(sequences)] + [(len(sequences), [5, 6, 7], 1)]
+    sequences.append([5, 6, 7])
+    keys = [(row, len(tokens) - 1) for row, tokens in enumerate(sequences)]
+    return sequences, results | dict(zip(keys, stepper.step(spans, prefix_groups), strict=True))
 
 
 def pool_of(content, mesh=Mesh()):

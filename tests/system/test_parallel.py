@@ -13,7 +13,7 @@ from kvrelay.shared.request import TokenSources
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.v1 import cache_store_pb2 as pb
 from kvrelay.v1.cache_store_pb2_grpc import CacheStoreServiceStub
-from tests.support.models import tiny_model
+from tests.support.models import reference_logprobs, tiny_model
 from tests.support.programs import wait_until
 from tests.support.prompts import at_once, greedy, random_prompt
 from tests.support.stack import PAGE_SIZE, Stack
@@ -22,6 +22,7 @@ FORMAT = PageFormat("float32", num_heads=6, num_layers=2, page_size=PAGE_SIZE, h
 PAGES = 6
 SHORT, LONG = PAGES * PAGE_SIZE + 1, 40 * PAGE_SIZE + 1  # only the long one goes through prefill
 SEEDS = itertools.count()
+SHARED_TOKENS = "kvrelay_shared_prefix_tokens_total"
 
 
 class Sizes:
@@ -78,6 +79,24 @@ def doomed(sizes):
     worker = sizes.stack.add_worker("decode", "--tp-size", 2)
     yield worker
     worker.kill()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_choices_read_their_prompt_once_if_it_is_long(sizes, size):
+    saved = []
+    for length in (20, 500):
+        prompt, before = random_prompt(next(SEEDS), length), sizes.workers[size].metric(SHARED_TOKENS)
+        with sizes.client(size) as client:
+            choices = client.sample(prompt, 6, max_tokens=12, seed=1, logprobs=0, ignore_eos=True)
+        sizes.stack.assert_clean()
+        saved.append(sizes.workers[size].metric(SHARED_TOKENS) - before)
+        assert len({tuple(choice.token_ids) for choice in choices}) > 1
+        for choice in choices:
+            reference = reference_logprobs(tiny_model(), prompt + choice.token_ids)[length - 1 : -1]
+            expected = reference[range(12), choice.token_ids].tolist()
+            assert [each.logprob for each in choice.logprobs] == pytest.approx(expected, abs=1e-3)
+    assert saved[0] == 0
+    assert saved[1] > 3 * 480
 
 
 def followers(worker):

@@ -20,8 +20,8 @@ from kvrelay.shared.engine.execution.pool import Pool
 from kvrelay.shared.engine.execution.staging import Staging
 from kvrelay.shared.engine.execution.threads import ThreadShare
 from kvrelay.shared.engine.scheduling.plan import StepPlan
-from kvrelay.shared.kernels.batch import PADDING_ROW, STATE_STEPS, Batch
-from kvrelay.shared.kernels.spans import Spans, integers, ranges
+from kvrelay.shared.kernels.batch import PADDING_ROW, STATE_STEPS, Batch, PrefixSharing
+from kvrelay.shared.kernels.spans import NO_PREFIXES, Prefixes, Spans, integers, ranges
 from kvrelay.shared.kernels.state_steps import StateStepsInput
 from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, SpanStates, Staged, StepInput, StepShape
 from kvrelay.shared.models.model import Model
@@ -40,7 +40,7 @@ class Forward:
         self, decoder: Model, pool: Pool, max_batch_tokens: int, inputs: Mapping[Hashable, StepInput] | None = None
     ) -> None:
         """`inputs` are those of features, beside what the decoder's own blocks need."""
-        self._decoder, self._page_tables = decoder, pool.page_tables
+        self._decoder, self._page_tables, self._chain = decoder, pool.page_tables, pool.layout.chain
         self._max_rows = pool.page_tables.shape[1]
         self._max_tokens = max(max_batch_tokens, self._max_rows)
         self.last_tokens = torch.zeros(self._max_rows, dtype=torch.int32, device=pool.device)
@@ -58,6 +58,19 @@ class Forward:
         self._shapes = GraphShapes(self._max_rows, self._max_tokens)
         self._graphs: dict[GraphKey, Graph] = {}
         self._threads = ThreadShare() if pool.device.type == "cpu" else None
+
+    @property
+    def prefix_sharing(self) -> PrefixSharing | None:
+        """When a plan should name groups of streams that share a prefix; None if no kernel would make use of them."""
+        sharing = next((each.prefix_sharing for each in self._inputs.values() if each.prefix_sharing), None)
+        if sharing is None or self._chain is None:
+            return None
+        # Only the layers of full attention gain, but all pay for a step that is no longer of the simplest kind.
+        factor = self._decoder.config.num_layers // len(self._chain.layers)
+        return sharing._replace(
+            min_saved_tokens=factor * sharing.min_saved_tokens,
+            min_saved_per_stream=factor * sharing.min_saved_per_stream,
+        )
 
     def warm_up(self, *, graphs: bool = True) -> None:
         """Compiles and captures all that any step can need. Writes no page."""
@@ -166,12 +179,14 @@ def _host_step(plan: StepPlan) -> HostStep:
     if plan.state_sources:
         stops = integers(plan.state_stops).reshape(-1, 3)
         states = SpanStates(integers(plan.state_sources), integers(plan.state_targets), stops)
-    if plan.num_decodes == num_tokens:  # Most steps only decode, so it pays to skip the general arithmetic.
+    # Most steps only decode, so it pays to skip the general arithmetic.
+    if plan.num_decodes == num_tokens and not plan.prefix_groups:
         return HostStep(StepShape(num_tokens, 0, decodes_only=True), spans, spans, spans.rows, NOTHING, states)
     wanted = spans.tails(integers(plan.num_outputs))
     outputs = ranges(wanted.offsets, wanted.counts)
     shape = StepShape(num_tokens, len(outputs), decodes_only=False)
-    return HostStep(shape, spans, wanted, spans.rows.repeat(counts), outputs, states)
+    prefixes = Prefixes(*integers(plan.prefix_groups).reshape(-1, 3).T) if plan.prefix_groups else NO_PREFIXES
+    return HostStep(shape, spans, wanted, spans.rows.repeat(counts), outputs, states, prefixes)
 
 
 def _token_sections(

@@ -23,6 +23,9 @@ class StepPlan:
     # No cell appears twice. The cells of pages that a sequence does not hold are stale, and so are the positions past
     # its end in its last page.
     table_changes: list[int] = field(default_factory=list)
+    # Runs of decoding spans whose sequences have the same leading pages of full attention, which can be read once for
+    # all of them. Three integers each: the first span, the number of spans, and the tokens in those pages.
+    prefix_groups: list[int] = field(default_factory=list)
     # The rest is empty unless the model has recurrent layers. A state is named by its first slab. Each span starts from
     # its source, and leaves the state after its last token in its target. Either may be NO_STATE.
     state_sources: list[int] = field(default_factory=list)
@@ -35,6 +38,12 @@ class StepPlan:
     def num_prompt_tokens(self) -> int:
         """Drafts count too."""
         return len(self.token_ids) - self.num_decodes
+
+    @property
+    def num_shared_tokens(self) -> int:
+        """How many tokens' KV its groups save each layer of full attention from reading."""
+        counts, lengths = self.prefix_groups[1::3], self.prefix_groups[2::3]
+        return sum((count - 1) * length for count, length in zip(counts, lengths, strict=True))
 
     def add_span(self, row: int, start: int, token_ids: list[int], num_outputs: int) -> None:
         self.rows.append(row)

@@ -19,12 +19,14 @@ from itertools import chain
 from kvrelay.shared.cache.manager import CacheManager, Match
 from kvrelay.shared.engine.scheduling.hooks import Hook
 from kvrelay.shared.engine.scheduling.plan import LAST_SAMPLED, StepPlan
+from kvrelay.shared.engine.scheduling.prefix_groups import PrefixGroups
 from kvrelay.shared.engine.scheduling.sequence import Sequence, State
 from kvrelay.shared.engine.scheduling.shared_prefixes import SharedPrefixes
 from kvrelay.shared.engine.scheduling.shares import Shares
 from kvrelay.shared.engine.scheduling.state_routes import route_state
 from kvrelay.shared.engine.scheduling.waiting import WaitingQueue
 from kvrelay.shared.engine.settings import SchedulePolicy
+from kvrelay.shared.kernels.batch import PrefixSharing
 
 # Admission leaves room for this share of the output that running sequences may still make. It rises each time that
 # pages run out, and sinks while they do not.
@@ -53,6 +55,7 @@ class Limits:
     max_rows: int  # At most max_batch_tokens.
     backlog_requests: int = 0  # With this many in line, max_mixed_tokens is lifted; 0 for never.
     light_mixed_tokens: int = 0  # Under a light load it takes the place of max_mixed_tokens; 0 for never.
+    prefix_sharing: PrefixSharing | None = None  # Without it, every stream reads its prefix for itself.
 
 
 @dataclass(slots=True, eq=False)
@@ -79,6 +82,7 @@ class Scheduler:
         self._limits = limits
         self._hooks = hooks
         self._prefixes = SharedPrefixes(cache, self.waiting)
+        self._groups = PrefixGroups(limits.prefix_sharing, self._page_size)
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._in_flight: deque[Step] = deque()
         self._reserve = _RESERVE_START
@@ -154,6 +158,7 @@ class Scheduler:
             self._free_after_steps(self._cache.commit(seq.allocation, num_full, seq.keys if seq.cacheable else None))
             if seq.cacheable:
                 self._prefixes.fulfil(seq.keys[full_before:num_full])
+                self._groups.update(seq)
                 for hook in self._hooks:
                     hook.committed(seq)
         if self._checkpoints and state:
@@ -313,6 +318,8 @@ class Scheduler:
     def _add_decodes(self, step: Step, seqs: list[Sequence]) -> None:
         """`_add_span` for one token each, a list at a time: this is most of a step's planning."""
         plan = step.plan
+        seqs, prefix_groups = self._groups.arrange(seqs)
+        plan.prefix_groups += prefix_groups
         step.seqs += seqs
         plan.num_decodes = len(seqs)
         plan.rows += [seq.row for seq in seqs]
@@ -411,6 +418,7 @@ class Scheduler:
         seq.num_computed = seq.num_scheduled = match.edge * self._page_size
         if seq.cacheable:
             self._prefixes.promise(seq, seq.keys[match.edge :])
+            self._groups.update(seq)
         for hook in self._hooks:
             hook.started(seq)
 
@@ -423,6 +431,7 @@ class Scheduler:
         self.running.remove(seq)
         self.waiting.count_running(seq, -1)
         self._prefixes.withdraw(seq, seq.keys[seq.allocation.node.depth :])
+        self._groups.remove(seq)
         seq.draft_ids, seq.num_to_replay = [], 0
         self._after_steps(partial(self._release, seq))
 

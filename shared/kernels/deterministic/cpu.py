@@ -104,7 +104,7 @@ class _SpansInput(StepInput):
         return staged.details
 
 
-def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int = 0) -> StepInput:
+def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int | None = None) -> StepInput:
     return _SpansInput()
 
 

@@ -8,15 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvrelay.shared.kernels.batch import AttentionArgs, Batch, Bound, LayerKv
+from kvrelay.shared.kernels.batch import AttentionArgs, Batch, Bound, LayerKv, PrefixSharing
 from kvrelay.shared.kernels.reference.decoder import rms_norm, sum_parts
-from kvrelay.shared.kernels.spans import Spans
+from kvrelay.shared.kernels.spans import NO_PREFIXES, Prefixes, Spans, ranges
 from kvrelay.shared.kernels.step_input import HostStep, Staged, StepInput, StepShape
 
 FP8_MAX = 448.0
 _BUNDLE_KEYS = 2048  # Single tokens attend together until their gathered KV outgrows the CPU's cache.
 _BUNDLE_QUERIES = 512  # A longer span attends in parts, each only to the keys that it can see.
 _MAX_SCORES = 1 << 24  # Where torch has no fused attention for a layer, so many scores are held at a time.
+_SHARING = PrefixSharing(min_length=256, max_groups=64, min_saved_per_group=2048)
 
 
 def rotations(positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
@@ -74,28 +75,60 @@ class _Bundle(NamedTuple):
     mask: Tensor | None
 
 
+class _Group(NamedTuple):
+    """Single tokens that attend to a shared prefix as the queries of one sequence, and to the rest each on its own."""
+
+    prefix: _Bundle
+    suffixes: list[_Bundle]
+
+
 class Queries:
     """Which keys each query attends to. It is worked out once a step for each page table, whose layers share it."""
 
-    def __init__(self, spans: Spans) -> None:
+    def __init__(self, spans: Spans, prefixes: Prefixes = NO_PREFIXES) -> None:
         self.spans, self.are_single_tokens = spans, bool((spans.counts == 1).all())
+        self._prefixes = prefixes
+        self._shared = np.zeros_like(spans.starts)  # How many leading keys each span leaves to its group.
+        self.ungrouped = spans
+        if len(prefixes.counts):
+            self._shared[ranges(prefixes.offsets, prefixes.counts)] = prefixes.lengths.repeat(prefixes.counts)
+            self.ungrouped = spans.where(self._shared == 0)
         self._by_table: dict[int, list[_Bundle]] = {}
+        self._groups_by_table: dict[int, list[_Group]] = {}
 
     def bundles(self, window: int, kv: LayerKv, dtype: torch.dtype) -> list[_Bundle]:
+        """Those of all tokens that are in no group."""
         if (table := kv.page_table.data_ptr()) not in self._by_table:
             self._by_table[table] = [self._bundle(*members, window, kv, dtype) for members in self._members(window)]
         return self._by_table[table]
 
+    def groups(self, kv: LayerKv) -> list[_Group]:
+        if (table := kv.page_table.data_ptr()) not in self._groups_by_table:
+            self._groups_by_table[table] = [self._group(*each, kv) for each in zip(*self._prefixes, strict=True)]
+        return self._groups_by_table[table]
+
+    def _group(self, offset: int, count: int, length: int, kv: LayerKv) -> _Group:
+        device = kv.slabs.device
+        tokens, keys = torch.arange(offset, offset + count, device=device), torch.arange(length, device=device)
+        row = torch.as_tensor(self.spans.rows[offset, None, None], device=device)
+        members = self._bundle_singles(np.arange(offset, offset + count), window=0)
+        return _Group(
+            prefix=_Bundle(tokens[None], _vectors(row, keys[None], kv), mask=None),
+            suffixes=[self._bundle(*each, 0, kv, torch.float32) for each in members],
+        )
+
     def _members(self, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each bundle's spans, and which of their tokens it covers."""
-        starts, counts = self.spans.starts, self.spans.counts
+        counts = self.spans.counts
         for span in np.flatnonzero(counts > 1):
             for first in range(0, counts[span], _BUNDLE_QUERIES):
                 yield np.array([span]), np.arange(min(first + _BUNDLE_QUERIES, counts[span]) - 1, first - 1, -1)
-        singles = np.flatnonzero(counts == 1)
-        singles = singles[np.argsort(-starts[singles])]
+        yield from self._bundle_singles(np.flatnonzero((counts == 1) & (self._shared == 0)), window)
+
+    def _bundle_singles(self, singles: np.ndarray, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        singles = singles[np.argsort(-self.spans.starts[singles])]
         while len(singles):
-            keys = starts[singles[0]] + 1
+            keys = self.spans.starts[singles[0]] + 1 - self._shared[singles[0]]
             size = max(1, _BUNDLE_KEYS // min(keys, window or keys))
             yield singles[:size], np.arange(1)
             singles = singles[size:]
@@ -105,16 +138,24 @@ class Queries:
         rows, starts, _, offsets = (torch.as_tensor(column[spans, None], device=device) for column in self.spans)
         within = torch.as_tensor(steps, device=device)
         queries = starts + within
-        first = (queries[:, -1:] - window + 1).clamp(min=0) if window else torch.zeros_like(starts)
+        if window:
+            first = (queries[:, -1:] - window + 1).clamp(min=0)
+        else:
+            first = torch.as_tensor(self._shared[spans, None], device=device)
         last = queries[:, :1]
         keys = first + torch.arange(int((last - first).max()) + 1, device=device)
         mask = _mask(last - first, len(steps), keys.shape[1], window, dtype)
 
         keys = keys.minimum(last)  # Shorter sequences repeat their last key, since what lies past it may be NaN.
-        slab_vectors, head_vectors = (kv.slabs.stride(dim) // kv.head_dim for dim in (0, 1))
-        vectors = kv.page_table[rows, keys // kv.page_size].long() * slab_vectors + keys % kv.page_size
-        vectors = vectors[:, None] + torch.arange(kv.num_heads, device=device)[:, None] * head_vectors
-        return _Bundle(offsets + within, torch.stack((vectors, vectors + kv.page_size)), mask)
+        return _Bundle(offsets + within, _vectors(rows, keys, kv), mask)
+
+
+def _vectors(rows: Tensor, keys: Tensor, kv: LayerKv) -> Tensor:
+    """A bundle's vectors, for `rows` [sequences, 1] and `keys` [sequences, keys]."""
+    slab_vectors, head_vectors = (kv.slabs.stride(dim) // kv.head_dim for dim in (0, 1))
+    vectors = kv.page_table[rows, keys // kv.page_size].long() * slab_vectors + keys % kv.page_size
+    vectors = vectors[:, None] + torch.arange(kv.num_heads, device=keys.device)[:, None] * head_vectors
+    return torch.stack((vectors, vectors + kv.page_size))
 
 
 def _mask(farthest: Tensor, num_queries: int, num_keys: int, window: int, dtype: torch.dtype) -> Tensor | None:
@@ -134,11 +175,15 @@ def _mask(farthest: Tensor, num_queries: int, num_keys: int, window: int, dtype:
 class _QueriesInput(StepInput):
     """The reference works from the host's own arrays, and so stages nothing and has no graphs."""
 
+    def __init__(self, sharing: PrefixSharing | None) -> None:
+        self.prefix_sharing = sharing
+
     def reserve(self, max_tokens: int) -> int:
         return 0
 
     def stage(self, step: HostStep, graph: StepShape | None) -> Staged:
-        return Staged([], details=Bound(Queries(step.spans), Queries(step.wanted)))
+        prefixes = step.prefixes if self.prefix_sharing else NO_PREFIXES
+        return Staged([], details=Bound(Queries(step.spans, prefixes), Queries(step.wanted, prefixes)))
 
     def idle(self, shape: StepShape) -> list[Staged]:
         return []
@@ -147,23 +192,45 @@ class _QueriesInput(StepInput):
         return staged.details
 
 
-def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int = 0) -> StepInput:
-    return _QueriesInput()
+def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int | None = None) -> StepInput:
+    return _QueriesInput(_SHARING if window == 0 else None)
 
 
 def attend(q: Tensor, queries: Queries, args: AttentionArgs, kv: LayerKv) -> Tensor:
-    vectors = kv.slabs.view(-1, kv.head_dim)[kv.layer * 2 * kv.page_size :]
     k_scale, v_scale = args.kv_scales(kv)
     scale = args.scale * k_scale
     out = q.new_empty(q.shape)
     for tokens, indices, mask in queries.bundles(args.window, kv, q.dtype):
-        k, v = vectors.index_select(0, indices.view(-1)).view(*indices.shape, kv.head_dim).to(q.dtype)
+        k, v = _gather(indices, kv).to(q.dtype)
         own = q[tokens]  # [sequences, queries, heads, head size]
         if args.sinks is not None or args.score_cap:
-            out[tokens] = _attend_unfused(own.float() * scale, k.float(), v.float(), mask, args).to(q.dtype)
+            attended, _ = _attend_unfused(own.float() * scale, k.float(), v.float(), mask, args.score_cap, args.sinks)
+            out[tokens] = attended.to(q.dtype)
         else:
             out[tokens] = attend_fused(own, k, v, mask, scale)
+    for group in queries.groups(kv):
+        attend_as_group(out, q, group, scale, args, kv)
     return out.flatten(1) if v_scale == 1 else out.flatten(1) * v_scale
+
+
+def _gather(indices: Tensor, kv: LayerKv) -> Tensor:
+    vectors = kv.slabs.view(-1, kv.head_dim)[kv.layer * 2 * kv.page_size :]
+    return vectors.index_select(0, indices.view(-1)).view(*indices.shape, kv.head_dim)
+
+
+def attend_as_group(out: Tensor, q: Tensor, group: _Group, scale: float, args: AttentionArgs, kv: LayerKv) -> None:
+    """Each token's result is the mean of those for the prefix and for its suffix, weighted by their masses."""
+
+    def attend_to(bundle: _Bundle, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        k, v = _gather(bundle.vectors, kv).float()
+        return _attend_unfused(q[bundle.tokens].float() * scale, k, v, bundle.mask, args.score_cap, sinks)
+
+    shared, shared_log_mass = attend_to(group.prefix, args.sinks)
+    for suffix in group.suffixes:
+        own, own_log_mass = attend_to(suffix, None)
+        members = suffix.tokens - group.prefix.tokens[0, 0]
+        weight = (shared_log_mass[0, members] - own_log_mass).sigmoid()
+        out[suffix.tokens] = own.lerp(shared[0, members], weight).to(out.dtype)
 
 
 def attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -174,20 +241,23 @@ def attend_fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: fl
     return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
-def _attend_unfused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, args: AttentionArgs) -> Tensor:
-    """Attention with sinks or capped scores. `q` is already scaled: [sequences, queries, heads, head size]."""
+def _attend_unfused(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, score_cap: float, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The result, and the log-sum-exp of its scores. `q` is already scaled: [sequences, queries, heads, head size]."""
     sequences, queries, heads, _ = q.shape
     step = max(1, _MAX_SCORES // (sequences * heads * k.shape[2]))
-    results = []
+    results, log_masses = [], []
     for first in range(0, queries, step):
         grouped = q[:, first : first + step].unflatten(2, (k.shape[1], -1))
         scores = torch.einsum("sqhgd,shkd->shgqk", grouped, k)
-        if args.score_cap:
-            scores = scores.div_(args.score_cap).tanh_().mul_(args.score_cap)
+        if score_cap:
+            scores = scores.div_(score_cap).tanh_().mul_(score_cap)
         if mask is not None:
             scores += mask[:, :, None, first : first + step]
         log_mass = scores.logsumexp(-1, keepdim=True)
-        if args.sinks is not None:
-            log_mass = log_mass.logaddexp(args.sinks.view(k.shape[1], -1, 1, 1))
+        if sinks is not None:
+            log_mass = log_mass.logaddexp(sinks.view(k.shape[1], -1, 1, 1))
         results.append(torch.einsum("shgqk,shkd->sqhgd", scores.sub_(log_mass).exp_(), v).flatten(2, 3))
-    return torch.cat(results, 1)
+        log_masses.append(log_mass.flatten(1, 2).transpose(1, 2))
+    return torch.cat(results, 1), torch.cat(log_masses, 1)

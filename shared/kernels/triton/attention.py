@@ -3,6 +3,9 @@
 
 A tile's queries are its tokens × the heads that share one KV head, so K and V are read once for all of them. Tiles
 whose keys are split (flash-decoding) write partial results, which a second kernel merges.
+
+Sequences that share a prefix attend to it together, as a span (cascade attention). That leaves its result in the
+output, and each sequence's own tile goes on from there.
 """
 
 from typing import NamedTuple
@@ -13,11 +16,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kvrelay.shared.kernels.batch import AttentionArgs, LayerKv
-from kvrelay.shared.kernels.tiles import TILE_FIELDS, Tiles, TileShape, TilesInput
+from kvrelay.shared.kernels.batch import AttentionArgs, LayerKv, PrefixSharing
+from kvrelay.shared.kernels.tiles import GRAPH_SPANS, MAX_WAVES, SHARED_FIELD, TILE_FIELDS, Tiles, TileShape, TilesInput
+from kvrelay.shared.kernels.triton import hopper_attention
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 
-_FIELDS = tl.constexpr(TILE_FIELDS)
+_FIELDS, _SHARED_FIELD = tl.constexpr(TILE_FIELDS), tl.constexpr(SHARED_FIELD)
 LOG2_E = 1.4426950408889634  # Scores are kept in base 2, the base of the hardware's exponential.
 _SINK_SCALE = tl.constexpr(LOG2_E)
 
@@ -44,6 +48,9 @@ _HOPPER_SPANS = {
     512: _Tiling(rows=64, keys=32, stages=2, warps=8),
 }
 _SHORT_WINDOW = 128  # Splitting so few keys saves less than merging them costs.
+# In the time that a layer's launches for groups take, it would read so much of a shared prefix from the L2 cache.
+_MIN_SAVED_BYTES = 160 << 20
+_MAX_PERSISTENT_GROUPS = 128
 
 
 def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv, window: int = 0) -> tuple[TileShape, TileShape]:
@@ -76,6 +83,14 @@ def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv, window: int = 0) ->
     return shape(single, is_span=False), shape(span, is_span=True)
 
 
+def persistent_shape(span: TileShape, group: int, dtype: torch.dtype, kv: LayerKv) -> TileShape | None:
+    """The shape of spans for `hopper_attention`, if that can serve them."""
+    if dtype == torch.float32 or not hopper_attention.serves(group, kv):
+        return None
+    rows, lanes = hopper_attention.ROWS, max(1, gpu_traits(kv.slabs.device).num_sms // kv.num_heads)
+    return span._replace(tokens=rows // group, rows=rows, enough=MAX_WAVES * lanes, lanes=lanes)
+
+
 def _small_tilings(dtype: torch.dtype, head_dim: int, shared_bytes: int) -> tuple[_Tiling, _Tiling]:
     """For float32 and for older cards. They are chosen to fit in shared memory."""
     vectors, rows = shared_bytes // (dtype.itemsize * head_dim), 32 if dtype == torch.float32 else 64
@@ -90,8 +105,22 @@ def _suits_tma(kv: LayerKv, keys: int) -> bool:
     return kv.page_size >= keys and kv.head_dim % 16 == 0 and kv.slabs.numel() // kv.head_dim < 2**31
 
 
-def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int = 0) -> TilesInput:
-    return TilesInput(*tile_shapes(group, dtype, kv, window), max_rows)
+def attention_input(
+    group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int | None = None
+) -> TilesInput:
+    single, span = tile_shapes(group, dtype, kv, window or 0)
+    if window != 0 or span.tokens == 1:
+        return TilesInput(single, span, max_rows)
+    persistent = persistent_shape(span, group, dtype, kv)
+    token_bytes = 2 * kv.num_heads * kv.head_dim * kv.slabs.element_size()
+    sharing = PrefixSharing(
+        min_length=256,
+        min_saved_tokens=_MIN_SAVED_BYTES // token_bytes,
+        min_saved_per_stream=128,  # A step with groups replays a mixed graph, and those are padded more coarsely.
+        # A graph needs a tile for each group, and only a persistent kernel pays nothing for unused tiles.
+        max_groups=_MAX_PERSISTENT_GROUPS if persistent else GRAPH_SPANS,
+    )
+    return TilesInput(single, span, max_rows, sharing, persistent)
 
 
 @triton.jit
@@ -152,27 +181,32 @@ def _scan(
 
 @triton.jit(do_not_specialize=["layer"])
 def _attend(
-    out, queries, kv, kv_tiles, page_table, tiles, partials, log_masses, sinks, scale, squash, v_scale, layer,
+    out, queries, kv, kv_tiles, page_table, tiles, partials, log_masses, prefix_log_masses, sinks, scale, squash,
+    v_scale, layer,
     WINDOW: tl.constexpr, TABLE_WIDTH: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, LAYERS: tl.constexpr,
     PAGE: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
     KEYS: tl.constexpr, STAGES: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0) % KV_HEADS
     row, start, count, offset, split, splits = load_tile(tiles, tl.program_id(0) // KV_HEADS)
+    shared = tl.load(tiles + tl.program_id(0) // KV_HEADS * _FIELDS + _SHARED_FIELD)
     await_inputs(CHAINED, BRIEF=False)
     if count == 0:
         return
     rows, columns = tl.arange(0, ROWS), tl.arange(0, BLOCK_DIM)[None, :]
     used = rows < count * GROUP
     mask = used[:, None] & (columns < DIM)
-    elements = (((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP)[
-        :, None
-    ] * DIM + columns
+    vectors = ((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP
+    elements = vectors[:, None] * DIM + columns
     q = tl.load(queries + elements, mask, other=0.0)
 
     last_key = start + count - 1
-    positions = tl.minimum(start + rows // GROUP, last_key)
     oldest_key = tl.maximum(start - WINDOW + 1, 0) if WINDOW else 0
+    if TOKENS > 1:
+        last_key = tl.where(shared > 0, shared - 1, last_key)
+    elif not WINDOW:
+        oldest_key = shared
+    positions = tl.minimum(start + rows // GROUP, last_key)
     first_block = oldest_key // KEYS
     blocks = last_key // KEYS + 1 - first_block
     begin, end = first_block + blocks * split // splits, first_block + blocks * (split + 1) // splits
@@ -182,6 +216,10 @@ def _attend(
     if sinks is not None:  # A sink is the first key of the first split, and its value is 0.
         top = tl.where(split == 0, tl.load(sinks + head * GROUP + rows % GROUP) * _SINK_SCALE, top)
         mass = tl.where(split == 0, 1.0, mass)
+    if TOKENS == 1 and not WINDOW:  # noqa: SIM102
+        if shared > 0 and split == 0:  # The shared prefix, sink included, counts as one key whose value is its result.
+            total = tl.load(out + elements, mask, other=0.0).to(tl.float32) / v_scale
+            top, mass = tl.load(prefix_log_masses + vectors, used, other=0.0), tl.full((ROWS,), 1.0, tl.float32)
     pages, base = page_table + row * TABLE_WIDTH, (head * LAYERS + layer) * 2 * PAGE
     PAGE_VECTORS: tl.constexpr = KV_HEADS * LAYERS * 2 * PAGE
     if TOKENS > 1:  # Spans are bound by arithmetic, so the blocks that every row sees whole skip the masks.
@@ -207,6 +245,8 @@ def _attend(
     total *= (v_scale / mass)[:, None]
     if splits == 1:
         tl.store(out + elements, total, mask)
+        if TOKENS > 1:
+            tl.store(prefix_log_masses + vectors, top + tl.log2(mass), used & (shared > 0))
     else:
         partial_rows = tl.program_id(0) * (TOKENS * GROUP) + rows
         tl.store(partials + partial_rows[:, None] * DIM + columns, total, mask)
@@ -215,7 +255,7 @@ def _attend(
 
 @triton.jit
 def _merge(
-    out, tiles, partials, log_masses,
+    out, tiles, partials, log_masses, merged_log_masses,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, TOKENS: tl.constexpr,
     MAX_SPLITS: tl.constexpr, ROWS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
@@ -232,10 +272,14 @@ def _merge(
         partial_rows = ((tile - split + others) * KV_HEADS + head) * (TOKENS * GROUP) + rows
         logs = tl.load(log_masses + partial_rows, used & (others < splits), other=-1e30)
         values = tl.load(partials + partial_rows * DIM + columns, used & (others < splits) & (columns < DIM), other=0.0)
-        weights = tl.exp2(logs - tl.max(logs, 1, keep_dims=True))
-        merged = tl.sum(values * weights, 1, keep_dims=True) / tl.sum(weights, 1, keep_dims=True)
-        elements = (((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP) * DIM + columns
-        tl.store(out + elements, merged, used & (columns < DIM))
+        top = tl.max(logs, 1, keep_dims=True)
+        weights = tl.exp2(logs - top)
+        mass = tl.sum(weights, 1, keep_dims=True)
+        merged = tl.sum(values * weights, 1, keep_dims=True) / mass
+        vectors = ((offset + rows // GROUP).to(tl.int64) * KV_HEADS + head) * GROUP + rows % GROUP
+        tl.store(out + vectors * DIM + columns, merged, used & (columns < DIM))
+        if merged_log_masses is not None:
+            tl.store(merged_log_masses + vectors, top + tl.log2(mass), used)
 
 
 def attend(q: Tensor, queries: list[Tiles], args: AttentionArgs, kv: LayerKv) -> Tensor:
@@ -245,21 +289,25 @@ def attend(q: Tensor, queries: list[Tiles], args: AttentionArgs, kv: LayerKv) ->
     scale, squash = args.scale * k_scale, None
     if args.score_cap:
         scale, squash = args.score_cap, scale / args.score_cap
-    out = torch.empty_like(q)
-    for tiles in queries:
+    out, prefix_log_masses = torch.empty_like(q), q.new_empty(q.shape[:2], dtype=torch.float32)
+    for tiles in reversed(queries):  # Spans go first, since single tokens go on from their shared prefixes.
         shape, table = tiles.shape, tiles.table
         partials, log_masses = split_buffers(out, tiles)
-        kv_tiles = None
-        if shape.tma:
-            kv_tiles = TensorDescriptor.from_tensor(kv.slabs.view(-1, head_dim), [shape.keys, block_dim])
-        launch(
-            _attend, (len(table) * kv_heads,),
-            out, q, kv.slabs, kv_tiles, kv.page_table, table, partials, log_masses,
-            args.sinks, scale * LOG2_E, squash, v_scale, kv.layer,
-            args.window, kv.page_table.shape[1], kv_heads, group, kv.num_layers, kv.page_size, head_dim, block_dim,
-            shape.tokens, shape.rows, shape.keys, shape.stages, num_warps=shape.warps,
-        )  # fmt: skip
-        merge_splits(out, tiles, partials, log_masses, kv_heads)
+        if shape.lanes:
+            results = out, partials, log_masses, prefix_log_masses
+            hopper_attention.attend_spans(*results, q, tiles, kv, args.sinks, scale, squash)
+        else:
+            kv_tiles = None
+            if shape.tma:
+                kv_tiles = TensorDescriptor.from_tensor(kv.slabs.view(-1, head_dim), [shape.keys, block_dim])
+            launch(
+                _attend, (len(table) * kv_heads,),
+                out, q, kv.slabs, kv_tiles, kv.page_table, table, partials, log_masses, prefix_log_masses,
+                args.sinks, scale * LOG2_E, squash, v_scale, kv.layer,
+                args.window, kv.page_table.shape[1], kv_heads, group, kv.num_layers, kv.page_size, head_dim, block_dim,
+                shape.tokens, shape.rows, shape.keys, shape.stages, num_warps=shape.warps,
+            )  # fmt: skip
+        merge_splits(out, tiles, partials, log_masses, kv_heads, prefix_log_masses if shape.tokens > 1 else None)
     return out.flatten(1)
 
 
@@ -269,7 +317,14 @@ def split_buffers(out: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
     return out.new_empty(rows, out.shape[2], dtype=torch.float32), out.new_empty(rows, dtype=torch.float32)
 
 
-def merge_splits(out: Tensor, tiles: Tiles, partials: Tensor, log_masses: Tensor, kv_heads: int) -> None:
+def merge_splits(
+    out: Tensor,
+    tiles: Tiles,
+    partials: Tensor,
+    log_masses: Tensor,
+    kv_heads: int,
+    merged_log_masses: Tensor | None = None,
+) -> None:
     if not tiles.num_split:
         return
     shape, (_, num_heads, head_dim) = tiles.shape, out.shape
@@ -277,6 +332,6 @@ def merge_splits(out: Tensor, tiles: Tiles, partials: Tensor, log_masses: Tensor
     group, rows = num_heads // kv_heads, 1 if shape.tokens == 1 else min(4, 512 // block_dim)
     programs = 4 if shape.tokens > 1 or group * block_dim > 4096 else 1
     launch(
-        _merge, (tiles.num_split * kv_heads, programs), out, tiles.table, partials, log_masses,
+        _merge, (tiles.num_split * kv_heads, programs), out, tiles.table, partials, log_masses, merged_log_masses,
         kv_heads, group, head_dim, block_dim, shape.tokens, shape.max_splits, rows,
     )  # fmt: skip

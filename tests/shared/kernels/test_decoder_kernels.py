@@ -13,7 +13,7 @@ from kvrelay.shared.kernels import pinned_copy_kernel
 from kvrelay.shared.kernels.triton import kernels as cuda
 from tests.support import kernels
 from tests.support.models import reference_logprobs, tiny_model
-from tests.support.steps import Stepper, load, random_tokens, worst_error
+from tests.support.steps import Stepper, grouped_steps, load, random_tokens, worst_error
 
 both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 pytestmark = pytest.mark.usefixtures("interpreted")
@@ -90,6 +90,38 @@ def test_attention_with_split_keys(dtype, window):
     assert min(kernels.check_attention("cpu", dtype, [(700, 1), (5, 1), (600, 5)], window=window, sinks=window > 0)) > 1
 
 
+@pytest.mark.parametrize("case", kernels.SHARING_CASES)
+def test_attention_with_shared_prefixes(case):
+    options = kernels.ATTENTION_CASES[case]
+    kernels.check_attention("cpu", torch.float16, kernels.GROUPED, groups=kernels.GROUPS, **options)
+
+
+def test_a_group_of_several_tiles_and_a_prefix_too_short_for_a_block():
+    spans = [(130 + index, 1) for index in range(6)] + [(70, 1)] * 2
+    kernels.check_attention("cpu", torch.float32, spans, groups=[(0, 6, 128), (6, 2, 64)], group=8)
+
+
+def imitate_graphs(forward):
+    """Inputs are bound once, to the staging buffer, and results are reused. Returns a list that each replay adds to."""
+    replayed = []
+    for (shape, keys), stage in forward.idle_steps(forward._shapes.all).items():
+        launch, result = stage(), torch.empty(shape.num_tokens, 96)
+        replay = lambda launch=launch, result=result: replayed.append(result.copy_(launch()))  # noqa: E731
+        forward._graphs[shape, keys] = Graph(replay, result)
+    return replayed
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes garbage
+def test_steps_with_shared_prefixes_replay_the_mixed_graphs(monkeypatch):
+    monkeypatch.setattr("kvrelay.shared.kernels.tiles._SHARED_KEYS_UNIT", 32)  # a block in float32
+    folder = tiny_model(num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=1)
+    stepper = Stepper(load(folder, kernels=cuda), max_rows=4, max_batch_tokens=32)
+    replayed = imitate_graphs(stepper.forward)
+    sequences, results = grouped_steps(stepper, [(3, 32)])
+    assert worst_error(results, [reference_logprobs(folder, tokens) for tokens in sequences]) < 5e-4
+    assert [len(hidden) for hidden in replayed] == [32, 16, 16]
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding computes garbage
 @pytest.mark.parametrize(
     ("family", "padded"), [("gemma3", False), ("gemma4", True), ("granite_moe", True), ("deepseek_v2", True)]
@@ -97,12 +129,7 @@ def test_attention_with_split_keys(dtype, window):
 def test_whole_steps_match_transformers(family, padded):
     folder = tiny_model(family, **SMALLER.get(family, {"num_attention_heads": 4, "num_key_value_heads": 1}))
     stepper = Stepper(load(folder, kernels=cuda), page_size=4, max_rows=4, max_batch_tokens=16)
-    forward, replayed = stepper.forward, []
-    if padded:  # stands in for CUDA graphs: inputs are bound once, to the staging buffer, and the result is reused
-        for (shape, keys), stage in forward.idle_steps(forward._shapes.all).items():
-            launch, result = stage(), torch.empty(shape.num_tokens, 96)
-            replay = lambda launch=launch, result=result: replayed.append(result.copy_(launch()))  # noqa: E731
-            forward._graphs[shape, keys] = Graph(replay, result)
+    replayed = imitate_graphs(stepper.forward) if padded else []
     sequences = random_tokens([5, 2, 6])
     results = {
         (row, 0): found for row, found in enumerate(stepper.step([(row, sequences[row][:1], 1) for row in range(3)]))

@@ -59,6 +59,12 @@ def test_deterministic_kernels_fit_in_shared_memory(capability, tmp_path):
     assert 0 < max(needed.values()) <= SHARED_BYTES[capability], needed
 
 
+def test_hoppers_own_attention_compiles_and_fits_in_shared_memory(tmp_path):
+    needed = compile_apart(hopper_attention_shared_bytes, 90, tmp_path)
+    assert len(needed) == 2
+    assert 0 < max(needed.values()) <= SHARED_BYTES[90], needed
+
+
 @pytest.mark.parametrize(("pool_gib", "uses_tma"), [(127, True), (129, False)])
 def test_a_pool_of_more_vectors_than_32_bits_count_is_not_read_by_tma(pool_gib, uses_tma):
     from kvrelay.shared.kernels.triton.attention import tile_shapes
@@ -96,7 +102,8 @@ def compiling_for(capability, *modules):
 
     with contextlib.ExitStack() as patches:
         for module in modules:
-            patches.enter_context(mock.patch.multiple(module, gpu_traits=lambda _: traits, launch=compile_kernel))
+            patches.enter_context(mock.patch.object(module, "launch", compile_kernel))
+            patches.enter_context(mock.patch.object(module, "gpu_traits", lambda _: traits, create=True))
         # Shared memory is laid out before the slow stages.
         patches.enter_context(mock.patch.multiple(CUDABackend, make_ptx=name_only, make_cubin=lambda *_: b""))
         yield compiled
@@ -161,6 +168,21 @@ def deterministic_shared_bytes(capability):
             queries = tiles.Tiles(attention.tile_shape(4, kv, 0), empty(1, tiles.TILE_FIELDS, dtype=torch.int32), 0)
             attention.attend(empty(1, 8, head_dim), queries, AttentionArgs(scale=1.0), kv)
             needed[f"heads of {head_dim}"] = compiled.pop().metadata.shared
+    return needed
+
+
+def hopper_attention_shared_bytes(capability):
+    from kvrelay.shared.kernels.triton import attention, hopper_attention
+
+    needed = {}
+    with compiling_for(capability, attention), compiling_for(capability, hopper_attention) as compiled:
+        for head_dim, options in [(128, {}), (256, {"sinks": torch.empty(8), "score_cap": 2.0})]:
+            kv = LayerKv(torch.empty(2, 2, 2, 2, 64, head_dim, dtype=F16), torch.empty(1, 4, dtype=torch.int32), 1)
+            with mock.patch.object(hopper_attention, "_is_hopper", return_value=True):
+                shape = attention.persistent_shape(attention.tile_shapes(4, F16, kv)[1], 4, F16, kv)
+            tiles = Tiles(shape, torch.empty(1, TILE_FIELDS, dtype=torch.int32), 0)
+            attention.attend(torch.empty(1, 8, head_dim, dtype=F16), [tiles], AttentionArgs(scale=1.0, **options), kv)
+            needed[head_dim] = compiled.pop().metadata.shared
     return needed
 
 

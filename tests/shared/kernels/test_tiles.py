@@ -2,14 +2,16 @@ import numpy as np
 import pytest
 
 from kvrelay.shared.engine.execution.graphs import GraphShapes
-from kvrelay.shared.kernels.spans import Spans
+from kvrelay.shared.kernels.batch import PrefixSharing
+from kvrelay.shared.kernels.spans import Prefixes, Spans
 from kvrelay.shared.kernels.step_input import NOTHING, HostStep, StepShape
-from kvrelay.shared.kernels.tiles import TileShape, TilesInput, count_split, cut
+from kvrelay.shared.kernels.tiles import GRAPH_SPANS, MAX_WAVES, TileShape, TilesInput, count_split, cut, cut_both
 
 SINGLE = TileShape(
     tokens=1, rows=16, keys=64, enough=66, max_splits=32, min_split_keys=64, warps=4, stages=3, tma=False
 )
 SPAN = SINGLE._replace(tokens=18, rows=128, enough=17, max_splits=16, min_split_keys=256)
+PERSISTENT = SPAN._replace(tokens=32, enough=MAX_WAVES * 16, lanes=16)
 
 
 def random_spans(rng, longest):
@@ -18,13 +20,13 @@ def random_spans(rng, longest):
     return Spans(np.arange(len(counts)), starts, counts, counts.cumsum() - counts)
 
 
-@pytest.mark.parametrize(("shape", "longest"), [(SINGLE, 1), (SPAN, 50)])
+@pytest.mark.parametrize(("shape", "longest"), [(SINGLE, 1), (SPAN, 50), (PERSISTENT, 50)])
 def test_every_token_is_in_one_tile_whose_splits_lie_together(shape, longest):
     rng = np.random.default_rng(0)
     for _ in range(100):
         spans = random_spans(rng, longest)
         tiles, covered = cut(spans, shape), []
-        for index, (row, start, count, offset, split, splits) in enumerate(tiles.tolist()):
+        for index, (row, start, count, offset, split, splits, _) in enumerate(tiles.tolist()):
             assert 0 < count <= shape.tokens
             assert start - spans.starts[row] == offset - spans.offsets[row] <= spans.counts[row] - count
             assert tiles[index - split : index - split + splits, 4].tolist() == list(range(splits))
@@ -32,6 +34,40 @@ def test_every_token_is_in_one_tile_whose_splits_lie_together(shape, longest):
             covered += range(offset, offset + count) if split == 0 else []
         assert sorted(covered) == list(range(spans.counts.sum()))
         assert count_split(tiles) <= shape.enough
+
+
+@pytest.mark.parametrize(
+    ("num_tiles", "splits"), [(1, [16]), (8, [2] * 8), (9, [4] * 5 + [3] * 4), (16, [1] * 16), (20, [4] * 4 + [1] * 16)]
+)
+def test_a_persistent_kernels_last_wave_is_filled_with_splits(num_tiles, splits):
+    tiles = cut(Spans(*np.array([[0], [16000], [32 * num_tiles], [0]])), PERSISTENT)
+    assert tiles[tiles[:, 4] == 0, 5].tolist() == splits
+
+
+@pytest.mark.parametrize(("persistent", "max_groups"), [(None, GRAPH_SPANS), (PERSISTENT, 128)])
+def test_groups_fit_a_graph_and_leave_each_token_the_rest_of_its_keys(persistent, max_groups):
+    rng, shapes = np.random.default_rng(0), GraphShapes(512, 8192)
+    tiles = TilesInput(SINGLE, SPAN, 512, PrefixSharing(256, max_groups), persistent)
+    span = persistent or SPAN
+    for _ in range(100):
+        counts = rng.integers(2, 2 + 2 ** rng.integers(1, 8), rng.integers(1, max_groups + 1))
+        counts = counts[counts.cumsum() < 512]
+        prefixes = Prefixes(counts.cumsum() - counts, counts, 64 * rng.integers(4, 300, len(counts)))
+        starts = np.append(prefixes.lengths.repeat(counts), 0) + rng.integers(0, 3000, counts.sum() + 1)
+        tokens = np.arange(len(starts))
+        spans = Spans(tokens, starts, np.ones_like(tokens), tokens)
+        singles, groups = (table[table[:, 4] == 0].tolist() for table in cut_both(spans, prefixes, SINGLE, span))
+        read = {offset + index: shared for _, _, count, offset, _, _, shared in groups for index in range(count)}
+        assert len(read) == counts.sum()
+        assert {tile[3]: tile[6] for tile in singles} == read | {len(starts) - 1: 0}
+        assert all(0 <= length - read[token] < 128 for token, length in enumerate(prefixes.lengths.repeat(counts)))
+
+        step = HostStep(StepShape(len(tokens), len(tokens), False), spans, spans, NOTHING, NOTHING, prefixes=prefixes)
+        graph = shapes.fit(step.shape)
+        staged = tiles.stage(step, graph)
+        assert staged.key == tiles.idle(graph)[0].key
+        assert all(section.values.size <= section.size for section in staged.sections)
+        assert staged.details[1][0] == (span if graph.num_tokens > 64 else SPAN)
 
 
 def host_step(spans):

@@ -47,8 +47,10 @@ def tile_shape(group: int, kv: LayerKv, window: int) -> TileShape:
     )
 
 
-def attention_input(group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int = 0) -> TilesInput:
-    return TilesInput(tile_shape(group, kv, window), max_rows)
+def attention_input(
+    group: int, dtype: torch.dtype, kv: LayerKv, max_rows: int, window: int | None = None
+) -> TilesInput:
+    return TilesInput(tile_shape(group, kv, window or 0), max_rows)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from kvrelay.shared.engine.scheduling.plan import StepPlan
 from kvrelay.shared.kernels.reference import decoder as reference
 from tests.support.models import FAMILIES, UNEQUAL_GROUPS, reference_logprobs, tiny_model
-from tests.support.steps import Stepper, load, random_tokens, worst_error
+from tests.support.steps import Stepper, grouped_steps, load, random_tokens, worst_error
 
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 VARIANTS = {
@@ -42,6 +42,15 @@ def test_ragged_steps_match_transformers(variant):
     family, overrides = VARIANTS[variant]
     folder = tiny_model(family, **overrides)
     assert error_against_transformers(folder, Stepper(load(folder))) < 5e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gemma4", "gpt_oss", "deepseek_v2"])
+def test_steps_with_shared_prefixes_match_transformers(family):
+    folder = tiny_model(family)
+    stepper = Stepper(load(folder))
+    assert (stepper.forward.prefix_sharing is None) == (family == "deepseek_v2")
+    sequences, results = grouped_steps(stepper, [(3, 48), (2, 16)])
+    assert worst_error(results, [reference_logprobs(folder, tokens) for tokens in sequences]) < 5e-4
 
 
 @pytest.mark.parametrize("page_size", [4, 256])

@@ -11,7 +11,16 @@ from kvrelay.shared.engine.scheduling.sequence import Wait
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.offload import puller, writer
 from kvrelay.shared.request import FinishReason
-from tests.support.simulation import PAGE, STATE, Simulation, SlowGrammar, expected_output, layout_of, prompt
+from tests.support.simulation import (
+    EAGER_SHARING,
+    PAGE,
+    STATE,
+    Simulation,
+    SlowGrammar,
+    expected_output,
+    layout_of,
+    prompt,
+)
 
 # Each layer's window: full attention alone, windows alone, and groups of equal and of unequal sizes.
 LAYOUTS = [(0,), (0, 0), (9,), (6, 0), (9, 9, 9, 9, 0, 9, 0), (0, 5, 13)]
@@ -42,6 +51,7 @@ def test_random_traffic_ends_with_the_right_tokens_and_every_page_back(seed, mon
         prefetch_policy=rng.choice(["adaptive", "best_effort", "wait_complete", "timeout"]),
         prefetch_fraction=rng.choice([0, 0.3, 1]),
         speculative=rng.choice(["off", "ngram"]),
+        sharing=EAGER_SHARING if seed % 3 else None,
     )
     sim.store.lease_pages = rng.choice([None, 1, 2])
     documents = [[rng.randrange(3) for _ in range(capacity)] for _ in range(3)]
