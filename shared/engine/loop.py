@@ -312,7 +312,7 @@ class Engine(Hook):
         return output
 
     def _wake_other_threads(self) -> None:
-        """But for sampled tokens, work for them is held until the loop waits, or they would fight it for the GIL."""
+        """Called when the loop is about to wait, or they would fight it for the GIL. Only tokens leave sooner."""
         is_busy = self._in_flight is not None and not self.scheduler.may_preempt
         for hook in self.hooks:
             hook.waiting(is_busy=is_busy)
