@@ -1,7 +1,9 @@
 """CUDA graphs of the decoder, for steps so small that launching their kernels would take longer than running them."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -71,14 +73,25 @@ def capture(steps: dict[GraphKey, Callable[[], Callable[[], Tensor]]]) -> dict[G
             launch = steps[key]()
             launch()  # Libraries set themselves up for a new shape or stream, which they cannot do during a capture.
             graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            hidden = launch()
-            graph.capture_end()
+            with _no_garbage_collection():
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                hidden = launch()
+                graph.capture_end()
             graph.replay()  # The first replay uploads the graph.
             graphs[key] = Graph(graph.replay, hidden)
     stream.synchronize()
     torch.cuda.empty_cache()
     return graphs
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """A collection may destroy an earlier model's graphs, which fails the capture and every CUDA call after it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _covering(counts: tuple[int, ...], limit: int) -> tuple[int, ...]:
