@@ -7,7 +7,7 @@ from kvrelay.shared.engine.execution.graphs import capture
 from kvrelay.shared.kernels.step_input import StepShape
 
 pytestmark = pytest.mark.gpu
-KEY = (StepShape(1, 0, decodes_only=True),)
+KEY = StepShape(1, 0, decodes_only=True), ()
 
 
 def test_graphs_that_become_garbage_during_a_capture_do_not_break_it():
