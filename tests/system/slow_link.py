@@ -29,7 +29,7 @@ from tests.support.stack import PAGE_SIZE, Stack, http_post
 
 PROMPT_TOKENS = 600
 PAGED_TOKENS = PROMPT_TOKENS // PAGE_SIZE * PAGE_SIZE
-SLOW_BYTES_PER_SECOND = 250_000  # A prompt's pages then take over a second.
+_SLOW_SECONDS = 1.5  # On the slow link, a prompt's pages take this long: far longer than computing, but no time-out.
 _DEADLINE_SECONDS = 120
 _NEAR_IP, _FAR_IP = "10.77.0.1", "10.77.0.2"
 _INSIDE = "--inside"
@@ -100,8 +100,8 @@ def steps_until(stack, is_expected):
 
 def follow_link(stack, set_rate):
     """Yields (phase, steps) for a link that is fast, then slow, then fast. `set_rate` takes bytes a second, or None."""
-    yield "fast", steps_until(stack, lambda step: step.crossed)
-    set_rate(SLOW_BYTES_PER_SECOND)
+    yield "fast", (steps := steps_until(stack, lambda step: step.crossed))
+    set_rate(round(steps[-1].pulled_bytes / 2 / _SLOW_SECONDS))
     yield "slow", steps_until(stack, lambda step: step.recomputed)
     set_rate(None)
     yield "fast again", steps_until(stack, lambda step: step.crossed)
@@ -136,6 +136,7 @@ def check_between_namespaces(folder):
 
         def set_rate(bytes_per_second):
             if bytes_per_second:
+                print(f"the link slows to {8 * bytes_per_second / 1e6:.1f} Mbit/s")
                 _run(far, f"tc qdisc add dev far0 root tbf rate {bytes_per_second}bps burst 4kb latency 300ms")
             else:
                 _run(far, "tc qdisc del dev far0 root")
