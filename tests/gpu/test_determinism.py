@@ -68,7 +68,7 @@ def test_steps_are_close_to_transformers_and_neither_compile_nor_wait(name, monk
 
 @pytest.mark.parametrize("case", ["plain", "small pages", "long window", "odd sizes", "fp8", "sinks"])
 def test_attention_is_right_and_the_same_however_it_is_cut(case):
-    checks.check_attention("cuda", torch.bfloat16, length=9000, **{"head_dim": 128} | ATTENTION_CASES[case])
+    checks.check_attention("cuda", torch.bfloat16, length=17_500, **{"head_dim": 128} | ATTENTION_CASES[case])
 
 
 @pytest.mark.parametrize(("dtype", "outputs"), [(torch.bfloat16, 18_000), (torch.float16, 4112)], ids=str)

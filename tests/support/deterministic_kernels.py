@@ -59,6 +59,6 @@ def check_attention(
 
     whole = attend(first, len(q), _NEVER_SPLIT)
     assert_close(whole, reference.attend(q.float(), Queries(span(first, len(q))), args, kv), TOLERANCE[dtype])
-    for start in range(length - 5, first, -97):
+    for start in range(length - 5, first, -197):
         for count, enough in ((1, _NEVER_SPLIT), (1, _ALWAYS_SPLIT), (5, _ALWAYS_SPLIT)):
             assert torch.equal(attend(start, count, enough), whole[start - first :][:count]), (start, count, enough)

@@ -14,7 +14,7 @@ from kvrelay.shared.kernels.spans import Spans, ranges
 from kvrelay.shared.kernels.step_input import HostStep, Section, Staged, StepInput, StepShape
 
 # These two decide the bits of every result. Shorter runs suit a lone decode, and longer ones suit prefill.
-RUN_KEYS = 512
+RUN_KEYS = 1024
 NUM_SPLITS = 16
 
 TILE_FIELDS = 6
