@@ -1,5 +1,6 @@
 """The front door's guess at what one worker, arena or backend has cached."""
 
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -29,8 +30,14 @@ class PrefixIndex:
         return edge
 
     def chain_depth(self, keys: Sequence[bytes]) -> int:
-        """How many leading pages of a chain the worker has, whether or not it can resume after them."""
-        return next((count for count, key in enumerate(keys) if key not in self._sizes), len(keys))
+        """How many leading pages of a chain the worker has, whether or not it can resume after them.
+
+        Every request asks every index, so this is a binary search. Only `discard` can leave a gap in a chain, and a
+        search that passes one is right too: the request that listed the later pages computes those in the gap.
+        """
+        if not keys or keys[0] not in self._sizes:
+            return 0
+        return bisect_left(keys, True, key=lambda key: key not in self._sizes)
 
     def add(self, keys: Sequence[bytes]) -> None:
         snapshots = {self.chain_depth(keys), len(keys) - 1, len(keys)} if self._snapshot_pages else ()

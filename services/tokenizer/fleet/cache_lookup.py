@@ -17,9 +17,10 @@ async def look_up(dispatcher: Dispatcher, request: Request) -> TokenSources:
     assert identity
     if request.sampling.prompt_logprobs is not None:  # It needs every hidden state.
         return TokenSources(computed=num_tokens)
-    keys = identity.page_keys(request.prompt)[: reusable_pages(num_tokens, identity.page_size)]
+    keys = identity.page_keys(request.prompt)
     if not (peers_by_worker := dispatcher.preview(num_tokens, keys, identity.page_size)):
         raise RequestError(Code.UNAVAILABLE, dispatcher.roster.explain_outage())
+    keys = keys[: reusable_pages(num_tokens, identity.page_size)]
     decode, *prefills = peers_by_worker
     sources = await _ask(decode, keys, peers_by_worker[decode])
     for prefill in prefills:

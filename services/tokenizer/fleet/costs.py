@@ -4,6 +4,7 @@ The unit of cost is the time that the worker takes to compute one page.
 """
 
 import math
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -31,36 +32,56 @@ class Span(NamedTuple):
         return self.num_pages - self.cost
 
 
+class _Place(NamedTuple):
+    source: Source
+    depth: int  # How many leading pages it is thought to hold.
+    rate: float  # In tokens a second.
+
+
 def cheapest_spans(worker: RemoteWorker, holdings: Holdings) -> list[Span]:
     """Where the worker is expected to get each page of a chain, from its head to its tail. No span is empty."""
-    load = worker.load
     edge = worker.index.match(holdings.keys)
-    spans = [Span(Source.DEVICE, edge, 0.0)]
+    spans = [Span(Source.DEVICE, edge, 0.0)] if edge else []
+    if edge < holdings.longest:
+        for places in (_own_arena, _remote_places):
+            if span := _best_span(worker, edge, places(worker, holdings, edge)):
+                spans.append(span)
+                edge += span.num_pages
+    if num_left := len(holdings.keys) - edge:
+        spans.append(Span(Source.COMPUTE, num_left, num_left))
+    return spans
 
-    arena_rate = load.arena_read_tokens_per_second or math.inf
-    own = [(Source.STORE, holdings.by_store.get(load.store_id, 0), arena_rate)]
-    # Pages from further away pass through the arena too.
-    remote = [
-        (Source.PEER, depth, min(worker.links.rate(address), arena_rate))
-        for address, depth in holdings.by_peer.items()
-        if load.peer_address and address != load.peer_address
-    ]
-    if backend_rate := load.backend_read_tokens_per_second or load.backend_write_tokens_per_second:
-        remote.append((Source.BACKEND, holdings.by_backend.get(load.backend_id, 0), min(backend_rate, arena_rate)))
 
-    for places in (own, remote):
-        options = [
-            Span(source, depth - edge, transfer_cost(worker, depth - edge, rate))
-            for source, depth, rate in places
-            if depth > edge
-        ]
-        if options and (best := max(options, key=lambda span: span.saving)).saving > 0:
-            spans.append(best)
-            edge += best.num_pages
+def _own_arena(worker: RemoteWorker, holdings: Holdings, edge: int) -> Iterator[_Place]:
+    if (depth := holdings.by_store.get(worker.load.store_id, 0)) > edge:
+        yield _Place(Source.STORE, depth, math.inf)
 
-    num_left = len(holdings.keys) - edge
-    spans.append(Span(Source.COMPUTE, num_left, num_left))
-    return [span for span in spans if span.num_pages]
+
+def _remote_places(worker: RemoteWorker, holdings: Holdings, edge: int) -> Iterator[_Place]:
+    """The peers and the backend that reach beyond `edge`, less the peers that are no better than one before them."""
+    load = worker.load
+    if own_address := load.peer_address:
+        best_rate = 0.0
+        for address, depth in holdings.by_peer.items():  # The longest match comes first.
+            if depth <= edge:
+                break
+            if address != own_address and (rate := worker.links.rate(address)) > best_rate:
+                best_rate = rate
+                yield _Place(Source.PEER, depth, rate)
+    if (depth := holdings.by_backend.get(load.backend_id, 0)) > edge:
+        yield _Place(Source.BACKEND, depth, load.backend_read_tokens_per_second or load.backend_write_tokens_per_second)
+
+
+def _best_span(worker: RemoteWorker, edge: int, places: Iterable[_Place]) -> Span | None:
+    """The pages after `edge` from the place that saves most, unless none saves anything."""
+    best, best_saving = None, 0.0
+    for place in places:
+        # Pages from every place pass through the arena.
+        rate = min(place.rate, worker.load.arena_read_tokens_per_second or math.inf)
+        span = Span(place.source, place.depth - edge, transfer_cost(worker, place.depth - edge, rate))
+        if span.saving > best_saving:
+            best, best_saving = span, span.saving
+    return best
 
 
 def transfer_cost(worker: RemoteWorker, num_pages: int, tokens_per_second: float) -> float:

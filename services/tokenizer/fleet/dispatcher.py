@@ -95,13 +95,14 @@ class Dispatcher:
     def preview(self, num_tokens: int, keys: list[bytes], page_size: int) -> dict[RemoteWorker, tuple[str, ...]]:
         """The workers that a prompt would go to now, decode first, each with the peers that it would ask.
 
-        It changes nothing, and is empty if no decode worker is usable.
+        `keys` name all its full pages. It changes nothing, and is empty if no decode worker is usable.
         """
         if not (workers := self.roster.usable(Role.DECODE)):
             return {}
-        holdings = self.roster.stores.holdings(keys[: reusable_pages(num_tokens, page_size)])
+        holdings = self.roster.stores.holdings(keys)
         decode = self.router.best_decode(workers, holdings, page_size)
         peers = {decode: self.hints.usable(decode, holdings)}
+        holdings = self.roster.stores.holdings(keys[: reusable_pages(num_tokens, page_size)])
         _, choice = self._best_prefill(num_tokens, holdings, decode)
         if choice:
             peers[choice.worker] = self._prefill_peers(choice.worker, holdings, decode)

@@ -29,21 +29,25 @@ class PeerHints:
         self._slack_seconds = slack_seconds
         self._decisions = decisions
 
-    def is_fast(self, reader: RemoteWorker, address: str, num_pages: int) -> bool:
-        """Whether pulling so many pages from a peer would take at most the slack longer than computing them."""
-        cost = transfer_cost(reader, num_pages, reader.links.rate(address))
-        return cost <= num_pages + cost_of_seconds(reader, self._slack_seconds)
+    def slow_rate(self, reader: RemoteWorker, num_pages: int) -> float:
+        """The rate at which pulling so many pages takes the slack longer than computing them. Any more is fast."""
+        allowed_cost = max(1, num_pages) + cost_of_seconds(reader, self._slack_seconds)
+        return transfer_cost(reader, num_pages, tokens_per_second=1.0) / allowed_cost
 
     def usable(self, reader: RemoteWorker, holdings: Holdings) -> tuple[str, ...]:
         """The peers with fast links. Unlike `choose`, this neither counts a decision nor spends a probe."""
-        fast = [each for each in _others(reader, holdings) if self.is_fast(reader, each, len(holdings.keys))]
+        slow_rate = self.slow_rate(reader, len(holdings.keys))
+        fast = [address for address in _others(reader, holdings) if reader.links.rate(address) > slow_rate]
         return tuple(fast[:MAX_PEERS])
 
     def choose(self, reader: RemoteWorker, holdings: Holdings) -> tuple[str, ...]:
         """The peers for a request that is about to be sent."""
         named: list[str] = []
+        # A peer may hold more than is known of it, so its link must be good for the whole prompt.
+        slow_rate = self.slow_rate(reader, len(holdings.keys))
         for address in sorted(_others(reader, holdings), key=lambda each: not reader.links.rate(each)):
-            decision = HintDecision.TOO_MANY if len(named) == MAX_PEERS else self._decide(reader, address, holdings)
+            is_full = len(named) == MAX_PEERS
+            decision = HintDecision.TOO_MANY if is_full else _decide(reader, address, holdings, slow_rate)
             self._decisions[decision].inc()
             if decision is HintDecision.PROBE:
                 held_nearby = max(reader.index.match(holdings.keys), holdings.by_store.get(reader.load.store_id, 0))
@@ -52,13 +56,13 @@ class PeerHints:
                 named.append(address)
         return tuple(named)
 
-    def _decide(self, reader: RemoteWorker, address: str, holdings: Holdings) -> HintDecision:
-        # The peer may hold more than is known of it, so the link must be good for the whole prompt.
-        if self.is_fast(reader, address, len(holdings.keys)):
-            return HintDecision.LIKELY if holdings.by_peer[address] else HintDecision.BLIND
-        if reader.links.is_probe_due(address):
-            return HintDecision.PROBE
-        return HintDecision.SLOW if reader.links.rate(address) else HintDecision.FAILED
+
+def _decide(reader: RemoteWorker, address: str, holdings: Holdings, slow_rate: float) -> HintDecision:
+    if (rate := reader.links.rate(address)) > slow_rate:
+        return HintDecision.LIKELY if holdings.by_peer[address] else HintDecision.BLIND
+    if reader.links.is_probe_due(address):
+        return HintDecision.PROBE
+    return HintDecision.SLOW if rate else HintDecision.FAILED
 
 
 def _others(reader: RemoteWorker, holdings: Holdings) -> list[str]:

@@ -123,7 +123,7 @@ class Router:
         address = writer.load.peer_address
         rate = reader.links.rate(address)
         is_forced = self._settings.cross_store_handoff == CrossStoreHandoff.ALWAYS and rate > 0
-        if is_forced or self._hints.is_fast(reader, address, num_pages):
+        if is_forced or rate > self._hints.slow_rate(reader, num_pages):
             return PrefillChoice(writer, HandoffPath.PEER, transfer_cost(reader, num_pages, rate))
         if reader.links.is_probe_due(address):
             return PrefillChoice(writer, HandoffPath.PEER, cost=0.0, is_probe=True)

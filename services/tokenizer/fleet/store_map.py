@@ -1,7 +1,7 @@
 """The fleet's stores, as their workers describe them, and the front door's guess at what each holds.
 
-The guess only ranks workers and peers. It is never the reason not to ask a store, since another front door, or this one
-before a restart, may have filled it.
+The guess ranks workers and peers, and spares a stored prompt the way through prefill. It is never the reason not to ask
+a store, since another front door, or this one before a restart, may have filled it.
 """
 
 from collections.abc import Sequence
@@ -35,6 +35,7 @@ class Holdings:
     by_store: dict[str, int]  # The keys are store ids.
     by_peer: dict[str, int]  # The keys are the addresses of all stores that serve peers. The longest match comes first.
     by_backend: dict[str, int]  # The keys are backend ids.
+    longest: int  # The most that any of them holds.
 
 
 class StoreMap:
@@ -93,6 +94,9 @@ class StoreMap:
                 del self._stores[store_id]
         for backend_id in self._backends.keys() - {store.backend_id for store in self._stores.values()}:
             del self._backends[backend_id]
+        if len(self) == 1:  # Nothing is added from now on, so nothing would ever push out what the indexes list.
+            for index in (*(store.arena for store in self._stores.values()), *self._backends.values()):
+                index.clear()
 
     def add(self, worker: RemoteWorker, keys: Sequence[bytes]) -> None:
         """Notes that a worker has put a chain in its store, or read it through that store."""
@@ -108,4 +112,5 @@ class StoreMap:
             if address := self._stores[store_id].peer_address:
                 by_peer.setdefault(address, by_store[store_id])
         by_backend = {backend_id: index.match(keys) for backend_id, index in self._backends.items()}
-        return Holdings(keys, by_store, by_peer, by_backend)
+        longest = max([*by_store.values(), *by_backend.values()], default=0)
+        return Holdings(keys, by_store, by_peer, by_backend, longest)

@@ -22,6 +22,23 @@ def test_the_index_stays_within_its_capacity_and_never_keeps_a_tail_without_its_
     assert len({key for chain in chains for key in chain[: index.match(chain)]}) == len(index)
 
 
+def test_a_match_reads_few_keys_of_a_long_chain():
+    class Chain(list):
+        num_reads = 0
+
+        def __getitem__(self, position):
+            self.num_reads += 1
+            return super().__getitem__(position)
+
+        def __iter__(self):
+            return (self[position] for position in range(len(self)))
+
+    index, keys = PrefixIndex(4096), [b"%d" % page for page in range(2048)]
+    index.add(keys[:2000])
+    chain = Chain(keys)
+    assert index.match(chain) == 2000 and chain.num_reads < 20
+
+
 def test_with_recurrent_state_the_index_expects_hits_only_at_snapshots_and_counts_their_room():
     def chain(name, length):
         return [f"{name}/{page}".encode() for page in range(length)]

@@ -140,6 +140,30 @@ async def test_a_stream_that_fails_over_asks_the_store_of_the_worker_that_died(m
         assert await run_on(fleet, b, [b, c], request(tokens(100))) == ["c"]
 
 
+async def test_of_peers_that_hold_more_or_are_faster_the_one_that_saves_most_is_expected():
+    workers = a, b, c, reader = [on_host(name) for name in "abcd"]
+    async with fleet_of(*workers) as fleet:
+        for worker, length in ((a, 640), (b, 480), (c, 160)):
+            await run_on(fleet, worker, workers, request(tokens(640)[:length], max_tokens=1))
+        await tell(fleet, reader, {"a": 1.5 * COMPUTE, "b": FAST, "c": 2 * FAST})
+        before = expected(fleet, "peer")
+        await run_on(fleet, reader, workers, request(tokens(640)))
+        assert expected(fleet, "peer") - before == 480
+
+
+async def test_the_last_store_is_not_thought_to_hold_for_ever_what_it_held_when_the_others_left(monkeypatch):
+    decode, other, prefill = on_host("a"), on_host("b"), on_host("a", "prefill")
+    async with fleet_of(decode, other, prefill) as fleet:
+        await run_on(fleet, decode, [decode, other], request(tokens(640)))
+        forget_device(fleet, decode)
+        assert not (await fleet.run(request(tokens(640)))).prefill
+        await other.die()
+        monkeypatch.setattr(store_map, "ORPHAN_SECONDS", 1)
+        await until(lambda: len(fleet._roster.stores) == 1)
+        forget_device(fleet, decode)
+        assert (await fleet.run(request(tokens(640)))).prefill
+
+
 async def test_prefill_on_its_own_host_hands_over_as_a_peer_and_may_ask_only_what_decode_can_read():
     prefill, (decode, *others) = on_host("p", "prefill"), [on_host(name) for name in "abc"]
     async with fleet_of(decode, *others, prefill) as fleet:
