@@ -24,8 +24,11 @@ class MissExplainer:
         """Call it when the sequence lets go of its pages, from when on they can be evicted."""
         self._history.add(seq.keys[: seq.allocation.node.depth])
 
-    def explain(self, seq: Sequence, setbacks: list[Setback]) -> MissReason | None:
-        """Call it once the sequence has started, and its `sources` are known."""
+    def explain(self, seq: Sequence, setbacks: list[Setback], *, skipped_store: bool) -> MissReason | None:
+        """Call it once the sequence has started, and its `sources` are known.
+
+        `skipped_store` says that the worker has a store and did not ask it, so the page may still be there.
+        """
         assert seq.sources
         keys, edge = seq.reusable_keys, seq.sources.cached // seq.page_size
         if edge >= len(keys):
@@ -37,4 +40,6 @@ class MissExplainer:
                 return setback.reason
         if seq.allocation.branch_edge > edge:
             return MissReason.STATE
-        return MissReason.EVICTED if self._history.depth(keys) > edge else MissReason.NEW
+        if self._history.depth(keys) <= edge:
+            return MissReason.NEW
+        return MissReason.TOO_SLOW if skipped_store else MissReason.EVICTED

@@ -169,7 +169,8 @@ class Prefetcher(Hook):
             fetch.note_setback(MissReason.TOO_SLOW, fetch.reachable - 1)  # Its pull was put off, or not worth it.
         if fetch.target.backend_is_late:
             fetch.note_setback(MissReason.TOO_SLOW, len(fetch.keys) - 1)
-        seq.miss_reason = self._misses.explain(seq, fetch.setbacks)
+        skipped_store = fetch.needs_lookup and not fetch.num_lookups and self._transfer.store.is_wanted
+        seq.miss_reason = self._misses.explain(seq, fetch.setbacks, skipped_store=skipped_store)
         if seq.handoff:
             seq.handoff.miss_reason = seq.miss_reason
 

@@ -37,11 +37,24 @@ def test_a_prompt_is_new_then_hits_and_is_evicted_only_once_no_tier_has_it(windo
 
 def test_eviction_for_room_is_told_from_a_branch():
     sim = Simulation(16)
-    sim.store.available = False
+    sim.store.available = sim.store.is_wanted = False
     sim.generate(DOCUMENT)
     sim.generate(prompt(1, 10 * PAGE))
     assert served(sim, DOCUMENT) == (6, "evicted")
     assert served(sim, DOCUMENT[: 6 * PAGE] + prompt(2, 9)) == (6, "new")
+
+
+@pytest.mark.parametrize(
+    ("is_available", "threshold", "expected"),
+    [(True, 10, (10, None)), (True, 11, (0, "too_slow")), (False, 10, (0, "too_slow"))],
+)
+def test_a_page_is_not_called_evicted_unless_the_store_was_asked(is_available, threshold, expected):
+    sim = Simulation(200, prefetch_threshold=threshold)
+    sim.generate(DOCUMENT)
+    sim.allocator.flush()
+    sim.store.available = is_available
+    assert served(sim, DOCUMENT) == expected
+    assert served(sim, prompt(1, 10 * PAGE + 1)) == (0, "new")
 
 
 def test_nothing_is_missed_if_nothing_could_hit():
