@@ -198,6 +198,14 @@ def test_a_look_up_foretells_the_next_request_in_every_tier(services, client, le
     assert client.look_up_cache(prompt, prompt_logprobs=0).cached_tokens == 0
 
 
+@pytest.mark.parametrize("prompt", ["in a list " * 20, random_prompt(13, SHORT)], ids=["text", "ids"])
+def test_a_look_up_takes_a_completions_body_whose_prompt_is_a_list_of_one(services, prompt):
+    body = {"prompt": [prompt], "max_tokens": 1, "logprobs": None}
+    post(services, "/v1/completions", **body)
+    foretold = post(services, "/v1/cache/lookup", **body)["cached_tokens"]
+    assert foretold == post(services, "/v1/completions", **body)["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+
 def test_a_look_up_knows_that_the_prefill_worker_decides_where_a_hit_ends(services, client):
     greedy(client, prefix := random_prompt(10, SHORT), 1)
     flush(services, "memory", "backend")
@@ -248,7 +256,8 @@ async def test_a_chat_is_looked_up_with_its_tools_and_for_its_own_tenant_and_sal
     [
         ("default-key", {}, 400, "one of prompt and messages"),
         ("default-key", {"prompt": "a", "messages": [{"role": "user"}]}, 400, "one of prompt and messages"),
-        ("default-key", {"prompt": ["a", "b"]}, 400, "prompt"),
+        ("default-key", {"prompt": ["a", "b"]}, 400, "one prompt"),
+        ("default-key", {"prompt": []}, 400, "prompt"),
         ("default-key", {"prompt": [5] * 100_000}, 400, "maximum context length"),
         ("default-key", {"prompt": "a", "model": "another"}, 404, "another"),
         ("wrong-key", {"prompt": "a"}, 401, "key"),

@@ -188,22 +188,25 @@ class LookupBody(GenerationBody, Conversation):
 
     labels = (*GenerationBody.labels, "top_logprobs", "include_reasoning")
 
-    prompt: TokenIds | str | None = None
+    prompt: Prompts | None = None
     messages: Annotated[Items[Message], Field(max_length=limits.MAX_MESSAGES)] = []
     echo: bool = False
-    logprobs: bool | int = Field(False, description="With echo it scores the prompt, which then cannot hit.")
+    logprobs: bool | int | None = Field(None, description="With echo it scores the prompt, which then cannot hit.")
     add_special_tokens: bool = Field(True, description="For a prompt. A chat template writes its own.")
 
     def to_job(self) -> job.Job:
         if (self.prompt is None) != bool(self.messages):
             raise invalid("give one of prompt and messages", "prompt")
-        top, budget = None if self.logprobs is False else int(self.logprobs), self.budget()
+        top = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         prompt_top = top if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
         if self.prompt is None:
-            options = self.options(logprobs=top, prompt_logprobs=prompt_top, thinking_budget=budget)
+            options = self.options(logprobs=top, prompt_logprobs=prompt_top, thinking_budget=self.budget())
             return self._job(self.chat(), options)
+        source, *others = _sources(self.prompt, "prompt")
+        if others:
+            raise invalid("a look-up takes one prompt, and not a batch", "prompt")
         options = self.options(logprobs=top, prompt_logprobs=prompt_top, default_max_tokens=_COMPLETION_TOKENS)
-        return self._job(self.prompt, options, add_special_tokens=self.add_special_tokens)
+        return self._job(source, options, add_special_tokens=self.add_special_tokens)
 
 
 class EmbeddingBody(Body):
