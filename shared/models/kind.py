@@ -24,6 +24,8 @@ class ModelKind:
 
     def difference_from(self, door: "ModelKind") -> str:
         """How a worker of this kind differs from the front door. It is empty if the worker can serve that door."""
+        if door.architecture and not self.architecture:
+            return "an older release, which does not report its architecture; upgrade the worker"
         differences = []
         for name in door.architecture | self.architecture:
             ours, doors = self.architecture.get(name, "unset"), door.architecture.get(name, "unset")

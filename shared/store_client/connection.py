@@ -88,7 +88,13 @@ class StoreConnection:
         """The reply, or None if the call failed or the breaker is open."""
         if self.available:
             with self.guarded():
-                return method(request, **self.options(extra_seconds))
+                try:
+                    return method(request, **self.options(extra_seconds))
+                except grpc.RpcError as error:
+                    if error.code() != grpc.StatusCode.UNIMPLEMENTED:
+                        raise
+                    # It answers heartbeats, so it is a store, and its other calls still work.
+                    log.warning("the store lacks a call, so it must be of an older release", address=self._address)
         return None
 
     def call_local(self, attachment: Attachment, method: str, request: Message) -> Any:

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.kind import read_kind
+from kvrelay.shared.models.kind import ModelKind, read_kind
 from kvrelay.shared.models.settings import ModelSettings
 from tests.support.models import tiny_model
 
@@ -27,6 +27,10 @@ def difference(folder, **settings):
 def swap_two_tokens(tokenizer):
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+
+
+def test_a_worker_that_reports_no_architecture_is_said_to_be_of_an_older_release():
+    assert "older release" in ModelKind({}, b"").difference_from(read_kind(tiny_model(), ModelSettings()))
 
 
 def test_files_that_were_saved_again_are_of_the_same_kind(folder):

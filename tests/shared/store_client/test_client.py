@@ -39,6 +39,15 @@ def pages(request):
     return chain(request.node.name, 8)
 
 
+def test_a_call_that_an_older_store_lacks_leaves_the_store_in_use(client, pages, monkeypatch):
+    connection, failures = client._connection, []
+    missing = connection._channel.unary_unary("/kvrelay.v1.CacheStoreService/Later", lambda _: b"")
+    monkeypatch.setattr(connection.stub, "InspectPages", missing)
+    monkeypatch.setattr(connection, "_open_breaker", failures.append)
+    assert client.tiers(keys_of(pages), (), leading=True) == [None] * len(pages)
+    assert not failures
+
+
 def test_pages_come_back_from_either_tier_by_either_path(store, client, pages):
     assert client.exists(keys_of(pages)).count == 0
     assert tiers(client, pages) == []
