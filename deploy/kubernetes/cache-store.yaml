@@ -33,8 +33,6 @@ spec:
           env:
             - name: KVRELAY_SERVICE_SECRET
               valueFrom: { secretKeyRef: { name: kvrelay, key: service-secret } }
-            - name: KVRELAY_ADVERTISE_ADDRESS
-              valueFrom: { fieldRef: { fieldPath: status.podIP } }
             - name: REDIS_PASSWORD
               valueFrom: { secretKeyRef: { name: kvrelay, key: redis-password } }
             - name: KVRELAY_BACKEND
@@ -51,7 +49,8 @@ spec:
             initialDelaySeconds: 120
             timeoutSeconds: 5
           resources:
-            requests: { cpu: "4", memory: 10Gi } # a core moves about 2 GB/s between stores
+            # It must fit on every node. Spare cores are used too, and each moves about 2 GB/s between stores.
+            requests: { cpu: "1", memory: 10Gi }
             limits: { memory: 10Gi } # above --memory-bytes: the arena is charged to this container
           volumeMounts:
             - { name: arena, mountPath: /var/lib/kvrelay/arena }

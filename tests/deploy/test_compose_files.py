@@ -15,13 +15,13 @@ HOSTS = ("-f", "docker-compose.yml", "-f", "docker-compose.hosts.yml")
 OUR_SERVICES = ("keys", "tokenizer", "prefill", "decode", "cache-store")
 
 
-def compose_config(folder, *flags, **dotenv):
+def compose_config(folder, *flags, shell=(), **dotenv):
     """The services, from a copy of the files that has `dotenv` as its .env."""
     copy_checkout(folder, COMPOSE_FILES)
     if dotenv:
         write_dotenv(folder, dotenv)
     command = [require_program("docker-compose"), *flags, "config", "--format", "json"]
-    done = subprocess.run(command, cwd=folder, env={"HOME": str(folder)}, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=folder, env=dict(shell, HOME=str(folder)), capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)["services"]
 
@@ -94,6 +94,11 @@ def test_a_host_of_a_fleet_publishes_its_workers_and_data_port_on_its_own_addres
         assert (port["host_ip"], port["published"], port["target"]) == ("192.0.2.5", published, target)
     assert {services[name]["environment"]["KVRELAY_SERVICE_SECRET"] for name in OUR_SERVICES[1:]} == {"common"}
     assert services["tokenizer"]["command"] == ["tokenizer", "--prefill", "prefill:50051", "--decode", workers]
+
+
+def test_a_fleets_secret_reaches_all_services_from_the_shell_too(tmp_path):
+    services = compose_config(tmp_path, *HOSTS, shell={"KVRELAY_SERVICE_SECRET": "common"}, HOST_ADDRESS="192.0.2.5")
+    assert {services[name]["environment"].get("KVRELAY_SERVICE_SECRET") for name in OUR_SERVICES[1:]} == {"common"}
 
 
 def test_the_example_lists_every_setting_with_its_default():

@@ -78,8 +78,9 @@ def callers(app, port):
 
 
 def test_stores_reach_each_other_by_their_pods_addresses_and_nothing_else_reaches_a_data_port():
-    variables = {each["name"]: each for each in pod("cache-store")["spec"]["containers"][0]["env"]}
-    assert variables["KVRELAY_ADVERTISE_ADDRESS"]["valueFrom"] == {"fieldRef": {"fieldPath": "status.podIP"}}
+    store = settings_of("cache-store")
+    # It finds the address itself. An IPv6 `status.podIP` has no brackets, so the store would refuse to start with it.
+    assert store.peer_transfer and store.advertise_address is None
     assert callers("cache-store", "data") == {"cache-store"}
 
 
