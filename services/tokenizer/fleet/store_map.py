@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from kvrelay.services.tokenizer.fleet.affinity import PrefixIndex
 from kvrelay.services.tokenizer.fleet.remote_worker import TICK_SECONDS, RemoteWorker
 
-MAX_INDEX_PAGES = 1 << 16  # An index of this size takes about 11 MiB, and covers 512 GiB of an 8B model's pages.
+MAX_INDEX_PAGES = 1 << 16  # An index of this size takes about 13 MiB, and covers 512 GiB of an 8B model's pages.
 ORPHAN_SECONDS = 300.0  # A store outlives its workers, so it is still asked for this long after the last has gone.
 
 
