@@ -129,7 +129,7 @@ def report(workload: Workload, socket_counts: Sequence[int], timing: contextlib.
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sockets", type=int, nargs="+", default=[1, 2, 4, 8, 12, 16], metavar="N")
+    parser.add_argument("--sockets", type=int, nargs="+", default=[1, 2, 4, 8, 16], metavar="N")
     default_pages = 64 if torch.cuda.is_available() else 8
     parser.add_argument("--pages", type=int, default=default_pages, help=f"in each of {NUM_CHAINS} chains")
     options = parser.parse_args()

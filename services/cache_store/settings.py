@@ -39,7 +39,7 @@ class PeerSettings:
         parse=_host_or_address,
         metavar="HOST[:PORT]",
     )
-    peer_sockets: int = setting(12, "Connections over which pages are pulled from one peer.", parse=within(1, 32))
+    peer_sockets: int = setting(8, "Connections over which pages are pulled from one peer.", parse=within(1, 32))
 
 
 @dataclass(frozen=True, kw_only=True)

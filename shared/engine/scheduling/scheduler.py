@@ -35,7 +35,8 @@ _MAX_RESERVED_TOKENS = 2048  # A large max_tokens mostly means "no limit", and s
 # A chunk's pages travel while the next is computed, but the last one's are waited for. So the chunks of a hand-off that
 # is alone taper off: each leaves a sixth of what remains, which takes about as long to compute as it takes to travel.
 _TAPER, _TAIL_TOKENS = 6, 512
-_PEER_TAPER = 2  # Pages that may have to cross to another store travel more slowly, so each chunk leaves half.
+# Pages that may have to cross to another store travel more slowly. So they set out early, and each chunk leaves half.
+_PEER_TAPER, _PEER_CHUNK_TOKENS = 2, 2048
 _MAX_LEAD_STEPS = 4  # A tenant's lead over the others is counted up to the tokens of so many full steps.
 # A prompt of more than so many full steps is long. It leaves up to half of each step to its tenant's short prompts,
 # which would otherwise wait for all of it. Those have at most this share of its length to compute.
@@ -371,7 +372,9 @@ class Scheduler:
         """Adds up to `budget` of its known tokens, and returns what is left of the budget."""
         start, known = seq.num_scheduled, len(seq.token_ids)
         if seq.handoff and known - start > 2 * _TAIL_TOKENS and len(self.running) == 1 and not self.waiting:
-            taper = _PEER_TAPER if seq.request.peers else _TAPER
+            taper = _TAPER
+            if seq.request.peers:
+                taper, budget = _PEER_TAPER, min(budget, _PEER_CHUNK_TOKENS)
             budget = min(budget, known - start - max(_TAIL_TOKENS, (known - start) // taper))
         end = min(known, start + budget)
         if end < known and end - end % self._page_size > start:

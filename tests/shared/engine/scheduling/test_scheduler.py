@@ -212,11 +212,11 @@ def test_a_hand_off_ends_with_a_short_chunk_unless_others_wait(alone, chunks):
     assert [plan.counts[0] for plan in sim.device.plans] == chunks
 
 
-def test_the_chunks_of_a_hand_off_that_may_cross_stores_halve():
-    sim = Simulation(1100, batch=4096)
-    sim.add(prompt(0, 4000), handoff=True, peers=("elsewhere:1",))
+def test_the_chunks_of_a_hand_off_that_may_cross_stores_are_short_and_halve():
+    sim = Simulation(1600, batch=4096)
+    sim.add(prompt(0, 6048), handoff=True, peers=("elsewhere:1",))
     sim.settle()
-    assert [plan.counts[0] for plan in sim.device.plans] == [2000, 1000, 1000]
+    assert [plan.counts[0] for plan in sim.device.plans] == [2048, 2000, 1000, 1000]
 
 
 @pytest.mark.parametrize(("waiting", "largest"), [(2, 8), (3, 32)])
