@@ -20,9 +20,11 @@ def check_matmuls(device, dtype, token_counts, outputs, inputs):
     bias = randn(device, dtype, outputs)
     exact = reference.linear(x.float(), weight.float(), bias.float())
     gated = reference.gate(exact, Activation.GELU_TANH, torch.float32)
+    plainly_gated = reference.gate(exact - bias, Activation.SILU, torch.float32)
     for multiply, expected in (
         (lambda x: kernels.linear(x, weight, bias)[0], exact[0]),
         (lambda x: kernels.gated_linear(x, weight, bias, Activation.GELU_TANH), gated),
+        (lambda x: kernels.gated_linear(x, weight, None, Activation.SILU), plainly_gated),
         (lambda x: kernels.logits(x, weight[:-3]), (exact[0] - bias)[:, :-3]),
         (lambda x: kernels.router_logits(x, weight.float() * 1.001, None)[0], (exact[0] - bias) * 1.001),
     ):

@@ -2,7 +2,7 @@
 """A gated MLP's first matmul for many tokens, with the activation in its epilogue.
 
 cuBLAS would write both halves of the result for another kernel to read again, which takes a tenth as long as the
-matmul itself. It needs the tensor memory accelerator (TMA).
+matmul itself. It needs the tensor memory accelerator (TMA). `--deterministic` uses it too, so it must not split K.
 """
 
 import torch

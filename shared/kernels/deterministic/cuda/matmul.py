@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.triton.elementwise import activate
+from kvrelay.shared.kernels.triton.gated_matmul import fusing_pays, gated_matmul
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch, prefetch
 
 _TILES_TOGETHER = tl.constexpr(8)  # So many tiles of tokens run side by side, to share the weights in L2.
@@ -224,6 +225,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    # The usual kernel for large steps is faster. It has no split-K either, and SiLU has no multiply-add to fuse.
+    is_plain_silu = activation == Activation.SILU and bias is None
+    if is_plain_silu and fusing_pays(x, weight) and rounds_alike_in_any_tiling(x.device):
+        return gated_matmul(x, weight, activation)
     return _project(x, weight, bias, str(activation))
 
 
