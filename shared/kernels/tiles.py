@@ -1,5 +1,6 @@
 """Cuts a step's attention into tiles of similar cost, on the host. One program runs one tile for one KV head."""
 
+import heapq
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ _ROW, _START, _COUNT, _OFFSET, _SPLIT, _NUM_SPLITS, SHARED_FIELD = range(TILE_FI
 _NO_TILES = np.empty((0, TILE_FIELDS), np.int32)
 GRAPH_SPANS = 16  # A mixed graph always has room for so many spans of several tokens. Unused tiles are not free.
 MAX_WAVES = 3  # The splits of a persistent kernel's tiles fill its lanes at most so many times.
+_EXTRA_WAVES = 4  # A lane of short tiles may take so many more of them than the average lane.
 _SMALL_STEP_TOKENS = 64  # Up to here, a persistent kernel loses more by its slower start than it gains.
 _WAVE_KEYS = 384  # Starting a split, storing its result and merging that take about as long as so many keys.
 _SHARED_KEYS_UNIT = 128  # Shared keys end on the edge of every kernel's blocks.
@@ -39,7 +41,7 @@ class TileShape(NamedTuple):
     stages: int
     tma: bool  # K and V are loaded by the tensor memory accelerator.
     window: int = 0  # A token sees so many keys at most, unless this is 0.
-    lanes: int = 0  # If the kernel is persistent, it works on so many tiles at a time.
+    lanes: int = 0  # Of a persistent kernel. Lane i takes tiles i, i + lanes, … until one is unused.
 
 
 class Tiles(NamedTuple):
@@ -101,9 +103,9 @@ class TilesInput(StepInput):
         return self._small_span if step.num_tokens <= _SMALL_STEP_TOKENS else self._large_span
 
     def _spare_tiles(self, span: TileShape) -> int:
-        """A graph's room for the tiles that are not full: splits, the ends of spans, and groups."""
+        """A graph's room for the tiles that are not full: splits, the ends of spans, groups, and gaps in lanes."""
         max_groups = self.prefix_sharing.max_groups if self.prefix_sharing and span.lanes else 0
-        return span.enough + GRAPH_SPANS + max_groups
+        return span.enough + GRAPH_SPANS + max_groups + _EXTRA_WAVES * span.lanes
 
     def _padded(self, tables: list[np.ndarray], graph: StepShape) -> Staged:
         """Its key says whether the tiles fit the graph."""
@@ -116,7 +118,7 @@ class TilesInput(StepInput):
 
 
 def cut_both(spans: Spans, prefixes: Prefixes, single: TileShape, span: TileShape) -> list[np.ndarray]:
-    """The tiles of single tokens, and those of longer spans and shared prefixes."""
+    """The tiles of single tokens, and those of longer spans and of `prefixes`, which need `span.tokens` above 1."""
     is_single = spans.counts == 1
     singles, longer = spans.where(is_single), spans.where(~is_single)
     if not len(prefixes.counts):
@@ -131,9 +133,9 @@ def cut_both(spans: Spans, prefixes: Prefixes, single: TileShape, span: TileShap
 
 
 def cut(spans: Spans, shape: TileShape, shared: np.ndarray | None = None) -> np.ndarray:
-    """The split tiles, of which there are at most `shape.enough`, and then the others. `shared` is for each span.
+    """The split tiles, of which there are at most `shape.enough`, and then the others.
 
-    The longest go first, so that short ones fill the end of the launch.
+    The longest go first, so that short ones fill the end of the launch. `shared` has each span's shared keys.
     """
     if not len(spans.rows):
         return _NO_TILES
@@ -161,10 +163,12 @@ def cut(spans: Spans, shape: TileShape, shared: np.ndarray | None = None) -> np.
     tiles[:, _NUM_SPLITS] = splits
     if shape.lanes:  # It may have split the shortest.
         order = (splits == 1).argsort(kind="stable")
-        tiles, splits = tiles.take(order, 0), splits[order]
+        tiles, keys, splits = tiles.take(order, 0), keys[order], splits[order]
     if splits[0] > 1:
         tiles = tiles.repeat(splits, 0)
         tiles[:, _SPLIT] = ranges(np.zeros_like(splits), splits)
+    if 0 < shape.lanes < len(tiles):
+        return _deal(tiles, (keys // splits).repeat(splits) + _WAVE_KEYS, shape.lanes)
     return tiles
 
 
@@ -178,13 +182,10 @@ def _most_splits(keys: np.ndarray, shape: TileShape) -> np.ndarray:
 
 
 def _splits_in_waves(keys: np.ndarray, shape: TileShape) -> np.ndarray:
-    """Splits the tiles that would leave lanes idle in the last wave, or all if one is longer than a lane's share.
-
-    `keys` is in descending order.
-    """
+    """Splits the tiles that would leave lanes idle, so that they fill whole waves. `keys` is in descending order."""
     splits, lanes = np.ones_like(keys), shape.lanes
-    num_whole = 0 if keys[0] * lanes > keys.sum() else len(keys) - len(keys) % lanes
-    rest = keys[num_whole:]
+    chosen = _to_split(keys, lanes)
+    rest = keys[chosen]
     if not len(rest) or rest[0] <= 2 * _WAVE_KEYS:
         return splits
 
@@ -198,8 +199,33 @@ def _splits_in_waves(keys: np.ndarray, shape: TileShape) -> np.ndarray:
         pieces = np.sort((rest // option).repeat(option))[::-1]
         return int((pieces[::lanes] + _WAVE_KEYS).sum())
 
-    splits[num_whole:] = min(map(fill, range(1, MAX_WAVES + 1)), key=duration)
+    splits[chosen] = min(map(fill, range(1, MAX_WAVES + 1)), key=duration)
     return splits
+
+
+def _to_split(keys: np.ndarray, lanes: int) -> slice:
+    """All tiles if one exceeds a lane's share. Otherwise the last wave of long ones, unless short ones fill it."""
+    if keys[0] * lanes > keys.sum():
+        return slice(None)
+    num_long = int(np.count_nonzero(2 * keys > keys[0]))
+    idle_keys = -num_long % lanes * keys[num_long - 1]
+    return slice(0) if keys[num_long:].sum() >= idle_keys else slice(num_long - num_long % lanes, num_long)
+
+
+def _deal(tiles: np.ndarray, costs: np.ndarray, lanes: int) -> np.ndarray:
+    """Leaves the split tiles in their places, and gives each of the others to the lane that has the least work."""
+    num_split, end = count_split(tiles), len(tiles) + _EXTRA_WAVES * lanes
+    places = list(range(num_split))
+    loads = np.bincount(np.arange(num_split) % lanes, costs[:num_split], lanes).tolist()
+    free = sorted((loads[place % lanes], place) for place in range(num_split, num_split + lanes))
+    for cost in costs[num_split:].tolist():
+        load, place = heapq.heappop(free)
+        places.append(place)
+        if place + lanes < end:
+            heapq.heappush(free, (load + cost, place + lanes))
+    dealt = np.zeros((max(places) + 1, TILE_FIELDS), np.int32)
+    dealt[places] = tiles
+    return dealt
 
 
 def count_split(tiles: np.ndarray) -> int:

@@ -395,6 +395,7 @@ class Simulation:
             slab for node in self.allocator.tree.coldest() for slab in node.slabs
         )
         assert pages == Counter(range(self.allocator.num_slabs))
+        assert not self.engine.scheduler._groups._members
 
     def _sink(self, outputs):
         for handle, output in outputs:

@@ -54,12 +54,8 @@ def _is_hopper(device: torch.device) -> bool:
 
 @gluon.jit
 def _find_work(tiles, num_items, wave, KV_HEADS: gl.constexpr):
-    """This program's item, a tile and a KV head, in that wave. Its count of tokens is 0 if there is none.
-
-    Tiles get shorter, so every other wave is dealt out backwards.
-    """
-    programs = gl.num_programs(0)
-    item = wave * programs + gl.where(wave % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
+    """This program's item, a tile and a KV head, in that wave. Its count of tokens is 0 if it has no more."""
+    item = wave * gl.num_programs(0) + gl.program_id(0)
     tile = tiles + item // KV_HEADS * _FIELDS
     return item, tile, gl.load(tile + _COUNT, item < num_items, other=0)
 

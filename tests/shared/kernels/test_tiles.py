@@ -27,6 +27,9 @@ def test_every_token_is_in_one_tile_whose_splits_lie_together(shape, longest):
         spans = random_spans(rng, longest)
         tiles, covered = cut(spans, shape), []
         for index, (row, start, count, offset, split, splits, _) in enumerate(tiles.tolist()):
+            if shape.lanes and not count:  # Its lane has ended.
+                assert not tiles[index :: shape.lanes].any()
+                continue
             assert 0 < count <= shape.tokens
             assert start - spans.starts[row] == offset - spans.offsets[row] <= spans.counts[row] - count
             assert tiles[index - split : index - split + splits, 4].tolist() == list(range(splits))
@@ -41,7 +44,26 @@ def test_every_token_is_in_one_tile_whose_splits_lie_together(shape, longest):
 )
 def test_a_persistent_kernels_last_wave_is_filled_with_splits(num_tiles, splits):
     tiles = cut(Spans(*np.array([[0], [16000], [32 * num_tiles], [0]])), PERSISTENT)
-    assert tiles[tiles[:, 4] == 0, 5].tolist() == splits
+    assert tiles[(tiles[:, 2] > 0) & (tiles[:, 4] == 0), 5].tolist() == splits
+
+
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [(0, 8192)],
+        [(2000, 544)],
+        [(13000, 512), (1000, 20)],
+        [(31000, 570), (300, 828)],
+        [(4500, 32), *[(0, 512)] * 15],
+    ],
+    ids=str,
+)
+def test_a_persistent_kernels_lanes_get_about_the_same_work(spans):
+    starts, counts = np.array(spans).T
+    tiles = cut(Spans(np.arange(len(counts)), starts, counts, counts.cumsum() - counts), PERSISTENT)
+    costs = ((tiles[:, 1] + tiles[:, 2]) // tiles[:, 5].clip(1) + 384) * (tiles[:, 2] > 0)
+    loads = np.bincount(np.arange(len(tiles)) % PERSISTENT.lanes, costs)
+    assert loads.max() < 1.15 * loads.mean()
 
 
 @pytest.mark.parametrize(("persistent", "max_groups"), [(None, GRAPH_SPANS), (PERSISTENT, 128)])
