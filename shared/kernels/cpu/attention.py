@@ -65,12 +65,17 @@ def attend(q: Tensor, queries: reference.Queries, args: AttentionArgs, kv: Layer
     # The heads that share a KV head act as its queries, so that it is read once.
     grouped = q.numpy().reshape(len(q), 1, kv.num_heads, -1, kv.head_dim)
     out = np.empty(grouped.shape, np.float32)
-    for row, position, _, token in zip(*queries.ungrouped, strict=True):
+
+    def attend_one(row: int, position: int, query: np.ndarray) -> np.ndarray:
+        """Its copy is freed before the next is made. Of two at once, glibc would give the memory back each time."""
         first_page, skipped = divmod(max(0, position + 1 - args.window) if args.window else 0, page_size)
         slabs = page_table[row, first_page : position // page_size + 1]
         gathered = blocks.take(slabs * blocks_per_slab + within_slab, 0).reshape(2, 1, kv.num_heads, -1, kv.head_dim)
         k, v = map(torch.from_numpy, gathered[..., skipped : position + 1 - first_page * page_size, :])
-        out[token] = F.scaled_dot_product_attention(torch.from_numpy(grouped[token]), k, v, scale=args.scale).numpy()
+        return F.scaled_dot_product_attention(torch.from_numpy(query), k, v, scale=args.scale).numpy()
+
+    for row, position, _, token in zip(*queries.ungrouped, strict=True):
+        out[token] = attend_one(row, position, grouped[token])
     for group in queries.groups(kv):
         reference.attend_as_group(torch.from_numpy(out.reshape(q.shape)), q, group, args.scale, args, kv)
     return torch.from_numpy(out.reshape(len(out), -1))
