@@ -27,6 +27,7 @@ from kvrelay.shared.kernels.step_input import NOTHING, HostStep, Section, SpanSt
 from kvrelay.shared.models.model import Model
 
 _NUM_TOKEN_SECTIONS = 4
+_LARGEST_LOGITS_TILING = 256  # For more rows than this, an output layer of a real vocabulary needs no other kernel.
 
 
 class Forward:
@@ -87,7 +88,9 @@ class Forward:
             launch = stage()
             hidden = launch()
         if self._decoder.can_generate:
-            for rows in range(self._max_rows, 0, -1):
+            # Drafts and prompt logprobs can give a step more rows of logits than it has sequences.
+            beyond_rows = [count for count in counts if self._max_rows < count <= _LARGEST_LOGITS_TILING]
+            for rows in (*beyond_rows, *range(self._max_rows, 0, -1)):
                 self._decoder.logits(hidden[:rows])  # cuBLAS takes milliseconds to choose a kernel for a new shape.
         self._change_tables(self._page_tables.new_zeros(1), self._page_tables[0, 0, :1].clone())
         if self._states:

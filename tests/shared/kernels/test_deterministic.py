@@ -37,6 +37,14 @@ def test_experts_match_the_reference_also_for_one_token(interpreted):
     layer.assert_matches_reference(layer.run(kernels, *inputs), *inputs)
 
 
+def test_warming_up_covers_more_rows_of_logits_than_there_are_sequences(interpreted, monkeypatch):
+    decoder, warmed = load(tiny_model(), dtype=torch.float16, kernels=kernels), set()
+    monkeypatch.setattr(decoder, "forward", lambda batch: torch.empty(len(batch.rows), 0))
+    monkeypatch.setattr(decoder, "logits", lambda hidden: warmed.add(len(hidden)))
+    Stepper(decoder, max_rows=3).forward.warm_up(graphs=False)
+    assert warmed == {1, 2, 3, 4, 8, 16, 32, 64, 128, 256}
+
+
 def test_whole_steps_are_close_to_transformers(interpreted):
     folder, [tokens] = tiny_model(num_attention_heads=2, num_key_value_heads=1), random_tokens([6])
     stepper = Stepper(load(folder, dtype=torch.float16, kernels=kernels))
