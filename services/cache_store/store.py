@@ -215,6 +215,7 @@ class Store:
     async def flush_memory(self) -> int:
         """Writes out the queue first, so that the backend loses nothing by the flush."""
         await self.write_behind.drain(FLUSH_DRAIN_SECONDS)
+        self.fetcher.abandon_transfers()
         return len(await self.memory.flush())
 
     async def flush_backend(self) -> int:

@@ -51,6 +51,7 @@ def find_doomed(parents: Parents, tenant: str) -> Doomed:
 async def flush_tenants_memory(store: Store, tenant: str) -> Doomed:
     """As in a whole flush, pinned pages stay, and the backend's queue is written out first."""
     await store.write_behind.drain(FLUSH_DRAIN_SECONDS)
+    store.fetcher.abandon_transfers()  # Whose a page is cannot be told before it has come.
     pages = list(store.memory.pages)
     own, unattributed = await asyncio.to_thread(lambda: find_doomed(_parents_of(pages), tenant))
     removed = await store.memory.flush(page for page in pages if page.key in own or page.key in unattributed)

@@ -60,10 +60,16 @@ class Fetcher:
         self._arriving: set[bytes] = set()
         self._arriving_bytes = 0
         self._readers: set[_Reader] = set()
+        # A transfer publishes its pages only if this has not changed since it started.
+        self._generation = 0
 
     @property
     def num_arriving(self) -> int:
         return len(self._arriving)
+
+    def abandon_transfers(self) -> None:
+        """For a flush. Pages that have been asked for are discarded as they come, and their readers ask again."""
+        self._generation += 1
 
     async def fetch(
         self,
@@ -101,7 +107,7 @@ class Fetcher:
         num_new = sum(map(self._is_needed, keys))
         needed_ahead = list(filter(self._is_needed, ahead))[: max(0, room // page_bytes - num_new)]
         wanted = list(dict.fromkeys([*keys, *needed_ahead]))
-        return spawn(self._start(wanted, page_bytes, peers), "start a peer transfer")
+        return spawn(self._start(wanted, page_bytes, peers, self._generation), "start a peer transfer")
 
     async def _wait(self, reader: _Reader, starting: asyncio.Task[dict[bytes, Peer]], deadline: float) -> None:
         starting.add_done_callback(lambda _: reader.has_news.set())
@@ -125,9 +131,13 @@ class Fetcher:
     def _is_needed(self, key: bytes) -> bool:
         return key not in self._arriving and not self._memory.pages.get(key)
 
-    async def _start(self, keys: Sequence[bytes], page_bytes: int, peers: Sequence[Peer]) -> dict[bytes, Peer]:
+    async def _start(
+        self, keys: Sequence[bytes], page_bytes: int, peers: Sequence[Peer], generation: int
+    ) -> dict[bytes, Peer]:
         needed = list(filter(self._is_needed, keys))
         holders = await locate(needed, peers, page_bytes) if needed else {}
+        if generation != self._generation:
+            return holders
         slots = []
         for key in filter(self._is_needed, needed):  # Another reader may have started some of them meanwhile.
             slot = self._memory.reserve(key, None, page_bytes) if key in holders else None
@@ -154,7 +164,7 @@ class Fetcher:
             even_pages = -(-num_left // peer.num_sockets)
             some = slots[first : first + max(fewest_pages, min(most_pages, even_pages))]
             first += len(some)
-            spawn(self._receive(peer, some, list(self._parts(some, part_bytes))), "peer transfer")
+            spawn(self._receive(peer, some, list(self._parts(some, part_bytes)), self._generation), "peer transfer")
 
     def _parts(self, slots: Sequence[Page], part_bytes: int) -> Iterator[Part]:
         keys, page_bytes = [slot.key for slot in slots], slots[0].size
@@ -164,8 +174,10 @@ class Fetcher:
             targets = [self._memory.view(slot)[start:end] for slot in slots]
             yield Part(wire.Request(wire.Verb.GET, keys, page_bytes, start, end), targets, time.monotonic())
 
-    async def _receive(self, peer: Peer, slots: Sequence[Page], parts: Sequence[Part]) -> None:
+    async def _receive(self, peer: Peer, slots: Sequence[Page], parts: Sequence[Part], generation: int) -> None:
         parents = min(await asyncio.gather(*map(peer.get, parts)), key=len)
+        if generation != self._generation:
+            parents = []
         for slot, parent in zip(slots, parents, strict=False):
             slot.follows = parent
             slot.is_unchecked = True

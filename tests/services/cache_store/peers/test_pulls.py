@@ -3,12 +3,15 @@
 import asyncio
 import random
 import threading
+from functools import partial
 
 import pytest
 
 from kvrelay.services.cache_store.arena import slot_bytes
 from kvrelay.services.cache_store.page_source import ReadHints
 from kvrelay.services.cache_store.peers import wire
+from kvrelay.services.cache_store.store import Store
+from kvrelay.services.cache_store.tenant_flush import flush_tenants_memory
 from kvrelay.shared.cache.keys import tenant_marker
 from kvrelay.shared.store_client.client import PageEntry
 from tests.support.peers import FakePeer, until
@@ -196,3 +199,44 @@ async def test_more_keys_than_one_request_takes_are_looked_up(start_host, monkey
     source, puller = await start_host(), await start_host()
     source.put(entries := chain("a", 20))
     assert await puller.count(chain("a", 30), source) == len(entries)
+
+
+@pytest.mark.parametrize("flush", [Store.flush_memory, partial(flush_tenants_memory, tenant="acme")])
+@pytest.mark.parametrize("held_up_by", ["greet", "on_get"])
+async def test_pages_that_are_on_their_way_do_not_outlast_a_flush(start_host, flush, held_up_by):
+    puller, entries = await start_host(), chain("a", 3)
+    is_held_up, may_go_on = threading.Event(), threading.Event()
+    with FakePeer() as fake:
+        answer = getattr(fake, held_up_by)
+
+        def answer_late(*arguments):
+            is_held_up.set()
+            may_go_on.wait(60)
+            answer(*arguments)
+
+        setattr(fake, held_up_by, answer_late)
+        peers = puller.directory.usable([fake.address])
+        starting = puller.store.fetcher.start([], PAGE, peers, ahead=keys_of(entries))
+        await until(is_held_up.is_set, "the peer to be asked")
+        await flush(puller.store)
+        may_go_on.set()
+        await starting
+        await puller.settle()
+        assert not any(puller.holds(entries))
+        assert await puller.pull(entries, fake) == 3
+
+
+async def test_a_reader_that_waits_through_a_flush_still_gets_its_pages(start_host):
+    puller, entries, may_go_on = await start_host(), chain("a", 3), threading.Event()
+
+    def send_late(connection, request):
+        may_go_on.wait(60)
+        FakePeer.send_sound_pages(connection, request)
+
+    with FakePeer(send_late) as fake:
+        pulling = asyncio.create_task(puller.pull(entries, fake))
+        await until(lambda: puller.store.fetcher.num_arriving, "the transfer to begin")
+        await flush_tenants_memory(puller.store, "another")
+        may_go_on.set()
+        assert await pulling == 3
+    await puller.settle()
