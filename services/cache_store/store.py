@@ -63,7 +63,13 @@ class Store:
         patience: Patience | None = None,
         peers: Sequence[str] = (),
     ) -> int:
-        """The number of leading keys that can be read. A check saves nobody any computing, so it is no hit or miss."""
+        """The number of leading keys that can be read. A check saves nobody any computing, so it is no hit or miss.
+
+        A check also stops at a peer's page that nobody has confirmed, so that its caller writes one that can be served.
+        """
+        if check_only:
+            pages = map(self.memory.pages.get, keys)
+            keys = keys[: count_leading(not (page and page.unchecked_from) for page in pages)]
         missing = [index for index, key in enumerate(keys) if not self.memory.pages.touch(key)]
         reach = await self.source.count_leading([keys[index] for index in missing], peers, patience)
         count = missing[reach.num_pages] if reach.num_pages < len(missing) else len(keys)

@@ -240,3 +240,12 @@ async def test_a_reader_that_waits_through_a_flush_still_gets_its_pages(start_ho
         may_go_on.set()
         assert await pulling == 3
     await puller.settle()
+
+
+async def test_a_worker_that_has_a_page_is_made_to_replace_a_copy_that_nobody_confirmed(start_host):
+    source, middle, last = await start_host(), await start_host(), await start_host()
+    source.put(entries := chain("a", 3))
+    assert (await middle.pull(entries[:1], source), await middle.pull(entries[1:], source, confirm=False)) == (1, 2)
+    assert (await middle.count(entries), await middle.store.exists(keys_of(entries), check_only=True)) == (3, 1)
+    middle.put(entries[1:])
+    assert await middle.store.exists(keys_of(entries), check_only=True) == await last.pull(entries, middle) == 3
