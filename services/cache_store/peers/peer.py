@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -141,7 +141,7 @@ class Peer:
         if self.is_failing or self._is_closed:
             return None
         try:
-            return await asyncio.get_running_loop().run_in_executor(threads, unless_failing)
+            return await _run_on(threads, unless_failing)
         except OSError as error:
             self.fail(str(error))
             return None
@@ -151,7 +151,7 @@ class Peer:
         probe = partial(self._ask, Request(Verb.HAS, [bytes(KEY_BYTES)]), ANSWER_SECONDS)
         while True:
             try:
-                await asyncio.get_running_loop().run_in_executor(self._question_threads, probe)
+                await _run_on(self._question_threads, probe)
                 break
             except OSError:
                 await asyncio.sleep(_PROBE_SECONDS)
@@ -220,6 +220,26 @@ class Peer:
             connection.prepare(self._access.client_tls, server_name=host)
             wire.greet_source(connection, self._access.secret, self.address)
         return connection
+
+
+async def _run_on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+    """Like `run_in_executor`, but raises OSError if the system allows no more threads. `work` then never runs."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+    try:
+        threads.submit(run)
+    except RuntimeError:
+        # The pool has queued it all the same, and must not fill slots that have been given back by then.
+        if outcome.cancel():
+            raise OSError("this store cannot start another thread") from None
+    return await asyncio.wrap_future(outcome)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 
+from kvrelay.services.cache_store import page_source
 from kvrelay.services.cache_store.arena import slot_bytes
 from kvrelay.services.cache_store.page_source import ReadHints
 from kvrelay.services.cache_store.peers import wire
@@ -249,3 +250,25 @@ async def test_a_worker_that_has_a_page_is_made_to_replace_a_copy_that_nobody_co
     assert (await middle.count(entries), await middle.store.exists(keys_of(entries), check_only=True)) == (3, 1)
     middle.put(entries[1:])
     assert await middle.store.exists(keys_of(entries), check_only=True) == await last.pull(entries, middle) == 3
+
+
+async def test_a_store_that_may_start_no_more_threads_misses_and_recovers(start_host, monkeypatch):
+    source, puller = await start_host(), await start_host()
+    source.put(entries := chain("a", 3))
+    start_thread = threading.Thread.start
+
+    def refuse_transfer_threads(thread):
+        if thread.name.startswith("peer-transfer"):
+            raise RuntimeError("can't start new thread")
+        start_thread(thread)
+
+    with monkeypatch.context() as patches:
+        patches.setattr(page_source, "BUDGET_SECONDS", 30)
+        patches.setattr(threading.Thread, "start", refuse_transfer_threads)
+        assert await puller.pull(entries, source) == 0
+        assert puller.is_quiet()
+    await until(lambda: puller.directory.usable([source.address]), "the peer to be tried again")
+    assert await puller.pull(entries, source) == 3
+    await source.settle()
+    await puller.settle()
+    await until(lambda: source.moved_bytes("write") == 3 * PAGE, "the source to count one transfer")
