@@ -14,6 +14,7 @@ from kvrelay.services.cache_store.inspection import find_tiers
 from kvrelay.services.cache_store.leases import Holder
 from kvrelay.services.cache_store.memory_tier import PageState
 from kvrelay.services.cache_store.page_source import ReadHints
+from kvrelay.services.cache_store.settings import MAX_ADDRESS_CHARACTERS
 from kvrelay.services.cache_store.store import PageName, Store
 from kvrelay.services.cache_store.tenant_flush import flush_tenants_backend, flush_tenants_memory
 from kvrelay.shared.cache.keys import KEY_BYTES
@@ -37,7 +38,6 @@ MAX_REQUEST_BYTES = 20 << 20
 MAX_SERVED_PAGES = 8192
 MAX_SIZED_KEYS = 1024
 MAX_HEADER_BYTES = 1 << 20
-MAX_ADDRESS_CHARACTERS = 300
 
 _TIERS = {None: pb.STORE_TIER_UNSPECIFIED, Tier.MEMORY: pb.STORE_TIER_MEMORY, Tier.BACKEND: pb.STORE_TIER_BACKEND}
 

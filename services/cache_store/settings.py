@@ -4,8 +4,11 @@ import contextlib
 from dataclasses import dataclass
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.rpc.settings import ServerSettings, grpc_port_setting, http_port_setting
+from kvrelay.shared.rpc.settings import ServerSettings, grpc_port_setting, http_port_setting, token
 from kvrelay.shared.settings import port_number, setting, size, split_address, within
+
+# The longest address of a peer that a call may name.
+MAX_ADDRESS_CHARACTERS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,12 +20,15 @@ class ResponseSettings:
 
 
 def _host_or_address(text: str) -> str:
+    """Other stores refuse a whole call that names a malformed peer, so no store may advertise such an address."""
     has_port = ":" in text.rpartition("]")[2]
+    address = text if has_port else f"{text}:65535"
     with contextlib.suppress(ValueError):
-        host, _ = split_address(text if has_port else f"{text}:1")
-        if ":" not in host or text.startswith("["):
+        host, _ = split_address(token(address))
+        names_one_host = host not in ("", "0.0.0.0", "::")
+        if names_one_host and len(address) <= MAX_ADDRESS_CHARACTERS and (":" not in host or text.startswith("[")):
             return text
-    raise ValueError("expected HOST or HOST:PORT, with an IPv6 address in brackets")
+    raise ValueError("expected HOST or HOST:PORT that others can dial, without spaces, and with IPv6 in brackets")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -147,11 +147,15 @@ def test_the_advertised_address(settings, expected, tmp_path, monkeypatch):
     assert advertised_address(StoreSettings(**settings), 7) == expected
 
 
-@pytest.mark.parametrize("text", ["", "a:b", "a:0", "::1", "a,b", "http://a"])
+@pytest.mark.parametrize(
+    "text", ["", "a:b", "a:0", "::1", "a,b", "http://a", "a b", "a\r", "büro", "a" * 295, "[]", "0.0.0.0", "[::]:7"]
+)
 def test_a_malformed_advertised_address_is_refused(text):
     [option] = [option for option in options(StoreSettings) if option.name == "advertise_address"]
     with pytest.raises(StartupError, match="HOST or HOST:PORT"):
         option.read(text, option.flag)
+    for sound in ("store-1", "192.0.2.1:7", "[2001:db8::1]", "a" * 294):
+        assert option.read(sound, option.flag) == sound
 
 
 @pytest.mark.parametrize(
