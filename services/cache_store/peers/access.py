@@ -42,6 +42,8 @@ class Access:
         if not (knows_callers or settings.is_loopback):
             log.warning("no pages are exchanged with other stores; give all services a --service-secret")
             return None
+        if settings.tls_cert and settings.tls_peers and not settings.tls_ca:
+            log.warning("this store cannot pull from stores that speak TLS, as it does itself; give it --tls-ca")
         return cls(
             secret=(settings.service_secret or "").encode(),
             server_tls=server_tls_context(settings),

@@ -100,6 +100,18 @@ async def test_tls_is_used_and_checked_both_ways(start_host, tmp_path, monkeypat
     assert await pull(source) == 0
 
 
+async def test_tls_without_client_certificates_needs_the_authority_and_the_secret(start_host, tmp_path, caplog):
+    tls = Authority(tmp_path / "ca").issue()
+    source = await start_host(**tls, service_secret="right")
+    source.put(entries := chain("a", 3))
+    for secret, count in (("right", 3), ("wrong", 0)):
+        puller = await start_host(tls_ca=tls["tls_ca"], service_secret=secret)
+        assert await puller.pull(entries, source) == count
+    assert "give it --tls-ca" not in caplog.text
+    await start_host(**tls | {"tls_ca": None})
+    assert "give it --tls-ca" in caplog.text
+
+
 def test_a_store_that_strangers_can_call_has_no_peers(tmp_path):
     assert Access.from_settings(StoreSettings(host="0.0.0.0")) is None
     assert Access.from_settings(StoreSettings(peer_transfer=False)) is None
