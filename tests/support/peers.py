@@ -14,7 +14,7 @@ from kvrelay.services.cache_store.backends import BackendUrl
 from kvrelay.services.cache_store.backends.file import FileBackend
 from kvrelay.services.cache_store.memory_tier import PageState
 from kvrelay.services.cache_store.page_source import ReadHints
-from kvrelay.services.cache_store.peers import directory, peer, wire
+from kvrelay.services.cache_store.peers import data_port, directory, peer, wire
 from kvrelay.services.cache_store.peers.connection import Connection, Watchdog
 from kvrelay.services.cache_store.peers.startup import exchanging_pages
 from kvrelay.services.cache_store.settings import StoreSettings
@@ -29,6 +29,12 @@ def set_time_limits(monkeypatch, seconds):
     for module, name in ((peer, "ANSWER_SECONDS"), (directory, "ANSWER_SECONDS"), (wire, "RECEIVE_SECONDS")):
         monkeypatch.setattr(module, name, seconds)
     monkeypatch.setattr(page_source, "BUDGET_SECONDS", 10 * seconds)
+
+
+def lift_other_time_limits(monkeypatch):
+    """Those that `set_time_limits` leaves, and that a loaded machine could exceed."""
+    for module, name in ((peer, "_QUEUE_SECONDS"), (data_port, "HANDSHAKE_SECONDS"), (wire, "SEND_SECONDS")):
+        monkeypatch.setattr(module, name, 60)
 
 
 async def until(condition, what):

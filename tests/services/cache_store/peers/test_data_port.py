@@ -44,9 +44,9 @@ def dial():
     watchdog.stop()
 
 
-async def assert_closed(connection):
+async def assert_closed(connection, after_bytes=0):
     with pytest.raises(ConnectionError):
-        await asyncio.to_thread(connection.receive, 1)
+        await asyncio.to_thread(connection.receive, after_bytes + 1)
     assert not connection.is_cut
 
 
@@ -223,12 +223,15 @@ async def test_a_caller_that_stalls_is_cut_off_at_every_stage(start_host, dial, 
     unfinished, unread = await dial(source), await dial(source)
     unfinished.send(Request(Verb.HAS, [KEY]).encode()[:-1])
     unread.send(Request(Verb.GET, keys_of(entries), PAGE, 0, PAGE).encode())
-    await asyncio.to_thread(unread.receive, 4 + 2 * (32 + PAGE))
     monkeypatch.setattr(data_port, "IDLE_SECONDS", 0.2)
     idle = await dial(source)
     monkeypatch.setattr(data_port, "HANDSHAKE_SECONDS", 0.5)
-    for connection in (await dial(source, greet=False), idle, unfinished, unread):
+    # On a loaded machine, the cut may come before the greeting or the pages have been sent.
+    with socket.create_connection(split_address(source.address), 60) as silent, silent.makefile("rb") as stream:
+        assert len(await asyncio.to_thread(stream.read)) <= 40
+    for connection in (idle, unfinished):
         await assert_closed(connection)
+    await assert_closed(unread, after_bytes=4 + 2 * (32 + PAGE))
     await source.settle()
 
 

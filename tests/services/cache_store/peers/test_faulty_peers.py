@@ -1,6 +1,7 @@
 """A dead, frozen, slow or lying peer costs a bounded wait and a miss."""
 
 import struct
+import threading
 import time
 
 import pytest
@@ -55,6 +56,15 @@ async def test_a_failed_transfer_is_a_miss_until_the_peer_is_back(start_host, mo
     monkeypatch.setattr(peer, "_PROBE_SECONDS", 0.3)
     with FakePeer(on_get) as fake:
         assert await puller.count(entries, fake) == 3
+        # A probe needs a new connection, which is not greeted until the test has seen the peer failing.
+        is_back, greet = threading.Event(), fake.greet
+
+        def greet_once_back(connection):
+            if puller.store.counts.peer_failures:
+                is_back.wait(60)
+            greet(connection)
+
+        fake.greet = greet_once_back
         set_time_limits(monkeypatch, 0.3)
         assert await puller.pull(entries, fake) == 0
         assert (puller.directory.rates(), puller.store.counts.peer_failures) == ({fake.address: 0}, 1)
@@ -64,19 +74,29 @@ async def test_a_failed_transfer_is_a_miss_until_the_peer_is_back(start_host, mo
 
         set_time_limits(monkeypatch, 20)
         fake.on_get = fake.send_sound_pages
+        is_back.set()
         await until(lambda: puller.directory.usable([fake.address]), "the peer to be back")
         assert await puller.pull(entries, fake) == 3
 
 
 async def test_a_reader_waits_only_for_its_budget_and_a_slow_link_is_still_measured(start_host, monkeypatch):
     puller = await start_host()
-    with FakePeer(trickle) as fake:
+    has_trickled = threading.Event()
+
+    def trickle_and_freeze(connection, request):
+        begin(connection, request)
+        for _ in range(10):
+            connection.send(b"x")
+            time.sleep(0.02)
+        has_trickled.set()
+        freeze(connection)
+
+    with FakePeer(trickle_and_freeze) as fake:
         monkeypatch.setattr(page_source, "BUDGET_SECONDS", 0.2)
         assert await puller.pull(chain("a", 1), fake) == 0
-        await until(lambda: any(request.verb is wire.Verb.GET for request in fake.requests), "the GET")
+        await until(has_trickled.is_set, "the first bytes")
         assert puller.store.fetcher.num_arriving == 1
         await puller.count(chain("b", 1), fake)
-        time.sleep(0.2)
     await puller.settle()
     assert 0 < puller.directory.find(fake.address).rate.value < 100
 
