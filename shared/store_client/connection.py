@@ -50,6 +50,7 @@ class StoreConnection:
         self._channel = dialer.channel(address)
         self.stub = CacheStoreServiceStub(self._channel)
         self._has_warned = False
+        self._has_warned_of_release = False
         self._closed = False
         self._beat_now = threading.Event()
         # This event wakes the arena's thread.
@@ -94,7 +95,9 @@ class StoreConnection:
                     if error.code() != grpc.StatusCode.UNIMPLEMENTED:
                         raise
                     # It answers heartbeats, so it is a store, and its other calls still work.
-                    log.warning("the store lacks a call, so it must be of an older release", address=self._address)
+                    if not self._has_warned_of_release:
+                        self._has_warned_of_release = True
+                        log.warning("the store lacks a call, so it must be of an older release", address=self._address)
         return None
 
     def call_local(self, attachment: Attachment, method: str, request: Message) -> Any:

@@ -39,13 +39,15 @@ def pages(request):
     return chain(request.node.name, 8)
 
 
-def test_a_call_that_an_older_store_lacks_leaves_the_store_in_use(client, pages, monkeypatch):
+def test_a_call_that_an_older_store_lacks_leaves_the_store_in_use(client, pages, monkeypatch, caplog):
     connection, failures = client._connection, []
     missing = connection._channel.unary_unary("/kvrelay.v1.CacheStoreService/Later", lambda _: b"")
     monkeypatch.setattr(connection.stub, "InspectPages", missing)
     monkeypatch.setattr(connection, "_open_breaker", failures.append)
     assert client.tiers(keys_of(pages), (), leading=True) == [None] * len(pages)
+    assert not client.was_damaged(pages[0].key)
     assert not failures
+    assert caplog.text.count("older release") == 1
 
 
 def test_pages_come_back_from_either_tier_by_either_path(store, client, pages):
