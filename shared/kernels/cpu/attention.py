@@ -1,4 +1,7 @@
-"""RoPE and the KV write of few tokens, and attention for steps that only decode."""
+"""RoPE and the KV write of few tokens, and the attention of single tokens."""
+
+import warnings
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -53,29 +56,56 @@ def _destinations(kv: LayerKv, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     return batch.shared[key]
 
 
+class _Reads(NamedTuple):
+    """Which vectors a bundle of single tokens reads, as a sparse matrix with a row for each sequence and head."""
+
+    tokens: Tensor  # [sequences]
+    pattern: Tensor  # It is made of the next two.
+    row_starts: Tensor
+    columns: Tensor  # Each row's vectors, in the order of their keys.
+    mask: Tensor | None  # [sequences, 1, keys], added to the scores.
+
+
 def attend(q: Tensor, queries: reference.Queries, args: AttentionArgs, kv: LayerKv) -> Tensor:
-    """Each sequence gathers whole pages and attends at once, while the copy is still in the cache."""
-    is_plain = args.sinks is None and not args.score_cap and kv.slabs.dtype == torch.float32
-    if not (is_plain and queries.are_single_tokens):
+    if args.sinks is not None or args.score_cap or kv.slabs.dtype != torch.float32:
         return reference.attend(q, queries, args, kv)
-    page_table, page_size = kv.page_table.numpy(), kv.page_size
-    blocks = kv.slabs.numpy().reshape(-1, page_size, kv.head_dim)  # A block is one head's K or V of one page and layer.
-    blocks_per_slab = 2 * kv.num_layers * kv.num_heads
-    within_slab = np.arange(blocks_per_slab).reshape(kv.num_heads, kv.num_layers, 2)[:, kv.layer].T[:, :, None]
-    # The heads that share a KV head act as its queries, so that it is read once.
-    grouped = q.numpy().reshape(len(q), 1, kv.num_heads, -1, kv.head_dim)
-    out = np.empty(grouped.shape, np.float32)
-
-    def attend_one(row: int, position: int, query: np.ndarray) -> np.ndarray:
-        """Its copy is freed before the next is made. Of two at once, glibc would give the memory back each time."""
-        first_page, skipped = divmod(max(0, position + 1 - args.window) if args.window else 0, page_size)
-        slabs = page_table[row, first_page : position // page_size + 1]
-        gathered = blocks.take(slabs * blocks_per_slab + within_slab, 0).reshape(2, 1, kv.num_heads, -1, kv.head_dim)
-        k, v = map(torch.from_numpy, gathered[..., skipped : position + 1 - first_page * page_size, :])
-        return F.scaled_dot_product_attention(torch.from_numpy(query), k, v, scale=args.scale).numpy()
-
-    for row, position, _, token in zip(*queries.ungrouped, strict=True):
-        out[token] = attend_one(row, position, grouped[token])
+    # The same index finds a key's K in the first view and its V in the second, whatever the layer.
+    vectors, first = kv.slabs.view(-1, kv.head_dim), kv.layer * 2 * kv.page_size
+    num_vectors = len(vectors) - (2 * kv.num_layers - 1) * kv.page_size
+    k, v = (vectors[start : start + num_vectors] for start in (first, first + kv.page_size))
+    if (table := kv.page_table.data_ptr()) not in queries.derived:
+        queries.derived[table] = [
+            _reads(bundle, q.shape[1], num_vectors) if bundle.tokens.shape[1] == 1 else bundle
+            for bundle in queries.bundles(args.window, kv, q.dtype)
+        ]
+    out = q.new_empty(q.shape)
+    for each in queries.derived[table]:
+        if isinstance(each, _Reads):
+            out.index_copy_(0, each.tokens, _attend_in_place(q.index_select(0, each.tokens), k, v, each, args.scale))
+        else:
+            reference.attend_as_bundle(out, q, each, args.scale, args, kv)
     for group in queries.groups(kv):
-        reference.attend_as_group(torch.from_numpy(out.reshape(q.shape)), q, group, args.scale, args, kv)
-    return torch.from_numpy(out.reshape(len(out), -1))
+        reference.attend_as_group(out, q, group, args.scale, args, kv)
+    return out.flatten(1)
+
+
+def _attend_in_place(q: Tensor, k: Tensor, v: Tensor, reads: _Reads, scale: float) -> Tensor:
+    """The scores are a sampled matmul, and the result a weighted sum of rows, so K and V are never gathered."""
+    num_sequences, num_heads, head_dim = q.shape
+    scores = torch.sparse.sampled_addmm(reads.pattern, q.view(-1, head_dim), k.T, alpha=scale).values()
+    scores = scores.view(num_sequences, num_heads, -1)
+    weights = (scores if reads.mask is None else scores.add_(reads.mask)).softmax(-1).view(-1)
+    return F.embedding_bag(
+        reads.columns, v, reads.row_starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+    ).view(q.shape)
+
+
+def _reads(bundle: reference.Bundle, num_heads: int, num_vectors: int) -> _Reads:
+    num_sequences, kv_heads, num_keys = bundle.vectors[0].shape
+    columns = bundle.vectors[0].repeat_interleave(num_heads // kv_heads, 1).view(-1)
+    row_starts, shape = torch.arange(0, len(columns) + 1, num_keys), (num_sequences * num_heads, num_vectors)
+    # A row's columns are neither sorted nor distinct, as torch would check. Its kernel takes them one by one.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch warns that the format is in beta.
+        pattern = torch.sparse_csr_tensor(row_starts, columns, torch.zeros(len(columns)), shape, check_invariants=False)
+    mask = None if bundle.mask is None else bundle.mask[:, 0]
+    return _Reads(bundle.tokens[:, 0].long(), pattern, row_starts, columns, mask)

@@ -1,7 +1,7 @@
 """RoPE, the KV write and paged attention in plain torch."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -66,7 +66,7 @@ def gate_heads(attended: Tensor, parts: Tensor, head_dim: int) -> Tensor:
     return attended * gates.flatten(1).sigmoid().to(attended.dtype)
 
 
-class _Bundle(NamedTuple):
+class Bundle(NamedTuple):
     """Sequences that attend in one call, with the same number of queries each."""
 
     tokens: Tensor  # [sequences, queries], the last query first
@@ -78,25 +78,24 @@ class _Bundle(NamedTuple):
 class _Group(NamedTuple):
     """Single tokens that attend to a shared prefix as the queries of one sequence, and to the rest each on its own."""
 
-    prefix: _Bundle
-    suffixes: list[_Bundle]
+    prefix: Bundle
+    suffixes: list[Bundle]
 
 
 class Queries:
     """Which keys each query attends to. It is worked out once a step for each page table, whose layers share it."""
 
     def __init__(self, spans: Spans, prefixes: Prefixes = NO_PREFIXES) -> None:
-        self.spans, self.are_single_tokens = spans, bool((spans.counts == 1).all())
+        self._spans = spans
         self._prefixes = prefixes
         self._shared = np.zeros_like(spans.starts)  # How many leading keys each span leaves to its group.
-        self.ungrouped = spans
         if len(prefixes.counts):
             self._shared[ranges(prefixes.offsets, prefixes.counts)] = prefixes.lengths.repeat(prefixes.counts)
-            self.ungrouped = spans.where(self._shared == 0)
-        self._by_table: dict[int, list[_Bundle]] = {}
+        self._by_table: dict[int, list[Bundle]] = {}
         self._groups_by_table: dict[int, list[_Group]] = {}
+        self.derived: dict[int, Any] = {}  # Other kernels keep here what they make of a page table's bundles.
 
-    def bundles(self, window: int, kv: LayerKv, dtype: torch.dtype) -> list[_Bundle]:
+    def bundles(self, window: int, kv: LayerKv, dtype: torch.dtype) -> list[Bundle]:
         """Those of all tokens that are in no group."""
         if (table := kv.page_table.data_ptr()) not in self._by_table:
             self._by_table[table] = [self._bundle(*members, window, kv, dtype) for members in self._members(window)]
@@ -110,32 +109,32 @@ class Queries:
     def _group(self, offset: int, count: int, length: int, kv: LayerKv) -> _Group:
         device = kv.slabs.device
         tokens, keys = torch.arange(offset, offset + count, device=device), torch.arange(length, device=device)
-        row = torch.as_tensor(self.spans.rows[offset, None, None], device=device)
+        row = torch.as_tensor(self._spans.rows[offset, None, None], device=device)
         members = self._bundle_singles(np.arange(offset, offset + count), window=0)
         return _Group(
-            prefix=_Bundle(tokens[None], _vectors(row, keys[None], kv), mask=None),
+            prefix=Bundle(tokens[None], _vectors(row, keys[None], kv), mask=None),
             suffixes=[self._bundle(*each, 0, kv, torch.float32) for each in members],
         )
 
     def _members(self, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each bundle's spans, and which of their tokens it covers."""
-        counts = self.spans.counts
+        counts = self._spans.counts
         for span in np.flatnonzero(counts > 1):
             for first in range(0, counts[span], _BUNDLE_QUERIES):
                 yield np.array([span]), np.arange(min(first + _BUNDLE_QUERIES, counts[span]) - 1, first - 1, -1)
         yield from self._bundle_singles(np.flatnonzero((counts == 1) & (self._shared == 0)), window)
 
     def _bundle_singles(self, singles: np.ndarray, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        singles = singles[np.argsort(-self.spans.starts[singles])]
+        singles = singles[np.argsort(-self._spans.starts[singles])]
         while len(singles):
-            keys = self.spans.starts[singles[0]] + 1 - self._shared[singles[0]]
+            keys = self._spans.starts[singles[0]] + 1 - self._shared[singles[0]]
             size = max(1, _BUNDLE_KEYS // min(keys, window or keys))
             yield singles[:size], np.arange(1)
             singles = singles[size:]
 
-    def _bundle(self, spans: np.ndarray, steps: np.ndarray, window: int, kv: LayerKv, dtype: torch.dtype) -> _Bundle:
+    def _bundle(self, spans: np.ndarray, steps: np.ndarray, window: int, kv: LayerKv, dtype: torch.dtype) -> Bundle:
         device = kv.slabs.device
-        rows, starts, _, offsets = (torch.as_tensor(column[spans, None], device=device) for column in self.spans)
+        rows, starts, _, offsets = (torch.as_tensor(column[spans, None], device=device) for column in self._spans)
         within = torch.as_tensor(steps, device=device)
         queries = starts + within
         if window:
@@ -147,7 +146,7 @@ class Queries:
         mask = _mask(last - first, len(steps), keys.shape[1], window, dtype)
 
         keys = keys.minimum(last)  # Shorter sequences repeat their last key, since what lies past it may be NaN.
-        return _Bundle(offsets + within, _vectors(rows, keys, kv), mask)
+        return Bundle(offsets + within, _vectors(rows, keys, kv), mask)
 
 
 def _vectors(rows: Tensor, keys: Tensor, kv: LayerKv) -> Tensor:
@@ -200,14 +199,8 @@ def attend(q: Tensor, queries: Queries, args: AttentionArgs, kv: LayerKv) -> Ten
     k_scale, v_scale = args.kv_scales(kv)
     scale = args.scale * k_scale
     out = q.new_empty(q.shape)
-    for tokens, indices, mask in queries.bundles(args.window, kv, q.dtype):
-        k, v = _gather(indices, kv).to(q.dtype)
-        own = q[tokens]  # [sequences, queries, heads, head size]
-        if args.sinks is not None or args.score_cap:
-            attended, _ = _attend_unfused(own.float() * scale, k.float(), v.float(), mask, args.score_cap, args.sinks)
-            out[tokens] = attended.to(q.dtype)
-        else:
-            out[tokens] = attend_fused(own, k, v, mask, scale)
+    for bundle in queries.bundles(args.window, kv, q.dtype):
+        attend_as_bundle(out, q, bundle, scale, args, kv)
     for group in queries.groups(kv):
         attend_as_group(out, q, group, scale, args, kv)
     return out.flatten(1) if v_scale == 1 else out.flatten(1) * v_scale
@@ -218,10 +211,21 @@ def _gather(indices: Tensor, kv: LayerKv) -> Tensor:
     return vectors.index_select(0, indices.view(-1)).view(*indices.shape, kv.head_dim)
 
 
+def attend_as_bundle(out: Tensor, q: Tensor, bundle: Bundle, scale: float, args: AttentionArgs, kv: LayerKv) -> None:
+    tokens, indices, mask = bundle
+    k, v = _gather(indices, kv).to(q.dtype)
+    own = q[tokens]  # [sequences, queries, heads, head size]
+    if args.sinks is not None or args.score_cap:
+        attended, _ = _attend_unfused(own.float() * scale, k.float(), v.float(), mask, args.score_cap, args.sinks)
+        out[tokens] = attended.to(q.dtype)
+    else:
+        out[tokens] = attend_fused(own, k, v, mask, scale)
+
+
 def attend_as_group(out: Tensor, q: Tensor, group: _Group, scale: float, args: AttentionArgs, kv: LayerKv) -> None:
     """Each token's result is the mean of those for the prefix and for its suffix, weighted by their masses."""
 
-    def attend_to(bundle: _Bundle, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    def attend_to(bundle: Bundle, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         k, v = _gather(bundle.vectors, kv).float()
         return _attend_unfused(q[bundle.tokens].float() * scale, k, v, bundle.mask, args.score_cap, sinks)
 
