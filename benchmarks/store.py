@@ -24,13 +24,22 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import psutil
 import redis
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
 from benchmarks.server import free_ports
-from benchmarks.store_references import Concurrency, Seconds, Workload, time_bare_reads, time_dd, time_redis_benchmark
+from benchmarks.store_references import (
+    Concurrency,
+    Seconds,
+    Workload,
+    time_bare_reads,
+    time_bare_writes,
+    time_dd,
+    time_redis_benchmark,
+)
 from kvrelay.launcher.group import doomed_group
 from kvrelay.services.cache_store.backends.parallel import READ_THREADS, WRITE_THREADS
 from kvrelay.services.cache_store.breaker import batch_pages
@@ -197,34 +206,39 @@ def report_backend(store: Store, url: str) -> None:
         print(line, flush=True)
 
 
-def report_file_read_profile(store: Store, folder: Path) -> None:
-    """Says where the CPU time of reading a file from the page cache goes."""
+def report_file_profile(store: Store, folder: Path) -> None:
+    """Says where the CPU time of writing a file to the page cache, and of reading it from there, goes."""
+    chains, num_pages = new_chains(BACKEND_BATCHES, BACKEND_BATCH_PAGES), BACKEND_BATCHES * BACKEND_BATCH_PAGES
 
-    def cpu_seconds() -> tuple[float, float]:
-        """Of the whole store, and of its event loop, which has the first thread."""
+    def cpu_seconds() -> np.ndarray:
+        """Of the store's other threads, and of its event loop, which has the first thread."""
         loop = store.process.threads()[0]
-        return sum(store.process.cpu_times()[:2]), loop.user_time + loop.system_time
+        on_loop = loop.user_time + loop.system_time
+        return np.array([sum(store.process.cpu_times()[:2]) - on_loop, on_loop])
 
-    chains = new_chains(BACKEND_BATCHES, BACKEND_BATCH_PAGES)
-    seconds_each(lambda chain: write(store.arena, chain, PAGE_BYTES, durable=True), chains)
-    total = on_loop = 0.0
-    for _ in range(BACKEND_RUNS):
-        store.flush(pb.STORE_TIER_MEMORY)
-        total_before, on_loop_before = cpu_seconds()
-        seconds_each(lambda chain: read(store.arena, chain, PAGE_BYTES), chains)
-        total_after, on_loop_after = cpu_seconds()
-        total, on_loop = total + total_after - total_before, on_loop + on_loop_after - on_loop_before
-    num_reads = BACKEND_RUNS * BACKEND_BATCHES * BACKEND_BATCH_PAGES
+    def cpu_seconds_a_page(call: Callable[[Chain], int], *emptied: pb.StoreTier) -> np.ndarray:
+        total = np.zeros(2)
+        for _ in range(BACKEND_RUNS):
+            store.flush(*emptied)
+            before = cpu_seconds()
+            seconds_each(call, chains)
+            total += cpu_seconds() - before
+        return total / BACKEND_RUNS / num_pages
+
+    writes = cpu_seconds_a_page(
+        lambda chain: write(store.arena, chain, PAGE_BYTES, durable=True), pb.STORE_TIER_MEMORY, pb.STORE_TIER_BACKEND
+    )
+    reads = cpu_seconds_a_page(lambda chain: read(store.arena, chain, PAGE_BYTES), pb.STORE_TIER_MEMORY)
     paths = list(folder.glob("*/*.page"))
-    print("CPU time to read a page from a file:")
-    for name, seconds in (
-        ("a bare read into one buffer, as dd's", time_bare_reads(paths, PAGE_BYTES, num_buffers=1)),
-        ("a bare read into a buffer of its own", time_bare_reads(paths, PAGE_BYTES, num_buffers=len(paths))),
-        ("the store's reading threads", (total - on_loop) / num_reads),
-        ("the store's event loop", on_loop / num_reads),
-    ):
-        print(f"  {name:<38}{seconds * 1e6:5.0f} µs")
+    bare_reads = [time_bare_reads(paths, PAGE_BYTES, num_buffers=count) for count in (1, len(paths))]
     store.flush(pb.STORE_TIER_BACKEND)
+    bare_writes = [time_bare_writes(folder, PAGE_BYTES, num_pages, in_one_file=as_dd) for as_dd in (True, False)]
+    print(f"{'CPU time for a page in a file, µs':<46}write  read")
+    names = "bare calls and one buffer, as dd", "bare calls, a buffer and a file for each page", "the store's threads"
+    for name, writing, reading in zip(
+        (*names, "the store's event loop"), (*bare_writes, *writes), (*bare_reads, *reads), strict=True
+    ):
+        print(f"{name:<46}{writing * 1e6:5.0f} {reading * 1e6:5.0f}")
 
 
 @contextlib.contextmanager
@@ -254,7 +268,7 @@ def report_paths(backend: str | None) -> None:
             )
             report_backend(store, url)
             if not backend:
-                report_file_read_profile(store, Path(folder))
+                report_file_profile(store, Path(folder))
     if backend:
         return
     if not shutil.which("redis-server"):

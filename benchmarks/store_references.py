@@ -84,6 +84,18 @@ def time_bare_reads(paths: list[Path], page_bytes: int, num_buffers: int) -> flo
     return seconds / len(paths)
 
 
+def time_bare_writes(folder: Path, page_bytes: int, num_pages: int, *, in_one_file: bool) -> float:
+    """The CPU time of writing one page: from one buffer onto one file, or from its own buffer to its own file."""
+    num_buffers = 1 if in_one_file else num_pages
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, memoryview(os.urandom(page_bytes) * num_buffers) as view:
+        started = time.thread_time()
+        for index in range(num_pages):
+            number = index % num_buffers
+            with Path(scratch, str(number)).open("ab", buffering=0) as file:
+                file.write(view[number * page_bytes : (number + 1) * page_bytes])
+        return (time.thread_time() - started) / num_pages
+
+
 def time_redis_benchmark(url: str, workload: Workload) -> Seconds:
     """One connection a stream. Every SET makes a new key and every GET hits, as the backend's do.
 
