@@ -258,6 +258,7 @@ async def test_a_chat_is_looked_up_with_its_tools_and_for_its_own_tenant_and_sal
         ("default-key", {"prompt": "a", "messages": [{"role": "user"}]}, 400, "one of prompt and messages"),
         ("default-key", {"prompt": ["a", "b"]}, 400, "one prompt"),
         ("default-key", {"prompt": []}, 400, "prompt"),
+        ("default-key", {"prompt": "a", "thinking_budget": -5}, 400, "thinking_budget"),
         ("default-key", {"prompt": [5] * 100_000}, 400, "maximum context length"),
         ("default-key", {"prompt": "a", "model": "another"}, 404, "another"),
         ("wrong-key", {"prompt": "a"}, 401, "key"),

@@ -199,8 +199,9 @@ class LookupBody(GenerationBody, Conversation):
             raise invalid("give one of prompt and messages", "prompt")
         top = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         prompt_top = top if self.echo and self.prompt_logprobs is None else self.prompt_logprobs
+        budget = self.budget()  # It is checked beside a prompt too, though only messages use it.
         if self.prompt is None:
-            options = self.options(logprobs=top, prompt_logprobs=prompt_top, thinking_budget=self.budget())
+            options = self.options(logprobs=top, prompt_logprobs=prompt_top, thinking_budget=budget)
             return self._job(self.chat(), options)
         source, *others = _sources(self.prompt, "prompt")
         if others:
