@@ -18,10 +18,13 @@ class Usage:
         self.completion_tokens = 0
         self.reasoning_tokens = 0  # These are among the completion tokens.
         self.sources = TokenSources()
-        self.miss_reason: MissReason | None = None  # That of the first prompt in the batch that has one.
         self.miss_reasons: dict[int, MissReason] = {}  # The keys are as in `_counted`.
-        self._reason_place = 0
         self._counted: dict[int, TokenSources] = {}  # The keys are the prompts' places in their batch.
+
+    @property
+    def miss_reason(self) -> MissReason | None:
+        """That of the first prompt in the batch that has one."""
+        return self.miss_reasons[min(self.miss_reasons)] if self.miss_reasons else None
 
     def count_prompt(self, place: int, num_tokens: int, sources: TokenSources, miss_reason: MissReason | None) -> None:
         """Takes one choice's account of its prompt."""
@@ -33,7 +36,5 @@ class Usage:
         self._counted[place] = sources
         if miss_reason:
             self.miss_reasons[place] = miss_reason
-            if self.miss_reason is None or place <= self._reason_place:
-                self.miss_reason, self._reason_place = miss_reason, place
         for tier in TIERS:
             setattr(self.sources, tier, getattr(self.sources, tier) + getattr(sources, tier) - getattr(before, tier))
