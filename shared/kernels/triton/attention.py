@@ -76,7 +76,7 @@ def tile_shapes(group: int, dtype: torch.dtype, kv: LayerKv, window: int = 0) ->
             min_split_keys=256 if is_span else max(64, tiling.keys),
             warps=tiling.warps,
             stages=tiling.stages,
-            tma=is_span and is_tuned and _suits_tma(kv, tiling.keys),
+            tma=is_span and is_tuned and suits_tma(kv, tiling.keys),
             window=window,
         )
 
@@ -100,7 +100,7 @@ def _small_tilings(dtype: torch.dtype, head_dim: int, shared_bytes: int) -> tupl
     return span._replace(rows=16, per_sm=4), span
 
 
-def _suits_tma(kv: LayerKv, keys: int) -> bool:
+def suits_tma(kv: LayerKv, keys: int) -> bool:
     """Whether the tensor memory accelerator, which counts the pool's vectors in 32 bits, can load blocks of keys."""
     return kv.page_size >= keys and kv.head_dim % 16 == 0 and kv.slabs.numel() // kv.head_dim < 2**31
 

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from kvrelay.shared.kernels.batch import AttentionArgs, LayerKv
 from kvrelay.shared.kernels.deterministic.cuda import tiles as tiling
 from kvrelay.shared.kernels.deterministic.cuda.tiles import TILE_FIELDS, Tiles, TileShape, TilesInput
-from kvrelay.shared.kernels.triton.attention import LOG2_E, find_pages
+from kvrelay.shared.kernels.triton.attention import LOG2_E, find_pages, suits_tma
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch
 
 _FIELDS = tl.constexpr(TILE_FIELDS)
@@ -33,8 +33,6 @@ def tile_shape(group: int, kv: LayerKv, window: int) -> TileShape:
     else:  # These fit in the shared memory of every card since Ampere.
         rows, keys, stages = (64, 32, 2) if is_small else (16, 16, 1)
     rows = max(rows, triton.next_power_of_2(group))
-    # The tensor memory accelerator counts the pool's vectors in 32 bits.
-    suits_tma = kv.page_size >= keys and kv.head_dim % 16 == 0 and kv.slabs.numel() // kv.head_dim < 2**31
     return TileShape(
         tokens=rows // group,
         rows=rows,
@@ -42,7 +40,7 @@ def tile_shape(group: int, kv: LayerKv, window: int) -> TileShape:
         enough=triton.cdiv(2 * gpu.num_sms, kv.num_heads),
         warps=4 if is_small else 8,
         stages=stages,
-        tma=gpu.hopper and suits_tma,
+        tma=gpu.hopper and suits_tma(kv, keys),
         window=window,
     )
 
