@@ -21,6 +21,8 @@ class CrossStoreHandoff(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
+    """Holds the front door's flags for finding workers, routing among them and admitting requests."""
+
     prefill: tuple[str, ...] = setting(
         (),
         f"Prefill workers, or `none`. By default {default_address('prefill')}, unless --decode is given.",
