@@ -127,15 +127,28 @@ def test_a_store_that_does_not_answer_is_too_slow(services, client):
     wait_until(lambda: greedy(client, list(os.urandom(LONG))).usage.sources.handoff, "prefill to reach it too")
 
 
+@pytest.fixture
+def orderly_services(services, length, tmp_path):
+    """Choices that ask the store start as their look-ups end, in any order. So for short prompts, these ask none."""
+    if length == LONG:
+        yield services
+        return
+    door_args, worker_args = ["--api-key", "default-key"], ["--prefetch-threshold", str(LONG)]
+    with Stack(tiny_model(), tmp_path, door_args=door_args, worker_args=worker_args) as stack:
+        yield stack
+
+
 @BOTH_ROUTES
-def test_the_choices_of_a_new_prompt_do_not_take_each_other_for_its_past(services, client, length):
-    prompt = random_prompt(f"choices{length}", length)
-    reasons = [answer.usage.miss_reason for answer in client.sample(prompt, 3, max_tokens=1)]
+def test_the_choices_of_a_new_prompt_do_not_take_each_other_for_its_past(orderly_services, length):
+    services, prompt = orderly_services, random_prompt(f"choices{length}", length)
+    with Client(services.door.address, api_key="default-key") as client:
+        reasons = [answer.usage.miss_reason for answer in client.sample(prompt, 3, max_tokens=1)]
     assert reasons == (["new"] * 3 if length == LONG else ["new", None, None])
     other = random_prompt(f"other{length}", length)
     for prompts, expected in (([prompt, other], "new"), ([prompt, other], None)):
         usage = post(services, "/v1/completions", prompt=prompts, n=3, max_tokens=1)["usage"]
         assert usage["prompt_tokens_details"]["miss_reason"] == expected
+    services.assert_clean()
 
 
 @pytest.mark.parametrize("stream", [False, True])
