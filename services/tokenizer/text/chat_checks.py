@@ -6,7 +6,9 @@ from kvrelay.services.tokenizer.job import Chat, Image
 from kvrelay.services.tokenizer.text.formats.output import TOOL_NAME
 from kvrelay.shared.errors import invalid
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 # These are arguments of transformers' renderer, which a request's template variables must not set.
 _RESERVED_VARIABLES = {
     *("messages", "conversations", "tools", "chat_template", "return_assistant_tokens_mask"),

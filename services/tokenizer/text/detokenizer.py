@@ -7,9 +7,10 @@ from kvrelay.services.tokenizer.text.stop_strings import StopScanner
 
 
 class Detokenizer:
-    """The text and the number of tokens used do not depend on how the tokens are grouped into calls.
+    """Owns the text that one choice holds back. One thread at a time may use it.
 
-    Only whole characters come out: one that the end of the output cuts short is dropped.
+    The text and the number of tokens used do not depend on how the tokens are grouped into calls. Only whole
+    characters come out: one that the end of the output cuts short is dropped.
     """
 
     __slots__ = ("_bytes", "_hidden", "_partial", "_stop", "_unstoppable", "stopped")
@@ -32,8 +33,8 @@ class Detokenizer:
             if token_id in self._hidden:
                 continue
             data = self._partial + self._bytes[token_id]
-            piece, whole = utf_8_decode(data, "replace", False)
-            self._partial = data[whole:]
+            piece, num_decoded = utf_8_decode(data, "replace", False)
+            self._partial = data[num_decoded:]
             if not self._stop:
                 text += piece
                 continue

@@ -11,6 +11,7 @@ import orjson
 
 from kvrelay.services.tokenizer.bounded_json import is_too_deep
 from kvrelay.services.tokenizer.job import Chat, ConstraintKind, Message, Tool, ToolCall
+from kvrelay.services.tokenizer.text.chat_checks import SYSTEM_ROLES
 from kvrelay.services.tokenizer.text.content_parts import marked_text, with_images_after_results
 from kvrelay.services.tokenizer.text.escaping import Escaper
 from kvrelay.services.tokenizer.text.formats.base import TemplateTurn
@@ -18,7 +19,6 @@ from kvrelay.services.tokenizer.text.formats.json_text import dumps
 from kvrelay.services.tokenizer.text.formats.schemas import INPUT, list_of, parameters_of
 from kvrelay.services.tokenizer.text.template_traits import EFFORTS, EMPTY_THINKING, NO_EFFORT, TemplateTraits
 
-_SYSTEM_ROLES = ("system", "developer")
 _FILLER = "Done."  # The assistant says this where a template allows no user's turn after a tool's result.
 
 
@@ -26,7 +26,7 @@ def turns_and_tools(
     chat: Chat, traits: TemplateTraits, escaper: Escaper | None
 ) -> tuple[list[TemplateTurn], list[dict[str, Any]]]:
     """What the template cannot write itself is spelled out in ordinary turns."""
-    tools = [_describe(tool, traits) for tool in chat.offered_tools]
+    tools = [_template_tool(tool, traits) for tool in chat.offered_tools]
     turns = [_turn(message, traits) for message in chat.messages]
     if escaper:  # A turn that the model is to continue may need markers, as to open a call.
         num_escaped = len(turns) - 1 if chat.continue_final_message and turns[-1]["role"] == "assistant" else len(turns)
@@ -36,13 +36,13 @@ def turns_and_tools(
     if not traits.takes_later_system:
         turns = _with_one_system_turn(turns)
     if traits.lost_opening and not _wants_thinking(chat):
-        turns = _with_opening(turns, traits.lost_opening)
+        turns = _with_lost_opening(turns, traits.lost_opening)
     if not traits.writes_calls:
         turns = _with_calls_as_text(turns, traits)
     if not traits.writes_result_images and any(message.parts for message in chat.messages):
         turns = with_images_after_results(turns)
     if tools and not traits.lists_tools:
-        turns, tools = _with_guide(turns, tools, traits), []
+        turns, tools = _with_tools_as_text(turns, tools, traits), []
     if not traits.takes_system and turns[0]["role"] == "system" and len(turns) > 1:
         turns = _merged([turns[0] | {"role": "user"}, turns[1]]) + turns[2:]
     if traits.drops_system_after_result and turns[0]["role"] == "system" and turns[-1]["role"] == "tool":
@@ -51,7 +51,9 @@ def turns_and_tools(
         turns = _with_fillers(turns)
     if traits.alternates:
         turns = _merged([turn for turn in turns if not _is_empty_reply(turn) or turn is turns[-1]])
-    return traits.format.adapt(turns) if traits.writes_calls else turns, tools
+    if traits.writes_calls:
+        turns = traits.format.adapt(turns)
+    return turns, tools
 
 
 def thinking_variables(chat: Chat, traits: TemplateTraits) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def _wants_thinking(chat: Chat) -> bool | None:
     return next((value for value in given if isinstance(value, bool)), chat.thinking)
 
 
-def _describe(tool: Tool, traits: TemplateTraits) -> dict[str, Any]:
+def _template_tool(tool: Tool, traits: TemplateTraits) -> dict[str, Any]:
     description, parameters = tool.description, parameters_of(tool)
     if constraint := tool.input_constraint:
         kind = "regular expression" if constraint.kind is ConstraintKind.REGEX else "Lark grammar"
@@ -139,7 +141,7 @@ def _with_empty_thinking(turn: TemplateTurn, traits: TemplateTraits) -> Template
     return {"reasoning_content": EMPTY_THINKING} | turn
 
 
-def _with_opening(turns: list[TemplateTurn], opening: str) -> list[TemplateTurn]:
+def _with_lost_opening(turns: list[TemplateTurn], opening: str) -> list[TemplateTurn]:
     """The reply to the last question begins as its prompt did. Earlier replies lose that, as they lose thinking."""
     for place in reversed(range(len(turns))):
         if turns[place]["role"] == "user":
@@ -152,11 +154,11 @@ def _with_opening(turns: list[TemplateTurn], opening: str) -> list[TemplateTurn]
 
 def _with_one_system_turn(turns: list[TemplateTurn]) -> list[TemplateTurn]:
     """The first system messages become one. A later one becomes the user's, after any results that it interrupts."""
-    leading = list(itertools.takewhile(lambda turn: turn["role"] in _SYSTEM_ROLES, turns))
+    leading = list(itertools.takewhile(lambda turn: turn["role"] in SYSTEM_ROLES, turns))
     placed = _merged([turn | {"role": "system"} for turn in leading])
     waiting: list[TemplateTurn] = []
     for turn in turns[len(leading) :]:
-        if turn["role"] in _SYSTEM_ROLES:
+        if turn["role"] in SYSTEM_ROLES:
             waiting.append({"role": "user", "content": turn["content"]})
         elif turn["role"] == "tool" or not waiting:
             placed.append(turn)
@@ -167,11 +169,12 @@ def _with_one_system_turn(turns: list[TemplateTurn]) -> list[TemplateTurn]:
 
 
 def _with_calls_as_text(turns: list[TemplateTurn], traits: TemplateTraits) -> list[TemplateTurn]:
-    plain: list[TemplateTurn] = []
+    """For a template that writes no calls. A call joins its turn's text, and results become a user's turn."""
+    rewritten: list[TemplateTurn] = []
     for is_result, run in itertools.groupby(turns, key=lambda turn: turn["role"] == "tool"):
         if is_result:
             results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            rewritten.append({"role": "user", "content": "\n".join(results)})
             continue
         for turn in run:
             if calls := turn.pop("tool_calls", None):
@@ -179,11 +182,14 @@ def _with_calls_as_text(turns: list[TemplateTurn], traits: TemplateTraits) -> li
                 written = traits.format.write([(each["name"], each["arguments"]) for each in functions])
                 gap = "" if traits.format.keeps_space else "\n"
                 turn["content"] = f"{turn['content']}{gap}{written}".lstrip()
-            plain.append(turn)
-    return plain
+            rewritten.append(turn)
+    return rewritten
 
 
-def _with_guide(turns: list[TemplateTurn], tools: list[dict[str, Any]], traits: TemplateTraits) -> list[TemplateTurn]:
+def _with_tools_as_text(
+    turns: list[TemplateTurn], tools: list[dict[str, Any]], traits: TemplateTraits
+) -> list[TemplateTurn]:
+    """For a template that lists no tools. The system message lists them, and shows how to call one."""
     listing = "\n".join(dumps(tool["function"]) for tool in tools)
     example = traits.format.write([("function_name", {"argument_name": "value"})])
     guide = f"These functions are available:\n{listing}\n\nTo call one, answer in this form:\n{example}"
@@ -222,7 +228,7 @@ def _merged(turns: list[TemplateTurn]) -> list[TemplateTurn]:
         if role == "tool" or len(run) == 1:
             merged += run
             continue
-        one = {key: value for turn in reversed(run) for key, value in turn.items()}
+        one = {key: value for turn in reversed(run) for key, value in turn.items()}  # The earliest value counts.
         one["content"] = "\n\n".join(turn["content"] for turn in run if turn["content"])
         if calls := [call for turn in run for call in turn.get("tool_calls", ())]:
             one["tool_calls"] = calls

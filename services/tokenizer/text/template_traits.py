@@ -73,14 +73,19 @@ def with_image_traits(traits: TemplateTraits, render: TryRender) -> TemplateTrai
     text = "Look at this."
     content = {"content": [{"type": "text", "text": text}, {"type": "image"}]}
     call = _call_turn("{}" if traits.takes_arguments_as_text else {"x": _PROBE})
-    in_question, in_result = (
-        written is not None and text in written and written.count(IMAGE_SLOT) == 1
-        for written in (render([_USER | content]), render([_USER, call, _RESULT | content], tools=_TOOLS))
+
+    def shows_both(written: str | None) -> bool:
+        return written is not None and text in written and written.count(IMAGE_SLOT) == 1
+
+    return dataclasses.replace(
+        traits,
+        writes_images=shows_both(render([_USER | content])),
+        writes_result_images=shows_both(render([_USER, call, _RESULT | content], tools=_TOOLS)),
     )
-    return dataclasses.replace(traits, writes_images=in_question, writes_result_images=in_result)
 
 
 def read_traits(render: TryRender, source: str, tool_source: str, tool_format: str) -> TemplateTraits:
+    """`tool_source` is the template for requests with tools, which may be `source`. `tool_format` is --tool-format."""
     if render([_USER]) is None:  # A template that is meant only for tools may fail without any.
         render = functools.partial(render, tools=_TOOLS)
 
@@ -107,11 +112,14 @@ def read_traits(render: TryRender, source: str, tool_source: str, tool_format: s
     form = choose_format(tool_format, tool_source if sample is None else sample)
     if MISTRAL_THINKING.closer in source:  # Its first reasoning models have templates that write no calls.
         form = dataclasses.replace(form, thinking=MISTRAL_THINKING)
+    writes_calls = lists_tools  # If the template has refused the probe's call, only its source can tell.
+    if sample is not None:
+        writes_calls = _PROBE in sample and (lists_tools or form.signature in sample)
     after_result = render([_SYSTEM, _USER, _call_turn(arguments), _RESULT], tools=_TOOLS)
     return TemplateTraits(
         format=form,
         lists_tools=lists_tools,
-        writes_calls=lists_tools if sample is None else _PROBE in sample and (lists_tools or form.signature in sample),
+        writes_calls=writes_calls,
         takes_arguments_as_text=takes_text,
         needs_whole_tools=fails_on({"name": "f"}),
         fails_on_null_type=fails_on(_function_of({"type": ["string", "null"]})),
@@ -140,25 +148,27 @@ def _needs_empty_thinking(render: TryRender, call: TemplateTurn) -> bool:
     """Whether a past turn keeps the empty tags that switched its thinking off only if it is given EMPTY_THINKING."""
     variables = {"tools": _TOOLS, "enable_thinking": False}
     prompt = render([_USER], add_generation_prompt=True, **variables) or ""
-    plain, padded = (
-        render([_USER, turn, _RESULT], **variables) or ""
-        for turn in (call, call | {"reasoning_content": EMPTY_THINKING})
-    )
-    return padded.startswith(prompt) and not plain.startswith(prompt)
+
+    def begins_with_prompt(turn: TemplateTurn) -> bool:
+        return (render([_USER, turn, _RESULT], **variables) or "").startswith(prompt)
+
+    return begins_with_prompt(call | {"reasoning_content": EMPTY_THINKING}) and not begins_with_prompt(call)
 
 
 def _lost_opening(render: TryRender, form: OutputFormat, call: TemplateTurn) -> str:
     """The empty thinking that opens a turn unless thinking is on, if a past turn keeps it only as part of its text."""
     opening = form.thinking.opener + form.thinking.after_opener + form.thinking.closer
     prompt = render([_USER], add_generation_prompt=True, tools=_TOOLS) or ""
-    plain, opened = (
-        form.amend(render(form.adapt([_USER, turn, _RESULT]), tools=_TOOLS) or "")
-        for turn in (call, call | {"content": opening})
-    )
-    return opening if prompt.endswith(opening) and opened.startswith(prompt) and not plain.startswith(prompt) else ""
+
+    def begins_with_prompt(turn: TemplateTurn) -> bool:
+        return form.amend(render(form.adapt([_USER, turn, _RESULT]), tools=_TOOLS) or "").startswith(prompt)
+
+    is_kept_only_as_text = begins_with_prompt(call | {"content": opening}) and not begins_with_prompt(call)
+    return opening if prompt.endswith(opening) and is_kept_only_as_text else ""
 
 
 def _reads(source: str, variable: str) -> bool:
+    """Whether one of the template's expressions or statements names the variable."""
     return bool(re.search(rf"\{{[{{%][^}}]*\b{variable}\b", source))
 
 

@@ -65,7 +65,7 @@ class ChatTemplate:
         added_tokens: Collection[str] = (),
     ) -> None:
         """`source` may be a tokenizer's named templates. `added_tokens` may show that the model thinks."""
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from transformers.utils.chat_template_utils import render_jinja_template  # This takes seconds.
 
         named = source if isinstance(source, dict) else {"default": source}
         self._source = named.get("default") or next(iter(named.values()))
@@ -77,9 +77,9 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template is invalid at line {error.lineno}: {error.message}") from None
         self._image_marker = ""
-        self._needs_parts = False  # The next line must see the template as it is.
-        self._needs_parts = needs_parts(self._try)
-        self.traits = read_traits(self._try, self._source, self._tool_source, tool_format)
+        self._needs_parts = False  # `_try_render` reads it, and the probe must reach the template as it is.
+        self._needs_parts = needs_parts(self._try_render)
+        self.traits = read_traits(self._try_render, self._source, self._tool_source, tool_format)
         self.format = self.traits.format
         self.escaper: Escaper | None = None
         self._may_think = self.traits.mentions_thinking or self.format.thinking.closer in added_tokens
@@ -93,7 +93,7 @@ class ChatTemplate:
     def learn_images(self, marker: str) -> None:
         """Finds out where the template writes `marker` for an image. Call it before any thread uses the template."""
         self._image_marker = marker
-        self.traits = with_image_traits(self.traits, functools.partial(self._try, has_images=True))
+        self.traits = with_image_traits(self.traits, functools.partial(self._try_render, has_images=True))
 
     def prompt(self, chat: Chat) -> tuple[str, Turn]:
         """The text of the prompt, and what it expects of the output. The conversation must have passed `check_chat`.
@@ -124,8 +124,10 @@ class ChatTemplate:
         if has_images := any(message.parts for message in chat.messages):
             turns = [with_parts(turn) for turn in turns]
         opens_turn = chat.add_generation_prompt
+        if opens_turn is None:
+            opens_turn = not chat.continue_final_message
         variables = thinking_variables(chat, self.traits) | chat.template_kwargs
-        variables["add_generation_prompt"] = not chat.continue_final_message if opens_turn is None else opens_turn
+        variables["add_generation_prompt"] = opens_turn
         variables["continue_final_message"] = chat.continue_final_message
         seconds = limits.MAX_TEMPLATE_CPU_SECONDS
         num_turns = len(turns) + sum(len(message.tool_calls) for message in chat.messages)
@@ -163,7 +165,7 @@ class ChatTemplate:
         (text,), _ = self._render_jinja([turns], chat_template=source, **special_tokens | variables)
         return text
 
-    def _try(self, turns: list[TemplateTurn], has_images: bool = False, **variables: Any) -> str | None:
+    def _try_render(self, turns: list[TemplateTurn], has_images: bool = False, **variables: Any) -> str | None:
         try:
             return self._render(turns, variables, has_images)
         except Exception:

@@ -11,6 +11,7 @@ from kvrelay.services.tokenizer.text.long_text import encode_long_text
 MAX_CHARS_AT_ONCE = 1 << 17  # No more than this should be given to one call of `encode`.
 _DECODE_TOKENS = 1 << 17
 _CONTEXT_TOKENS = 64
+_CONTINUATION_BYTES = range(0x80, 0xC0)  # In UTF-8, no character begins with one of these.
 
 # A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -27,6 +28,7 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        # A sequence of decoders shows its members only in its repr.
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self._byte_fallback = "ByteFallback" in repr(tokenizer.decoder)
 
@@ -42,7 +44,9 @@ class TokenBytes(dict[int, bytes]):
         if self._byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):
             return bytes.fromhex(token[3:5])
         decoder = self._tokenizer.decoder
-        return (decoder.decode(["a", token])[1:] if decoder else " " + token).encode()
+        if not decoder:  # The tokenizer then joins its tokens with spaces.
+            return f" {token}".encode()
+        return decoder.decode(["a", token])[1:].encode()  # The "a" is the text that has already begun.
 
 
 class Vocabulary:
@@ -96,7 +100,7 @@ class Vocabulary:
             return max(0, min(index, len(token_ids)))
         for candidate in range(index, max(0, index - _CONTEXT_TOKENS), -1):
             data = self.token_bytes[token_ids[candidate]]
-            if data and not 0x80 <= data[0] < 0xC0:
+            if data and data[0] not in _CONTINUATION_BYTES:
                 return candidate
         return index
 

@@ -55,7 +55,7 @@ class OutputFormat(ABC):
     newlines_first: bool = False  # Newlines may precede the calls even where no text does.
     newline_last: bool = False  # A newline may follow the calls.
     keeps_space: bool = False  # The template writes no white space of its own between text and calls.
-    writes_json: bool = True  # Otherwise its templates fail on arguments that are not an object.
+    writes_json: bool = True  # Arguments are written as JSON. Otherwise templates fail on any but an object.
     marks_answer: bool = False  # Even a plain answer has markers, so the parser runs without tools too.
 
     @property
@@ -119,7 +119,9 @@ class OutputFormat(ABC):
             return either([only_calls, expected.answer])
         options = [free_text, f"{syntax.until(self.opener, free_text)} {calls}"]
         if self.bare_opener:
-            options.append(f"{syntax.until(self.bare_opener, free_text)} {self._calls_after_opening(syntax, expected)}")
+            options.append(
+                f"{syntax.until(self.bare_opener, free_text)} {self._calls_after_call_open(syntax, expected)}"
+            )
         return either(options)
 
     def calls_in(self, answer: str) -> str:
@@ -142,11 +144,12 @@ class OutputFormat(ABC):
         return (self.opener, self.bare_opener, *(self.call_close.split("\n") if out.num_calls else ()))
 
     def _calls_after_opener(self, syntax: Syntax, expected: Expected) -> str:
+        """The expression of all that follows the marker `opener`."""
         first = syntax.text((self.section_open + self.call_open).removeprefix(self.opener))
-        return f"{first} {self._calls_after_opening(syntax, expected)}"
+        return f"{first} {self._calls_after_call_open(syntax, expected)}"
 
-    def _calls_after_opening(self, syntax: Syntax, expected: Expected) -> str:
-        """From the first CALL on."""
+    def _calls_after_call_open(self, syntax: Syntax, expected: Expected) -> str:
+        """The expression of the calls, from the first CALL on."""
         call = syntax.writer.rule(f"{either(expected.calls)} {syntax.text(self.call_close)}")
         more = "" if expected.is_single else f"({syntax.text(self.separator + self.call_open)} {call})*"
         last = r'"\n"?' if self.newline_last else ""
@@ -181,7 +184,8 @@ def one_call_a_turn(turns: list[TemplateTurn]) -> list[TemplateTurn]:
         places = {call["id"]: place for place, call in enumerate(calls)}
         results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
         for place, call in enumerate(calls):
-            rest_of_turn = {"role": turn["role"], "content": ""} if place else turn
+            # The turn's text and thinking go with its first call.
+            rest_of_turn = turn if place == 0 else {"role": turn["role"], "content": ""}
             split.append(rest_of_turn | {"tool_calls": [call]})
             split += results[place : place + 1]
         split += results[len(calls) :]

@@ -30,6 +30,8 @@ _TEXT_MARK = secrets.token_hex(16)  # See `adapt`. No client can know it.
 
 
 class Gemma4Format(OutputFormat):
+    """A CALL is `NAME{ARGUMENTS}`, and its arguments are passed on as JSON."""
+
     def read(self, text: Reader, out: Output) -> Reading[None]:
         """Right after its thinking, the model sometimes leaves out the token that opens a call."""
         text.record()
@@ -88,9 +90,10 @@ def _object_as_json(text: Reader, sink: Sink, *, is_round: bool) -> Reading[bool
     ends, key_ends = (("}", "]", ")"), (":", "=")) if is_round else (("}", "]"), (":",))
     while closers:
         yield from text.skip(SPACE_OR_COMMAS)
-        if not ((yield from text.peek()) or text.is_finished):
+        is_at_end = not (yield from text.peek())
+        if is_at_end and not text.is_finished:
             return False
-        if not (yield from text.peek()) or (yield from text.sees(_CLOSE, _OPEN)) or (yield from text.take(*ends)):
+        if is_at_end or (yield from text.sees(_CLOSE, _OPEN)) or (yield from text.take(*ends)):
             sink(closers.pop())
             comma = ", "
             continue
@@ -206,7 +209,8 @@ class _Gemma4Grammar(BareGrammar):
             return written or NOTHING
         if not first:
             return self._writer.separated(rest[0], literal(","), least, most)
-        others = repeat(f'("," {rest[0]})', max(0, least - len(first)), most and most - len(first))
+        most_others = None if most is None else most - len(first)
+        others = repeat(f'("," {rest[0]})', max(0, least - len(first)), most_others)
         return f"{written} {others}"
 
 

@@ -40,15 +40,17 @@ _MARK = secrets.token_hex(16)  # It shows `amend` what the template wrote. No cl
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.:/-]+)")
 _FINAL_HEADER = re.compile(rf"{re.escape(_CHANNEL)}final\s*(?:{re.escape(_CONSTRAIN)}\w*\s*)?")
 # The template names the recipient before the channel, and the model after it.
-_TEMPLATES_CALL = re.compile(
+_CALL_BY_TEMPLATE = re.compile(
     rf"{re.escape(_TO_FUNCTION)}{_MARK}([^\s<]{{1,128}}){re.escape(f'{_COMMENTARY} json{_MESSAGE}')}"
     r'((?:[^"<]++|"(?:[^"\\]++|\\.)*+")*+)'
 )
-# It also puts a space after commas and colons, and the model does not.
+# The template also puts a space after commas and colons, and the model does not.
 _STRING_OR_SEPARATOR = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|([,:]) ', re.DOTALL)
 
 
 class HarmonyFormat(OutputFormat):
+    """A CALL is a whole message, so the usual layout of sections and separators does not apply."""
+
     def read(self, text: Reader, out: Output) -> Reading[None]:
         """Text that has no header is the answer, as it is where the prompt ends inside a message."""
         while (yield from text.peek()):
@@ -61,14 +63,14 @@ class HarmonyFormat(OutputFormat):
     def read_call(self, text: Reader, out: Output) -> Reading[bool]:
         """Reads one message, and says whether it was a call. The model sometimes leaves out `<|message|>`."""
         header = yield from text.text_until(_MESSAGE, _END, "{")
-        is_whole = bool((yield from text.take(_MESSAGE)))
+        is_header_closed = bool((yield from text.take(_MESSAGE)))
         recipient = _RECIPIENT.search(header)
-        if not is_whole and (final := _FINAL_HEADER.search(header)) and not recipient:
+        if not is_header_closed and (final := _FINAL_HEADER.search(header)) and not recipient:
             if (yield from text.peek()) or text.is_finished:
                 out.text(header[final.end() :])
-        elif not (is_whole or (yield from text.peek()) == "{"):
+        elif not (is_header_closed or (yield from text.peek()) == "{"):
             return False
-        if recipient and out.may_call(name := recipient[1]) and (is_whole or out.may_mend(name)):
+        if recipient and out.may_call(name := recipient[1]) and (is_header_closed or out.may_mend(name)):
             out.begin_call(name)
             if (yield from text.peek()) in ("{", ""):
                 yield from stream_json_arguments(text, out, _BODY_ENDS)
@@ -91,7 +93,8 @@ class HarmonyFormat(OutputFormat):
         return f"{literal(function.name)} {rest_of_header} {syntax.json_arguments(function)}"
 
     def grammar(self, syntax: Syntax, expected: Expected) -> str:
-        text, is_in_message = syntax.text, expected.thinking is Thinking.OFF
+        text = syntax.text
+        is_in_message = expected.thinking is Thinking.OFF  # The prompt has written the answer's header.
         channel, message = text(_CHANNEL), text(_MESSAGE)
         free_text = syntax.without(_MESSAGE)  # Otherwise it could spell out a call that follows no schema.
         options = []
@@ -117,7 +120,7 @@ class HarmonyFormat(OutputFormat):
 
     def amend(self, prompt: str) -> str:
         prompt = prompt.replace(f"{_CHANNEL}analysis{_MESSAGE}{_MARK}{_END}{_NEXT_MESSAGE}", "")
-        return _TEMPLATES_CALL.sub(lambda call: _call(call[1], call[2]), prompt).replace(_MARK, "")
+        return _CALL_BY_TEMPLATE.sub(lambda call: _call(call[1], call[2]), prompt).replace(_MARK, "")
 
 
 def _call(name: str, arguments: str) -> str:

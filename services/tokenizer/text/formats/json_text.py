@@ -50,10 +50,13 @@ def copy_value(text: Reader, sink: Sink, breaks: tuple[str, ...], *, takes_pytho
         sink((yield from text.skip(_SCALAR)))
         return bool(first)
     closers: list[str] = []
-    stops = (*'{}[]"', *breaks, *(("'", *_PYTHON_CONSTANTS) if takes_python else ()))
+    stops = (*'{}[]"', *breaks)
+    if takes_python:
+        stops += ("'", *_PYTHON_CONSTANTS)
+    read_string = quoted_as_json if takes_python else _copy_string
     while (found := (yield from text.until(stops, sink))) and found not in breaks:
         if found in QUOTES:
-            if not (yield from (quoted_as_json if takes_python else _copy_string)(text, sink)):
+            if not (yield from read_string(text, sink)):
                 return False
             continue
         yield from text.take(found)

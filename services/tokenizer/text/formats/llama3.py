@@ -18,6 +18,8 @@ _SPACES = r"/[ \t\r\n]*/"
 
 
 class Llama3Format(JsonCallFormat):
+    """A turn begins with its calls, if it has any. All that follows them is text."""
+
     def read(self, text: Reader, out: Output) -> Reading[None]:
         while True:
             text.record()

@@ -30,6 +30,8 @@ _OUR_ID = re.compile(f"{CALL_ID_PREFIX}({_ID})[0-9a-f]{{15}}")
 
 @dataclass(frozen=True, kw_only=True)
 class MistralFormat(OutputFormat):
+    """A CALL is `NAME[ARGS]JSON`, or with `writes_id` `NAME[CALL_ID]ID[ARGS]JSON`."""
+
     writes_id: bool = False
 
     def read_call(self, text: Reader, out: Output) -> Reading[bool]:
@@ -56,8 +58,10 @@ class MistralFormat(OutputFormat):
 
 
 class MistralListFormat(JsonCallFormat):
+    """One JSON list holds all the calls."""
+
     def read_call(self, text: Reader, out: Output) -> Reading[bool]:
-        """All the calls of the list."""
+        """Reads all the calls of the list."""
         if not ((yield from text.expect("[")) and (yield from super().read_call(text, out))):
             return False
         while True:

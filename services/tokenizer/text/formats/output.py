@@ -54,13 +54,16 @@ class Output:
         self._echo = ""  # The client sent this text itself, so it is not passed on if it comes out next.
         self._custom: tuple[Reader, Reading[None]] | None = None  # These unwrap the input of a custom tool's call.
 
+    @property
+    def has_whole_call(self) -> bool:
+        return self.num_calls > (1 if self.is_in_call else 0)
+
     def thinking(self, text: str) -> None:
         self._thoughts.append(text)
 
     def text(self, text: str) -> None:
         if self._echo:
-            echo = self._echo
-            self._echo, text = (echo[len(text) :], "") if echo.startswith(text) else ("", text.removeprefix(echo))
+            text = self._without_echo(text)
         words = text.rstrip() if self.tools else text
         if words:
             self._texts += [*self._spaces, words]
@@ -121,6 +124,7 @@ class Output:
         self.is_in_call = False
 
     def end(self) -> None:
+        """The output has ended, so the white space that was held back is text, unless there was a call."""
         if not self.num_calls:
             self._texts += self._spaces
 
@@ -141,6 +145,13 @@ class Output:
         self._thoughts, self._texts, self._parts = [], [], []
         return taken
 
+    def _without_echo(self, text: str) -> str:
+        if self._echo.startswith(text):  # More of the echo may follow.
+            self._echo = self._echo[len(text) :]
+            return ""
+        echo, self._echo = self._echo, ""
+        return text.removeprefix(echo)
+
     def _add_arguments(self, text: str) -> None:
         if text:
             if not self._parts:
@@ -151,13 +162,13 @@ class Output:
 class ThinkingOutput(Output):
     """The output of a parser that reads thinking. It keeps only the calls that no text has followed."""
 
-    certain = 0  # This many characters are thinking, whatever follows.
+    num_certain_chars = 0  # This many characters are thinking, whatever follows.
 
     def thinking(self, text: str) -> None:
         self.text(text)
 
     def text(self, text: str) -> None:
         if words := text.rstrip():
-            self.certain = self._source.offset - (len(text) - len(words))
+            self.num_certain_chars = self._source.offset - (len(text) - len(words))
             self._parts.clear()
             self.num_calls = 0

@@ -63,11 +63,11 @@ class TurnParser:
         if was_thinking or delta.reasoning:
             delta.num_reasoning_tokens = len(delta.token_ids)
         if self._turn.is_single:
-            calls = [part for part in calls if not part.index]
+            calls = [part for part in calls if part.index == 0]
             out = self._calls.out if self._calls else None
             # The grammar of a forced call ends the output itself.
-            self.is_done = out is not None and not self._turn.is_forced and out.num_calls - out.is_in_call > 0
-        self.num_calls += sum(bool(part.id) for part in calls)
+            self.is_done = out is not None and not self._turn.is_forced and out.has_whole_call
+        self.num_calls += sum(1 for part in calls if part.id)
         delta.tool_calls = calls or None
 
 
@@ -104,7 +104,7 @@ class _CallsInThinking:
         """What is now certain to be thinking."""
         self._held.append(thinking)
         self._parser.feed(thinking, last=last)
-        count = self._parser.out.certain - self._num_released
+        count = self._parser.out.num_certain_chars - self._num_released
         if not count:
             return ""
         held = "".join(self._held)
@@ -116,5 +116,6 @@ class _CallsInThinking:
         """The rest of the thinking, and the calls."""
         thinking, out = self.feed("", last=True), self._parser.out
         if ends_turn and out.num_calls and not out.is_in_call:
-            return thinking, out.take()[2]
+            _, _, calls = out.take()
+            return thinking, calls
         return thinking + "".join(self._held), []

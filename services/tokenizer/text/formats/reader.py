@@ -19,6 +19,8 @@ SPACE_CHARS = " \t\r\n"
 SPACE = re.compile(f"[{SPACE_CHARS}]*")
 SPACE_OR_COMMAS = re.compile(f"[{SPACE_CHARS},]*")
 
+_UNDECIDED = "undecided"  # This group of `_pattern` matches where only later text can tell whether a marker is there.
+
 
 class Reader:
     """The unread part of a text. After `add` is told that the text has ended, no method yields."""
@@ -75,8 +77,10 @@ class Reader:
         """The marker that comes next, or "". It stays unread."""
         while True:
             match = _pattern(markers, self._has_ended).match(self._buffer, self._position)
-            if not (match and match.lastgroup):
-                return match[0] if match else ""
+            if not match:
+                return ""
+            if match.lastgroup != _UNDECIDED:
+                return match[0]
             yield
 
     def take(self, *markers: str) -> Reading[str]:
@@ -119,7 +123,7 @@ class Reader:
             match = _pattern(markers, self._has_ended).search(self._buffer, self._position)
             if before := self._advance(match.start() if match else len(self._buffer)):
                 sink(before)
-            if match and not match.lastgroup:
+            if match and match.lastgroup != _UNDECIDED:
                 return match[0]
             if self._has_ended:
                 return ""
@@ -145,9 +149,9 @@ class Reader:
 
 @functools.cache
 def _pattern(markers: tuple[str, ...], has_ended: bool) -> re.Pattern[str]:
-    """Matches the longest marker. While text may follow, the group `undecided` matches a marker's start at the end."""
+    """Matches the longest marker. While text may follow, a marker's start at the end matches as _UNDECIDED."""
     whole = [re.escape(marker) for marker in sorted(filter(None, markers), key=len, reverse=True)]
     if has_ended:
         return re.compile("|".join(whole) or "(?!)")
     starts = {re.escape(marker[:length]) for marker in markers for length in range(len(marker))}
-    return re.compile("|".join([rf"(?P<undecided>(?:{'|'.join(sorted(starts))})\Z)", *whole]))
+    return re.compile("|".join([rf"(?P<{_UNDECIDED}>(?:{'|'.join(sorted(starts))})\Z)", *whole]))

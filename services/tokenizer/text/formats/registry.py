@@ -28,7 +28,9 @@ FORMATS: tuple[OutputFormat, ...] = (
     HERMES,
     LLAMA3,
 )
-_DEFAULTS = {form.name: form for form in (*FORMATS, DEEPSEEK_V3_1, MISTRAL)} | {"auto": HERMES}
+# What each value of --tool-format stands for if the template shows no signature. Of variants, it is the last above,
+# unless it is named here.
+_DEFAULTS = {form.name: form for form in FORMATS} | {"auto": HERMES, "deepseek": DEEPSEEK_V3_1, "mistral": MISTRAL}
 
 
 def choose_format(name: str, sample: str) -> OutputFormat:

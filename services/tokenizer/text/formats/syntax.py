@@ -52,13 +52,15 @@ class Syntax:
         self._ignored = ignored
         self._tokens = sorted((marker for marker in markers if marker in writer.added_ids), key=len, reverse=True)
         # Newlines are terminals of their own, since alternatives often begin with one. See grammar/lark.py.
-        self._seams = re.compile(f"({'|'.join(map(re.escape, [*self._tokens, chr(10)]))})")
+        seams = "|".join(map(re.escape, [*self._tokens, "\n"]))
+        self._seams = re.compile(f"({seams})")
 
     @property
     def units_left(self) -> int:
         return _MAX_UNITS - self.budget.spent
 
     def text(self, text: str) -> str:
+        """The expression of exactly this text."""
         pieces = filter(None, self._seams.split(text))
         spelled = (self.writer.marker(piece) if piece in self._tokens else literal(piece) for piece in pieces)
         return " ".join(spelled) or NOTHING

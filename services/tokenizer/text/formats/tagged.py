@@ -43,8 +43,10 @@ class TaggedFormat(ArgumentTags, OutputFormat):
         pieces = [name, self.name_close]
         for key, value in arguments.items():
             is_string = isinstance(value, str)
-            pieces += self.key_open, key, self.key_close if is_string else self.json_key_close or self.key_close
-            pieces += self.padding, value if is_string else dumps(value), self.padding, self.value_close, self.line_end
+            key_close = self.key_close if is_string else self.non_string_key_close
+            written = value if is_string else dumps(value)
+            pieces += [self.key_open, key, key_close, self.padding, written, self.padding, self.value_close]
+            pieces.append(self.line_end)
         return "".join(pieces)
 
     def call_grammar(self, syntax: Syntax, function: Function) -> str:
@@ -95,7 +97,7 @@ class _ArgumentReader:
         return has_ended
 
     def _read_key(self) -> Reading[str]:
-        """It ends where `key_close` begins, or where a broken one must have."""
+        """A key ends where `key_close` begins, or where a broken one must have."""
         return (yield from self._text.text_until(self._form.key_close[0], ">", "\n"))
 
     def _read_key_close(self, types: Collection[JsonType]) -> Reading[Collection[JsonType]]:

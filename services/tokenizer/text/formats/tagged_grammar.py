@@ -36,6 +36,10 @@ class ArgumentTags:
     line_end: str = "\n"
     writes_python: bool = False  # The model may write True, False and None.
 
+    @property
+    def non_string_key_close(self) -> str:
+        return self.json_key_close or self.key_close
+
 
 class TaggedGrammar(BareGrammar):
     """Writes the grammar of one tool's arguments, each of which stands between tags."""
@@ -50,10 +54,10 @@ class TaggedGrammar(BareGrammar):
         return self._either(map(self._members, shapes))
 
     def _member(self, key: str, name: str, schemas: Schemas) -> str:
-        text, known = self._syntax.text, (name, *map(id, schemas))
-        if known not in self._values:
-            self._values[known] = self._value(schemas, self._types.of(name))
-        return f"{text(self._tags.key_open)} {key} {self._values[known]} {text(self._tags.line_end)}"
+        text, memo_key = self._syntax.text, (name, *map(id, schemas))
+        if memo_key not in self._values:
+            self._values[memo_key] = self._value(schemas, self._types.of(name))
+        return f"{text(self._tags.key_open)} {key} {self._values[memo_key]} {text(self._tags.line_end)}"
 
     def _value(self, schemas: Schemas, types: Collection[JsonType]) -> str:
         """From `key_close` to `value_close`. `types` are those that the parser will expect."""
@@ -62,7 +66,8 @@ class TaggedGrammar(BareGrammar):
         if custom := self._custom_text(closer):
             return f"{opener} {custom}"
         shapes = self._shapes(schemas)
-        strings, shares_tags = self._strings(shapes), not tags.json_key_close
+        strings = self._strings(shapes)
+        shares_tags = not tags.json_key_close  # Strings and other values stand between the same tags.
         if shares_tags and ANYTHING in shapes:
             return f"{opener} {self._syntax.until(closer)}"
         like_strings: list[str] = []
@@ -77,7 +82,7 @@ class TaggedGrammar(BareGrammar):
                 strings = self._writer.terminal(f"{strings} & ~{either(misread)}")
             values.append(f"{opener} {self._syntax.until(closer, either([strings, *like_strings]))}")
         if others:
-            key_close = text((tags.json_key_close or tags.key_close) + tags.padding)
+            key_close = text(tags.non_string_key_close + tags.padding)
             values.append(f"{key_close} {self._either(others)} {text(closer)}")
         return self._either(values)
 

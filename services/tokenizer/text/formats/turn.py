@@ -17,7 +17,7 @@ class Turn:
     format: OutputFormat = HERMES
     thinking: Thinking = Thinking.OFF
     written: str = ""  # The prompt ends with this much of the thinking, if that is open, or else of the answer.
-    tools: Mapping[str, Tool] = field(default_factory=dict)  # These are in the prompt.
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # These tools are in the prompt.
     allowed: frozenset[str] | None = None  # If this is given, no other tool may be called.
     is_forced: bool = False  # There must be a call.
     is_single: bool = False  # There may be one call at most.
