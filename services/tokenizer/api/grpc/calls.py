@@ -27,7 +27,7 @@ Reply = Message | bytes
 """A message, or one that is already encoded."""
 
 _MAX_UNCOUNTED_BYTES = 16 << 10  # So few bytes cannot hold enough fields to matter.
-_BYTES_PER_SIZE = 4
+_BYTES_PER_SIZE = 4  # Parsing or copying this many bytes of a request is a step of size 1. See steps.py.
 
 _audiences: dict[Callable[..., Any], Audience] = {}
 
@@ -36,6 +36,7 @@ class Call:
     """One call in progress, as a servicer's method sees it."""
 
     def __init__(self, context: grpc.aio.ServicerContext, access: Access, num_bytes: int, unknown: list[str]) -> None:
+        """`unknown` names the request's fields that this release does not know."""
         self.size = num_bytes // _BYTES_PER_SIZE  # This is the size of a step that reads the whole request.
         self._context = context
         self._access = access
@@ -57,6 +58,7 @@ class Call:
         return await run_step(self.size, read_request)
 
     async def announce(self, caller: Caller) -> None:
+        """Sends the initial metadata: the request's id, and what the request is served without."""
         metadata = [("x-request-id", caller.request_id)]
         if names := caller.ignored.header():
             metadata.append((HEADER, names))

@@ -15,8 +15,8 @@ from kvrelay.services.tokenizer.steps import Steps
 from kvrelay.shared.errors import RequestError, invalid
 
 _FIELDS_PER_STEP = 8192
-_FIELD_SIZE = 4
-_ID_BYTES_PER_SIZE = 64
+_FIELD_SIZE = 4  # This is the size of a step that counts one field. See steps.py.
+_ID_BYTES_PER_SIZE = 64  # Counting the ids in this many bytes is a step of size 1.
 _INNER_VARINT_BYTES = bytes(range(0x80, 0x100))  # Every number has exactly one byte that is not among these.
 
 
@@ -52,21 +52,21 @@ def count_fields(data: bytes, descriptor: Descriptor) -> Steps[list[str]]:
     while unread:
         at, end, descriptor = unread.pop()
         inner_types, id_fields = _inner_types(descriptor), _id_fields(descriptor)
-        known = _numbers(descriptor)
+        known = _field_numbers(descriptor)
         while at < end:
             if num_fields % _FIELDS_PER_STEP == 0:
                 yield _FIELDS_PER_STEP * _FIELD_SIZE
             num_fields += 1
             tag, at = _read_varint(data, at)
-            if tag >> 3 not in known and len(unknown) <= MAX_NAMES:
-                unknown[f"{descriptor.name}.{tag >> 3}"] = None
-            wire_type = tag & 7
+            number, wire_type = tag >> 3, tag & 7
+            if number not in known and len(unknown) <= MAX_NAMES:
+                unknown[f"{descriptor.name}.{number}"] = None
             if wire_type == _WireType.LENGTH_DELIMITED:
                 length, at = _read_varint(data, at)
-                if inner_type := inner_types.get(tag >> 3):
+                if inner_type := inner_types.get(number):
                     num_messages += 1
                     unread.append((at, at + length, inner_type))
-                elif tag >> 3 in id_fields:
+                elif number in id_fields:
                     yield length // _ID_BYTES_PER_SIZE
                     num_ids += len(data[at : at + length].translate(None, _INNER_VARINT_BYTES))
                 at += length
@@ -96,7 +96,7 @@ def as_field(number: int, parts: list[bytes]) -> list[bytes]:
 
 
 @functools.cache
-def _numbers(descriptor: Descriptor) -> frozenset[int]:
+def _field_numbers(descriptor: Descriptor) -> frozenset[int]:
     return frozenset(descriptor.fields_by_number)
 
 

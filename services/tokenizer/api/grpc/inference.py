@@ -3,7 +3,7 @@
 from kvrelay import __version__
 from kvrelay.services.tokenizer.api.grpc import pooling
 from kvrelay.services.tokenizer.api.grpc.calls import Call, Reply, rpc
-from kvrelay.services.tokenizer.api.grpc.replies import embed_reply, plain_reply, scored_reply, whole_reply
+from kvrelay.services.tokenizer.api.grpc.replies import delta_message, encode_answer, encode_delta, encode_embeddings
 from kvrelay.services.tokenizer.api.grpc.requests import RequestReader, batch_jobs, tokenize_job
 from kvrelay.services.tokenizer.auth import Audience
 from kvrelay.services.tokenizer.pooling.pooler import Pooler
@@ -16,7 +16,7 @@ from kvrelay.v1 import inference_pb2 as pb
 
 
 class InferenceServicer:
-    """Its methods run on the event loop, and hand whatever grows with a request to steps.py."""
+    """Serves the RPCs. Its methods run on the event loop, and hand whatever grows with a request to steps.py."""
 
     def __init__(self, pipeline: Pipeline, pooler: Pooler) -> None:
         self._pipeline = pipeline
@@ -33,9 +33,9 @@ class InferenceServicer:
             while run.num_open:
                 choice, delta = await run.next()
                 if delta.logprobs or delta.prompt_logprobs or delta.hidden_states or delta.prompt_hidden_states:
-                    await call.write(await run_steps(scored_reply(choice, delta, self._token_bytes)))
+                    await call.write(await run_steps(encode_delta(choice, delta, self._token_bytes)))
                 else:
-                    await call.write(plain_reply(choice, delta))
+                    await call.write(delta_message(choice, delta))
 
     @rpc(Audience.TENANT)
     async def Complete(self, request: pb.CompleteRequest, call: Call) -> Reply:
@@ -44,7 +44,7 @@ class InferenceServicer:
             await run.start([await call.convert(lambda: RequestReader().job(request.request))], streamed=False)
             await call.announce(caller)
             (answer,) = [answer async for answer in run.answers()]
-            return await run_steps(whole_reply(pb.CompleteResponse(), answer, self._token_bytes))
+            return await run_steps(encode_answer(pb.CompleteResponse(), answer, self._token_bytes))
 
     @rpc(Audience.TENANT)
     async def CompleteBatch(self, request: pb.CompleteBatchRequest, call: Call) -> None:
@@ -54,8 +54,8 @@ class InferenceServicer:
             await call.announce(caller)
             async for answer in run.answers():
                 first_choice, _ = answer[0]
-                head = pb.CompleteBatchResponse(index=first_choice.place)
-                await call.write(await run_steps(whole_reply(head, answer, self._token_bytes)))
+                envelope = pb.CompleteBatchResponse(index=first_choice.place)
+                await call.write(await run_steps(encode_answer(envelope, answer, self._token_bytes)))
 
     @rpc(Audience.TENANT)
     async def Abort(self, request: pb.AbortRequest, call: Call) -> Reply:
@@ -69,7 +69,7 @@ class InferenceServicer:
         async with self._pipeline.admit(caller) as run:
             pooled = await self._pooler.embed(run, await call.convert(lambda: pooling.embed_job(request)))
             await call.announce(caller)
-            return await run_steps(embed_reply(pooled.values, pooled.num_tokens, pooled.fingerprint))
+            return await run_steps(encode_embeddings(pooled.values, pooled.num_tokens, pooled.fingerprint))
 
     @rpc(Audience.TENANT)
     async def Rerank(self, request: pb.RerankRequest, call: Call) -> Reply:

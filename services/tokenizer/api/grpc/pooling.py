@@ -76,5 +76,7 @@ def _pair_job(request: pb.RerankRequest | pb.ScoreRequest, queries: list[str], q
         max_tokens_per_doc=optional(options, "max_tokens_per_doc"),
         use_activation=optional(options, "use_activation", True),
         cache_salt=options.cache_salt,
-        truncation=Truncation(optional(options, "truncate"), optional(options, "truncate_prompt_tokens")),
+        truncation=Truncation(
+            is_allowed=optional(options, "truncate"), max_tokens=optional(options, "truncate_prompt_tokens")
+        ),
     )

@@ -17,12 +17,12 @@ from kvrelay.v1 import inference_pb2 as pb
 _FINISH = {finish: getattr(common_pb2, f"FINISH_REASON_{finish.name}") for finish in Finish}
 _SCORES_PER_STEP = 256
 _STATES_PER_STEP = 64
-_CHOICE_SIZE = 64
+_CHOICE_SIZE = 64  # This is the size of a step that writes a choice without tokens. See steps.py.
 _BYTES_PER_SIZE = 256  # Joining this many bytes is a step of size 1.
-_VALUES_PER_SIZE = 4
+_VALUES_PER_SIZE = 4  # Writing this many numbers of an embedding is a step of size 1.
 
 
-def plain_reply(choice: Choice, delta: Delta) -> pb.GenerateResponse:
+def delta_message(choice: Choice, delta: Delta) -> pb.GenerateResponse:
     """All of a delta but its logprobs and hidden states."""
     reply = pb.GenerateResponse(text=delta.text, token_ids=delta.token_ids, choice=choice.index)
     reply.system_fingerprint = choice.generation.fingerprint
@@ -45,25 +45,26 @@ def plain_reply(choice: Choice, delta: Delta) -> pb.GenerateResponse:
     return reply
 
 
-def scored_reply(choice: Choice, delta: Delta, token_bytes: Mapping[int, bytes]) -> Steps[bytes]:
-    """A GenerateResponse."""
-    return (yield from _join((yield from _reply_parts(choice, delta, token_bytes))))
-
-
-def whole_reply(
-    head: pb.CompleteResponse | pb.CompleteBatchResponse,
-    answer: list[tuple[Choice, Delta]],
-    token_bytes: Mapping[int, bytes],
-) -> Steps[bytes]:
-    """The head, with the answer as its choices."""
-    parts = [head.SerializeToString()]
-    for choice, delta in answer:
-        parts += as_field(head.CHOICES_FIELD_NUMBER, (yield from _reply_parts(choice, delta, token_bytes)))
+def encode_delta(choice: Choice, delta: Delta, token_bytes: Mapping[int, bytes]) -> Steps[bytes]:
+    """A GenerateResponse with all of the delta, its logprobs and hidden states included."""
+    parts = yield from _reply_parts(choice, delta, token_bytes)
     return (yield from _join(parts))
 
 
-def embed_reply(vectors: NDArray[np.float32], num_tokens: int, fingerprint: str) -> Steps[bytes]:
-    """An EmbedResponse."""
+def encode_answer(
+    envelope: pb.CompleteResponse | pb.CompleteBatchResponse,
+    answer: list[tuple[Choice, Delta]],
+    token_bytes: Mapping[int, bytes],
+) -> Steps[bytes]:
+    """`envelope`, with the answer as its choices."""
+    parts = [envelope.SerializeToString()]
+    for choice, delta in answer:
+        parts += as_field(envelope.CHOICES_FIELD_NUMBER, (yield from _reply_parts(choice, delta, token_bytes)))
+    return (yield from _join(parts))
+
+
+def encode_embeddings(vectors: NDArray[np.float32], num_tokens: int, fingerprint: str) -> Steps[bytes]:
+    """An EmbedResponse with one embedding for each row of `vectors`."""
     parts = [pb.EmbedResponse(prompt_tokens=num_tokens, system_fingerprint=fingerprint).SerializeToString()]
     for row in vectors:
         yield len(row) // _VALUES_PER_SIZE
@@ -73,7 +74,7 @@ def embed_reply(vectors: NDArray[np.float32], num_tokens: int, fingerprint: str)
 
 def _reply_parts(choice: Choice, delta: Delta, token_bytes: Mapping[int, bytes]) -> Steps[list[bytes]]:
     yield _CHOICE_SIZE + len(delta.token_ids)
-    parts = [plain_reply(choice, delta).SerializeToString()]
+    parts = [delta_message(choice, delta).SerializeToString()]
     if delta.logprobs:
         parts += yield from _score_parts("logprobs", delta.logprobs, token_bytes)
     if delta.prompt_logprobs:
@@ -88,9 +89,10 @@ def _reply_parts(choice: Choice, delta: Delta, token_bytes: Mapping[int, bytes])
 def _state_parts(field_name: str, rows: list[bytes]) -> Steps[list[bytes]]:
     parts = []
     for start in range(0, len(rows), _STATES_PER_STEP):
-        own, part = rows[start : start + _STATES_PER_STEP], pb.GenerateResponse()
-        yield sum(map(len, own)) // _BYTES_PER_SIZE
-        getattr(part, field_name).extend(own)
+        step_rows = rows[start : start + _STATES_PER_STEP]
+        yield sum(map(len, step_rows)) // _BYTES_PER_SIZE
+        part = pb.GenerateResponse()
+        getattr(part, field_name).extend(step_rows)
         parts.append(part.SerializeToString())
     return parts
 

@@ -30,11 +30,12 @@ _JOB_SIZE = 64
 
 
 def optional(message: Any, name: str, default: Any = None) -> Any:
+    """The value of an `optional` field, or `default` if it is unset."""
     return getattr(message, name) if message.HasField(name) else default
 
 
 def batch_jobs(batch: pb.CompleteBatchRequest, size: int) -> Steps[list[Job]]:
-    """`size` is that of reading the whole batch."""
+    """`size` is the size of a step that reads the whole batch."""
     limits.check_batch(batch.requests, "requests")
     yield size
     reader, jobs = RequestReader(), []
@@ -65,9 +66,15 @@ class RequestReader:
 
     def job(self, request: pb.GenerateRequest) -> Job:
         source = self.source(request, request.token_ids)
-        options, most = self._options(request.sampling), optional(request, "truncate_prompt_tokens")
-        job = Job(source, options, request.model, request.priority, request.cache_salt, truncate_prompt_tokens=most)
-        job.embeddings = request.prompt_embeds or None
+        job = Job(
+            source,
+            self._options(request.sampling),
+            model=request.model,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            truncate_prompt_tokens=optional(request, "truncate_prompt_tokens"),
+            embeddings=request.prompt_embeds or None,
+        )
         if job.embeddings and source:
             raise invalid("give only one of prompt, messages, token_ids and prompt_embeds", "prompt_embeds")
         return job

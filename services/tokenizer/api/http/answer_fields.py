@@ -44,4 +44,4 @@ ANSWER_FIELDS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("return_hidden_states", "return_prompt_hidden_states"), (False,)),
     "modalities": (["text"],),
 }
-"""Each comes with the values of it, if any, that ask for nothing. See `Body.neutral`."""
+"""Each field comes with those of its values, if any, that ask for nothing. See `Body.neutral`."""

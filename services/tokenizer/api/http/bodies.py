@@ -7,7 +7,15 @@ from pydantic import Field
 from kvrelay.services.tokenizer import job, limits
 from kvrelay.services.tokenizer.api.http.answer_fields import ANSWER_FIELDS, TEMPLATE_FIELDS
 from kvrelay.services.tokenizer.api.http.conversation import Conversation, Message
-from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Prompts, Strings, TokenIds
+from kvrelay.services.tokenizer.api.http.fields import (
+    Body,
+    Items,
+    JsonObject,
+    Prompts,
+    Strings,
+    TokenIds,
+    is_single_prompt,
+)
 from kvrelay.services.tokenizer.api.http.sampling import SamplingFields
 from kvrelay.services.tokenizer.bounded_json import ValueBudget
 from kvrelay.services.tokenizer.job import ConstraintKind
@@ -15,9 +23,9 @@ from kvrelay.services.tokenizer.requests.sampling import INT32_MAX
 from kvrelay.shared.errors import invalid
 from kvrelay.shared.request import MAX_TOP_LOGPROBS
 
-_COMPLETION_TOKENS = 16  # This is the default max_tokens for a prompt.
-_EMBEDDINGS = "In the place of a prompt: base64 of raw little-endian float32, or of a safetensors file of one matrix."
-_TRUNCATION = "Keep only this many of the last tokens. -1 keeps all that fit."
+_COMPLETION_TOKENS = 16  # This is the default max_tokens of a completion. A chat's is the rest of the context.
+_EMBEDS_HELP = "In the place of a prompt: base64 of raw little-endian float32, or of a safetensors file of one matrix."
+_TRUNCATION_HELP = "Keep only this many of the last tokens. -1 keeps all that fit."
 
 
 class StreamOptions(Body):
@@ -98,7 +106,7 @@ class GenerationBody(SamplingFields):
     guided_regex: str | None = None
     guided_choice: Strings | None = None
     guided_grammar: str | None = Field(None, description="In Lark's form.")
-    truncate_prompt_tokens: int | None = Field(None, description=_TRUNCATION)
+    truncate_prompt_tokens: int | None = Field(None, description=_TRUNCATION_HELP)
     prompt_logprobs: int | None = Field(None, description="Scores the prompt, with this many of the best tokens.")
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -127,8 +135,15 @@ class GenerationBody(SamplingFields):
         )
 
     def _job(self, source: job.Source, options: job.Options, **more: Any) -> job.Job:
-        most = self.truncate_prompt_tokens
-        return job.Job(source, options, self.model, self.priority, self.cache_salt, truncate_prompt_tokens=most, **more)
+        return job.Job(
+            source,
+            options,
+            model=self.model,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            **more,
+        )
 
     def _constraint(self) -> job.Constraint | None:
         given = [
@@ -165,7 +180,7 @@ class CompletionBody(GenerationBody):
     hints = (*GenerationBody.hints, *TEMPLATE_FIELDS)
 
     prompt: Prompts | None = None
-    prompt_embeds: str | Strings | None = Field(None, description=_EMBEDDINGS)
+    prompt_embeds: str | Strings | None = Field(None, description=_EMBEDS_HELP)
     echo: bool = Field(False, description="Put the prompt, and its logprobs if asked for, ahead of the output.")
     logprobs: int | Literal[False] | None = Field(None, description="How many of the best tokens to list.")
     add_special_tokens: bool = True
@@ -210,7 +225,7 @@ class LookupBody(GenerationBody, Conversation):
     labels = (*GenerationBody.labels, "top_logprobs", "include_reasoning")
 
     prompt: Prompts | None = None
-    prompt_embeds: str | None = Field(None, description=_EMBEDDINGS)
+    prompt_embeds: str | None = Field(None, description=_EMBEDS_HELP)
     messages: Annotated[Items[Message], Field(max_length=limits.MAX_MESSAGES)] = []
     echo: bool = False
     logprobs: bool | int | None = Field(None, description="With echo it scores the prompt, which then cannot hit.")
@@ -219,7 +234,7 @@ class LookupBody(GenerationBody, Conversation):
     def to_job(self) -> job.Job:
         if self.prompt_embeds is not None and not (self.prompt or self.messages):
             return self._job((), self.options(default_max_tokens=_COMPLETION_TOKENS), embeddings=self.prompt_embeds)
-        if (self.prompt is None) != bool(self.messages) or self.prompt_embeds is not None:
+        if self.prompt_embeds is not None or not _has_one_source(self.prompt, self.messages):
             raise invalid("give one of prompt and messages, or prompt_embeds", "prompt")
         top = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         prompt_top = self._top_for_prompt(top, echo=self.echo)
@@ -243,7 +258,7 @@ class TokenizeBody(Conversation):
     add_special_tokens: bool = Field(True, description="For a prompt. A chat template writes its own.")
 
     def to_job(self) -> job.Job:
-        if (self.prompt is None) != bool(self.messages):
+        if not _has_one_source(self.prompt, self.messages):
             raise invalid("give one of prompt and messages", "prompt")
         source = self.chat() if self.prompt is None else self.prompt
         return job.Job(source, job.Options(), self.model, add_special_tokens=self.add_special_tokens)
@@ -256,8 +271,12 @@ class DetokenizeBody(Body):
     tokens: TokenIds
 
 
+def _has_one_source(prompt: object, messages: list[Message]) -> bool:
+    return prompt is None if messages else prompt is not None
+
+
 def _sources(prompts: Any, param: str) -> list[job.Source]:
-    if prompts and (isinstance(prompts, str) or isinstance(prompts[0], int)):
+    if is_single_prompt(prompts):
         return [prompts]
     limits.check_batch(prompts, param)
     return prompts

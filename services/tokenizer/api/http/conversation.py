@@ -66,6 +66,8 @@ class Message(Body):
 
 
 class Conversation(ThinkingFields):
+    """Holds the fields of a body that make a chat's prompt."""
+
     neutral = {
         "functions": ([],),
         "function_call": ("none", "auto"),

@@ -8,9 +8,10 @@ import orjson
 from aiohttp import web
 
 from kvrelay.services.tokenizer.api.http import bodies
+from kvrelay.services.tokenizer.api.http.fields import JsonObject
 from kvrelay.services.tokenizer.api.http.json_io import error_body, internal_error
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray, encode_in_chunks
-from kvrelay.services.tokenizer.api.http.replies import Json, Reply, timing_json, usage_json
+from kvrelay.services.tokenizer.api.http.replies import ChoiceWriter, timing_json, usage_json
 from kvrelay.services.tokenizer.job import Delta
 from kvrelay.services.tokenizer.requests.choice import Choice
 from kvrelay.services.tokenizer.requests.run import Run
@@ -25,40 +26,44 @@ _LAST_WORD_SECONDS = 1  # An error waits this long for a client that has stopped
 class EventStream:
     """Writes one request's deltas as server-sent events."""
 
-    def __init__(self, request: web.Request, wanted: bodies.StreamOptions, reply: Reply, head: Json) -> None:
+    def __init__(
+        self, request: web.Request, options: bodies.StreamOptions, writer: ChoiceWriter, envelope: JsonObject
+    ) -> None:
+        """`envelope` has the fields that every event repeats, such as `id` and `model`."""
         self.response = web.StreamResponse(headers=STREAM_HEADERS)
         self._request = request
-        self._wanted = wanted
-        self._reply = reply
-        self._head = head
+        self._options = options
+        self._writer = writer
+        self._envelope = envelope
         self._is_mid_event = False
 
     async def send(self, run: Run) -> None:
         choice, delta = await run.next()  # Until now a worker may refuse the request, and that needs a status.
-        self._head |= {"system_fingerprint": choice.generation.fingerprint}
+        self._envelope |= {"system_fingerprint": choice.generation.fingerprint}
         await self.response.prepare(self._request)
         while run.num_open:
-            await self.response.write(await self._finish_event(run, choice, delta, self._head))
+            await self.response.write(await self._start_event(run, choice, delta, self._envelope))
             choice, delta = await run.next()
-        last = self._head | {"timing": timing_json(run)}
-        ending = await self._finish_event(run, choice, delta, last)
-        if self._wanted.include_usage:
+        last = self._envelope | {"timing": timing_json(run)}
+        ending = await self._start_event(run, choice, delta, last)
+        if self._options.include_usage:
             ending += data_event(last | {"choices": [], "usage": usage_json(run)})
         await self.response.write_eof(ending + DONE_EVENT)
 
-    async def _finish_event(self, run: Run, choice: Choice, delta: Delta, fields: Json) -> bytes:
-        """Returns what is left to write of the delta's event, which is all of it unless it is long."""
+    async def _start_event(self, run: Run, choice: Choice, delta: Delta, fields: JsonObject) -> bytes:
+        """Returns what is left to write of the delta's event. That is all of a short one, and the end of a long one."""
         content = fields.copy()
         if delta.is_first:
-            content |= self._reply.prompt_fields(choice, delta)
-        if self._wanted.include_usage and self._wanted.continuous_usage_stats:
+            content |= self._writer.prompt_fields(choice, delta)
+        if self._options.include_usage and self._options.continuous_usage_stats:
             content["usage"] = usage_json(run)
-        elif self._wanted.include_usage:
+        elif self._options.include_usage:
             content["usage"] = None
-        if (size := self._reply.size(choice, delta)) <= INLINE_SIZE:  # So small a choice has no lazy array.
-            content["choices"] = [self._reply.choice(choice, delta)]
+        if (size := self._writer.size(choice, delta)) <= INLINE_SIZE:  # So small a choice has no lazy array.
+            content["choices"] = [self._writer.choice(choice, delta)]
             return data_event(content)
-        content["choices"] = LazyArray(map(self._reply.choice, [choice], [delta]), batch=1)
+        # `map` is lazy, so the choice is made off the event loop, as it is encoded.
+        content["choices"] = LazyArray(map(self._writer.choice, [choice], [delta]), batch=1)
         self._is_mid_event = True
         await self.response.write(b"data: ")
         async for chunk in encode_in_chunks(content, size):
@@ -67,7 +72,7 @@ class EventStream:
         return b"\n\n"
 
     def error_event(self, error: RequestError) -> bytes | None:
-        """OpenAI's clients raise it. There can be none while another event is half written."""
+        """The event that OpenAI's clients raise as an error, or None while another event is half written."""
         return None if self._is_mid_event else data_event(error_body(error)) + DONE_EVENT
 
 
@@ -95,10 +100,10 @@ async def errors_as_events(
             request.transport.abort()
 
 
-def named_event(content: Json) -> bytes:
+def named_event(content: JsonObject) -> bytes:
     """An event that is named after its `type`."""
     return b"event: " + content["type"].encode() + b"\n" + data_event(content)
 
 
-def data_event(content: Json) -> bytes:
+def data_event(content: JsonObject) -> bytes:
     return b"data: " + orjson.dumps(content) + b"\n\n"

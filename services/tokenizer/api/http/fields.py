@@ -42,14 +42,22 @@ _MAX_ITEMS = {
 }
 
 
+def is_single_prompt(prompts: Any) -> bool:
+    """Whether a value of the type `Prompts` is one text or one list of ids, and neither a batch nor empty."""
+    return bool(prompts) and (isinstance(prompts, str) or isinstance(prompts[0], int))
+
+
 class Body(BaseModel):
-    """Null is absent, and 3.0 is 3. A field that is not declared is skipped, unless `neutral` says to refuse it."""
+    """A JSON object in a request. Null counts as absent, and 3.0 as 3.
+
+    A field that the class does not declare is skipped and reported, unless `neutral` or `labels` names it.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True, json_schema_extra={"additionalProperties": True})
-    # These would change an answer. Of those that are not declared, only the values here, which ask for nothing, pass.
+    # The values that ask for nothing, by undeclared field. Any other value is refused, unless the field is a hint.
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    hints: ClassVar[tuple[str, ...]] = ()  # These cannot change an answer. They are reported, unless neutral.
-    labels: ClassVar[tuple[str, ...]] = ()  # These ask for nothing, so they are dropped without a report.
+    hints: ClassVar[tuple[str, ...]] = ()  # These fields cannot change an answer. They are reported, unless neutral.
+    labels: ClassVar[tuple[str, ...]] = ()  # These fields ask for nothing, so they are dropped without a report.
     refuses_unknown: ClassVar[bool] = False  # In an operator's call, a misspelt field could do harm.
 
     skipped_: SkipJsonSchema[tuple[str, ...]] = ()  # The first of the hints and unknown fields that were given.
@@ -63,12 +71,16 @@ class Body(BaseModel):
         declared = _field_names(cls)
         kept: dict[str, Any] = {}
         for name, value in given.items():
-            if value is None or name in cls.labels or (name not in declared and value in cls.neutral.get(name, ())):
+            if value is None or name in cls.labels:
                 continue
-            if name not in declared and (name in cls.hints or name not in cls.neutral):
-                if len(skipped := kept.get("skipped_", ())) <= MAX_NAMES:
-                    kept["skipped_"] = (*skipped, name)
-                continue
+            if name not in declared:
+                if value in cls.neutral.get(name, ()):
+                    continue
+                if name in cls.hints or name not in cls.neutral:
+                    if len(skipped := kept.get("skipped_", ())) <= MAX_NAMES:
+                        kept["skipped_"] = (*skipped, name)
+                    continue
+                # The field would change the answer. It is kept, so that pydantic refuses it as an extra one.
             if name in _MAX_ITEMS and isinstance(value, list | dict):
                 limits.check_count(value, _MAX_ITEMS[name], name)
             is_whole_float = isinstance(value, float) and value.is_integer() and abs(value) < 2**53

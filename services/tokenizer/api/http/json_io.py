@@ -1,6 +1,5 @@
 """JSON in and out, and error bodies."""
 
-import copy
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,18 +7,15 @@ from typing import Any, TypeVar
 
 import orjson
 from aiohttp import web
-from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
-from kvrelay.services.tokenizer.api.http.anthropic_clients import anthropic_error_body, is_from_anthropic_client
 from kvrelay.services.tokenizer.api.http.fields import Body
 from kvrelay.services.tokenizer.api.http.long_json import encode, encode_in_chunks
 from kvrelay.services.tokenizer.auth import Access
 from kvrelay.services.tokenizer.bounded_json import parse_body
-from kvrelay.services.tokenizer.ignored import HEADER, Ignored
+from kvrelay.services.tokenizer.ignored import Ignored
 from kvrelay.services.tokenizer.job import Caller
 from kvrelay.services.tokenizer.limits import MAX_BODY_BYTES, ContextLengthError
-from kvrelay.services.tokenizer.requests.pipeline import checked_request_id
 from kvrelay.services.tokenizer.steps import Steps, run_step, run_steps
 from kvrelay.shared.errors import Code, RequestError, invalid
 from kvrelay.shared.runtime.logs import Logger
@@ -31,10 +27,10 @@ B = TypeVar("B", bound=Body)
 Q = TypeVar("Q", bound=BaseModel)
 
 _BYTES_PER_SIZE = 4  # Validating or converting this many bytes of a body is a step of size 1.
-_MAX_SIZE_IN_ONE_PIECE = 1 << 16
+_MAX_SIZE_IN_ONE_PIECE = 1 << 16  # A reply that takes a larger step than this is sent in chunks.
 STRICT_FIELDS = web.AppKey("strict_fields", bool)
 _IGNORED = web.RequestKey("ignored", Ignored)
-_STATUS = {
+_STATUS_AND_TYPE = {
     Code.CANCELLED: (499, "cancelled"),
     Code.INVALID_ARGUMENT: (400, "invalid_request_error"),
     Code.DEADLINE_EXCEEDED: (504, "timeout_error"),
@@ -56,7 +52,7 @@ def json_response(content: Any, status: int = 200) -> web.Response:
 
 
 async def send_json(request: web.Request, content: Any, size: int) -> web.StreamResponse:
-    """Answers with content that may be long. `size` is that of writing it all."""
+    """Answers with content that may be long. `size` is the size of a step that writes it all."""
     if size <= _MAX_SIZE_IN_ONE_PIECE:
         return await run_step(size, lambda: json_response(content))
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
@@ -83,6 +79,15 @@ async def read_body(request: web.Request, kind: type[B]) -> B:
     ignored, strict = ignored_of(request), request.app[STRICT_FIELDS]
     await convert(request, lambda: body.report_skipped(ignored, strict=strict))
     return body
+
+
+def read_query(request: web.Request, kind: type[Q]) -> Q:
+    try:
+        return kind.model_validate(dict(request.query))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        raise invalid(f"{name} is invalid: {problem['msg']}", name) from None
 
 
 async def _read_bytes(request: web.Request) -> bytes:
@@ -150,17 +155,9 @@ def caller_of(request: web.Request, access: Access) -> Caller:
     return Caller(tenant, request_id.get(), request.headers.get("traceparent", ""), ignored_of(request))
 
 
-async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
-    if request_id.get():
-        response.headers["X-Request-Id"] = request_id.get()
-        if is_from_anthropic_client(request):
-            response.headers["Request-Id"] = request_id.get()
-    if names := ignored_of(request).header():
-        response.headers[HEADER] = names
-
-
 def status_of(error: RequestError) -> int:
-    return _STATUS[error.code][0]
+    status, _ = _STATUS_AND_TYPE[error.code]
+    return status
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -174,50 +171,11 @@ def error_body(error: RequestError) -> dict[str, Any]:
     elif isinstance(error, ContextLengthError):
         code = "context_length_exceeded"
         message += f" ({code})"  # LangChain looks for the code in the message.
-    return {"error": {"message": message, "type": _STATUS[error.code][1], "param": error.param, "code": code}}
+    _, error_type = _STATUS_AND_TYPE[error.code]
+    return {"error": {"message": message, "type": error_type, "param": error.param, "code": code}}
 
 
 def internal_error(request: web.Request) -> RequestError:
     """Logs the exception being handled, and returns what to tell the client."""
     log.exception("a request failed", path=request.path, request_id=request_id.get())
     return RequestError(Code.INTERNAL, "internal error; see the front door's log")
-
-
-@web.middleware
-async def render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    headers = {}
-    try:
-        request_id.set(checked_request_id(request.headers.get("X-Request-Id")))
-        return await handler(request)
-    except RequestError as error:
-        # The copy has no traceback, which would make a cycle with this frame.
-        failure, status = copy.copy(error), status_of(error)
-    except web.HTTPRequestEntityTooLarge:
-        failure, status = invalid(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB"), 413
-    except web.HTTPClientError as error:
-        code = Code.NOT_FOUND if error.status == 404 else Code.INVALID_ARGUMENT
-        failure, status = RequestError(code, f"{request.method} {request.path[:200]}: {error.reason}"), error.status
-        headers = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
-    except ConnectionError:
-        failure, status = RequestError(Code.CANCELLED, "the connection was lost"), 499
-    except Exception:
-        failure, status = internal_error(request), 500
-    if is_from_anthropic_client(request):
-        response = json_response(anthropic_error_body(failure, status, request_id.get()), status)
-    else:
-        response = json_response(error_body(failure), status)
-    response.headers.update(headers)
-    if status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    elif status in (429, 503):
-        response.headers["Retry-After"] = str(failure.retry_after or 1)
-    return response
-
-
-def read_query(request: web.Request, kind: type[Q]) -> Q:
-    try:
-        return kind.model_validate(dict(request.query))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        raise invalid(f"{name} is invalid: {problem['msg']}", name) from None

@@ -25,7 +25,7 @@ def encode(content: Any) -> bytes:
 
 
 async def encode_in_chunks(content: Any, size: int) -> AsyncIterator[bytes]:
-    """Makes each chunk off the event loop, when the one before has been taken. `size` is that of all the work."""
+    """Makes each chunk off the event loop, when the one before has been taken. `size` is that of all the steps."""
     pieces = _pieces(content)
     while chunk := await run_step(size, lambda: _next_chunk(pieces)):
         yield chunk

@@ -8,7 +8,7 @@ from aiohttp import web
 from pydantic import Field
 
 from kvrelay.services.tokenizer import limits
-from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Prompts, Strings
+from kvrelay.services.tokenizer.api.http.fields import Body, Items, JsonObject, Prompts, Strings, is_single_prompt
 from kvrelay.services.tokenizer.api.http.json_io import body_size, caller_of, convert, read_body, send_json
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray
 from kvrelay.services.tokenizer.api.http.openapi import Route
@@ -29,7 +29,6 @@ from kvrelay.shared.errors import invalid
 _NUMBERS_PER_SIZE = 4  # Writing this many numbers is a step of size 1.
 _RESULT_SIZE = 4  # This is the size of a step that writes one score.
 _ITEMS_AT_ONCE = 16
-_SIDES = {"START": Side.LEFT, "END": Side.RIGHT}
 # vLLM has had three pairs of names for the two lists of /v1/score.
 _SCORE_FIELDS = (("text_1", "text_2"), ("queries", "documents"), ("data_1", "data_2"))
 
@@ -60,14 +59,13 @@ class EmbeddingBody(PoolingBody):
 
     def to_job(self) -> EmbedJob:
         inputs: Any = self.input
-        is_single = inputs and (isinstance(inputs, str) or isinstance(inputs[0], int))
         truncation = Truncation(
             is_allowed=_is_allowed(self.truncate),
             max_tokens=self.truncate_prompt_tokens,
-            side=Side(self.truncation_side) if self.truncation_side else _SIDES.get(str(self.truncate)),
+            side=self._side(),
         )
         return EmbedJob(
-            inputs=[inputs] if is_single else inputs,
+            inputs=[inputs] if is_single_prompt(inputs) else inputs,
             param="input",
             model=self.model,
             dimensions=self.dimensions,
@@ -77,6 +75,14 @@ class EmbeddingBody(PoolingBody):
             cache_salt=self.cache_salt,
             truncation=truncation,
         )
+
+    def _side(self) -> Side | None:
+        """The end to cut off. Cohere's clients name it in `truncate`."""
+        if self.truncation_side:
+            return Side(self.truncation_side)
+        if self.truncate == "START":
+            return Side.LEFT
+        return Side.RIGHT if self.truncate == "END" else None
 
 
 class PairBody(PoolingBody):
@@ -104,7 +110,7 @@ class PairBody(PoolingBody):
             max_tokens_per_doc=self.max_tokens_per_doc,
             use_activation=self.use_activation,
             cache_salt=self.cache_salt,
-            truncation=Truncation(_is_allowed(self.truncate), self.truncate_prompt_tokens),
+            truncation=Truncation(is_allowed=_is_allowed(self.truncate), max_tokens=self.truncate_prompt_tokens),
         )
 
 
@@ -156,7 +162,7 @@ def _as_list(texts: str | list[str]) -> list[str]:
 
 
 class PoolingApi:
-    """Its handlers run on the event loop, and hand whatever grows with a request to steps.py."""
+    """Serves these routes. Its handlers run on the event loop, and hand whatever grows with a request to steps.py."""
 
     def __init__(self, pipeline: Pipeline, pooler: Pooler, access: Access) -> None:
         self._pipeline = pipeline

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvrelay.services.tokenizer.api.http.bodies import ChatBody, CompletionBody, GenerationBody
+from kvrelay.services.tokenizer.api.http.fields import JsonObject
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray
 from kvrelay.services.tokenizer.job import SCORE_SIZE, Delta, ToolCall
 from kvrelay.services.tokenizer.requests.choice import Choice
@@ -15,16 +16,14 @@ from kvrelay.services.tokenizer.requests.run import Run
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from kvrelay.shared.request import TokenLogprob
 
-Json = dict[str, Any]
-
 _LEAST_LOGPROB = -9999.0  # This stands for -inf, which JSON lacks.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _SCORES_PER_BATCH = 256
 _STATE_BYTES_PER_BATCH = 64 << 10
-_CHOICE_SIZE = 32
+_CHOICE_SIZE = 32  # This is the size of a step that writes a choice without tokens. See steps.py.
 
 
-def usage_json(run: Run) -> Json:
+def usage_json(run: Run) -> JsonObject:
     usage = run.usage
     return {
         "prompt_tokens": usage.prompt_tokens,
@@ -39,12 +38,12 @@ def usage_json(run: Run) -> Json:
     }
 
 
-def timing_json(run: Run) -> Json:
+def timing_json(run: Run) -> JsonObject:
     timing = run.timing()
     return {f"{part}_seconds": round(getattr(timing, part), 6) for part in ("queue", "prefill", "pull", "decode")}
 
 
-class CompletionReply:
+class CompletionWriter:
     """Writes one request's choices, and remembers how far each has come. One thread at a time may use it."""
 
     id_prefix = "cmpl-"
@@ -52,26 +51,26 @@ class CompletionReply:
 
     def __init__(self, body: CompletionBody, vocabulary: Vocabulary) -> None:
         self._body = body
-        self._scored = body.logprobs is not None and body.logprobs is not False
+        self._has_logprobs = body.logprobs is not None and body.logprobs is not False
         self._vocabulary = vocabulary
         self._num_chars: dict[Choice, int] = {}  # This is how much text each choice has had.
 
     def size(self, choice: Choice, delta: Delta) -> int:
         """The size of the steps that write this delta."""
         num_echoed = len(choice.item.prompt.token_ids) if self._body.echo and delta.is_first else 0
-        size = (num_echoed + len(delta.token_ids)) * (SCORE_SIZE if self._scored else 1)
+        size = (num_echoed + len(delta.token_ids)) * (SCORE_SIZE if self._has_logprobs else 1)
         return _CHOICE_SIZE + size + delta.states_size + _prompt_fields_size(self._body, choice, delta)
 
-    def prompt_fields(self, choice: Choice, delta: Delta) -> Json:
+    def prompt_fields(self, choice: Choice, delta: Delta) -> JsonObject:
         """What goes beside `choices`. Nothing does, since each choice may have a prompt of its own."""
         return {}
 
-    def choice(self, choice: Choice, delta: Delta) -> Json:
+    def choice(self, choice: Choice, delta: Delta) -> JsonObject:
         body = self._body
         index = choice.place * body.n + choice.index
         echo = self._prompt_text(choice) if body.echo and delta.is_first else None
         text = delta.text if echo is None else echo + delta.text
-        reply: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": delta.finish}
+        reply: JsonObject = {"index": index, "text": text, "logprobs": None, "finish_reason": delta.finish}
         if body.return_token_ids:
             reply["token_ids"] = delta.token_ids
         if body.return_hidden_states:
@@ -82,7 +81,7 @@ class CompletionReply:
             reply["prompt_hidden_states"] = _vectors(delta.prompt_hidden_states)
         if delta.stop_string:
             reply["stop_reason"] = delta.stop_string
-        if self._scored:
+        if self._has_logprobs:
             reply["logprobs"] = self._logprobs(choice, delta, echo)
         return reply
 
@@ -90,7 +89,7 @@ class CompletionReply:
         source = choice.item.job.source
         return source if isinstance(source, str) else self._vocabulary.decode(choice.item.prompt.token_ids)
 
-    def _logprobs(self, choice: Choice, delta: Delta, echo: str | None) -> Json:
+    def _logprobs(self, choice: Choice, delta: Delta, echo: str | None) -> JsonObject:
         vocabulary = self._vocabulary
         echoed_ids = [] if echo is None else choice.item.prompt.token_ids
         offsets: list[int] = []
@@ -109,11 +108,12 @@ class CompletionReply:
             yield from delta.logprobs or ()
 
         names = (_token_name(vocabulary, token_id) for token_id in itertools.chain(echoed_ids, delta.token_ids))
-        logprobs = (score and max(_LEAST_LOGPROB, score.logprob) for score in scores())
+        logprobs = (None if score is None else max(_LEAST_LOGPROB, score.logprob) for score in scores())
+        tops = (None if score is None else self._top(score) for score in scores())
         return {
             "tokens": _array(names, len(offsets)),
             "token_logprobs": _array(logprobs, len(offsets)),
-            "top_logprobs": _array((score and self._top(score) for score in scores()), len(offsets)),
+            "top_logprobs": _array(tops, len(offsets)),
             "text_offset": offsets,
         }
 
@@ -134,7 +134,7 @@ class CompletionReply:
         return top
 
 
-class ChatReply:
+class ChatWriter:
     """Writes one chat request's choices."""
 
     id_prefix = "chatcmpl-"
@@ -148,13 +148,13 @@ class ChatReply:
         """The size of the steps that write this delta."""
         return _CHOICE_SIZE + delta.size + _prompt_fields_size(self._body, choice, delta)
 
-    def prompt_fields(self, choice: Choice, delta: Delta) -> Json:
+    def prompt_fields(self, choice: Choice, delta: Delta) -> JsonObject:
         """What goes beside `choices`, given a choice's first delta."""
         return _prompt_fields(self._body, self._vocabulary, choice, delta)
 
-    def choice(self, choice: Choice, delta: Delta) -> Json:
+    def choice(self, choice: Choice, delta: Delta) -> JsonObject:
         body = self._body
-        message: Json = {"content": delta.text}
+        message: JsonObject = {"content": delta.text}
         if delta.is_first:  # The role goes with the first token, since load tools count every chunk as a token.
             message["role"] = "assistant"
         if delta.reasoning and body.shows_reasoning:
@@ -163,7 +163,7 @@ class ChatReply:
             message["tool_calls"] = [self._call(call) for call in delta.tool_calls]
             message["content"] = delta.text or None
         key = "delta" if body.stream else "message"
-        reply: Json = {"index": choice.index, key: message, "logprobs": None, "finish_reason": delta.finish}
+        reply: JsonObject = {"index": choice.index, key: message, "logprobs": None, "finish_reason": delta.finish}
         if body.logprobs:
             scores = delta.logprobs or ()
             entries = (score_json(self._vocabulary, score) for score in scores)
@@ -178,31 +178,33 @@ class ChatReply:
             reply["stop_reason"] = delta.stop_string
         return reply
 
-    def _call(self, call: ToolCall) -> Json:
+    def _call(self, call: ToolCall) -> JsonObject:
         kind, key = ("custom", "input") if call.is_custom else ("function", "arguments")
-        part: Json = {kind: {key: call.arguments}}
-        if call.id:
+        part: JsonObject
+        if call.id:  # Only a call's first part has its id and its name.
             part = {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
+        else:
+            part = {kind: {key: call.arguments}}
         return part | {"index": call.index} if self._body.stream else part
 
 
-Reply = CompletionReply | ChatReply
+ChoiceWriter = CompletionWriter | ChatWriter
 
 
-def score_json(vocabulary: Vocabulary, score: TokenLogprob) -> Json:
+def score_json(vocabulary: Vocabulary, score: TokenLogprob) -> JsonObject:
     """A token's logprob with its top ones, as chat completions and responses have it."""
 
-    def entry(token_id: int, logprob: float) -> Json:
+    def entry(token_id: int, logprob: float) -> JsonObject:
         name, data = _token_name(vocabulary, token_id), vocabulary.token_bytes[token_id]
         return {"token": name, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": list(data)}
 
     return entry(score.token_id, score.logprob) | {"top_logprobs": list(itertools.starmap(entry, score.top))}
 
 
-def _prompt_fields(body: GenerationBody, vocabulary: Vocabulary, choice: Choice, delta: Delta) -> Json:
+def _prompt_fields(body: GenerationBody, vocabulary: Vocabulary, choice: Choice, delta: Delta) -> JsonObject:
     """The prompt's ids and logprobs, if they were asked for, in vLLM's form."""
 
-    def by_token_id(score: TokenLogprob) -> Json:
+    def by_token_id(score: TokenLogprob) -> JsonObject:
         ranked: dict[int, tuple[float, int | None]] = {score.token_id: (score.logprob, None)}
         ranked |= {token_id: (logprob, rank) for rank, (token_id, logprob) in enumerate(score.top, start=1)}
         return {
@@ -215,7 +217,7 @@ def _prompt_fields(body: GenerationBody, vocabulary: Vocabulary, choice: Choice,
         }
 
     token_ids = choice.item.prompt.token_ids
-    fields: Json = {"prompt_token_ids": token_ids} if body.return_token_ids else {}
+    fields: JsonObject = {"prompt_token_ids": token_ids} if body.return_token_ids else {}
     if body.prompt_logprobs is not None:  # Nothing comes before the first token, so it has no score.
         scores = itertools.chain([None], map(by_token_id, delta.prompt_logprobs or ()))
         fields["prompt_logprobs"] = _array(scores, len(token_ids))

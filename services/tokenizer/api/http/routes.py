@@ -13,19 +13,25 @@ from kvrelay.services.tokenizer.api.http.anthropic_clients import (
 )
 from kvrelay.services.tokenizer.api.http.cors import allow_origins
 from kvrelay.services.tokenizer.api.http.event_stream import EventStream, errors_as_events
+from kvrelay.services.tokenizer.api.http.fields import JsonObject
 from kvrelay.services.tokenizer.api.http.json_io import (
     STRICT_FIELDS,
-    add_headers,
     caller_of,
     convert,
     json_response,
     read_body,
-    render_errors,
     send_json,
 )
 from kvrelay.services.tokenizer.api.http.long_json import LazyArray
+from kvrelay.services.tokenizer.api.http.middleware import add_headers, render_errors
 from kvrelay.services.tokenizer.api.http.openapi import Route
-from kvrelay.services.tokenizer.api.http.replies import ChatReply, CompletionReply, Json, Reply, timing_json, usage_json
+from kvrelay.services.tokenizer.api.http.replies import (
+    ChatWriter,
+    ChoiceWriter,
+    CompletionWriter,
+    timing_json,
+    usage_json,
+)
 from kvrelay.services.tokenizer.auth import Access, Audience
 from kvrelay.services.tokenizer.job import Delta
 from kvrelay.services.tokenizer.requests.choice import Choice
@@ -33,8 +39,6 @@ from kvrelay.services.tokenizer.requests.pipeline import Pipeline
 from kvrelay.services.tokenizer.requests.prompts import detokenize, tokenize
 from kvrelay.services.tokenizer.requests.run import Run
 from kvrelay.services.tokenizer.settings import CompatibilitySettings
-
-GenerationBody = bodies.CompletionBody | bodies.ChatBody
 
 _NUMBERS_PER_SIZE = 4  # Writing this many numbers is a step of size 1.
 
@@ -82,11 +86,11 @@ class HttpApi:
 
     async def completions(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request, bodies.CompletionBody)
-        return await self._generate(request, body, CompletionReply(body, self._model.vocabulary))
+        return await self._generate(request, body, CompletionWriter(body, self._model.vocabulary))
 
     async def chat_completions(self, request: web.Request) -> web.StreamResponse:
         body = await read_body(request, bodies.ChatBody)
-        return await self._generate(request, body, ChatReply(body, self._model.vocabulary))
+        return await self._generate(request, body, ChatWriter(body, self._model.vocabulary))
 
     async def look_up_cache(self, request: web.Request) -> web.Response:
         body = await read_body(request, bodies.LookupBody)
@@ -123,7 +127,7 @@ class HttpApi:
         text = await detokenize(self._pipeline.named(body.model).model, body.model, body.tokens, "tokens")
         return await send_json(request, {"prompt": text}, len(body.tokens) // _NUMBERS_PER_SIZE)
 
-    def _card(self, request: web.Request, name: str) -> Json:
+    def _card(self, request: web.Request, name: str) -> JsonObject:
         deployment = self._pipeline.named(name)
         model, max_len = deployment.model, deployment.max_len
         card = {"id": name, "object": "model", "created": self._created, "owned_by": "kvrelay"}
@@ -132,11 +136,13 @@ class HttpApi:
         parent = {} if name == model.name else {"parent": model.name}
         return card | parent | {"max_model_len": max_len, "task": model.task_name}
 
-    async def _generate(self, request: web.Request, body: GenerationBody, reply: Reply) -> web.StreamResponse:
+    async def _generate(
+        self, request: web.Request, body: bodies.CompletionBody | bodies.ChatBody, writer: ChoiceWriter
+    ) -> web.StreamResponse:
         caller = caller_of(request, self._access)
-        head = {
-            "id": reply.id_prefix + caller.request_id,
-            "object": reply.chunk_object if body.stream else reply.whole_object,
+        envelope = {
+            "id": writer.id_prefix + caller.request_id,
+            "object": writer.chunk_object if body.stream else writer.whole_object,
             "created": int(time.time()),
             "model": body.model or self._model.name,
         }
@@ -144,8 +150,8 @@ class HttpApi:
             async with self._pipeline.admit(caller) as run:
                 await run.start(await convert(request, body.jobs), streamed=False)
                 answers = [pair async for answer in run.answers() for pair in answer]
-            return await _send_whole(request, run, answers, reply, head)
-        stream = EventStream(request, body.stream_options, reply, head)
+            return await _send_whole(request, run, answers, writer, envelope)
+        stream = EventStream(request, body.stream_options, writer, envelope)
         async with errors_as_events(request, stream.response, stream.error_event), self._pipeline.admit(caller) as run:
             await run.start(await convert(request, body.jobs), streamed=True)
             await stream.send(run)
@@ -153,10 +159,12 @@ class HttpApi:
 
 
 async def _send_whole(
-    request: web.Request, run: Run, answers: list[tuple[Choice, Delta]], reply: Reply, head: Json
+    request: web.Request, run: Run, answers: list[tuple[Choice, Delta]], writer: ChoiceWriter, envelope: JsonObject
 ) -> web.StreamResponse:
     answers.sort(key=lambda answer: (answer[0].place, answer[0].index))
-    choices = LazyArray((reply.choice(choice, delta) for choice, delta in answers), batch=1)
-    content = head | {"system_fingerprint": answers[0][0].generation.fingerprint} | reply.prompt_fields(*answers[0])
+    first_choice, first_delta = answers[0]
+    choices = LazyArray((writer.choice(choice, delta) for choice, delta in answers), batch=1)
+    content = envelope | {"system_fingerprint": first_choice.generation.fingerprint}
+    content |= writer.prompt_fields(first_choice, first_delta)
     content |= {"choices": choices, "usage": usage_json(run), "timing": timing_json(run)}
-    return await send_json(request, content, sum(reply.size(choice, delta) for choice, delta in answers))
+    return await send_json(request, content, sum(writer.size(choice, delta) for choice, delta in answers))

@@ -23,6 +23,8 @@ class LogitsProcessor(Body):
 
 
 class SamplingFields(Body):
+    """Holds the fields of a body that choose its tokens and stop its output."""
+
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -58,7 +60,7 @@ class SamplingFields(Body):
             logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
             seed=self.seed,
             min_tokens=self.min_tokens,
-            stop=[self.stop] if self.stop and isinstance(self.stop, str) else list(self.stop),
+            stop=self._stop_strings(),
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             skip_special_tokens=self.skip_special_tokens,
@@ -68,3 +70,8 @@ class SamplingFields(Body):
             logits_processors=encode_processors((each.name, each.args) for each in self.logits_processors),
             **more,
         )
+
+    def _stop_strings(self) -> list[str]:
+        if isinstance(self.stop, str):
+            return [self.stop] if self.stop else []
+        return list(self.stop)

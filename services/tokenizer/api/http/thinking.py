@@ -62,13 +62,12 @@ class ThinkingFields(Body):
         )
 
     def budget(self) -> int | None:
+        thinking = self.thinking if isinstance(self.thinking, ThinkingOptions) else None
         given = {
             "thinking_budget": self.thinking_budget,
             "thinking_token_budget": self.thinking_token_budget,
             "thinking_budget_tokens": self.thinking_budget_tokens,
-            "thinking.budget_tokens": self.thinking.budget_tokens
-            if isinstance(self.thinking, ThinkingOptions)
-            else None,
+            "thinking.budget_tokens": thinking.budget_tokens if thinking else None,
             "reasoning.max_tokens": (self.reasoning or _NO_REASONING).max_tokens,
         }
         return next((thinking_budget(value, param) for param, value in given.items() if value is not None), None)

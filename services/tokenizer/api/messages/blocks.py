@@ -27,7 +27,7 @@ _BILLING_LINE = re.compile(r"\s*+x-anthropic-billing-header:.*\n*", re.IGNORECAS
 class TextBlock(Body):
     hints = ("cache_control", "citations")
 
-    type: str = Field(description="text.")
+    type: str = Field(description="Only text is read here.")
     text: str = ""
 
     def to_text(self, path: str) -> str:
@@ -42,7 +42,7 @@ class TextBlock(Body):
 
 
 class DocumentSource(Body):
-    """That of an image too."""
+    """The source of a document or of an image."""
 
     labels = ("media_type", "file_id")
 
@@ -98,6 +98,8 @@ class ResultBlock(TextBlock):
 
 
 class ContentBlock(ResultBlock):
+    """A block of a turn, which may also be thinking, a tool's call or its result."""
+
     labels = ("signature", "data", "caller", "parsed_output", "index")
 
     type: str = Field(description="Also thinking, redacted_thinking, tool_use and tool_result.")
@@ -130,9 +132,11 @@ class ContentBlock(ResultBlock):
             block.to_result_part(f"{path}.content[{place}]", ignored, takes_images)
             for place, block in enumerate(blocks)
         )
-        if self.is_error or self.status == "failed":  # A template has no other place for that.
-            first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
-            parts.insert(0, f"Error: {first}")
+        if self.is_error or self.status == "failed":  # A template has no field for a tool's failure.
+            if parts and isinstance(parts[0], str):
+                parts[0] = f"Error: {parts[0]}"
+            else:
+                parts.insert(0, "Error: ")
         return job.Message.of_parts("tool", parts, tool_call_id=self.tool_use_id)
 
 
@@ -158,7 +162,8 @@ def check_block_count(body: JsonObject) -> None:
         holder = holders.pop()
         if isinstance(holder, dict):
             if isinstance(blocks := holder.get("content"), list):
-                if (count := count + len(blocks)) > MAX_CONTENT_BLOCKS:
+                count += len(blocks)
+                if count > MAX_CONTENT_BLOCKS:
                     raise invalid(f"messages and system have more than {MAX_CONTENT_BLOCKS} content blocks", "messages")
                 holders += blocks
             holders.append(holder.get("source"))

@@ -100,7 +100,6 @@ class CountTokensBody(Body):
         is_prefilled = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
         if is_prefilled and not (messages[-1].content or messages[-1].reasoning_content):
             messages, is_prefilled = messages[:-1], False
-        # A client that has not asked for thinking may take the first block to be text.
         switch = self.thinking.is_on if self.thinking else None
         updates = (turn.output_config.effort for turn in reversed(self.messages) if turn.output_config)
         thinking, effort = thinking_and_effort(switch, next(filter(None, updates), self.output_config.effort))
@@ -113,12 +112,14 @@ class CountTokensBody(Body):
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             template_kwargs=self.chat_template_kwargs,
             continue_final_message=is_prefilled,
-            thinking=bool(thinking),
+            thinking=bool(thinking),  # A client that has not asked for thinking may take the first block to be text.
             reasoning_effort=effort,
         )
 
     def _tools(self, ignored: Ignored) -> list[job.Tool]:
-        tools, choice = [tool.to_tool() for tool in self.tools if not tool.is_hosted], self.tool_choice
+        """The tools that the client runs. A hosted one is reported, or refused if the choice forces it."""
+        tools = [tool.to_tool() for tool in self.tools if not tool.is_hosted]
+        choice = self.tool_choice
         for tool in self.tools:
             if not tool.is_hosted:
                 continue
@@ -150,4 +151,5 @@ class MessagesBody(CountTokensBody, SamplingFields):
             thinking_budget=thinking_budget(budget, "thinking.budget_tokens"),
         )
         options = dataclasses.replace(options, stop=[*self.stop_sequences, *options.stop])
-        return job.Job(self._chat(ignored, takes_images), options, self.model, self.priority, self.cache_salt)
+        chat = self._chat(ignored, takes_images)
+        return job.Job(chat, options, model=self.model, priority=self.priority, cache_salt=self.cache_salt)

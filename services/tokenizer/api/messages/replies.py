@@ -9,11 +9,10 @@ from typing import Any
 import orjson
 import pydantic_core
 
+from kvrelay.services.tokenizer.api.http.fields import JsonObject
 from kvrelay.services.tokenizer.job import Delta, Finish, ToolCall
 from kvrelay.services.tokenizer.requests.choice import Choice
 from kvrelay.services.tokenizer.requests.run import Run
-
-Json = dict[str, Any]
 
 # Clients drop thinking that has no signature, and the next turn would then miss the cache. It is never checked.
 _SIGNATURE = "a3ZyZWxheQ=="
@@ -25,8 +24,8 @@ class _Block(StrEnum):
     TOOL_USE = "tool_use"
 
 
-def whole_message(run: Run, model: str, choice: Choice, answer: Delta) -> Json:
-    content: list[Json] = []
+def whole_message(run: Run, model: str, choice: Choice, answer: Delta) -> JsonObject:
+    content: list[JsonObject] = []
     if answer.reasoning:
         content.append({"type": _Block.THINKING, "thinking": answer.reasoning, "signature": _SIGNATURE})
     if answer.text:
@@ -43,9 +42,9 @@ class MessageEvents:
         self._run = run
         self._model = model
         self._open: _Block | None = None
-        self._index = -1
+        self._index = -1  # This is the index of the last block that was started.
 
-    def of(self, choice: Choice, delta: Delta) -> Iterator[Json]:
+    def of(self, choice: Choice, delta: Delta) -> Iterator[JsonObject]:
         if delta.is_first:
             yield {"type": "message_start", "message": _message(self._run, self._model, [])}
         # A delta may end one call, go on with text, and begin another.
@@ -66,30 +65,30 @@ class MessageEvents:
             yield {"type": "message_delta", "delta": _ending(choice, delta), "usage": _usage(self._run)}
             yield {"type": "message_stop"}
 
-    def _calls(self, parts: list[ToolCall]) -> Iterator[Json]:
+    def _calls(self, parts: list[ToolCall]) -> Iterator[JsonObject]:
         for part in parts:
             if part.id:
                 yield from self._start(_Block.TOOL_USE, id=part.id, name=part.name, input={})
             if part.arguments:
                 yield self._delta("input_json_delta", partial_json=part.arguments)
 
-    def _start(self, kind: _Block, **fields: Any) -> Iterator[Json]:
+    def _start(self, kind: _Block, **fields: Any) -> Iterator[JsonObject]:
         yield from self._stop()
         self._open = kind
         self._index += 1
         yield {"type": "content_block_start", "index": self._index, "content_block": {"type": kind, **fields}}
 
-    def _delta(self, kind: str, **fields: str) -> Json:
+    def _delta(self, kind: str, **fields: str) -> JsonObject:
         return {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, **fields}}
 
-    def _stop(self) -> Iterator[Json]:
+    def _stop(self) -> Iterator[JsonObject]:
         if self._open is _Block.THINKING:
             yield self._delta("signature_delta", signature=_SIGNATURE)
         if self._open:
             yield {"type": "content_block_stop", "index": self._index}
 
 
-def _message(run: Run, model: str, content: list[Json]) -> Json:
+def _message(run: Run, model: str, content: list[JsonObject]) -> JsonObject:
     return {
         "id": f"msg_{run.caller.request_id}",
         "type": "message",
@@ -103,7 +102,7 @@ def _message(run: Run, model: str, content: list[Json]) -> Json:
     }
 
 
-def _usage(run: Run) -> Json:
+def _usage(run: Run) -> JsonObject:
     """The three counts of input tokens add up to the prompt. Writing to the cache costs nothing extra here."""
     usage = run.usage
     return {
@@ -116,7 +115,7 @@ def _usage(run: Run) -> Json:
     }
 
 
-def _ending(choice: Choice, last: Delta) -> Json:
+def _ending(choice: Choice, last: Delta) -> JsonObject:
     if last.finish is Finish.TOOL_CALLS:
         reason = "tool_use"
     elif last.finish is Finish.LENGTH:
@@ -127,7 +126,7 @@ def _ending(choice: Choice, last: Delta) -> Json:
     return {"stop_reason": reason, "stop_sequence": last.stop_string if reason == "stop_sequence" else None}
 
 
-def _input(arguments: str) -> orjson.Fragment | Json:
+def _input(arguments: str) -> orjson.Fragment | JsonObject:
     """An object, whatever the model wrote. Arguments that were cut short keep their whole values, as in a stream."""
     with contextlib.suppress(ValueError):
         value = pydantic_core.from_json(arguments or "{}", allow_partial=True, allow_inf_nan=False)

@@ -26,7 +26,7 @@ from kvrelay.shared.errors import RequestError
 
 
 class MessagesApi:
-    """Its methods run on the event loop, and hand whatever grows with a request to steps.py."""
+    """Serves /v1/messages. Its methods run on the event loop, and hand whatever grows with a request to steps.py."""
 
     def __init__(self, pipeline: Pipeline, access: Access) -> None:
         self._pipeline = pipeline
@@ -74,7 +74,7 @@ class MessagesApi:
 
 
 async def _ping() -> bytes:
-    """It may come before message_start, which has to wait for the count of cached tokens."""
+    """A ping may come before message_start, which has to wait for the count of cached tokens."""
     return named_event({"type": "ping"})
 
 

@@ -27,6 +27,7 @@ log = Logger(__name__)
 Start = Callable[[Run], Awaitable[tuple[ResponseBuilder, Handle | None]]]
 """Starts the run, and returns its builder and the previous response."""
 Accepted = tuple[Handle, Snapshot]
+"""A response that has just been stored, and what its client is told of it."""
 
 LEASE_SECONDS = 20.0
 _TICK_SECONDS = 0.2
@@ -114,7 +115,7 @@ class Background:
         while True:
             reading = asyncio.create_task(builder.read())
             try:
-                while not (await asyncio.wait([reading], timeout=self.tick_seconds))[0]:
+                while not await _ends_within(reading, self.tick_seconds):
                     await reporter.renew()
                 reading.result()
             finally:
@@ -138,7 +139,7 @@ class _Reporter:
         self._lease_ends = monotonic() + background.lease_seconds
 
     async def report(self) -> None:
-        self._take_news()
+        self._take_progress()
         await self.renew()
 
     async def renew(self) -> None:
@@ -147,23 +148,23 @@ class _Reporter:
             raise RequestError(Code.CANCELLED, "the response was cancelled or deleted")
 
     async def report_end(self) -> None:
-        self._take_news()
+        self._take_progress()
         with contextlib.suppress(RequestError):  # The lease will run out, which fails the response.
             try:
-                await self._send_until_heard()
+                await self._send_until_confirmed()
             except RequestError as error:
                 if error.code is not Code.INVALID_ARGUMENT:
                     raise
                 self._builder.fail(error)  # It is too large to store.
                 self._builder.discard_output()
                 self._status, self._events = self._builder.status, []
-                await self._send_until_heard()
+                await self._send_until_confirmed()
 
-    def _take_news(self) -> None:
+    def _take_progress(self) -> None:
         self._status = self._builder.status
         self._events += self._builder.take_events()
 
-    async def _send_until_heard(self) -> None:
+    async def _send_until_confirmed(self) -> None:
         while await self._send() is None:
             await asyncio.sleep(self._background.tick_seconds)
 
@@ -184,6 +185,12 @@ class _Reporter:
         self._first_event += len(self._events)
         self._events = []
         return status
+
+
+async def _ends_within(task: asyncio.Task[None], seconds: float) -> bool:
+    """Unlike a time-out, it leaves the task running."""
+    await asyncio.wait([task], timeout=seconds)
+    return task.done()
 
 
 def _as_request_error(error: Exception, caller: Caller) -> RequestError:

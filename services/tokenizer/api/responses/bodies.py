@@ -82,10 +82,12 @@ class InputTokensBody(Body):
         count = 0
         holders: list[Any] = [given, given.get("tool_choice")]
         while holders:
-            holder = holders.pop()
-            for name in _LISTS_OF_OBJECTS if isinstance(holder, dict) else ():
+            if not isinstance(holder := holders.pop(), dict):
+                continue
+            for name in _LISTS_OF_OBJECTS:
                 if isinstance(inner := holder.get(name), list):
-                    if (count := count + len(inner)) > limits.MAX_CONTENT_BLOCKS:
+                    count += len(inner)
+                    if count > limits.MAX_CONTENT_BLOCKS:
                         raise invalid(
                             f"{name} takes the request past {limits.MAX_CONTENT_BLOCKS} items and parts", name
                         )
@@ -174,7 +176,9 @@ class ResponseBody(InputTokensBody, SamplingFields):
             thinking_budget=thinking_budget(self.thinking_budget, "thinking_budget"),
         )
         chat = self._chat(conversation, toolbox)
-        return job.Job(chat, options, self.model, self.priority, self.cache_salt, param="input")
+        return job.Job(
+            chat, options, model=self.model, priority=self.priority, cache_salt=self.cache_salt, param="input"
+        )
 
     def settings(self, served_model: str) -> JsonObject:
         """The fields of a response that repeat its request. The pipeline must have checked the job."""

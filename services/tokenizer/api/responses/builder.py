@@ -121,7 +121,7 @@ class ResponseBuilder:
             self._add_to_call(parts.pop(0))
         if delta.reasoning:
             if not self._is_open(ReasoningItem):
-                self._open(ReasoningItem(self.id, len(self._items), is_packed_too=self._packs_thinking))
+                self._open(ReasoningItem(self.id, len(self._items), packs_thinking=self._packs_thinking))
             self._emit(self._items[-1].add(delta.reasoning))
         logprobs = self._logprobs.take(delta) if self._logprobs else []
         if delta.text:
@@ -188,11 +188,14 @@ class ResponseBuilder:
         self._emit(item.open())
 
     def _emit(self, events: list[Event]) -> None:
-        for event in events if self.is_streamed else ():
+        if not self.is_streamed:
+            return
+        for event in events:
             self._unsent.append(named_event(event | {"sequence_number": self.num_events}))
             self.num_events += 1
 
     def _announce(self, name: str = "") -> None:
+        """Emits an event that holds the whole response. By default it is named after the status."""
         if self.is_streamed:
             self._unsent.append(self.snapshot().to_event(self.num_events, name))
             self.num_events += 1

@@ -13,7 +13,7 @@ from kvrelay.services.tokenizer.bounded_json import ValueBudget
 from kvrelay.services.tokenizer.steps import Steps, run_steps
 from kvrelay.shared.errors import Code, RequestError, invalid
 
-_ITEM_SIZE = 16
+_ITEM_SIZE = 16  # This is the size of a step that handles one item. See steps.py.
 _BYTES_PER_SIZE = 16  # Counting and parsing this many bytes of an item is a step of size 1.
 _ITEMS_AT_ONCE = 256
 # An item has more values in its tidy form than it may have had in its request.
@@ -23,7 +23,7 @@ _MAX_VALUES = 4 * limits.MAX_JSON_VALUES
 @dataclass(frozen=True)
 class History:
     items: list[Item]
-    size: int  # That of a step that copies the items that came from the store.
+    size: int  # This is the size of a step that copies the items that came from the store.
     previous: Handle | None
 
 
@@ -71,13 +71,16 @@ class HistoryReader:
         resolved = []
         for item in items:
             yield _ITEM_SIZE
-            resolved.append((yield from self._referred(item["id"])) if item["type"] == "item_reference" else item)
+            if item["type"] == "item_reference":
+                item = yield from self._referred(item["id"])
+            resolved.append(item)
         return resolved
 
     def _referred(self, item_id: str) -> Steps[Item]:
         if location := locate_output(item_id):
             response_id, place = location
-            for data in self._outputs[response_id][place : place + 1]:
+            if place < len(output := self._outputs[response_id]):
+                data = output[place]
                 self._count_bytes(len(data))  # An item that is named again and again is a copy each time.
                 (item,) = yield from parse_items([data], self._budget)
                 if item["id"] == item_id:

@@ -9,7 +9,7 @@ _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom
 
 
 def new_response_id() -> str:
-    """It owes nothing to the request's id, which a client may choose and so repeat."""
+    """The id owes nothing to the request's id, which a client may choose and so repeat."""
     return "resp_" + secrets.token_hex(16)
 
 
@@ -22,7 +22,7 @@ def output_id(response_id: str, item_type: str, place: int) -> str:
 
 
 def input_id(response_id: str, item_type: str, place: int) -> str:
-    """For an input item that came without an id of its own."""
+    """The id of an input item that came without an id of its own."""
     return f"{_PREFIXES.get(item_type, 'item')}_{response_id.removeprefix('resp_')}in{place}"
 
 

@@ -47,7 +47,7 @@ class ItemPart(Body):
 
 
 class InputItem(Body):
-    """It has the fields of every type of item, and `type` says which of them are read."""
+    """An item of the input. It has the fields of every type of item, and `type` says which of them are read."""
 
     # Clients send back the items that they were given, with whatever their libraries have added.
     labels = (
@@ -69,8 +69,8 @@ class InputItem(Body):
     output: str | Items[ItemPart] = ""
     author: str = Field("", description="The sender of an agent_message.")
     recipient: str = ""
-    tools: Items[ResponseTool] = Field([], description="Those of additional_tools.")
-    reasoning: EffortUpdate | None = Field(None, description="That of a configuration_update.")
+    tools: Items[ResponseTool] = Field([], description="The tools that an additional_tools item adds.")
+    reasoning: EffortUpdate | None = Field(None, description="The effort that a configuration_update sets.")
 
     @model_validator(mode="before")
     @classmethod

@@ -50,7 +50,7 @@ class OutputItem(ABC):
 
     @abstractmethod
     def _fields(self) -> JsonObject:
-        """Those that go with its type."""
+        """The fields that go with the item's type."""
 
     def _text(self) -> str:
         return "".join(self._pieces)
@@ -85,12 +85,13 @@ class _ItemWithPart(OutputItem):
 class ReasoningItem(_ItemWithPart):
     type, text_event = "reasoning", "reasoning_text"
 
-    def __init__(self, response_id: str, place: int, *, is_packed_too: bool) -> None:
+    def __init__(self, response_id: str, place: int, *, packs_thinking: bool) -> None:
+        """With `packs_thinking`, the item repeats its text as `encrypted_content`."""
         super().__init__(response_id, place)
-        self._is_packed_too = is_packed_too
+        self._packs_thinking = packs_thinking
 
     def to_json(self) -> Item:
-        if self._is_packed_too and self._pieces:
+        if self._packs_thinking and self._pieces:
             return self.tidy() | {"encrypted_content": pack_thinking(self._text())}
         return self.tidy()
 

@@ -42,13 +42,13 @@ from kvrelay.services.tokenizer.requests.run import Run
 from kvrelay.services.tokenizer.steps import run_step, run_steps
 from kvrelay.shared.errors import RequestError, invalid
 
-_ONE = "/v1/responses/{response_id}"
+_RESPONSE_PATH = "/v1/responses/{response_id}"
 # The pipeline's errors name fields as chat completions do.
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
 
 
 class ResponsesApi:
-    """Its methods run on the event loop, and hand whatever grows with a request to steps.py."""
+    """Serves /v1/responses. Its methods run on the event loop, and hand whatever grows with a request to steps.py."""
 
     def __init__(self, pipeline: Pipeline, access: Access, stored: StoredResponses) -> None:
         self._pipeline = pipeline
@@ -60,10 +60,10 @@ class ResponsesApi:
         return [
             Route("/v1/responses", Audience.TENANT, self.create, ResponseBody),
             Route("/v1/responses/input_tokens", Audience.TENANT, self.input_tokens, InputTokensBody),
-            Route(_ONE, Audience.TENANT, self.retrieve, query=RetrieveQuery),
-            Route(_ONE, Audience.TENANT, self.delete, method=HTTPMethod.DELETE),
-            Route(f"{_ONE}/cancel", Audience.TENANT, self.cancel, method=HTTPMethod.POST),
-            Route(f"{_ONE}/input_items", Audience.TENANT, self.input_items, query=InputItemsQuery),
+            Route(_RESPONSE_PATH, Audience.TENANT, self.retrieve, query=RetrieveQuery),
+            Route(_RESPONSE_PATH, Audience.TENANT, self.delete, method=HTTPMethod.DELETE),
+            Route(f"{_RESPONSE_PATH}/cancel", Audience.TENANT, self.cancel, method=HTTPMethod.POST),
+            Route(f"{_RESPONSE_PATH}/input_items", Audience.TENANT, self.input_items, query=InputItemsQuery),
         ]
 
     async def close(self, _: web.Application) -> None:
@@ -81,7 +81,7 @@ class ResponsesApi:
             while run.num_open:
                 await builder.read()
             await self._stored.keep_if_possible(builder, previous)
-        return await _whole(await run_step(builder.size, builder.snapshot))
+        return await _snapshot_response(await run_step(builder.size, builder.snapshot))
 
     async def input_tokens(self, request: web.Request) -> web.Response:
         body = await read_body(request, InputTokensBody)
@@ -93,31 +93,31 @@ class ResponsesApi:
     async def retrieve(self, request: web.Request) -> web.StreamResponse:
         """Gives a stored response, or follows its events."""
         query = read_query(request, RetrieveQuery)
-        found = await self._stored.find(*self._name(request), with_fields=not query.stream)
+        found = await self._stored.find(*self._tenant_and_id(request), with_fields=not query.stream)
         if not query.stream:
-            return await _whole(found.snapshot)
+            return await _snapshot_response(found.snapshot)
         if not found.num_events:
             raise invalid("only a response that was created with background and stream can be streamed", "stream")
         return await self._follow(request, found.handle, query.starting_after + 1)
 
     async def delete(self, request: web.Request) -> web.Response:
         """Deletes a stored response, and stops it if it is running."""
-        tenant, response_id = self._name(request)
+        tenant, response_id = self._tenant_and_id(request)
         await self._stored.delete(tenant, response_id)
         return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
 
     async def cancel(self, request: web.Request) -> web.Response:
         """Stops a background response. One that has ended stays as it is."""
-        found = await self._stored.find(*self._name(request))
+        found = await self._stored.find(*self._tenant_and_id(request))
         if not found.is_background:
             raise invalid("only a response that was created with background can be cancelled")
         await found.handle.cancel()
-        return await _whole((await found.handle.read(with_fields=True)).snapshot)
+        return await _snapshot_response((await found.handle.read(with_fields=True)).snapshot)
 
     async def input_items(self, request: web.Request) -> web.Response:
         """Lists the items that a stored response was given, with those of the responses before it."""
         query = read_query(request, InputItemsQuery)
-        tenant, response_id = self._name(request)
+        tenant, response_id = self._tenant_and_id(request)
         found = await self._stored.find(tenant, response_id, with_input=True)
         items = await run_steps(listed_items(response_id, found.input))
         if query.order == "desc":
@@ -136,8 +136,7 @@ class ResponsesApi:
         }
         return await run_step(found.num_bytes // BYTES_PER_SIZE, lambda: json_response(content))
 
-    def _name(self, request: web.Request) -> tuple[str, str]:
-        """The tenant, and the id in the path."""
+    def _tenant_and_id(self, request: web.Request) -> tuple[str, str]:
         return caller_of(request, self._access).tenant, request.match_info["response_id"]
 
     async def _job(self, request: web.Request, body: InputTokensBody) -> tuple[Job, Toolbox, History]:
@@ -161,9 +160,8 @@ class ResponsesApi:
             await run.start([job], streamed=body.stream)
         kept = history.items if self._stored.is_on and body.store is not False else None
         size = body_size(request) + history.size
-        return await run_step(
-            size, lambda: ResponseBuilder(run, self._pipeline.model, body, toolbox, kept)
-        ), history.previous
+        builder = await run_step(size, lambda: ResponseBuilder(run, self._pipeline.model, body, toolbox, kept))
+        return builder, history.previous
 
     async def _stream(self, request: web.Request, body: ResponseBody) -> web.StreamResponse:
         stream = KeptAliveStream(request)
@@ -199,7 +197,7 @@ class ResponsesApi:
         handle, queued = await self._background.start(caller_of(request, self._access), start)
         if body.stream:
             return await self._follow(request, handle, 0)
-        return await _whole(queued)
+        return await _snapshot_response(queued)
 
     async def _follow(self, request: web.Request, handle: Handle, first_event: int) -> web.StreamResponse:
         """An error here is the connection's and not the response's, so the client may follow it again."""
@@ -213,7 +211,7 @@ class ResponsesApi:
         return stream.response
 
 
-async def _whole(snapshot: Snapshot) -> web.Response:
+async def _snapshot_response(snapshot: Snapshot) -> web.Response:
     data = await run_step((len(snapshot.settings) + len(snapshot.outcome)) // BYTES_PER_SIZE, snapshot.to_json)
     return web.Response(body=data, content_type="application/json")
 

@@ -28,7 +28,7 @@ _CALL_SECONDS = 10.0
 _DNS_PATIENCE_SECONDS = 0.2
 # After a call has failed, writes avoid its store for this many times as long as it took. So a store that hangs delays
 # few answers, and one that refuses connections, which costs nothing, is used again as soon as it is back.
-_AVOIDANCE = 4
+_AVOIDANCE_FACTOR = 4
 _REFUSALS = (Code.NOT_FOUND, Code.RESOURCE_EXHAUSTED, Code.INVALID_ARGUMENT)
 
 
@@ -67,7 +67,7 @@ class StoreLink:
             if not self._failure_seconds:
                 log.warning("a store of responses failed", address=self.address, error=error.details())
             self._failure_seconds = monotonic() - began
-            self._avoided_until = monotonic() + _AVOIDANCE * self._failure_seconds
+            self._avoided_until = monotonic() + _AVOIDANCE_FACTOR * self._failure_seconds
             raise _unavailable() from None
         self._failure_seconds = self._avoided_until = 0.0
         return reply
@@ -97,7 +97,7 @@ class StoreLinks:
     async def put(self, request: pb.PutResponseRequest, preferred: StoreLink | None) -> StoreLink:
         """Returns the store that took it. A conversation takes least room if all its responses are in one."""
         links = await self._ranked(request.name.id)
-        links.sort(key=lambda link: link is not preferred)
+        links.sort(key=lambda link: link is not preferred)  # `preferred` goes first, and the others keep their order.
         failure = _unavailable()
         for link in links:
             if not link.is_avoided:
@@ -119,7 +119,7 @@ class StoreLinks:
                 return error.code
 
         links = await self._ranked(request.name.id)
-        is_certain = all(self._by_name.values())
+        is_certain = self._knows_all_stores
         # A store that hangs must not keep the others from being asked.
         num_first = 1 if links and not links[0].is_avoided else 0
         for group in (links[:num_first], links[num_first:]):
@@ -148,13 +148,17 @@ class StoreLinks:
             for link in links.values():
                 link.close()
 
+    @property
+    def _knows_all_stores(self) -> bool:
+        """Whether every name has an address."""
+        return all(self._by_name.values())
+
     async def _ranked(self, response_id: str) -> list[StoreLink]:
+        """All the stores, in the order that rendezvous hashing gives them for this id."""
         if self._resolving is None and monotonic() > self._resolved_at + RESOLVE_SECONDS:
             self._resolving = spawn(self._resolve_all(), "resolving stores")
         if self._resolving:  # If DNS is slow, the last addresses will do, where there are any.
-            await asyncio.wait(
-                [self._resolving], timeout=_DNS_PATIENCE_SECONDS if all(self._by_name.values()) else None
-            )
+            await asyncio.wait([self._resolving], timeout=_DNS_PATIENCE_SECONDS if self._knows_all_stores else None)
         links = [link for links in self._by_name.values() for link in links.values()]
         return sorted(links, key=lambda link: hashlib.sha256(f"{link.address} {response_id}".encode()).digest())
 

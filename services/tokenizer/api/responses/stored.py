@@ -45,7 +45,7 @@ class Handle:
 
     async def read(self, *, with_fields: bool = False, first_event: int | None = None) -> Found:
         request = pb.GetResponseRequest(name=self.name, with_fields=with_fields, first_event=first_event)
-        with _naming(self.name.id):
+        with _explaining_not_found(self.name.id):
             return _found(self, await self.link.call("GetResponse", request))
 
     async def update(
@@ -71,7 +71,7 @@ class Handle:
         return _from_wire((await self.link.call("UpdateResponse", await run_step(size, build))).status)
 
     async def cancel(self) -> None:
-        with _naming(self.name.id):
+        with _explaining_not_found(self.name.id):
             await self.link.call("CancelResponse", pb.CancelResponseRequest(name=self.name))
 
 
@@ -90,8 +90,8 @@ class StoredResponses:
         if not self.is_on:
             raise invalid(f"{param} needs stored responses, and this server has {self._why_off}", param)
 
-    async def put(self, builder: ResponseBuilder, near: Handle | None, lease_seconds: float = 0) -> Handle:
-        """`near` is the previous response. The builder's events so far are stored too if it is running."""
+    async def put(self, builder: ResponseBuilder, previous: Handle | None, lease_seconds: float = 0) -> Handle:
+        """Prefers the store of the previous response. A running response is stored with its events so far."""
         name = pb.ResponseName(tenant=builder.run.caller.tenant, id=builder.id)
         events = builder.take_events() if builder.status.is_running else []
 
@@ -106,17 +106,16 @@ class StoredResponses:
             _check_size(content)
             return request
 
-        request = await run_step(
-            builder.size + len(builder.input) + sum(map(len, builder.input)) // BYTES_PER_SIZE, build
-        )
-        return Handle(await self._links.put(request, near.link if near else None), name)
+        input_size = len(builder.input) + sum(map(len, builder.input)) // BYTES_PER_SIZE
+        request = await run_step(builder.size + input_size, build)
+        return Handle(await self._links.put(request, previous.link if previous else None), name)
 
-    async def keep_if_possible(self, builder: ResponseBuilder, near: Handle | None) -> None:
+    async def keep_if_possible(self, builder: ResponseBuilder, previous: Handle | None) -> None:
         """An answer is worth having even if it cannot be stored. It then says `store: false`."""
         if not builder.is_stored:
             return
         try:
-            await self.put(builder, near)
+            await self.put(builder, previous)
         except RequestError as error:
             builder.is_stored = False
             self._unstored.inc()
@@ -147,7 +146,7 @@ class StoredResponses:
 
     async def delete(self, tenant: str, response_id: str) -> None:
         handle = (await self.find(tenant, response_id)).handle
-        with _naming(response_id):
+        with _explaining_not_found(response_id):
             await self._links.delete_everywhere(handle.name, handle.link)
 
     def close(self) -> None:
@@ -179,7 +178,7 @@ def _not_found(response_id: str, param: str | None = None) -> RequestError:
 
 
 @contextlib.contextmanager
-def _naming(response_id: str) -> Iterator[None]:
+def _explaining_not_found(response_id: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:

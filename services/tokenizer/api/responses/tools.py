@@ -49,7 +49,7 @@ class CallableTool(Body):
 
 class ResponseTool(CallableTool):
     type: str = Field("function", description="function, custom or namespace. Others are left out.")  # type: ignore[assignment]
-    tools: Items[CallableTool] = Field([], description="A namespace's.")
+    tools: Items[CallableTool] = Field([], description="The tools of a namespace.")
 
     @model_validator(mode="before")
     @classmethod
@@ -150,7 +150,7 @@ class Toolbox:
         limits.check_count(namespace.name, limits.MAX_ID_CHARS, "tools", "characters in a namespace's name")
         for place, tool in enumerate(namespace.tools):
             name, description = full_name(namespace.name, tool.name), tool.description
-            if namespace.description and not place:  # It is said once, ahead of the namespace's tools.
+            if namespace.description and place == 0:  # It is said once, ahead of the namespace's tools.
                 description = f"{namespace.description}\n\n{description or ''}".rstrip()
             self._namespaces[name] = namespace.name
             self.tools.append(tool.to_tool(name, description))

@@ -8,18 +8,17 @@ import dataclasses
 import itertools
 import math
 
-from kvrelay.services.tokenizer.api.responses.turns import SYSTEM_ROLES
 from kvrelay.services.tokenizer.job import Chat, Job, Message
 from kvrelay.services.tokenizer.requests.model import ServedModel
 from kvrelay.services.tokenizer.requests.prompts import tokenize
 from kvrelay.services.tokenizer.steps import run_step
-from kvrelay.services.tokenizer.text.chat_checks import count_chars
+from kvrelay.services.tokenizer.text.chat_checks import SYSTEM_ROLES, count_chars
 
 # Cuts are as many characters apart as the context has tokens, which is about a quarter of it. No text fits the context
 # in more than this many such stretches, so longer conversations are not even tokenized.
 _MAX_STRETCHES = 16
-_OUTPUT_SHARE = 8  # Without max_output_tokens, the output is left this part of the context.
-_MESSAGE_CHARS = 16  # A template adds about this many to each.
+_OUTPUT_DIVISOR = 8  # Without max_output_tokens, the output is left an eighth of the context.
+_MESSAGE_CHARS = 16  # A template adds about this many characters to each message.
 _PLACEHOLDER_CHARS = 4  # An image counts like a text of as many tokens.
 
 
@@ -45,13 +44,16 @@ async def truncated(model: ServedModel, job: Job, max_len: int, tenant: str) -> 
     low, high = 0, len(cuts) - 1  # The first cut that fits is between these.
     middle = low  # Most conversations fit whole.
     while low < high:
-        low, high = (low, middle) if await fits(cuts[middle]) else (middle + 1, high)
+        if await fits(cuts[middle]):
+            high = middle
+        else:
+            low = middle + 1
         middle = (low + high) // 2
     return cut_at(cuts[low])
 
 
 def _output_room(model: ServedModel, wanted: int | None, max_len: int) -> int:
-    share = max_len // _OUTPUT_SHARE
+    share = max_len // _OUTPUT_DIVISOR
     if wanted is None or wanted >= max_len:
         return share
     # A limit that may be lowered is only a client's built-in default, for which the conversation should not give way.
@@ -61,7 +63,7 @@ def _output_room(model: ServedModel, wanted: int | None, max_len: int) -> int:
 def _cuts(messages: list[Message], stretch: int) -> list[int]:
     """The places at which the kept turns may start, in order. None parts a call from its results."""
     *offsets, total = itertools.accumulate(map(_length, messages), initial=0)
-    starts = [place for place, message in enumerate(messages) if message.role != "tool" or not place]
+    starts = [place for place, message in enumerate(messages) if message.role != "tool" or place == 0]
     firsts = [next(run) for _, run in itertools.groupby(starts, key=lambda place: offsets[place] // stretch)]
     cuts = [place for place in firsts if total - offsets[place] <= _MAX_STRETCHES * stretch]
     return sorted({*cuts, starts[-1]})
@@ -79,5 +81,6 @@ def _kept(messages: list[Message], cut: int) -> list[Message]:
         return messages
     kept = messages[:1] if messages[0].role in SYSTEM_ROLES else []
     if messages[cut].role != "user":
-        kept += itertools.islice((message for message in reversed(messages[:cut]) if message.role == "user"), 1)
+        earlier_requests = [message for message in messages[:cut] if message.role == "user"]
+        kept += earlier_requests[-1:]
     return kept + messages[cut:]

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from kvrelay.services.tokenizer import job
 from kvrelay.services.tokenizer.api.responses.items import CALL_TYPES, IMAGE_TYPE, RESULT_TYPES, Item
 from kvrelay.services.tokenizer.api.responses.tools import full_name
-
-SYSTEM_ROLES = ("system", "developer")
+from kvrelay.services.tokenizer.text.chat_checks import SYSTEM_ROLES
 
 
 def to_messages(instructions: str, items: Iterable[Item], paths: Iterable[str]) -> list[job.Message]:
@@ -31,7 +30,7 @@ def to_messages(instructions: str, items: Iterable[Item], paths: Iterable[str]) 
 
 
 def _role(item: Item) -> str:
-    """It is empty for an item that only configures the request."""
+    """The role of the item's message, or "" for an item that only configures the request."""
     if item["type"] == "message":
         return item["role"]
     if item["type"] in RESULT_TYPES:
