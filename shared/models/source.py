@@ -76,7 +76,8 @@ def locate_tensors(folder: Path, contents: Mapping[Path, Iterable[str]]) -> dict
     for path, names in contents.items():
         for name in names:
             holders.setdefault(name, []).append(path)
-    weight_map = _weight_map(folder)
+    # The index of a large model has megabytes, and few checkpoints hold a tensor twice.
+    weight_map = _weight_map(folder) if any(len(paths) > 1 for paths in holders.values()) else {}
     locations = {}
     for name, paths in holders.items():
         locations[name] = paths[0] if len(paths) == 1 else folder / weight_map.get(name, "")

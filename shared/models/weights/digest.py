@@ -23,9 +23,11 @@ class WeightsWatch:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         with _reading(folder):
-            self._identities = self._identify()
-            is_settled = all(_is_settled(path.stat()) for path in weight_files(folder))
-        self._digest = None if is_settled else weights_digest(folder)
+            self._files = weight_files(folder)
+            self._identities = self._identify(self._files)
+            is_settled = all(_is_settled(path.stat()) for path in self._files)
+            # A file that has not settled could change and keep its times, so its content is noted too.
+            self._digest = None if is_settled else weights_digest(self._files)
 
     @classmethod
     def once_settled(cls, folder: Path) -> "WeightsWatch":
@@ -37,29 +39,30 @@ class WeightsWatch:
 
     def digest(self) -> bytes:
         """Call it once all ranks have loaded their weights."""
-        digest = weights_digest(self._folder)
+        with _reading(self._folder):
+            digest = weights_digest(self._files)
         self.check_unchanged()
         if self._digest not in (None, digest):
             raise self._changed()
         return digest
 
     def check_unchanged(self) -> None:
-        """It reads only the files' sizes and times."""
+        """It reads only which files there are, and their sizes and times."""
         with _reading(self._folder):
-            if self._identify() != self._identities:
+            if self._identify(weight_files(self._folder)) != self._identities:
                 raise self._changed()
 
     def _changed(self) -> StartupError:
         return StartupError(f"the checkpoint in {self._folder} changed while it was loaded; start again")
 
-    def _identify(self) -> list[str]:
-        return [_identity(path, path.stat()) for path in (self._folder / "config.json", *weight_files(self._folder))]
+    def _identify(self, files: list[Path]) -> list[str]:
+        return [_identity(path, path.stat()) for path in (self._folder / "config.json", *files)]
 
 
-def weights_digest(folder: Path) -> bytes:
+def weights_digest(files: list[Path]) -> bytes:
     """The SHA-256 of the sorted SHA-256 digests of the weight files. Names, paths and times do not enter it."""
-    with _reading(folder), ThreadPoolExecutor() as pool:
-        digests = sorted(pool.map(_file_digest, weight_files(folder)))
+    with ThreadPoolExecutor() as pool:
+        digests = sorted(pool.map(_file_digest, files))
     return hashlib.sha256(b"".join(digests)).digest()
 
 
@@ -95,7 +98,7 @@ def _file_digest(path: Path) -> bytes:
     if is_settled and _identity(path, path.stat()) == identity:
         with contextlib.suppress(OSError):  # A read-only home only costs the next start a full read.
             cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=cache, delete=False) as draft:
-                draft.write(digest)
-            os.replace(draft.name, entry)
+            with tempfile.NamedTemporaryFile(dir=cache, delete=False) as unfinished:
+                unfinished.write(digest)
+            os.replace(unfinished.name, entry)
     return digest
