@@ -28,24 +28,39 @@ def read_model(settings: Settings, layers: Iterable[LayerConfig], **differences:
         hidden_size=count(settings, "hidden_size"),
         layers=layers,
         max_position=_usable_context(settings, layers),
-        dtype=str(settings.get("dtype") or settings.get("torch_dtype") or "float32"),
+        dtype=read_dtype(settings),
         tied_embeddings=switch(settings, "tie_word_embeddings"),
         norm_eps=number(settings, "rms_norm_eps", 1e-6),
-        logit_cap=number(settings, "final_logit_softcapping") if settings.get("final_logit_softcapping") else 0.0,
+        logit_cap=read_logit_cap(settings),
     )
     return dataclasses.replace(config, **differences)
 
 
+def read_dtype(settings: Settings) -> str:
+    return str(settings.get("dtype") or settings.get("torch_dtype") or "float32")
+
+
+def read_logit_cap(settings: Settings) -> float:
+    return number(settings, "final_logit_softcapping") if settings.get("final_logit_softcapping") else 0.0
+
+
+def read_layer_types(settings: Settings, usual_type: Callable[[int], str], supported: Iterable[str]) -> list[str]:
+    """Each layer's type. `usual_type` gives it by the layer's index, for configs that have no `layer_types`."""
+    num_layers = count(settings, "num_hidden_layers")
+    kinds = settings.get("layer_types") or [usual_type(layer) for layer in range(num_layers)]
+    if len(kinds) != num_layers:
+        raise ValueError(f"layer_types names {len(kinds)} layers of {num_layers}")
+    if unknown := set(kinds).difference(supported):
+        raise StartupError(f"layers of type {min(unknown)!r} are not supported")
+    return kinds
+
+
 def read_windows(settings: Settings, slides: Callable[[int], bool] = lambda layer: False) -> list[int]:
     """Each layer's window, or 0. `slides` says which layers have one, for configs that have no `layer_types`."""
-    layers = range(count(settings, "num_hidden_layers"))
-    kinds = settings.get("layer_types") or ["sliding_attention" if slides(at) else "full_attention" for at in layers]
-    if len(kinds) != len(layers):
-        raise ValueError(f"layer_types names {len(kinds)} layers of {len(layers)}")
-    if unknown := set(kinds) - {"sliding_attention", "full_attention"}:
-        raise StartupError(f"layers of type {min(unknown)!r} are not supported")
+    sliding, full = "sliding_attention", "full_attention"
+    kinds = read_layer_types(settings, lambda layer: sliding if slides(layer) else full, (sliding, full))
     window = count(settings, "sliding_window") if settings.get("sliding_window") else 0
-    return [window if kind == "sliding_attention" else 0 for kind in kinds]
+    return [window if kind == sliding else 0 for kind in kinds]
 
 
 def read_attention(
@@ -97,12 +112,15 @@ def read_activation(settings: Settings) -> Activation:
 def read_rope(settings: Settings, *, is_sliding: bool = False) -> Rope:
     """Newer configs have `rope_parameters`, perhaps by layer type. Older ones have `rope_theta` and `rope_scaling`."""
     context = count(settings, "max_position_embeddings")
-    new: dict[str, Any] = settings.get("rope_parameters") or {}
-    new = new.get("sliding_attention" if is_sliding else "full_attention", new) or {}
+    parameters: dict[str, Any] = settings.get("rope_parameters") or {}
+    parameters = parameters.get("sliding_attention" if is_sliding else "full_attention", parameters) or {}
     if is_sliding and "rope_local_base_freq" in settings:  # `rope_scaling` is then for the full layers only.
-        return parse_rope(new, number(settings, "rope_local_base_freq"), context)
-    merged = {"partial_rotary_factor": settings.get("partial_rotary_factor"), **(settings.get("rope_scaling") or new)}
-    return parse_rope(merged, number(new, "rope_theta", number(settings, "rope_theta", 1e4)), context)
+        return parse_rope(parameters, number(settings, "rope_local_base_freq"), context)
+    merged = {
+        "partial_rotary_factor": settings.get("partial_rotary_factor"),
+        **(settings.get("rope_scaling") or parameters),
+    }
+    return parse_rope(merged, number(parameters, "rope_theta", number(settings, "rope_theta", 1e4)), context)
 
 
 def _usable_context(settings: Settings, layers: tuple[LayerConfig, ...]) -> int:

@@ -59,7 +59,8 @@ def read_deepseek_v3_experts(settings: Settings, **differences: Any) -> ExpertsC
 
 def read_deepseek_feed_forwards(settings: Settings, experts: ExpertsConfig) -> list[FeedForwardConfig]:
     """Each layer's second block: an MLP in the first layers, or in those that `mlp_layer_types` calls dense."""
-    layers, first_sparse = range(count(settings, "num_hidden_layers")), settings.get("first_k_dense_replace") or 0
+    layers = range(count(settings, "num_hidden_layers"))
+    first_sparse = settings.get("first_k_dense_replace") or 0
     kinds = settings.get("mlp_layer_types") or ["dense" if layer < first_sparse else "sparse" for layer in layers]
     if len(kinds) != len(layers) or set(kinds) - {"dense", "sparse"}:
         raise ValueError(f"mlp_layer_types does not call each of {len(layers)} layers dense or sparse")
@@ -80,7 +81,8 @@ def _read_experts(settings: Settings, num_experts: int) -> ExpertsConfig:
 def _read_deepseek_experts(settings: Settings, scoring: Scoring) -> ExpertsConfig:
     if (named := settings.get("scoring_func") or scoring) != scoring:
         raise StartupError(f"scoring_func {named!r} is not supported for this model type, which uses {scoring}")
-    config, shared = _read_experts(settings, count(settings, "n_routed_experts")), None
+    config = _read_experts(settings, count(settings, "n_routed_experts"))
+    shared = None
     if settings.get("n_shared_experts"):
         inner_size = count(settings, "n_shared_experts") * config.inner_size
         shared = SharedExpertConfig(name="mlp.shared_experts", inner_size=inner_size)

@@ -6,7 +6,7 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
 from kvrelay.shared.models.config_values import Settings, count, switch
-from kvrelay.shared.models.families.common import read_activation, read_attention, read_model
+from kvrelay.shared.models.families.common import read_activation, read_attention, read_layer_types, read_model
 from kvrelay.shared.models.layers.attention_variants import GatedAttentionConfig
 from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
 from kvrelay.shared.models.layers.delta_net import DeltaNetConfig
@@ -45,16 +45,11 @@ def read_hybrid(
             is_interleaved=is_interleaved,
         ),
     }
-    kinds = _layer_types(settings)
-    if unknown := set(kinds) - set(mixers):
-        raise StartupError(f"layers of type {min(unknown)!r} are not supported")
+    interval = count(settings, "full_attention_interval")
+
+    def usual_type(layer: int) -> str:
+        return "full_attention" if (layer + 1) % interval == 0 else "linear_attention"
+
+    kinds = read_layer_types(settings, usual_type, supported=mixers)
     layers = [LayerConfig(mixers[kind], block) for kind, block in zip(kinds, feed_forwards, strict=True)]
     return read_model(settings, layers, norm_offset=1.0, tensor_names=_NAMES)
-
-
-def _layer_types(settings: Settings) -> list[str]:
-    num_layers, interval = count(settings, "num_hidden_layers"), count(settings, "full_attention_interval")
-    usual = ["linear_attention" if (layer + 1) % interval else "full_attention" for layer in range(num_layers)]
-    if len(kinds := settings.get("layer_types") or usual) != num_layers:
-        raise ValueError(f"layer_types names {len(kinds)} layers of {num_layers}")
-    return kinds

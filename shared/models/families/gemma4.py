@@ -46,16 +46,19 @@ def describe(settings: Settings) -> ModelConfig:
     if not 0 < first_shared <= len(windows) or set(windows[:first_shared]) != set(windows):
         raise ValueError("num_kv_shared_layers leaves some layers with no earlier one of their type to share with")
 
-    experts, embedding, layers = _read_experts(settings), _read_embedding(settings), []
+    experts, embedding = _read_experts(settings), _read_embedding(settings)
     is_bidirectional = bool(settings.get("vision_config")) and settings.get("use_bidirectional_attention") == "vision"
+    layers = []
     for index, window in enumerate(windows):
         mlp = read_mlp(settings)
         if index < first_shared:
             attention = _read_attention(settings, index, window)
         else:
             source = max(earlier for earlier in range(first_shared) if windows[earlier] == window)
-            own = _layer_settings(settings, source, window)
-            attention = read_attention(own, window, SharedKvAttentionConfig, scale=1.0, qk_norm=True, source=source)
+            source_settings = _layer_settings(settings, source, window)
+            attention = read_attention(
+                source_settings, window, SharedKvAttentionConfig, scale=1.0, qk_norm=True, source=source
+            )
             if switch(settings, "use_double_wide_mlp"):
                 mlp = dataclasses.replace(mlp, inner_size=2 * mlp.inner_size)
         if is_bidirectional and window:  # The full layers stay causal.
