@@ -31,7 +31,7 @@ def load_config(folder: Path, quantize: LoadQuantization | None = None) -> Model
         _check_is_causal(settings)
         _check_is_no_classifier(settings)
         if settings.get("model_type") not in FAMILIES:
-            return _describe_long_tail(path.parent, settings, quantize)
+            return long_tail.describe(path.parent, settings, quantize)
         if settings.get("attn_logit_softcapping"):
             raise StartupError(f"attn_logit_softcapping is not supported for model type {settings['model_type']!r}")
         family = find_family(settings["model_type"])
@@ -48,14 +48,6 @@ def _without_classifier(config: ModelConfig) -> ModelConfig:
     return dataclasses.replace(config, tensor_names=dataclasses.replace(config.tensor_names, ignored=ignored))
 
 
-def _describe_long_tail(folder: Path, settings: Settings, quantize: LoadQuantization | None) -> ModelConfig:
-    config = long_tail.describe(settings, quantize)
-    # `describe` has refused a quantization_config, but older tools describe their work elsewhere.
-    if formats := read_quantization(folder, settings).formats:
-        raise long_tail.refusal(config.model_type, f"it has quantized weights ({formats[0]}), and no family of its own")
-    return config
-
-
 def _text_settings(settings: Settings) -> Settings:
     """The text model's settings, if the checkpoint also has a vision tower. The output layer belongs to the whole."""
     if settings.get("model_type") not in TEXT_MODELS:
@@ -70,7 +62,7 @@ def _check_is_causal(settings: Settings) -> None:
 
 
 def _check_is_no_classifier(settings: Settings) -> None:
-    """Its head would be refused as an unexplained tensor, but only after the download."""
+    """A classifier's layer would be refused as an unexplained tensor, but only after the download."""
     if is_classifier(settings) and num_labels(settings) == 1 and settings.get("model_type") in FAMILIES:
         return  # It is a reranker.
     for architecture in settings.get("architectures") or []:

@@ -7,15 +7,17 @@ it once that is built.
 import json
 from dataclasses import dataclass
 from hashlib import sha256
+from pathlib import Path
 from typing import Any
 
 from kvrelay.shared.cache.groups import CacheLayout, EveryPage, LayerCache, Window
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config_values import Settings, count, number
-from kvrelay.shared.models.families.common import read_windows
+from kvrelay.shared.models.families.common import read_dtype, read_logit_cap, read_windows
 from kvrelay.shared.models.layers.attention import MAX_HEAD_DIM
 from kvrelay.shared.models.quantization.formats import LoadQuantization
+from kvrelay.shared.models.quantization.spellings import find_quantization
 
 # These say how to run or load a model, and some could have transformers fetch kernels. It never sees them.
 WITHHELD_SETTINGS = {
@@ -45,7 +47,6 @@ _OBSTACLES = {
     "conv_kernel": "recurrent state",
     "mamba_d_conv": "recurrent state",
     "text_config": "a text model inside another",
-    "quantization_config": "quantized weights",
 }
 # These scalings of RoPE change with a sequence's length, but only beyond the context that the setting gives.
 _ROPE_FIXED_UP_TO = {"dynamic": "max_position_embeddings", "longrope": "original_max_position_embeddings"}
@@ -56,12 +57,12 @@ class LongTailConfig(ModelConfig):
     """It has no `layers` of blocks, and so no projections that adapters could change."""
 
     model_type: str
-    settings_json: str  # What transformers is given of config.json.
+    settings_json: str  # This is what transformers is given of config.json.
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    windows: tuple[int, ...]  # Each layer's, or 0.
-    inner_size: int  # Of the MLP, or of all experts together. It only serves estimates of memory.
+    windows: tuple[int, ...]  # It has each layer's window, or 0 for a layer without one.
+    inner_size: int  # This is the MLP's, or that of all experts together. It only serves estimates of memory.
 
     @property
     def num_layers(self) -> int:
@@ -93,45 +94,49 @@ def refusal(model_type: str, reason: str) -> StartupError:
     return StartupError(f"model type {model_type!r} is not supported: {reason}. docs/models.md lists those that are")
 
 
-def describe(settings: Settings, quantize: LoadQuantization | None) -> LongTailConfig:
+def describe(folder: Path, settings: Settings, quantize: LoadQuantization | None) -> LongTailConfig:
+    """`settings` are those of the config.json in `folder`, and `quantize` is --quantization."""
     given = {name: value for name, value in settings.items() if name not in WITHHELD_SETTINGS}
     model_type = str(settings["model_type"])
     decoder = _find_decoder(model_type)
     _check_obstacles(model_type, given | (given.get("text_config") or {}))
+    if described_in := find_quantization(folder, settings):
+        raise refusal(model_type, f"it has quantized weights ({described_in}), and no family of its own")
     _check_architecture(model_type, decoder, settings.get("architectures") or [])
     if quantize:
         raise StartupError(f"--quantization needs a family of kvrelay's own, and model type {model_type!r} has none")
     parsed = _parse(given)
-    values = parsed.to_dict() | {name: getattr(parsed, name, None) for name in parsed.attribute_map}
-    _check_obstacles(model_type, values)
+    # These settings have transformers' defaults, and its usual names for what this model type spells otherwise.
+    resolved = parsed.to_dict() | {name: getattr(parsed, name, None) for name in parsed.attribute_map}
+    _check_obstacles(model_type, resolved)
 
-    hidden_size, num_heads = count(values, "hidden_size"), count(values, "num_attention_heads")
-    head_dim = count(values, "head_dim", hidden_size // num_heads)
+    hidden_size, num_heads = count(resolved, "hidden_size"), count(resolved, "num_attention_heads")
+    head_dim = count(resolved, "head_dim", hidden_size // num_heads)
     if head_dim % 2 or head_dim > MAX_HEAD_DIM:
         raise refusal(model_type, f"its head size of {head_dim} is odd, or larger than {MAX_HEAD_DIM}")
     try:
-        windows = read_windows(values, slides=lambda layer: values.get("use_sliding_window", True))
+        windows = read_windows(resolved, slides=lambda layer: resolved.get("use_sliding_window", True))
     except StartupError as error:
         raise refusal(model_type, str(error)) from None
-    context = _usable_context(values)
-    num_experts = count(values, "num_local_experts", count(values, "num_experts", 1))
+    context = _usable_context(resolved)
+    num_experts = count(resolved, "num_local_experts", count(resolved, "num_experts", 1))
     return LongTailConfig(
         model_type=model_type,
         settings_json=json.dumps(given, sort_keys=True),
-        vocab_size=count(values, "vocab_size"),
+        vocab_size=count(resolved, "vocab_size"),
         hidden_size=hidden_size,
         layers=(),
         num_heads=num_heads,
-        num_kv_heads=count(values, "num_key_value_heads", num_heads),
+        num_kv_heads=count(resolved, "num_key_value_heads", num_heads),
         head_dim=head_dim,
         windows=tuple(window if window < context else 0 for window in windows),
-        inner_size=num_experts * count(values, "moe_intermediate_size", _inner_size(values)),
+        inner_size=num_experts * count(resolved, "moe_intermediate_size", _inner_size(resolved)),
         max_position=context,
-        dtype=str(settings.get("dtype") or settings.get("torch_dtype") or "float32"),
-        tied_embeddings=bool(values.get("tie_word_embeddings")),
+        dtype=read_dtype(settings),
+        tied_embeddings=bool(resolved.get("tie_word_embeddings")),
         norm_eps=0.0,
-        logit_scale=number(values, "logit_scale", 1) / number(values, "logits_scaling", 1),
-        logit_cap=number(values, "final_logit_softcapping") if values.get("final_logit_softcapping") else 0.0,
+        logit_scale=number(resolved, "logit_scale", 1) / number(resolved, "logits_scaling", 1),
+        logit_cap=read_logit_cap(resolved),
     )
 
 
@@ -166,16 +171,16 @@ def _parse(settings: Settings) -> Any:
         raise ValueError(str(error)) from error
 
 
-def _usable_context(values: Settings) -> int:
-    rope = values.get("rope_parameters") or {}
+def _usable_context(resolved: Settings) -> int:
+    rope = resolved.get("rope_parameters") or {}
     ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict)]  # There may be one for each layer type.
-    context = count(values, "max_position_embeddings")
+    context = count(resolved, "max_position_embeddings")
     for each in ropes:
         if name := _ROPE_FIXED_UP_TO.get(each.get("rope_type", "")):
-            context = min(context, count({**values, **each}, name))
+            context = min(context, count({**resolved, **each}, name))
     return context
 
 
-def _inner_size(values: Settings) -> int:
-    size = values.get("intermediate_size")
-    return size if isinstance(size, int) else 4 * count(values, "hidden_size")
+def _inner_size(resolved: Settings) -> int:
+    size = resolved.get("intermediate_size")
+    return size if isinstance(size, int) else 4 * count(resolved, "hidden_size")

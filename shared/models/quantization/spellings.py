@@ -20,6 +20,7 @@ from kvrelay.shared.models.quantization.rules import Quantization, Rule, checked
 from kvrelay.shared.models.source import read_json
 
 _EVERY_MODULE = ""
+_SETTING_NAMES = ("quantization_config", "compression_config", "quantization")
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 # Older tools leave config.json as it was, and describe their work in a file of their own.
 _SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
@@ -35,15 +36,24 @@ _AT_LOAD = Fp8Format(scaling=Scaling.CHANNEL, activations=Rounding.DYNAMIC, at_l
 
 def read_quantization(folder: Path, settings: Settings) -> Quantization:
     """`settings` are those of config.json. Raises KeyError or ValueError for a setting that is missing or malformed."""
-    config = settings.get("quantization_config") or settings.get("compression_config") or settings.get("quantization")
-    if config:
-        return _parse(_object(config, "quantization_config"))
-    for name, method in _SIDE_FILES.items():
-        path = folder / name
-        if path.is_file() and _ONNX_SETTINGS.isdisjoint(described := read_json(path)):
-            with settings_of(path):
-                return _parse({"quant_method": method, **described})
-    return Quantization()
+    name = find_quantization(folder, settings)
+    if name is None:
+        return Quantization()
+    if name in _SETTING_NAMES:
+        return _parse(_object(settings[name], "quantization_config"))
+    with settings_of(folder / name):
+        return _parse({"quant_method": _SIDE_FILES[name], **read_json(folder / name)})
+
+
+def find_quantization(folder: Path, settings: Settings) -> str | None:
+    """The name of the setting or the file that says how the checkpoint is quantized, if one does."""
+    for name in _SETTING_NAMES:
+        if settings.get(name):
+            return name
+    for name in _SIDE_FILES:
+        if (folder / name).is_file() and _ONNX_SETTINGS.isdisjoint(read_json(folder / name)):
+            return name
+    return None
 
 
 def with_fp8_at_load(stored: Quantization) -> Quantization:
@@ -128,8 +138,8 @@ def _gptq(config: Settings) -> list[Rule]:
         elif isinstance(changes, dict):
             rules.append(Rule(checked_pattern(pattern.removeprefix("+:")), _gptq_format({**config, **changes})))
     weight_format = _gptq_format(config)
-    if steps := _entries(config, "modules_in_block_to_quantize"):
-        return [*rules, *(Rule(name_pattern(module), weight_format) for step in steps for module in step)]
+    if groups := _entries(config, "modules_in_block_to_quantize"):
+        return [*rules, *(Rule(name_pattern(module), weight_format) for group in groups for module in group)]
     return [*rules, Rule(_EVERY_MODULE, weight_format)]
 
 

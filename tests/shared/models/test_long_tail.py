@@ -51,6 +51,7 @@ def test_rounding_in_bfloat16_is_not_taken_for_a_misfit_and_dummy_weights_are_se
         ({"model_type": "deepseek_v32", "kv_lora_rank": 512, "index_topk": 2048}, "sparse attention"),
         ({"hidden_size": 64}, "lacks the setting 'model_type'"),
         ({"model_type": "phi", "quantization_config": {"quant_method": "fp8"}}, "'phi'.*quantized weights"),
+        ({"model_type": "phi", "compression_config": {"quant_method": "bitsandbytes"}}, "'phi'.*quantized weights"),
         ({"model_type": "phi", "hidden_size": "big"}, "malformed setting.*hidden_size"),
     ],
 )
@@ -63,7 +64,7 @@ def test_a_config_that_shows_a_misfit_is_refused_before_any_weights_are_needed(t
 def test_quantization_that_only_a_side_file_shows_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "phi"}))
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4}))
-    with pytest.raises(StartupError, match=r"'phi'.*quantized weights \(int4"):
+    with pytest.raises(StartupError, match=r"'phi'.*quantized weights \(quantize_config.json\)"):
         load_config(tmp_path)
 
 
