@@ -11,8 +11,8 @@ class ExpertPiece(NamedTuple):
     name: str  # This is a module's name, or a stack's own.
     shape: tuple[int, ...]  # [outputs, inputs], or [experts, outputs, inputs] for a stack.
     region: tuple[slice, ...]  # It has a slice with both bounds for each dimension.
-    experts: slice
-    rows: slice
+    experts: slice  # The region fills these of the rank's experts.
+    rows: slice  # It fills these outputs of each of them.
     is_transposed: bool = False  # The checkpoint has floats or fp8 as [experts, inputs, outputs].
 
     @property

@@ -17,7 +17,7 @@ _WITHOUT_FEATURES = Staged([], key=False)
 class FeatureRun(NamedTuple):
     """The features of consecutive tokens of a sequence."""
 
-    start: int  # The position of the first.
+    start: int  # This is the position of the first token.
     values: Tensor  # [tokens, FeatureInput.width], in the model's dtype, and as a rule on the device.
 
 
@@ -39,7 +39,7 @@ class Features(NamedTuple):
 class FeatureInput(StepInput):
     """Knows the features of each row's sequence, and gives each step those of its tokens. Only the step loop uses it.
 
-    A step that has features runs without a CUDA graph, so the others have no kernel and no graph more.
+    A step that has features runs without a CUDA graph, so other steps need no further kernel or graph.
     """
 
     def __init__(self, hidden_size: int, depth: int, mesh: Mesh) -> None:
@@ -62,9 +62,8 @@ class FeatureInput(StepInput):
         if not self._runs:
             return _WITHOUT_FEATURES
         indices, pieces = [], []
-        for row, start, count, offset in zip(
-            *step.spans.where(np.isin(step.spans.rows, list(self._runs))), strict=True
-        ):
+        spans_with_features = step.spans.where(np.isin(step.spans.rows, list(self._runs)))
+        for row, start, count, offset in zip(*spans_with_features, strict=True):
             for run in self._runs[row]:
                 first, stop = max(start, run.start), min(start + count, run.start + len(run.values))
                 if first < stop:

@@ -53,8 +53,18 @@ _RELEASED = {
     "MlpConfig.activation": "activation",
     "MlpConfig.bias": "mlp_bias",
 }
-_ALWAYS_BY_LAYER = {"windows", "ropes"}  # Any other is written once if all layers agree.
-_RELEASED_ROPE_FIELDS = 8
+_ALWAYS_BY_LAYER = {"windows", "ropes"}  # Any other field is written once if all layers agree.
+# Release 0.1 wrote these fields of a Rope in this order, without their names.
+_RELEASED_ROPE_FIELDS = (
+    "kind",
+    "theta",
+    "factor",
+    "original_context",
+    "slow_turns",
+    "fast_turns",
+    "amplitude",
+    "whole_dimensions",
+)
 
 
 def kv_fields(config: ModelConfig) -> dict[str, str]:
@@ -86,13 +96,16 @@ def _fields(config: Any) -> Iterator[tuple[str, str]]:
 
 def _text(value: Any) -> str:
     if isinstance(value, Rope):
-        numbers = value.theta, value.factor, value.original_context, value.slow_turns, value.fast_turns, value.amplitude
-        later = dataclasses.fields(value)[_RELEASED_ROPE_FIELDS:]
-        changed = []
-        for field in later:
-            if (given := getattr(value, field.name)) != field.default:
-                changed.append(f"{field.name}={_text(given)}")
-        return " ".join([value.kind, *map(_text, numbers), _text(value.whole_dimensions), *changed])
+        return _rope_text(value)
     if isinstance(value, tuple):
         return f"({' '.join(map(_text, value))})"
     return f"{value:.12g}" if isinstance(value, int | float) else str(value)
+
+
+def _rope_text(rope: Rope) -> str:
+    words = [_text(getattr(rope, name)) for name in _RELEASED_ROPE_FIELDS]
+    for field in dataclasses.fields(rope):
+        value = getattr(rope, field.name)
+        if field.name not in _RELEASED_ROPE_FIELDS and value != field.default:
+            words.append(f"{field.name}={_text(value)}")
+    return " ".join(words)

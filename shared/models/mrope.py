@@ -21,7 +21,7 @@ from kvrelay.shared.models.rope import NUM_AXES, RopePositions
 class Grid(NamedTuple):
     """An image's tokens, which run along its width first."""
 
-    start: int  # The index of the first in its sequence.
+    start: int  # This is the index of the first token in its sequence.
     height: int
     width: int
 
@@ -64,17 +64,18 @@ class MropeInput(StepInput):
         return NUM_AXES * max_tokens
 
     def stage(self, step: HostStep, graph: StepShape | None) -> Staged:
+        """The key says whether the tokens have a position for each axis, or one for all."""
         spans, size = step.spans, (graph or step.shape).num_tokens
         starts = spans.starts + self._offsets[spans.rows] if self._positions else spans.starts
         positions = starts if step.shape.decodes_only else ranges(starts, spans.counts)
-        if self._positions and (is_early := spans.starts < self._stops[spans.rows]).any():
+        if self._positions and (may_have_images := spans.starts < self._stops[spans.rows]).any():
             positions = np.tile(positions, (NUM_AXES, 1))
-            for row, start, count, offset in zip(*spans.where(is_early), strict=True):
+            for row, start, count, offset in zip(*spans.where(may_have_images), strict=True):
                 own = self._positions[row][:, start : start + count]
                 positions[:, offset : offset + own.shape[1]] = own
             if (positions != positions[0]).any():
                 return Staged([Section(positions, positions.size)], key=True)
-            positions = positions[0]
+            positions = positions[0]  # The axes agree, so those spans had only text.
         return Staged([Section(positions, size)], key=False)
 
     def idle(self, shape: StepShape) -> list[Staged]:

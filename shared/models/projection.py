@@ -11,7 +11,7 @@ class Split(Enum):
 
     OUTPUTS = auto()  # A rank has some of the outputs of each segment (column parallel).
     INPUTS = auto()  # A rank has some of the inputs, and the ranks' results are summed (row parallel).
-    NONE = auto()
+    NONE = auto()  # Every rank has the whole of it.
 
 
 class Piece(NamedTuple):

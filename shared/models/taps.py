@@ -11,7 +11,7 @@ class Taps:
     final: bool = False  # The result of the final norm, which the output layer reads, comes last.
 
     def __len__(self) -> int:
-        return len(self.depths) + self.final
+        return len(self.depths) + (1 if self.final else 0)
 
     def reach_past(self, depth: int) -> bool:
         return self.final or any(each > depth for each in self.depths)

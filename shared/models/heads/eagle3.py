@@ -13,7 +13,7 @@ from kvrelay.shared.models.projection import Projection, Split
 from kvrelay.shared.models.weights.checkpoint import Checkpoint
 from kvrelay.shared.models.weights.loader import WeightLoader
 
-_JOINED = "embeddings beside states"  # Their key in `Batch.shared`.
+_JOINED = "embeddings beside states"  # This is the key of the first attention's input in `Batch.shared`.
 _ROWS_COMPARED = 4096  # Embeddings are compared so many rows at a time.
 _FLOAT16_STEP = 2**-24  # A copy in float16 has rounded the smallest weights to multiples of this.
 
@@ -34,8 +34,9 @@ class Eagle3Head(Head):
         for index, layer in enumerate(config.model.layers[1:], 1):
             self._layers[index] = layer.build(weights, index, residual_scale=1.0)
         self._final_norm, self._norms_state = weights.norm("norm", size), config.norms_state
-        is_targets = (config.draft_vocab_size, size) == target.embedding.shape and not weights.has("lm_head.weight")
-        self._output = None if is_targets else _OutputLayer(config, weights)
+        has_targets_shape = (config.draft_vocab_size, size) == target.embedding.shape
+        shares_output_layer = has_targets_shape and not weights.has("lm_head.weight")
+        self._output = None if shares_output_layer else _OutputLayer(config, weights)
 
     def combine(self, tapped: Tensor, batch: Batch) -> Tensor:
         if self._joint_norm is not None:
@@ -75,9 +76,9 @@ class _OutputLayer:
     """Owns the output layer of the tokens that the head can draft, and their ids in the target's vocabulary."""
 
     def __init__(self, config: Eagle3Config, weights: WeightLoader) -> None:
-        self._kernels, self._vocab_size, size = weights.kernels, config.model.vocab_size, config.draft_vocab_size
-        self._weight = weights.whole("lm_head.weight", size, weights.hidden_size)
-        self._token_ids = weights.empty(size, dtype=torch.int64)
+        self._kernels, self._vocab_size = weights.kernels, config.model.vocab_size
+        self._weight = weights.whole("lm_head.weight", config.draft_vocab_size, weights.hidden_size)
+        self._token_ids = weights.empty(config.draft_vocab_size, dtype=torch.int64)
         weights.on_load(self._load)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -94,16 +95,16 @@ class _OutputLayer:
         self._token_ids.copy_(token_ids)
 
 
-def _choose_embedding(weights: WeightLoader, targets: Tensor) -> Tensor:
+def _choose_embedding(weights: WeightLoader, target_embedding: Tensor) -> Tensor:
     """Many heads carry a copy of their target's embedding, which is not worth its memory."""
-    name, shape = "embed_tokens.weight", (len(targets), weights.hidden_size)
-    if shape != targets.shape:
+    name, shape = "embed_tokens.weight", (len(target_embedding), weights.hidden_size)
+    if shape != target_embedding.shape:
         return weights.whole(name, *shape)
     if not weights.has(name):
-        return targets
-    for first in range(0, len(targets), _ROWS_COMPARED):
+        return target_embedding
+    for first in range(0, len(target_embedding), _ROWS_COMPARED):
         rows = slice(first, first + _ROWS_COMPARED)
-        own = weights.checkpoint.read(name, shape, (rows,)).to(targets)
-        if not torch.allclose(own, targets[rows], rtol=0, atol=_FLOAT16_STEP):
+        own = weights.checkpoint.read(name, shape, (rows,)).to(target_embedding)
+        if not torch.allclose(own, target_embedding[rows], rtol=0, atol=_FLOAT16_STEP):
             return weights.whole(name, *shape)
-    return targets
+    return target_embedding

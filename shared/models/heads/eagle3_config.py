@@ -84,8 +84,8 @@ def read_eagle3(folder: Path, target: ModelConfig) -> Eagle3Config:
 
 def _top_level(stored: Settings) -> Settings:
     """speculators keeps the layers' settings apart, and names itself as the `model_type` of the whole."""
-    hidden = {"model_type"} if "transformer_layer_config" in stored else set()
-    return {name: value for name, value in stored.items() if value is not None and name not in hidden}
+    left_out = {"model_type"} if "transformer_layer_config" in stored else set()
+    return {name: value for name, value in stored.items() if value is not None and name not in left_out}
 
 
 def _check_is_eagle3(folder: Path, settings: Settings, options: Settings) -> None:

@@ -38,9 +38,9 @@ class Head(ABC):
 
     tapped: Tensor  # Each step of the target leaves its tokens' tapped states here, in the batch's order.
     _embedding: Tensor
-    _layers: dict[int, Layer]  # By the numbers that the checkpoint gives them, which they also find their KV by.
+    _layers: dict[int, Layer]  # The keys are the layers' numbers in the checkpoint, by which they also find their KV.
     _final_norm: Tensor
-    _norms_state = True
+    _norms_state = True  # The next draft starts from the final norm's result, and not from the residual.
 
     def __init__(self, config: HeadConfig, weights: WeightLoader, target: Decoder) -> None:
         self.config, self._tapped_width, self._target = config.model, config.tapped_width, target

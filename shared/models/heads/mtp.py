@@ -19,7 +19,8 @@ class MtpHead(Head):
 
     def __init__(self, config: MtpConfig, weights: WeightLoader, target: Decoder) -> None:
         super().__init__(config, weights, target)
-        modules, size, (layer,) = config.modules, weights.hidden_size, config.model.layers
+        modules, size = config.modules, weights.hidden_size
+        (layer,) = config.model.layers
         self._embedding = target.embedding
         self._embedding_norm = weights.norm(modules.embedding_norm, size)
         self._hidden_norm = weights.norm(modules.hidden_norm, size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay.shared.cache.groups import LayerCheckpoint
 from kvrelay.shared.kernels.batch import STATE_STEPS, DeltaArgs
@@ -16,6 +16,17 @@ if TYPE_CHECKING:
     from kvrelay.shared.kernels.batch import Batch
     from kvrelay.shared.models.weights.checkpoint import Checkpoint
     from kvrelay.shared.models.weights.loader import WeightLoader
+
+
+class HeadColumns(NamedTuple):
+    """Where one value head's q, k, v and z begin in the result of `qkvz`, and where its b and a are in that of `ba`."""
+
+    q: int
+    k: int
+    v: int
+    z: int
+    b: int
+    a: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +48,7 @@ class DeltaNetConfig(MixerConfig):
 
     @property
     def num_channels(self) -> int:
-        """Those of the convolution that one value head sees: its q, k and v."""
+        """The convolution's channels that one value head sees: its q, k and v."""
         return 2 * self.key_dim + self.value_dim
 
     @property
@@ -63,21 +74,21 @@ class DeltaNetConfig(MixerConfig):
             "delta_out": Projection(values, {"linear_attn.out_proj": hidden_size}, Split.INPUTS),
         }
 
-    def columns(self, num_ranks: int) -> list[tuple[int, ...]]:
-        """For each value head of one rank, where its q, k, v and z begin in `qkvz`, and its b and a in `ba`."""
+    def columns(self, num_ranks: int) -> list[HeadColumns]:
+        """The columns of each of one rank's value heads."""
         key_dim, value_dim = self.key_dim, self.value_dim
         heads, group = self.num_value_heads // num_ranks, self.num_value_heads // self.num_key_heads
         keys = heads // group * key_dim
-        columns: list[tuple[int, ...]] = []
+        columns = []
         for head in range(heads):
             key_head, member = divmod(head, group)
             if self.is_interleaved:
                 q = key_head * 2 * (key_dim + group * value_dim)
                 v, b = q + 2 * key_dim + member * value_dim, 2 * key_head * group + member
-                columns.append((q, q + key_dim, v, v + group * value_dim, b, b + group))
+                columns.append(HeadColumns(q=q, k=q + key_dim, v=v, z=v + group * value_dim, b=b, a=b + group))
             else:
                 q, v = key_head * key_dim, 2 * keys + head * value_dim
-                columns.append((q, q + keys, v, v + heads * value_dim, head, head + heads))
+                columns.append(HeadColumns(q=q, k=q + keys, v=v, z=v + heads * value_dim, b=head, a=head + heads))
         return columns
 
     def build(self, weights: WeightLoader, layer: int) -> DeltaNet:
@@ -92,15 +103,15 @@ class DeltaNet(Mixer):
         self._config, self._layer, self._dtype = config, layer, weights.dtype
         self._prefix, self._norm_offset = f"{weights.prefix}linear_attn.", weights.norm_offset
         self._heads = weights.mesh.shard(config.num_value_heads)
-        exact, num_heads = weights.in_float32(), weights.mesh.shard_size(config.num_value_heads)
+        in_float32, num_heads = weights.in_float32(), weights.mesh.shard_size(config.num_value_heads)
         self._args = DeltaArgs(
             key_dim=config.key_dim,
             value_dim=config.value_dim,
-            columns=exact.empty(0).new_tensor(config.columns(weights.mesh.size)).int(),
-            conv=exact.empty(num_heads, config.conv_taps, config.num_channels),
-            decay_rate=exact.empty(num_heads),
-            dt_bias=exact.empty(num_heads),
-            norm=exact.empty(config.value_dim),
+            columns=weights.int32_table(config.columns(weights.mesh.size)),
+            conv=in_float32.empty(num_heads, config.conv_taps, config.num_channels),
+            decay_rate=in_float32.empty(num_heads),
+            dt_bias=in_float32.empty(num_heads),
+            norm=in_float32.empty(config.value_dim),
             norm_eps=weights.norm_eps,
         )
         weights.on_load(self._load)
@@ -125,7 +136,7 @@ class DeltaNet(Mixer):
         args.decay_rate.copy_(checkpoint.read(f"{prefix}A_log", (num_heads,), (self._heads,))).exp_().neg_()
         args.dt_bias.copy_(checkpoint.read(f"{prefix}dt_bias", (num_heads,), (self._heads,)))
         args.norm.copy_(checkpoint.read(f"{prefix}norm.weight", (config.value_dim,)))
-        if checkpoint.is_dummy:  # It assumes the model's offset for every norm, and this one has none.
+        if checkpoint.is_dummy:  # A dummy subtracts the model's offset from every norm, and this norm has none.
             args.norm.add_(self._norm_offset)
 
         # In both families, the convolution's channels are all of q, then all of k, then all of v.

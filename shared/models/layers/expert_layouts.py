@@ -18,8 +18,11 @@ class ExpertShard(NamedTuple):
     inner: range
 
 
-Pieces = tuple[list[ExpertPiece], list[ExpertPiece]]
-"""Those of the gated projection, and those of the down projection."""
+class Pieces(NamedTuple):
+    """What the experts' two projections are read from."""
+
+    gate_up: list[ExpertPiece]
+    down: list[ExpertPiece]
 
 
 class SeparateExperts(NamedTuple):
@@ -31,7 +34,7 @@ class SeparateExperts(NamedTuple):
     down: str
 
     @property
-    def telltales(self) -> list[str]:
+    def identifying_tensors(self) -> list[str]:
         """A checkpoint in this layout has one of these tensors, whatever its format."""
         return [f"{self.down.format(0)}.{name}" for name in ("weight", "qweight", "weight_packed")]
 
@@ -44,9 +47,9 @@ class SeparateExperts(NamedTuple):
         for place, expert in enumerate(shard.experts):
             names = self.gate.format(expert), self.up.format(expert), self.down.format(expert)
             own = mlp_pieces(names, shard.hidden_size, shard.inner_size, shard.inner, place)
-            gate_up += own[:2]
-            down += own[2:]
-        return gate_up, down
+            gate_up += own.gate_up
+            down += own.down
+        return Pieces(gate_up, down)
 
 
 class StackedExperts(NamedTuple):
@@ -59,7 +62,7 @@ class StackedExperts(NamedTuple):
     is_transposed: bool = False  # Floats and fp8 have their inputs before their outputs.
 
     @property
-    def telltales(self) -> list[str]:
+    def identifying_tensors(self) -> list[str]:
         return [self.down, f"{self.down}_blocks"]
 
     def modules(self) -> tuple[str, str]:
@@ -72,24 +75,28 @@ class StackedExperts(NamedTuple):
         if self.is_interleaved:
             gates, ups = slice(2 * first, 2 * last, 2), slice(2 * first + 1, 2 * last, 2)
         gate_up, down = [], []
-        for own, places in _runs(shard.experts, max(1, _WEIGHTS_PER_PIECE // (hidden * inner))):
+        for own, destination in _runs(shard.experts, max(1, _WEIGHTS_PER_PIECE // (hidden * inner))):
             for source, rows in ((gates, slice(0, width)), (ups, slice(width, 2 * width))):
                 shape, region = (experts, 2 * inner, hidden), (own, source, all_hidden)
-                gate_up.append(ExpertPiece(self.gate_up, shape, region, places, rows, self.is_transposed))
+                gate_up.append(ExpertPiece(self.gate_up, shape, region, destination, rows, self.is_transposed))
             shape, region = (experts, hidden, inner), (own, all_hidden, slice(first, last))
-            down.append(ExpertPiece(self.down, shape, region, places, all_hidden, self.is_transposed))
-        return gate_up, down
+            down.append(ExpertPiece(self.down, shape, region, destination, all_hidden, self.is_transposed))
+        return Pieces(gate_up, down)
 
 
-def mlp_pieces(names: tuple[str, str, str], hidden: int, inner: int, own: range, place: int) -> list[ExpertPiece]:
+def mlp_pieces(names: tuple[str, str, str], hidden: int, inner: int, own: range, place: int) -> Pieces:
     """The pieces that make the expert at `place` from some of the inner size of a gate, an up and a down module."""
     (gate, up, down), width = names, len(own)
-    places, all_hidden, own_inner = slice(place, place + 1), slice(0, hidden), slice(own.start, own.stop)
-    return [
-        ExpertPiece(gate, (inner, hidden), (own_inner, all_hidden), places, slice(0, width)),
-        ExpertPiece(up, (inner, hidden), (own_inner, all_hidden), places, slice(width, 2 * width)),
-        ExpertPiece(down, (hidden, inner), (all_hidden, own_inner), places, all_hidden),
-    ]
+    destination, all_hidden, own_inner = slice(place, place + 1), slice(0, hidden), slice(own.start, own.stop)
+    return Pieces(
+        gate_up=[
+            ExpertPiece(gate, (inner, hidden), (own_inner, all_hidden), experts=destination, rows=slice(0, width)),
+            ExpertPiece(
+                up, (inner, hidden), (own_inner, all_hidden), experts=destination, rows=slice(width, 2 * width)
+            ),
+        ],
+        down=[ExpertPiece(down, (hidden, inner), (all_hidden, own_inner), experts=destination, rows=all_hidden)],
+    )
 
 
 def _runs(experts: range, length: int) -> Iterator[tuple[slice, slice]]:

@@ -89,7 +89,7 @@ class ExpertsConfig(FeedForwardConfig):
 
 
 class _Formats(NamedTuple):
-    """Those of the routed experts' two projections. None stands for floats."""
+    """The formats of the routed experts' two projections. None stands for floats."""
 
     gate_up: Format | None
     down: Format | None
@@ -112,8 +112,8 @@ class Experts(FeedForward):
         self._experts = _build_experts(config, weights, layout, shard, formats, num_shared)
         super().__init__(dataclasses.replace(config, shared=None) if num_shared else config, weights)
 
-        exact = weights.in_float32()
-        routing = exact if config.float32_logits else weights
+        in_float32 = weights.in_float32()
+        routing = in_float32 if config.float32_logits else weights
         self._router_weight = _build_router_weight(config, layout.router, routing)
         self._router_bias = routing.whole(f"{layout.router}.bias", config.num_experts) if config.logit_bias else None
         self._router = RouterArgs(
@@ -122,9 +122,9 @@ class Experts(FeedForward):
             renormalize=config.renormalize,
             scoring=config.scoring,
             groups=config.groups,
-            choice_bias=exact.whole(config.choice_bias, config.num_experts) if config.choice_bias else None,
+            choice_bias=in_float32.whole(config.choice_bias, config.num_experts) if config.choice_bias else None,
             scale=config.routed_scale,
-            expert_scales=exact.whole(config.expert_scales, config.num_experts) if config.expert_scales else None,
+            expert_scales=in_float32.whole(config.expert_scales, config.num_experts) if config.expert_scales else None,
             num_shared=num_shared,
             gates_shared=bool(config.shared and config.shared.gate),
             part=shard.experts if len(shard.experts) < config.num_experts else None,
@@ -166,7 +166,7 @@ def _find_layout(config: ExpertsConfig, weights: WeightLoader) -> Layout:
 
 def _is_stored_as(layout: Layout, config: ExpertsConfig, weights: WeightLoader) -> bool:
     """Where a family has a stack both as it is and transposed, the shapes tell the two apart."""
-    if not any(map(weights.has, layout.telltales)):
+    if not any(map(weights.has, layout.identifying_tensors)):
         return False
     if isinstance(layout, StackedExperts) and layout._replace(is_transposed=not layout.is_transposed) in config.layouts:
         hidden, inner = weights.hidden_size, config.inner_size
@@ -223,7 +223,8 @@ def _build_experts(
         for index in range(num_shared):
             own = range(index * config.inner_size, config.shared.inner_size)[shard.inner.start : shard.inner.stop]
             pieces = mlp_pieces(config.shared.modules, hidden, config.shared.inner_size, own, num_own + index)
-            gate_up, down = gate_up + pieces[:2], down + pieces[2:]
+            gate_up += pieces.gate_up
+            down += pieces.down
     if num_own < config.num_experts:
         everything = layout.pieces(shard._replace(experts=range(config.num_experts)))
         others = {piece.name for pieces in everything for piece in pieces} - {piece.name for piece in gate_up + down}
@@ -253,7 +254,8 @@ def _build_router_weight(config: ExpertsConfig, router: str, weights: WeightLoad
     if config.shared and config.shared.gate:
         modules[config.shared.gate] = 1
         rows += _ALIGNED_LOGITS - rows % _ALIGNED_LOGITS
-    weight, first = weights.empty(rows, weights.hidden_size).zero_(), 0
+    weight = weights.empty(rows, weights.hidden_size).zero_()
+    first = 0
     for module, outputs in modules.items():
         _load_as_floats(weight[first : first + outputs], module, weights)
         first += outputs

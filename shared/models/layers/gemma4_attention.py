@@ -53,7 +53,7 @@ class NormedValueAttention(Attention):
 class SharedKvAttentionConfig(AttentionConfig):
     """Has only queries, which attend to the KV of an earlier layer with the same heads and window."""
 
-    source: int  # That layer's index.
+    source: int  # This is the index of that earlier layer.
 
     @property
     def cache(self) -> CacheSpec:
@@ -81,7 +81,7 @@ class SharedKvAttention(Attention):
             scale=self._config.scale,
             window=self._config.window,
             q_norm=q_norm,
-            k_norm=q_norm,
+            k_norm=q_norm,  # The kernels norm Q only if they have both weights. There is no K for this one to change.
             norm_eps=weights.norm_eps,
             has_kv=False,
             fp8_scales=(source.kv_scale("self_attn", "k"), source.kv_scale("self_attn", "v")),
@@ -97,7 +97,7 @@ def _places_among_outputs(batch: Batch) -> Tensor:
     """For each token, its first place in `batch.outputs`, whose padding repeats a token. Other tokens get any place."""
     if (key := "places among outputs") not in batch.shared:
         assert batch.outputs is not None
-        order = batch.outputs.new_ones(len(batch.outputs)).cumsum(0) - 1
+        order = batch.outputs.new_ones(len(batch.outputs)).cumsum(0) - 1  # It is `arange`, without importing torch.
         places = order.new_full(batch.rows.shape, len(order) - 1)
         batch.shared[key] = places.scatter_reduce_(0, batch.outputs.long(), order, "amin")
     return batch.shared[key]

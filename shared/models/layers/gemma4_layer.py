@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from kvrelay.shared.models.weights.checkpoint import Checkpoint
     from kvrelay.shared.models.weights.loader import WeightLoader
 
-_EMBEDDINGS = "per-layer embeddings"  # Their key in `Batch.shared`.
+_EMBEDDINGS = "per-layer embeddings"  # This is their key in `Batch.shared`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +70,8 @@ class Gemma4Layer(Layer):
 
     def scratch_bytes(self, num_tokens: int) -> int:
         routed = self._routed.scratch_bytes(num_tokens) if self._routed else 0
-        return (
-            super().scratch_bytes(num_tokens) + routed + (self._table.scratch_bytes(num_tokens) if self._table else 0)
-        )
+        table = self._table.scratch_bytes(num_tokens) if self._table else 0
+        return super().scratch_bytes(num_tokens) + routed + table
 
     def _feed(self, residual: Tensor, x: Tensor, batch: Batch) -> Update:
         update = super()._feed(residual, x, batch)

@@ -135,9 +135,10 @@ def _load_up(config: LatentAttentionConfig, weights: WeightLoader) -> Tensor:
     up = weights.empty(weights.mesh.shard_size(config.num_heads), config.key_dim + config.value_dim, config.latent_dim)
 
     def load(checkpoint: Checkpoint) -> None:
-        passing = dataclasses.replace(weights, checkpoint=checkpoint, loads=[], linears=[])  # Nothing keeps the linear.
-        linear = passing.linear(config.up)
-        for load_linear in passing.loads:
+        # This loader has lists of its own, so that nothing keeps the linear.
+        temporary = dataclasses.replace(weights, checkpoint=checkpoint, loads=[], linears=[])
+        linear = temporary.linear(config.up)
+        for load_linear in temporary.loads:
             load_linear(checkpoint)
         up.copy_(linear.dequantized().view_as(up))
 

@@ -50,13 +50,15 @@ class LongTailModel(Model):
         return LongTailModel(self.config, self._module, self._all_heads_args, self.kernels, Mesh())
 
     def forward(self, batch: Batch) -> Tensor:
+        # A negative id stands for the token that its row's last step sampled.
         token_ids = torch.where(batch.token_ids < 0, batch.last_tokens[batch.rows], batch.token_ids)
         layers = iter(range(self.config.num_layers))
         self._module.config._attn_implementation = PAGED
         with attending_with(lambda call: self._attend(call, batch, next(layers))):
-            hidden = self._module.base_model(
+            output = self._module.base_model(
                 input_ids=token_ids[None].long(), position_ids=batch.positions[None].long(), use_cache=False
-            )[0][0]
+            )
+        (hidden,) = output[0]  # The last hidden states come first, as a batch of one row.
         return hidden if batch.outputs is None else hidden.index_select(0, batch.outputs)
 
     def own_logits(self, token_ids: list[int]) -> Tensor:

@@ -96,7 +96,7 @@ class Checkpoint:
         return torch.equal(first, self.read(other, shape).to(first.dtype))
 
     def close(self) -> None:
-        """Lets go of the files. Blocks keep the loader that they were built with."""
+        """Lets go of the files. The checkpoint itself may live on, since blocks keep the loader that holds it."""
         self._tensors = {}
         self._recent_files.clear()
 

@@ -88,7 +88,7 @@ class _Fp8Reader(_Reader):
     def _read(self, checkpoint: Checkpoint, piece: ExpertPiece) -> None:
         if piece.is_interleaved and not self._format.at_load:
             raise StartupError(f"{piece.name} is {self._format}, but gpt-oss's experts must be floats or mxfp4")
-        values, scales, _, input_scale = read_fp8(
+        weight = read_fp8(
             checkpoint,
             piece.weight_name,
             self._format,
@@ -97,8 +97,9 @@ class _Fp8Reader(_Reader):
             self._device,
             is_transposed=piece.is_transposed,
         )
-        self._input_scale = max(self._input_scale, input_scale or 0.0)
-        self.matrices.store(piece.experts, piece.rows, values, scales if piece.is_stack else scales[None])
+        self._input_scale = max(self._input_scale, weight.input_scale or 0.0)
+        scales = weight.scales if piece.is_stack else weight.scales[None]
+        self.matrices.store(piece.experts, piece.rows, weight.values, scales)
 
 
 class _Int4Reader(_Reader):

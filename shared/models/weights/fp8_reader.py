@@ -10,7 +10,7 @@ from torch import Tensor
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.quantization.formats import FP8_BLOCK, Fp8Format, Rounding, Scaling
 from kvrelay.shared.models.weights.checkpoint import FLOAT_TYPES, Checkpoint, Region
-from kvrelay.shared.models.weights.groups import shard_groups
+from kvrelay.shared.models.weights.groups import ShardGroups, shard_groups
 
 FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(FP8).max
@@ -32,7 +32,7 @@ class Fp8Weight(NamedTuple):
 
 def fp8_group_size(weight_format: Fp8Format, inputs: int, columns: slice) -> int:
     """The `group_size` that `read_fp8` gives for these columns of a matrix with this many inputs."""
-    return shard_groups(FP8_BLOCK if weight_format.scaling is Scaling.BLOCK else 0, inputs, columns).size
+    return _scale_groups(weight_format, inputs, columns).size
 
 
 def read_fp8(
@@ -64,13 +64,17 @@ def read_fp8(
         scales = _read_scales(checkpoint, name, weight_format.scaling, shape, (*leading, rows), is_transposed)
         scales = scales.to(device)
         input_scale = _read_input_scale(checkpoint, name) if is_static else None
-    groups = shard_groups(FP8_BLOCK if weight_format.scaling is Scaling.BLOCK else 0, shape[-1], columns)
+    groups = _scale_groups(weight_format, shape[-1], columns)
     return Fp8Weight(values, groups.select(scales), groups.size, input_scale)
+
+
+def _scale_groups(weight_format: Fp8Format, inputs: int, columns: slice) -> ShardGroups:
+    return shard_groups(FP8_BLOCK if weight_format.scaling is Scaling.BLOCK else 0, inputs, columns)
 
 
 def _whole_blocks(rows: slice) -> tuple[slice, slice]:
     """All rows of the blocks that hold these, and where these are among them."""
-    first, last = rows.start - rows.start % FP8_BLOCK, rows.stop + -rows.stop % FP8_BLOCK
+    first, last = rows.start // FP8_BLOCK * FP8_BLOCK, math.ceil(rows.stop / FP8_BLOCK) * FP8_BLOCK
     return slice(first, last), slice(rows.start - first, rows.stop - first)
 
 
@@ -95,7 +99,7 @@ def _read_scales(
     checkpoint: Checkpoint, name: str, scaling: Scaling, shape: tuple[int, ...], region: Region, is_transposed: bool
 ) -> Tensor:
     """The scales of a region's rows. Despite its name, `weight_scale_inv` multiplies values as `weight_scale` does."""
-    name = _spelling(checkpoint, f"{name}_scale_inv", f"{name}_scale")
+    name = _stored_name(checkpoint, f"{name}_scale_inv", f"{name}_scale")
     *stack, outputs, inputs = shape
     height, width = {
         Scaling.TENSOR: (outputs, inputs),
@@ -118,7 +122,7 @@ def _read_input_scale(checkpoint: Checkpoint, name: str) -> float:
     """`name` is that of the values. A stack has a scale for each expert, and the largest stands for all."""
     is_stack = not name.endswith(".weight")
     stem = f"{name}_" if is_stack else name.removesuffix("weight")
-    name = _spelling(checkpoint, f"{stem}activation_scale", f"{stem}input_scale")
+    name = _stored_name(checkpoint, f"{stem}activation_scale", f"{stem}input_scale")
     if not is_stack:
         return checkpoint.read_scale(name)
     if not 0 < (largest := checkpoint.read(name, checkpoint.shape(name)).max().item()) < math.inf:
@@ -126,5 +130,5 @@ def _read_input_scale(checkpoint: Checkpoint, name: str) -> float:
     return largest
 
 
-def _spelling(checkpoint: Checkpoint, one: str, other: str) -> str:
+def _stored_name(checkpoint: Checkpoint, one: str, other: str) -> str:
     return one if one in checkpoint else other

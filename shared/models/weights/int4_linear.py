@@ -69,6 +69,7 @@ class Int4Linear(StoredLinear):
                 if matrix.groups is not None:
                     matrix.groups[: len(groups)] = groups
             if self._order is not None:
-                weight, self._order[:] = weight.sorted_by_group()
+                weight, order = weight.sorted_by_group()
+                self._order[:] = order
             matrix.words[:, target] = pack_int4(weight.codes)
             matrix.scales[:, target, 0], matrix.scales[:, target, 1] = weight.scales.T, weight.zeros.T

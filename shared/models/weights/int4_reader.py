@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.quantization.formats import Int4Format, Packing
-from kvrelay.shared.models.weights.checkpoint import Checkpoint
+from kvrelay.shared.models.weights.checkpoint import FLOAT_TYPES, Checkpoint
 from kvrelay.shared.models.weights.groups import shard_groups
 
 SYMMETRIC_ZERO = 8
@@ -163,19 +163,22 @@ class _StoredInt4:
     def _packed_by_output(self, name: str, width: int, rows: slice, columns: slice) -> Tensor:
         words, within = _words_of(rows)
         packed = self._read(name, (math.ceil(self._outputs / _PER_WORD), width), (words, columns), _WORDS).T
-        if self._format.packing is Packing.GPTQ:  # A zero point of 0 has borrowed from its neighbour.
+        if self._format.packing is Packing.GPTQ:
+            # It stores zero points less 1. They are restored by the word, since one of 0 has borrowed from the next.
             packed = packed + _ONE_IN_EACH_NIBBLE
         nibbles = _nibbles(packed)
         if self._format.packing is Packing.AWQ:
             nibbles = nibbles.unflatten(1, (-1, _PER_WORD))[..., _AWQ_PLACES].flatten(1)
         return nibbles[:, within].T
 
-    def _read(self, name: str, shape: tuple[int, int], region: tuple[slice, slice], *dtypes: tuple[str, ...]) -> Tensor:
+    def _read(
+        self, name: str, shape: tuple[int, int], region: tuple[slice, slice], dtypes: tuple[str, ...] = FLOAT_TYPES
+    ) -> Tensor:
         """The shape, the region and the result have the outputs first."""
         name = f"{self._module}.{name}"
         if self._is_transposed:
-            return self._checkpoint.read(name, shape[::-1], region[::-1], *dtypes).to(self._device).T
-        return self._checkpoint.read(name, shape, region, *dtypes).to(self._device)
+            return self._checkpoint.read(name, shape[::-1], region[::-1], dtypes).to(self._device).T
+        return self._checkpoint.read(name, shape, region, dtypes).to(self._device)
 
 
 def _words_of(codes: slice) -> tuple[slice, slice]:

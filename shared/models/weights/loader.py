@@ -4,6 +4,7 @@ Loading writes in place, so CUDA graphs that were captured over the tensors stay
 """
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -60,7 +61,7 @@ class WeightLoader(WeightSite):
 
     def expert_usage(self, num_experts: int) -> Tensor:
         """New counts for the experts of the layer that the prefix names."""
-        layer = int(self.prefix.split(".")[-2])
+        layer = int(self.prefix.split(".")[-2])  # The prefix ends like `layers.3.`.
         self.usage_by_layer[layer] = new_usage(num_experts, self.device)
         return self.usage_by_layer[layer]
 
@@ -87,6 +88,10 @@ class WeightLoader(WeightSite):
 
         self.on_load(load)
         return weight
+
+    def int32_table(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        """Constants that come from the config, and not from the checkpoint."""
+        return torch.tensor(rows, device=self.device, dtype=torch.int32)
 
     def frequencies(self, rope: Rope, head_dim: int) -> Tensor:
         return rope_frequencies(rope, head_dim).to(self.device)

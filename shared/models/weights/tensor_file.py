@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     """What a file's header says of one tensor."""
 
     name: str
-    dtype: str  # As safetensors spells it.
+    dtype: str  # It is spelled as safetensors does, such as BF16.
     shape: tuple[int, ...]
     start: int
     size: int
@@ -44,13 +44,13 @@ class TensorFile:
                 self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         except (SafetensorError, OSError) as error:
             raise StartupError(f"cannot read {path}: {error}") from error
-        data = _LENGTH_BYTES + int.from_bytes(self._memory[:_LENGTH_BYTES], "little")
-        header = json.loads(self._memory[_LENGTH_BYTES:data])
+        data_start = _LENGTH_BYTES + int.from_bytes(self._memory[:_LENGTH_BYTES], "little")
+        header = json.loads(self._memory[_LENGTH_BYTES:data_start])
         header.pop("__metadata__", None)
         self.entries: dict[str, Entry] = {}
         for name, fields in header.items():
             start, stop = fields["data_offsets"]
-            self.entries[name] = Entry(name, fields["dtype"], tuple(fields["shape"]), data + start, stop - start)
+            self.entries[name] = Entry(name, fields["dtype"], tuple(fields["shape"]), data_start + start, stop - start)
 
     def view(self, entry: Entry) -> torch.Tensor:
         dtype = _DTYPES[entry.dtype]
