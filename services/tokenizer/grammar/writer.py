@@ -175,9 +175,9 @@ class GrammarWriter(Rules):
                     continue
                 raise refusal
             grammar = "\n".join([*lines, *rules.lines])
-            yield _checking_size(grammar)
             try:
-                problem = _find_problem(grammar) or ""  # A check that passed a limit is left to the worker too.
+                # A check that passed a limit is left to the worker too.
+                problem = (yield from _find_problem(grammar)) or ""
                 if not problem and (whole := (yield from self._close_gaps(lines, rules.unenforced, num_bytes))):
                     return _Written(whole, []), True
             except CheckerBusy:  # The worker that compiles the grammar will refuse it, if it must.
@@ -201,18 +201,15 @@ class GrammarWriter(Rules):
             return ""
         rules = yield from write_schemas(self._schemas, Method.LLGUIDANCE, num_bytes)
         grammar = "\n".join([*lines, *rules.lines])
-        yield _checking_size(grammar)
-        return grammar if _find_problem(grammar) == "" else ""
+        problem = yield from _find_problem(grammar)
+        return grammar if problem == "" else ""
 
 
 def _llguidance_may_enforce(gaps: list[Unenforced]) -> bool:
     return all(each.keyword in _KNOWN_TO_LLGUIDANCE for each in gaps)
 
 
-def _checking_size(grammar: str) -> int:
-    return _CHECKING_SIZE + len(grammar) // 8
-
-
-def _find_problem(grammar: str) -> str | None:
+def _find_problem(grammar: str) -> Steps[str | None]:
     """A client may repeat its mistake, so the verdicts on all but long grammars are remembered."""
+    yield _CHECKING_SIZE + len(grammar) // 8
     return _find_problem_once(grammar) if len(grammar) <= _MAX_REMEMBERED_CHARS else _checker.find_problem(grammar)
