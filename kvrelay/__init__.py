@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from kvrelay.client.sync import Client
     from kvrelay.shared.errors import Code, RequestError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["AsyncClient", "Client", "Code", "Completion", "RequestError"]
 
 _MODULES = {
