@@ -21,9 +21,9 @@ from kvrelay.shared.kernels.choice import kernels_for
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.decoder import Decoder
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.models.long_tail.config import LongTailConfig
 from kvrelay.shared.models.mesh import Mesh
-from kvrelay.shared.models.source import read_json
 from kvrelay.shared.models.weights.checkpoint import DummyCheckpoint
 from kvrelay.shared.models.weights.loader import WeightLoader
 from kvrelay.shared.worker.long_tail import load_checked

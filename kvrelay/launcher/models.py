@@ -16,7 +16,8 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.encoder_types import is_encoder
-from kvrelay.shared.models.source import resolve_model, weight_files
+from kvrelay.shared.models.files import weight_files
+from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.vision.footprint import vision_bytes
 from kvrelay.shared.worker.machine import Gpu

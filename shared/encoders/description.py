@@ -24,9 +24,9 @@ from kvrelay.shared.encoders.modules import (
     read_modules,
 )
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.config_values import Settings, count, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, switch
 from kvrelay.shared.models.encoder_types import OFFSET_POSITIONS, is_classifier, is_encoder, num_labels
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.files import read_json
 
 # Early releases named the Transformer module's config after the architecture.
 _TRANSFORMER_CONFIGS = [
@@ -166,24 +166,24 @@ def _listed_modules(folder: Path) -> list[dict[str, Any]] | None:
         raise StartupError(f"cannot read {path}: {error}") from None
 
 
-def _check_one_label(config: Settings) -> None:
+def _check_one_label(config: ConfigValues) -> None:
     if (labels := num_labels(config)) != 1:
         raise StartupError(f"the checkpoint is a classifier with {labels} labels; only a reranker, with 1, is served")
 
 
-def _check_positions(config: Settings) -> None:
+def _check_positions(config: ConfigValues) -> None:
     """Jina's models call themselves BERT or XLM-R and bring their own code. transformers would ignore the setting."""
     positions = config.get("position_embedding_type", "absolute")
     if positions != "absolute" and config["model_type"] in OFFSET_POSITIONS | {"bert"}:
         raise Unsupported(f"code of its own, for {positions} positions")
 
 
-def _check_model_type(model_config: Settings) -> None:
+def _check_model_type(model_config: ConfigValues) -> None:
     if model_config.get("model_type") not in (None, "SentenceTransformer", "CrossEncoder"):
         raise Unsupported(f"sentence-transformers' {model_config['model_type']}")
 
 
-def _task(config: Settings, model_config: Settings, modules: Modules) -> Task:
+def _task(config: ConfigValues, model_config: ConfigValues, modules: Modules) -> Task:
     if is_classifier(config) or modules.answer_tokens or model_config.get("model_type") == "CrossEncoder":
         return Task.RERANK
     names = config.get("architectures") or ()
@@ -191,7 +191,7 @@ def _task(config: Settings, model_config: Settings, modules: Modules) -> Task:
     return Task.EMBED if modules.pooling or is_headless else Task.LANGUAGE_MODEL
 
 
-def _score_activation(config: Settings, model_config: Settings) -> Activation:
+def _score_activation(config: ConfigValues, model_config: ConfigValues) -> Activation:
     """CrossEncoder has kept it in three places. It looks at the newest first."""
     class_path = (
         model_config.get("activation_fn")
@@ -201,14 +201,14 @@ def _score_activation(config: Settings, model_config: Settings) -> Activation:
     return read_activation(class_path) if class_path else Activation.SIGMOID
 
 
-def _context_tokens(config: Settings) -> int:
+def _context_tokens(config: ConfigValues) -> int:
     positions = count(config, "max_position_embeddings", _CONTEXT_WITHOUT_POSITIONS)
     if config["model_type"] in OFFSET_POSITIONS:
         return positions - int(config.get("pad_token_id", 1)) - 1
     return positions
 
 
-def _max_tokens(folder: Path, transformer: Settings, context: int | None) -> int | None:
+def _max_tokens(folder: Path, transformer: ConfigValues, context: int | None) -> int | None:
     """The old layout has the limit beside the modules, and the current one in the tokenizer's config."""
     tokenizer_arguments = transformer.get("tokenizer_args") or transformer.get("processor_kwargs") or {}
     if forced := _forced_max_tokens(transformer):
@@ -224,7 +224,7 @@ def _max_tokens(folder: Path, transformer: Settings, context: int | None) -> int
     return int(min(limit, context or limit))
 
 
-def _forced_max_tokens(transformer: Settings) -> int | None:
+def _forced_max_tokens(transformer: ConfigValues) -> int | None:
     """A `max_length` that the config passes to every call of the tokenizer. It overrides all other limits."""
     groups = transformer.get("processing_kwargs") or {}
     for name in ("chat_template", "text", "common"):
@@ -233,13 +233,13 @@ def _forced_max_tokens(transformer: Settings) -> int | None:
     return None
 
 
-def _max_tokens_by_kind(transformer: Settings) -> dict[TextKind, int]:
+def _max_tokens_by_kind(transformer: ConfigValues) -> dict[TextKind, int]:
     if _forced_max_tokens(transformer):
         return {}
     return {kind: count(transformer, f"{kind}_length") for kind in TextKind if transformer.get(f"{kind}_length")}
 
 
-def _prompts(model_config: Settings) -> tuple[dict[str, str], str | None]:
+def _prompts(model_config: ConfigValues) -> tuple[dict[str, str], str | None]:
     prompts = {name: text or "" for name, text in (model_config.get("prompts") or {}).items()}
     if not all(isinstance(text, str) for text in prompts.values()):
         raise ValueError("a prompt is not a string")

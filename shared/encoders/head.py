@@ -13,7 +13,7 @@ from kvrelay.shared.encoders.description import Description
 from kvrelay.shared.encoders.modules import Dense, LayerNorm
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.encoder_types import DECODER_CLASSIFIER_WEIGHT
-from kvrelay.shared.models.source import weight_files
+from kvrelay.shared.models.files import weight_files
 from kvrelay.shared.models.weights.checkpoint import Checkpoint, DummyCheckpoint
 
 

@@ -14,8 +14,8 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.reference import decoder as matmuls
 from kvrelay.shared.kernels.reference.float16 import narrowed
 from kvrelay.shared.models.encoder_types import ENCODER_DECODERS
+from kvrelay.shared.models.files import locate_tensors, read_json, weight_files
 from kvrelay.shared.models.long_tail.config import WITHHELD_SETTINGS
-from kvrelay.shared.models.source import locate_tensors, read_json, weight_files
 
 # torch's own matmul leaves AMD's AVX-512 unused. Where there is no AVX-512, it beats oneDNN on an encoder's batches.
 _USES_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512"

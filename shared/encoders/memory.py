@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from kvrelay.shared.encoders.description import describe
-from kvrelay.shared.models.config_values import Settings, settings_of
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.config_values import ConfigValues, settings_of
+from kvrelay.shared.models.files import read_json
 
 CUDA_BATCH_TOKENS = 8192  # The default of --max-batch-tokens.
 _CONTEXT_BYTES = 1 << 30  # CUDA's context, the loaded kernels and cuBLAS's workspace.
@@ -29,5 +29,5 @@ def device_bytes(folder: Path, bytes_per_value: int = 2) -> int:
     return (num_weights + activations) * bytes_per_value + _CONTEXT_BYTES
 
 
-def _first(config: Settings, names: tuple[str, ...], default: int) -> int:
+def _first(config: ConfigValues, names: tuple[str, ...], default: int) -> int:
     return int(next((config[name] for name in names if config.get(name)), default))

@@ -9,8 +9,8 @@ from enum import StrEnum
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from kvrelay.shared.models.config_values import Settings, count, switch
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.config_values import ConfigValues, count, switch
+from kvrelay.shared.models.files import read_json
 
 
 class Unsupported(Exception):
@@ -126,7 +126,7 @@ def read_activation(class_path: str) -> Activation:
     return Activation(name)
 
 
-def optional_json(path: Path) -> Settings:
+def optional_json(path: Path) -> ConfigValues:
     return read_json(path) if path.is_file() else {}
 
 
@@ -137,7 +137,7 @@ def _inner_path(path: str) -> str:
     return path
 
 
-def _pooling_modes(config: Settings) -> tuple[PoolingMode, ...]:
+def _pooling_modes(config: ConfigValues) -> tuple[PoolingMode, ...]:
     if not (named := config.get("pooling_mode")):
         modes = tuple(mode for mode, name in _OLD_POOLING_SWITCHES.items() if config.get(name))
         return modes or (PoolingMode.MEAN,)
@@ -147,7 +147,7 @@ def _pooling_modes(config: Settings) -> tuple[PoolingMode, ...]:
     return tuple(map(PoolingMode, names))
 
 
-def _layer(name: str, path: str, config: Settings) -> Layer:
+def _layer(name: str, path: str, config: ConfigValues) -> Layer:
     if name == "Normalize":
         return Normalize()
     if name == "LayerNorm":

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 from llguidance import LLTokenizer
 
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.models.tokenizer import load_tokenizer
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

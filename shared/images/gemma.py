@@ -7,8 +7,8 @@ from typing import Self
 
 from kvrelay.shared.cache.keys import digest_fields
 from kvrelay.shared.images.processor_settings import digest_settings, read_image_processor
-from kvrelay.shared.models.config_values import Settings, count, number, settings_of, switch
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.config_values import ConfigValues, count, number, settings_of, switch
+from kvrelay.shared.models.files import read_json
 
 _TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # Gemma 4 was trained with these.
 
@@ -98,7 +98,7 @@ def read_gemma3_placeholders(folder: Path) -> Gemma3Placeholders | None:
         )
 
 
-def _read_pan_and_scan(processor: Settings) -> PanAndScan:
+def _read_pan_and_scan(processor: ConfigValues) -> PanAndScan:
     return PanAndScan(
         min_crop_size=count(processor, "pan_and_scan_min_crop_size", 256),
         max_num_crops=count(processor, "pan_and_scan_max_num_crops", 4),

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.shared.cache.keys import digest_fields
-from kvrelay.shared.models.config_values import Settings
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.config_values import ConfigValues
+from kvrelay.shared.models.files import read_json
 
 # These say how a checkpoint was saved, and change no feature.
 INCIDENTAL = {
@@ -28,7 +28,7 @@ def read_image_processor(folder: Path) -> dict[str, Any] | None:
     return read_json(path) if path.is_file() else None
 
 
-def digest_settings(**groups: Settings) -> bytes:
+def digest_settings(**groups: ConfigValues) -> bytes:
     """A digest of groups of settings, such as the image processor's and the tower's."""
     kept = {name: {key: group[key] for key in group.keys() - INCIDENTAL} for name, group in groups.items()}
     return digest_fields({name: json.dumps(group, sort_keys=True) for name, group in kept.items()})

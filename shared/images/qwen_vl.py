@@ -7,8 +7,8 @@ from typing import Self
 
 from kvrelay.shared.cache.keys import digest_fields
 from kvrelay.shared.images.processor_settings import digest_settings, read_image_processor
-from kvrelay.shared.models.config_values import Settings, count, settings_of, switch
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.config_values import ConfigValues, count, settings_of, switch
+from kvrelay.shared.models.files import read_json
 
 _MAX_ASPECT_RATIO = 200
 _TOKEN = "<|image_pad|>"
@@ -78,7 +78,7 @@ def read_qwen_placeholders(folder: Path) -> QwenPlaceholders | None:
         )
 
 
-def _read_sections(config: Settings) -> tuple[int, ...]:
+def _read_sections(config: ConfigValues) -> tuple[int, ...]:
     text = {**config, **config.get("text_config", {})}
     if sections := (text.get("rope_scaling") or text.get("rope_parameters") or {}).get("mrope_section"):
         time, height, width = map(int, sections)

@@ -8,7 +8,7 @@ from typing import Self
 from kvrelay.shared.cache.keys import digest_fields
 from kvrelay.shared.images.processor_settings import digest_settings, read_image_processor
 from kvrelay.shared.models.config_values import count, settings_of, switch
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.files import read_json
 
 _TOKEN, _BORDER = "<image>", "<fake_token_around_image>"
 _MAX_SIDE = 4096  # The processor scales no image beyond this, whatever its settings say.

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.config_values import Settings, settings_of
+from kvrelay.shared.models.config_values import ConfigValues, settings_of
 from kvrelay.shared.models.encoder_types import DECODER_CLASSIFIER_WEIGHT, is_bidirectional, is_classifier, num_labels
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.models.long_tail import config as long_tail
 from kvrelay.shared.models.quantization.formats import LoadQuantization
 from kvrelay.shared.models.quantization.spellings import read_quantization, with_fp8_at_load
 from kvrelay.shared.models.registry import FAMILIES, TEXT_MODELS, find_family
-from kvrelay.shared.models.source import read_json
 
 
 def load_config(folder: Path, quantize: LoadQuantization | None = None) -> ModelConfig:
@@ -48,7 +48,7 @@ def _without_classifier(config: ModelConfig) -> ModelConfig:
     return dataclasses.replace(config, tensor_names=dataclasses.replace(config.tensor_names, ignored=ignored))
 
 
-def _text_settings(settings: Settings) -> Settings:
+def _text_settings(settings: ConfigValues) -> ConfigValues:
     """The text model's settings, if the checkpoint also has a vision tower. The output layer belongs to the whole."""
     if settings.get("model_type") not in TEXT_MODELS:
         return settings
@@ -56,12 +56,12 @@ def _text_settings(settings: Settings) -> Settings:
     return {**settings, "model_type": TEXT_MODELS[settings["model_type"]], **settings.get("text_config", {}), **whole}
 
 
-def _check_is_causal(settings: Settings) -> None:
+def _check_is_causal(settings: ConfigValues) -> None:
     if is_bidirectional(settings):
         raise StartupError("a model with bidirectional attention is an encoder: it can embed, but cannot generate")
 
 
-def _check_is_no_classifier(settings: Settings) -> None:
+def _check_is_no_classifier(settings: ConfigValues) -> None:
     """A classifier's layer would be refused as an unexplained tensor, but only after the download."""
     if is_classifier(settings) and num_labels(settings) == 1 and settings.get("model_type") in FAMILIES:
         return  # It is a reranker.

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvrelay.shared.errors import StartupError
 
-Settings = Mapping[str, Any]
+ConfigValues = Mapping[str, Any]
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def settings_of(path: Path) -> Iterator[None]:
         raise StartupError(f"{path} has a malformed setting: {error}") from error
 
 
-def number(settings: Settings, name: str, default: float | None = None) -> float:
+def number(settings: ConfigValues, name: str, default: float | None = None) -> float:
     """Reads a positive number. The default also stands in for null."""
     value = settings[name] if default is None else settings.get(name)
     value = default if value is None else value
@@ -31,13 +31,13 @@ def number(settings: Settings, name: str, default: float | None = None) -> float
     return float(value)
 
 
-def count(settings: Settings, name: str, default: int | None = None) -> int:
+def count(settings: ConfigValues, name: str, default: int | None = None) -> int:
     if not (value := number(settings, name, default)).is_integer():
         raise ValueError(f"{name} is {value!r}, not a whole number")
     return int(value)
 
 
-def switch(settings: Settings, name: str, default: bool = False) -> bool:
+def switch(settings: ConfigValues, name: str, default: bool = False) -> bool:
     value = settings.get(name, default)
     if value not in (None, False, True):
         raise ValueError(f"{name} is {value!r}, not true or false")

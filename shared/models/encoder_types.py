@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from kvrelay.shared.models.config_values import Settings
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.config_values import ConfigValues
+from kvrelay.shared.models.files import read_json
 
 # These count positions from the one after the padding token's id, so their last two positions hold no token.
 OFFSET_POSITIONS = frozenset(
@@ -57,21 +57,21 @@ def is_encoder(folder: Path) -> bool:
     return is_bidirectional(settings)
 
 
-def is_bidirectional(settings: Settings) -> bool:
+def is_bidirectional(settings: ConfigValues) -> bool:
     """Whether a decoder's config lets text attend to later text, as EmbeddingGemma's does."""
     attends_both_ways = settings.get("use_bidirectional_attention") not in (None, False, "vision")
     return attends_both_ways or settings.get("is_causal") is False
 
 
-def is_classifier(settings: Settings) -> bool:
+def is_classifier(settings: ConfigValues) -> bool:
     return any(str(name).endswith("ForSequenceClassification") for name in settings.get("architectures") or ())
 
 
-def num_labels(settings: Settings) -> int:
+def num_labels(settings: ConfigValues) -> int:
     return len(settings["id2label"]) if "id2label" in settings else int(settings.get("num_labels", 2))
 
 
-def encoder_fields(settings: Settings) -> dict[str, str]:
+def encoder_fields(settings: ConfigValues) -> dict[str, str]:
     """An encoder's architecture, which a fine-tuned checkpoint shares with the one it came from."""
     fields = {name: str(settings[name]) for name in _SHAPE_SETTINGS if name in settings}
     return fields | {"head": "classifier" if is_classifier(settings) else "pooling"}

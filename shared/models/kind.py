@@ -8,9 +8,10 @@ from pathlib import Path
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.encoder_types import encoder_fields, is_encoder
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.models.kv_fields import kv_fields
 from kvrelay.shared.models.settings import ModelSettings
-from kvrelay.shared.models.source import read_json, resolve_model
+from kvrelay.shared.models.source import resolve_model
 
 _MAX_FIELDS_NAMED = 4
 _MAX_VALUE_CHARS = 60

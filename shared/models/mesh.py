@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 # Above this, gloo's ring is used, in which no rank has to move every other's bytes.
-_MAX_SMALL_SUM_BYTES = 64 << 10
+_MAX_SMALL_ALL_REDUCE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Mesh:
     rank: int = 0
     size: int = 1
     # An all-reduce with less overhead, for small tensors on the CPU.
-    small_sum: Callable[[Tensor], None] | None = field(default=None, compare=False, repr=False)
+    small_all_reduce: Callable[[Tensor], None] | None = field(default=None, compare=False, repr=False)
 
     def shard(self, width: int) -> slice:
         """This rank's indices along a dimension of that width."""
@@ -42,8 +42,8 @@ class Mesh:
         return self.rank % max(1, self.size // num_heads) == 0
 
     def all_reduce(self, tensor: Tensor) -> None:
-        if self.small_sum and tensor.is_cpu and 0 < tensor.nbytes <= _MAX_SMALL_SUM_BYTES:
-            self.small_sum(tensor)
+        if self.small_all_reduce and tensor.is_cpu and 0 < tensor.nbytes <= _MAX_SMALL_ALL_REDUCE_BYTES:
+            self.small_all_reduce(tensor)
         else:
             dist.all_reduce(tensor)
 

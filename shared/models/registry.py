@@ -4,7 +4,7 @@ import importlib
 from typing import Protocol, cast
 
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.config_values import Settings
+from kvrelay.shared.models.config_values import ConfigValues
 
 # Each value names a module in families/.
 FAMILIES = {
@@ -58,9 +58,9 @@ TEXT_MODELS = {
 class Family(Protocol):
     """What a family's module has."""
 
-    DEFAULTS: Settings  # What transformers assumes where config.json is silent. Published configs rely on these.
+    DEFAULTS: ConfigValues  # What transformers assumes where config.json is silent. Published configs rely on these.
 
-    def describe(self, settings: Settings) -> ModelConfig: ...
+    def describe(self, settings: ConfigValues) -> ModelConfig: ...
 
 
 def find_family(model_type: str) -> Family:

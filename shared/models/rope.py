@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.config_values import Settings, count, number, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, number, switch
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,14 +65,14 @@ class RopePositions(NamedTuple):
         return by_axis.gather(0, self.axes.expand(by_axis[:1].shape))[0]
 
 
-def parse_rope(settings: Settings, default_theta: float, context: int) -> Rope:
+def parse_rope(settings: ConfigValues, default_theta: float, context: int) -> Rope:
     """Reads a `rope_parameters` or `rope_scaling` object."""
     if (fraction := number(settings, "partial_rotary_factor", 1)) > 1:
         raise ValueError(f"partial_rotary_factor is {fraction}, which is more than 1")
     return dataclasses.replace(_parse_scaling(settings, default_theta, context), fraction=fraction)
 
 
-def _parse_scaling(settings: Settings, default_theta: float, context: int) -> Rope:
+def _parse_scaling(settings: ConfigValues, default_theta: float, context: int) -> Rope:
     kind = settings.get("rope_type") or settings.get("type") or RopeKind.DEFAULT
     theta = number(settings, "rope_theta", default_theta)
     original = count(settings, "original_max_position_embeddings", context)
@@ -103,7 +103,7 @@ def _parse_scaling(settings: Settings, default_theta: float, context: int) -> Ro
     raise StartupError(f"RoPE scaling {kind!r} is not supported; linear, llama3, yarn and proportional are")
 
 
-def _yarn_amplitude(settings: Settings, factor: float) -> float:
+def _yarn_amplitude(settings: ConfigValues, factor: float) -> float:
     if settings.get("attention_factor") is not None:
         return number(settings, "attention_factor")
     growth = 0.1 * math.log(max(factor, 1.0))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.files import read_json
 
 # Given a folder with none of these, transformers would make up an empty tokenizer.
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")

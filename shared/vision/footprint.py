@@ -5,7 +5,7 @@ from pathlib import Path
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.images.families import read_placeholders
 from kvrelay.shared.images.qwen_vl import QwenPlaceholders
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.files import read_json
 
 # Most towers are about as large as SigLIP-400M. This has room for a projector too.
 _PARAMETERS = 600_000_000

@@ -11,7 +11,7 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.images.families import read_placeholders
 from kvrelay.shared.images.processor_settings import INCIDENTAL, read_image_processor
 from kvrelay.shared.models.config_values import settings_of
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.files import read_json
 
 # The placeholders' rule covers the processor's other settings, which are those of an image's size.
 _PIXEL_SETTINGS = ("do_normalize", "do_rescale", "image_mean", "image_std", "resample", "rescale_factor")

@@ -22,8 +22,9 @@ from kvrelay.shared.engine.execution.threads import ThreadShare
 from kvrelay.shared.engine.settings import LoadFormat
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.encoder_types import ENCODER_DECODERS
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.models.kind import ModelKind, read_kind
-from kvrelay.shared.models.source import read_json, resolve_model
+from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.models.weights.digest import WeightsWatch
 from kvrelay.shared.runtime.cores import usable_cores
 from kvrelay.shared.runtime.logs import Logger

@@ -16,9 +16,10 @@ import torch
 from kvrelay.shared.cache.keys import key_space
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.config import load_config
+from kvrelay.shared.models.files import weight_files
 from kvrelay.shared.models.kind import ModelKind, read_kind
 from kvrelay.shared.models.model import Model
-from kvrelay.shared.models.source import resolve_model, weight_files
+from kvrelay.shared.models.source import resolve_model
 from kvrelay.shared.models.weights.digest import WeightsWatch
 from kvrelay.shared.models.weights.finite import check_finite
 from kvrelay.shared.models.weights.inventory import Inventory

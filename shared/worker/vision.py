@@ -21,11 +21,11 @@ from kvrelay.shared.kernels.step_input import StepInput
 from kvrelay.shared.lora.device import DeviceSlots
 from kvrelay.shared.models.decoder import Decoder
 from kvrelay.shared.models.features import FeatureInput
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.models.layers.attention import AttentionConfig
 from kvrelay.shared.models.model import Model
 from kvrelay.shared.models.mrope import MropeInput
 from kvrelay.shared.models.rope import ROPE_POSITIONS
-from kvrelay.shared.models.source import read_json
 from kvrelay.shared.request import Adapter, Prompt
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.settings import format_size

@@ -11,7 +11,7 @@ from kvrelay.services.tokenizer.text.templates import ChatTemplate
 from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.images.families import read_placeholders
-from kvrelay.shared.models.source import read_json
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.runtime.logs import Logger
 
 log = Logger(__name__)

@@ -208,7 +208,7 @@ class _Preparation:
                 if layout := self._layouts.get(place):
                     text = yield from layout.expand(text)
             if isinstance(job.source, Chat) and self._model.template:
-                for name in self._model.template.unheard(job.source, self._turns[place]):
+                for name in self._model.template.ignored_settings(job.source, self._turns[place]):
                     self._ignored.add(Reason.UNENFORCED, name)
             if len(text) > MAX_CHARS_AT_ONCE:
                 yield from self._tokenize_long_text(place, text)

@@ -147,7 +147,7 @@ class ChatTemplate:
         except Exception as error:
             raise invalid(f"the model's template refused this input: {str(error)[:300]}") from None
 
-    def unheard(self, chat: Chat, turn: Turn) -> list[str]:
+    def ignored_settings(self, chat: Chat, turn: Turn) -> list[str]:
         """The settings of thinking that the request has, and that this template gives no way to follow."""
         if chat.reasoning_effort and not (self.traits.efforts or self.traits.thinking_switches):
             return ["reasoning_effort"]

@@ -7,7 +7,7 @@ from typing import Any
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count, number, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, number, switch
 from kvrelay.shared.models.layers.attention import AttentionConfig
 from kvrelay.shared.models.layers.mlp import MlpConfig
 from kvrelay.shared.models.rope import Rope, RopeKind, parse_rope
@@ -20,7 +20,7 @@ _ACTIVATIONS = {
 }
 
 
-def read_model(settings: Settings, layers: Iterable[LayerConfig], **differences: Any) -> ModelConfig:
+def read_model(settings: ConfigValues, layers: Iterable[LayerConfig], **differences: Any) -> ModelConfig:
     """`differences` are fields of ModelConfig."""
     layers = tuple(layers)
     config = ModelConfig(
@@ -36,15 +36,15 @@ def read_model(settings: Settings, layers: Iterable[LayerConfig], **differences:
     return dataclasses.replace(config, **differences)
 
 
-def read_dtype(settings: Settings) -> str:
+def read_dtype(settings: ConfigValues) -> str:
     return str(settings.get("dtype") or settings.get("torch_dtype") or "float32")
 
 
-def read_logit_cap(settings: Settings) -> float:
+def read_logit_cap(settings: ConfigValues) -> float:
     return number(settings, "final_logit_softcapping") if settings.get("final_logit_softcapping") else 0.0
 
 
-def read_layer_types(settings: Settings, usual_type: Callable[[int], str], supported: Iterable[str]) -> list[str]:
+def read_layer_types(settings: ConfigValues, usual_type: Callable[[int], str], supported: Iterable[str]) -> list[str]:
     """Each layer's type. `usual_type` gives it by the layer's index, for configs that have no `layer_types`."""
     num_layers = count(settings, "num_hidden_layers")
     kinds = settings.get("layer_types") or [usual_type(layer) for layer in range(num_layers)]
@@ -55,7 +55,7 @@ def read_layer_types(settings: Settings, usual_type: Callable[[int], str], suppo
     return kinds
 
 
-def read_windows(settings: Settings, slides: Callable[[int], bool] = lambda layer: False) -> list[int]:
+def read_windows(settings: ConfigValues, slides: Callable[[int], bool] = lambda layer: False) -> list[int]:
     """Each layer's window, or 0. `slides` says which layers have one, for configs that have no `layer_types`."""
     sliding, full = "sliding_attention", "full_attention"
     kinds = read_layer_types(settings, lambda layer: sliding if slides(layer) else full, (sliding, full))
@@ -64,7 +64,7 @@ def read_windows(settings: Settings, slides: Callable[[int], bool] = lambda laye
 
 
 def read_attention(
-    settings: Settings,
+    settings: ConfigValues,
     window: int,
     variant: type[AttentionConfig] = AttentionConfig,
     *,
@@ -90,26 +90,26 @@ def read_attention(
     return variant(**(usual | differences))
 
 
-def read_mlp(settings: Settings) -> MlpConfig:
+def read_mlp(settings: ConfigValues) -> MlpConfig:
     inner_size = count(settings, "intermediate_size")
     return MlpConfig(inner_size=inner_size, activation=read_activation(settings), bias=switch(settings, "mlp_bias"))
 
 
-def read_drafting_layers(settings: Settings) -> tuple[str, ...]:
+def read_drafting_layers(settings: ConfigValues) -> tuple[str, ...]:
     """Patterns for the tensors of the layers for multi-token prediction, which are numbered on from the last layer."""
     first = count(settings, "num_hidden_layers")
     layers = range(first, first + (settings.get("num_nextn_predict_layers") or 0))
     return tuple(rf"^layers\.{layer}\." for layer in layers)
 
 
-def read_activation(settings: Settings) -> Activation:
+def read_activation(settings: ConfigValues) -> Activation:
     name = settings.get("hidden_activation") or settings.get("hidden_act", "silu")
     if name not in _ACTIVATIONS:
         raise StartupError(f"activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
-def read_rope(settings: Settings, *, is_sliding: bool = False) -> Rope:
+def read_rope(settings: ConfigValues, *, is_sliding: bool = False) -> Rope:
     """Newer configs have `rope_parameters`, perhaps by layer type. Older ones have `rope_theta` and `rope_scaling`."""
     context = count(settings, "max_position_embeddings")
     parameters: dict[str, Any] = settings.get("rope_parameters") or {}
@@ -123,7 +123,7 @@ def read_rope(settings: Settings, *, is_sliding: bool = False) -> Rope:
     return parse_rope(merged, number(parameters, "rope_theta", number(settings, "rope_theta", 1e4)), context)
 
 
-def _usable_context(settings: Settings, layers: tuple[LayerConfig, ...]) -> int:
+def _usable_context(settings: ConfigValues, layers: tuple[LayerConfig, ...]) -> int:
     context = count(settings, "max_position_embeddings")
     if chunks := settings.get("dual_chunk_attention_config"):  # Up to here, Qwen's 1M models use ordinary attention.
         return min(context, count(chunks, "original_max_position_embeddings"))

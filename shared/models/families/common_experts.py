@@ -8,27 +8,27 @@ from typing import Any
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.routing import ExpertGroups, Scoring
-from kvrelay.shared.models.config_values import Settings, count, number, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, number, switch
 from kvrelay.shared.models.families.common import read_activation, read_mlp
 from kvrelay.shared.models.layers.block import FeedForwardConfig
 from kvrelay.shared.models.layers.expert_layouts import PER_EXPERT_LAYOUT, TRANSFORMERS_LAYOUT
 from kvrelay.shared.models.layers.experts import ExpertsConfig, SharedExpertConfig
 
 
-def read_qwen_experts(settings: Settings, **differences: Any) -> ExpertsConfig:
+def read_qwen_experts(settings: ConfigValues, **differences: Any) -> ExpertsConfig:
     """A softmax over all experts."""
     config = _read_experts(settings, count(settings, "num_local_experts", count(settings, "num_experts")))
     return dataclasses.replace(config, **differences)
 
 
-def read_qwen_shared_expert(settings: Settings) -> SharedExpertConfig | None:
+def read_qwen_shared_expert(settings: ConfigValues) -> SharedExpertConfig | None:
     if settings["shared_expert_intermediate_size"] == 0:
         return None
     inner_size = count(settings, "shared_expert_intermediate_size")
     return SharedExpertConfig(name="mlp.shared_expert", inner_size=inner_size, gate="mlp.shared_expert_gate")
 
 
-def read_qwen_feed_forwards(settings: Settings, experts: ExpertsConfig) -> list[FeedForwardConfig]:
+def read_qwen_feed_forwards(settings: ConfigValues, experts: ExpertsConfig) -> list[FeedForwardConfig]:
     """Each layer's second block: the experts, or an MLP in the layers that the config keeps dense."""
     dense_layers, step = settings.get("mlp_only_layers") or (), count(settings, "decoder_sparse_step", 1)
     return [
@@ -37,7 +37,7 @@ def read_qwen_feed_forwards(settings: Settings, experts: ExpertsConfig) -> list[
     ]
 
 
-def read_deepseek_v2_experts(settings: Settings, **differences: Any) -> ExpertsConfig:
+def read_deepseek_v2_experts(settings: ConfigValues, **differences: Any) -> ExpertsConfig:
     """A softmax, perhaps within the groups that have the best single experts. The weights are not renormalized."""
     method = settings.get("topk_method") or "greedy"
     if method not in ("greedy", "group_limited_greedy"):
@@ -47,7 +47,7 @@ def read_deepseek_v2_experts(settings: Settings, **differences: Any) -> ExpertsC
     return dataclasses.replace(config, **{"groups": groups, "renormalize": False, **differences})
 
 
-def read_deepseek_v3_experts(settings: Settings, **differences: Any) -> ExpertsConfig:
+def read_deepseek_v3_experts(settings: ConfigValues, **differences: Any) -> ExpertsConfig:
     """Sigmoids, chosen with a bias within the groups that have the best two experts. GLM routes the same way."""
     config = dataclasses.replace(
         _read_deepseek_experts(settings, Scoring.SIGMOID),
@@ -57,7 +57,7 @@ def read_deepseek_v3_experts(settings: Settings, **differences: Any) -> ExpertsC
     return dataclasses.replace(config, **differences)
 
 
-def read_deepseek_feed_forwards(settings: Settings, experts: ExpertsConfig) -> list[FeedForwardConfig]:
+def read_deepseek_feed_forwards(settings: ConfigValues, experts: ExpertsConfig) -> list[FeedForwardConfig]:
     """Each layer's second block: an MLP in the first layers, or in those that `mlp_layer_types` calls dense."""
     layers = range(count(settings, "num_hidden_layers"))
     first_sparse = settings.get("first_k_dense_replace") or 0
@@ -67,7 +67,7 @@ def read_deepseek_feed_forwards(settings: Settings, experts: ExpertsConfig) -> l
     return [experts if kind == "sparse" else read_mlp(settings) for kind in kinds]
 
 
-def _read_experts(settings: Settings, num_experts: int) -> ExpertsConfig:
+def _read_experts(settings: ConfigValues, num_experts: int) -> ExpertsConfig:
     return ExpertsConfig(
         num_experts=num_experts,
         top_k=count(settings, "num_experts_per_tok"),
@@ -78,7 +78,7 @@ def _read_experts(settings: Settings, num_experts: int) -> ExpertsConfig:
     )
 
 
-def _read_deepseek_experts(settings: Settings, scoring: Scoring) -> ExpertsConfig:
+def _read_deepseek_experts(settings: ConfigValues, scoring: Scoring) -> ExpertsConfig:
     if (named := settings.get("scoring_func") or scoring) != scoring:
         raise StartupError(f"scoring_func {named!r} is not supported for this model type, which uses {scoring}")
     config = _read_experts(settings, count(settings, "n_routed_experts"))
@@ -90,6 +90,6 @@ def _read_deepseek_experts(settings: Settings, scoring: Scoring) -> ExpertsConfi
     return dataclasses.replace(config, scoring=scoring, float32_logits=True, routed_scale=scale, shared=shared)
 
 
-def _read_groups(settings: Settings, *, ranked_by: int) -> ExpertGroups | None:
+def _read_groups(settings: ConfigValues, *, ranked_by: int) -> ExpertGroups | None:
     groups = ExpertGroups(count(settings, "n_group", 1), count(settings, "topk_group", 1), ranked_by)
     return None if groups.kept == groups.number else groups

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, switch
 from kvrelay.shared.models.families.common import read_activation, read_attention, read_layer_types, read_model
 from kvrelay.shared.models.layers.attention_variants import GatedAttentionConfig
 from kvrelay.shared.models.layers.block import FeedForwardConfig, MixerConfig
@@ -27,7 +27,7 @@ _NAMES = TensorNames(ignored=(r"^mtp\.",))
 
 
 def read_hybrid(
-    settings: Settings, feed_forwards: Sequence[FeedForwardConfig], *, is_interleaved: bool = False
+    settings: ConfigValues, feed_forwards: Sequence[FeedForwardConfig], *, is_interleaved: bool = False
 ) -> ModelConfig:
     """There is one of `feed_forwards` for each layer. For `is_interleaved`, see DeltaNetConfig."""
     if not switch(settings, "attn_output_gate", True):

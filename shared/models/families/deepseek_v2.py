@@ -4,7 +4,7 @@ import math
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count, number, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, number, switch
 from kvrelay.shared.models.families.common import read_drafting_layers, read_model, read_rope
 from kvrelay.shared.models.families.common_experts import read_deepseek_feed_forwards, read_deepseek_v2_experts
 from kvrelay.shared.models.layers.experts import ExpertsConfig
@@ -24,11 +24,11 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     return read_latent_model(settings, read_deepseek_v2_experts(settings))
 
 
-def read_latent_model(settings: Settings, experts: ExpertsConfig) -> ModelConfig:
+def read_latent_model(settings: ConfigValues, experts: ExpertsConfig) -> ModelConfig:
     """All that the families with latent attention have in common."""
     if count(settings, "moe_layer_freq", 1) != 1:
         raise StartupError("a moe_layer_freq other than 1 is not supported")
@@ -38,7 +38,7 @@ def read_latent_model(settings: Settings, experts: ExpertsConfig) -> ModelConfig
     return read_model(settings, layers, tensor_names=TensorNames(ignored=ignored))
 
 
-def _read_latent_attention(settings: Settings) -> LatentAttentionConfig:
+def _read_latent_attention(settings: ConfigValues) -> LatentAttentionConfig:
     key_dim, rope_dim = count(settings, "qk_nope_head_dim"), count(settings, "qk_rope_head_dim")
     rope, scale = read_rope(settings), (key_dim + rope_dim) ** -0.5
     scaling = settings.get("rope_scaling") or settings.get("rope_parameters") or {}

@@ -1,7 +1,7 @@
 """DeepSeek V3, R1 and Kimi K2: DeepSeek V2 with a router of sigmoids, which a bias keeps in balance."""
 
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.config_values import Settings
+from kvrelay.shared.models.config_values import ConfigValues
 from kvrelay.shared.models.families import deepseek_v2
 from kvrelay.shared.models.families.common_experts import read_deepseek_v3_experts
 
@@ -21,5 +21,5 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     return deepseek_v2.read_latent_model(settings, read_deepseek_v3_experts(settings))

@@ -1,7 +1,7 @@
 """Gemma 3: five sliding layers to each full one, with a RoPE for each kind, and norms on both sides of every block."""
 
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count
+from kvrelay.shared.models.config_values import ConfigValues, count
 from kvrelay.shared.models.families.common import read_attention, read_mlp, read_model, read_windows
 
 DEFAULTS = {
@@ -21,7 +21,7 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     has_tower = "text_config" in settings  # transformers has a default for the tower's config.
     layers = [
         LayerConfig(

@@ -4,7 +4,7 @@ import dataclasses
 
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.config_values import Settings, count, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, switch
 from kvrelay.shared.models.families.common import read_activation, read_attention, read_mlp, read_model, read_windows
 from kvrelay.shared.models.layers.attention import AttentionConfig
 from kvrelay.shared.models.layers.expert_layouts import SeparateExperts, StackedExperts
@@ -39,7 +39,7 @@ _PER_EXPERT_LAYOUT = SeparateExperts(
 )
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     windows = read_windows(settings, lambda layer: (layer + 1) % 6 > 0)
     windows[-1] = 0  # transformers makes the last layer a full one, whatever the config says.
     first_shared = len(windows) - (settings.get("num_kv_shared_layers") or 0)
@@ -84,7 +84,7 @@ def describe(settings: Settings) -> ModelConfig:
     )
 
 
-def _read_attention(settings: Settings, index: int, window: int) -> AttentionConfig:
+def _read_attention(settings: ConfigValues, index: int, window: int) -> AttentionConfig:
     return read_attention(
         _layer_settings(settings, index, window),
         window,
@@ -95,7 +95,7 @@ def _read_attention(settings: Settings, index: int, window: int) -> AttentionCon
     )
 
 
-def _layer_settings(settings: Settings, index: int, window: int) -> Settings:
+def _layer_settings(settings: ConfigValues, index: int, window: int) -> ConfigValues:
     """Published configs give the heads of full layers as `global_…`. Later ones list what each layer changes."""
     if "per_layer_config" in settings:
         changes = {int(layer): each for layer, each in (settings["per_layer_config"] or {}).items()}.get(index, {})
@@ -110,7 +110,7 @@ def _layer_settings(settings: Settings, index: int, window: int) -> Settings:
     return {**settings, **changes}
 
 
-def _read_experts(settings: Settings) -> ExpertsConfig | None:
+def _read_experts(settings: ConfigValues) -> ExpertsConfig | None:
     if not switch(settings, "enable_moe_block"):
         return None
     return ExpertsConfig(
@@ -124,7 +124,7 @@ def _read_experts(settings: Settings) -> ExpertsConfig | None:
     )
 
 
-def _read_embedding(settings: Settings) -> LayerEmbeddingConfig | None:
+def _read_embedding(settings: ConfigValues) -> LayerEmbeddingConfig | None:
     if not settings["hidden_size_per_layer_input"]:
         return None
     if count(settings, "vocab_size_per_layer_input") != count(settings, "vocab_size"):

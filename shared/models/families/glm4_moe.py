@@ -1,7 +1,7 @@
 """GLM-4.5 and 4.6: attention that rotates half of each head, and DeepSeek V3's experts after the first layers."""
 
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, switch
+from kvrelay.shared.models.config_values import ConfigValues, switch
 from kvrelay.shared.models.families.common import read_attention, read_drafting_layers, read_model
 from kvrelay.shared.models.families.common_experts import read_deepseek_feed_forwards, read_deepseek_v3_experts
 from kvrelay.shared.models.tensor_names import TensorNames
@@ -21,7 +21,7 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     attention = read_attention(settings, 0, partial_rope=True, qk_norm=switch(settings, "use_qk_norm"), out_bias=False)
     feed_forwards = read_deepseek_feed_forwards(settings, read_deepseek_v3_experts(settings))
     layers = [LayerConfig(attention, feed_forward) for feed_forward in feed_forwards]

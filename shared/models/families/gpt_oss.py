@@ -3,7 +3,7 @@
 from kvrelay.shared.kernels.batch import Activation
 from kvrelay.shared.kernels.routing import SwigluClamp
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count, number
+from kvrelay.shared.models.config_values import ConfigValues, count, number
 from kvrelay.shared.models.families.common import read_attention, read_model, read_windows
 from kvrelay.shared.models.layers.expert_layouts import StackedExperts
 from kvrelay.shared.models.layers.experts import ExpertsConfig
@@ -27,7 +27,7 @@ _LAYOUT = StackedExperts(
 )
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     if not settings.get("rope_parameters") and not settings.get("rope_scaling"):
         settings = {**settings, "rope_scaling": _DEFAULT_ROPE}
     experts = ExpertsConfig(

@@ -1,7 +1,7 @@
 """Granite MoE: Granite with experts in place of the MLP."""
 
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.config_values import Settings, count
+from kvrelay.shared.models.config_values import ConfigValues, count
 from kvrelay.shared.models.families import granite
 from kvrelay.shared.models.families.common import read_activation
 from kvrelay.shared.models.layers.expert_layouts import StackedExperts
@@ -20,7 +20,7 @@ _TRANSFORMERS_LAYOUT = StackedExperts(
 )
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     experts = ExpertsConfig(
         num_experts=count(settings, "num_local_experts"),
         top_k=count(settings, "num_experts_per_tok"),

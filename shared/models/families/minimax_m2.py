@@ -2,7 +2,7 @@
 
 from kvrelay.shared.kernels.routing import Scoring
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count
+from kvrelay.shared.models.config_values import ConfigValues, count
 from kvrelay.shared.models.families.common import read_activation, read_attention, read_model
 from kvrelay.shared.models.layers.attention_variants import WideNormAttentionConfig
 from kvrelay.shared.models.layers.expert_layouts import MIXTRAL_LAYOUT
@@ -18,7 +18,7 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     if settings.get("rotary_dim"):  # The published configs give a width where transformers takes a share.
         settings = {"partial_rotary_factor": count(settings, "rotary_dim") / count(settings, "head_dim"), **settings}
     attention = read_attention(settings, 0, WideNormAttentionConfig, partial_rope=True)

@@ -1,7 +1,7 @@
 """Ministral 3 and Devstral 2: Mistral with YaRN, and with queries that grow beyond the original context."""
 
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count, number
+from kvrelay.shared.models.config_values import ConfigValues, count, number
 from kvrelay.shared.models.families.common import read_attention, read_mlp, read_model, read_windows
 from kvrelay.shared.models.layers.attention import AttentionConfig
 from kvrelay.shared.models.layers.attention_variants import ScaledQueryAttentionConfig
@@ -23,12 +23,12 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     windows = read_windows(settings, slides=lambda layer: True)
     return read_model(settings, [LayerConfig(_attention(settings, window), read_mlp(settings)) for window in windows])
 
 
-def _attention(settings: Settings, window: int) -> AttentionConfig:
+def _attention(settings: ConfigValues, window: int) -> AttentionConfig:
     rope = settings.get("rope_scaling") or settings["rope_parameters"]
     if not rope.get("llama_4_scaling_beta"):
         return read_attention(settings, window)

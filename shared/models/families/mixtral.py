@@ -1,7 +1,7 @@
 """Mixtral: Mistral's attention, and a few large experts in place of the MLP."""
 
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count
+from kvrelay.shared.models.config_values import ConfigValues, count
 from kvrelay.shared.models.families.common import read_activation, read_attention, read_model, read_windows
 from kvrelay.shared.models.layers.expert_layouts import MIXTRAL_LAYOUT, TRANSFORMERS_LAYOUT
 from kvrelay.shared.models.layers.experts import ExpertsConfig
@@ -16,7 +16,7 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     experts = ExpertsConfig(
         num_experts=count(settings, "num_local_experts"),
         top_k=count(settings, "num_experts_per_tok"),

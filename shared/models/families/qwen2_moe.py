@@ -1,7 +1,7 @@
 """Qwen1.5-MoE and Qwen2-MoE: Qwen2's attention, and small experts beside a large shared one that has its own gate."""
 
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, switch
+from kvrelay.shared.models.config_values import ConfigValues, switch
 from kvrelay.shared.models.families.common import read_attention, read_model, read_windows
 from kvrelay.shared.models.families.common_experts import (
     read_qwen_experts,
@@ -22,7 +22,7 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     is_on, bias = switch(settings, "use_sliding_window"), switch(settings, "qkv_bias")
     # Unlike Qwen2, it has its windows in the early layers, and only in every other one.
     windows = read_windows(settings, lambda layer: is_on and layer % 2 == 0 and layer < settings["max_window_layers"])

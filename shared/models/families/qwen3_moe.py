@@ -1,7 +1,7 @@
 """Qwen3-MoE: Qwen3's attention, and many small experts in all layers but those that the config keeps dense."""
 
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, switch
+from kvrelay.shared.models.config_values import ConfigValues, switch
 from kvrelay.shared.models.families.common import read_attention, read_model, read_windows
 from kvrelay.shared.models.families.common_experts import read_qwen_experts, read_qwen_feed_forwards
 
@@ -16,7 +16,7 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     windows = read_windows(settings, slides=lambda layer: switch(settings, "use_sliding_window"))
     feed_forwards = read_qwen_feed_forwards(settings, read_qwen_experts(settings))
     layers = [

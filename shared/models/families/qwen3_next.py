@@ -1,7 +1,7 @@
 """Qwen3-Next: the forerunner of Qwen3.5's mixtures of experts, with its delta nets' projections in another order."""
 
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.config_values import Settings
+from kvrelay.shared.models.config_values import ConfigValues
 from kvrelay.shared.models.families.common_experts import (
     read_qwen_experts,
     read_qwen_feed_forwards,
@@ -20,6 +20,6 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     experts = read_qwen_experts(settings, shared=read_qwen_shared_expert(settings))
     return read_hybrid(settings, read_qwen_feed_forwards(settings, experts), is_interleaved=True)

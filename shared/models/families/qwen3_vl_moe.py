@@ -4,7 +4,7 @@ Qwen publishes its experts stacked and transposed, and transformers saves them s
 """
 
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings
+from kvrelay.shared.models.config_values import ConfigValues
 from kvrelay.shared.models.families.common import read_attention, read_model
 from kvrelay.shared.models.families.common_experts import read_qwen_experts, read_qwen_feed_forwards
 from kvrelay.shared.models.layers.expert_layouts import PER_EXPERT_LAYOUT, TRANSFORMERS_LAYOUT
@@ -19,7 +19,7 @@ DEFAULTS = {
 }
 
 
-def describe(settings: Settings) -> ModelConfig:
+def describe(settings: ConfigValues) -> ModelConfig:
     layouts = PER_EXPERT_LAYOUT, TRANSFORMERS_LAYOUT._replace(is_transposed=True), TRANSFORMERS_LAYOUT
     feed_forwards = read_qwen_feed_forwards(settings, read_qwen_experts(settings, renormalize=True, layouts=layouts))
     attention = read_attention(settings, 0, qk_norm=True)

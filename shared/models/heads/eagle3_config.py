@@ -7,13 +7,13 @@ from pathlib import Path
 from kvrelay.shared.cache.groups import CacheSpec, EveryPage, LayerCache
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import LayerConfig, ModelConfig
-from kvrelay.shared.models.config_values import Settings, count, settings_of, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, settings_of, switch
 from kvrelay.shared.models.families.common import read_attention, read_mlp, read_model, read_windows
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.models.heads.config import HeadConfig
 from kvrelay.shared.models.layers.attention import AttentionConfig
 from kvrelay.shared.models.projection import Projection
 from kvrelay.shared.models.quantization.spellings import read_quantization
-from kvrelay.shared.models.source import read_json
 from kvrelay.shared.models.taps import Taps
 from kvrelay.shared.models.tensor_names import TensorNames
 
@@ -82,13 +82,13 @@ def read_eagle3(folder: Path, target: ModelConfig) -> Eagle3Config:
     return config
 
 
-def _top_level(stored: Settings) -> Settings:
+def _top_level(stored: ConfigValues) -> ConfigValues:
     """speculators keeps the layers' settings apart, and names itself as the `model_type` of the whole."""
     left_out = {"model_type"} if "transformer_layer_config" in stored else set()
     return {name: value for name, value in stored.items() if value is not None and name not in left_out}
 
 
-def _check_is_eagle3(folder: Path, settings: Settings, options: Settings) -> None:
+def _check_is_eagle3(folder: Path, settings: ConfigValues, options: ConfigValues) -> None:
     architectures = " ".join(settings.get("architectures") or [])
     if "speculators_model_type" in settings:
         if (kind := settings["speculators_model_type"]) != "eagle3":
@@ -105,7 +105,7 @@ def _check_is_eagle3(folder: Path, settings: Settings, options: Settings) -> Non
         raise StartupError("EAGLE-3 heads with latent attention are not supported")
 
 
-def _read_layers(settings: Settings) -> list[LayerConfig]:
+def _read_layers(settings: ConfigValues) -> list[LayerConfig]:
     """Llama's layers or Qwen3's, whatever the target's are. SpecForge keeps the target's `model_type` for Llama's."""
     is_named_llama = any("Llama" in name for name in settings.get("architectures") or [])
     qk_norm = settings["model_type"] == "qwen3" and not is_named_llama
@@ -117,7 +117,7 @@ def _read_layers(settings: Settings) -> list[LayerConfig]:
     return layers
 
 
-def _read_taps(settings: Settings, options: Settings, num_layers: int) -> Taps:
+def _read_taps(settings: ConfigValues, options: ConfigValues, num_layers: int) -> Taps:
     """Tools disagree on whether a layer's number stands for its input or for its output.
 
     At the top level, it is the input. In `eagle_config` it is the output, but some heads name inputs there too. Those
@@ -131,7 +131,7 @@ def _read_taps(settings: Settings, options: Settings, num_layers: int) -> Taps:
     return Taps(tuple(layers if names_inputs else (layer + 1 for layer in layers)))
 
 
-def _read_layer_ids(settings: Settings) -> list[int]:
+def _read_layer_ids(settings: ConfigValues) -> list[int]:
     layers = settings[_LAYER_IDS]
     if not isinstance(layers, list) or any(type(layer) is not int or layer < 0 for layer in layers):
         raise ValueError(f"{_LAYER_IDS} is {layers!r}, not a list of layers' numbers")

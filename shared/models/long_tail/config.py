@@ -13,7 +13,7 @@ from typing import Any
 from kvrelay.shared.cache.groups import CacheLayout, EveryPage, LayerCache, Window
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
-from kvrelay.shared.models.config_values import Settings, count, number
+from kvrelay.shared.models.config_values import ConfigValues, count, number
 from kvrelay.shared.models.families.common import read_dtype, read_logit_cap, read_windows
 from kvrelay.shared.models.layers.attention import MAX_HEAD_DIM
 from kvrelay.shared.models.quantization.formats import LoadQuantization
@@ -94,7 +94,7 @@ def refusal(model_type: str, reason: str) -> StartupError:
     return StartupError(f"model type {model_type!r} is not supported: {reason}. docs/models.md lists those that are")
 
 
-def describe(folder: Path, settings: Settings, quantize: LoadQuantization | None) -> LongTailConfig:
+def describe(folder: Path, settings: ConfigValues, quantize: LoadQuantization | None) -> LongTailConfig:
     """`settings` are those of the config.json in `folder`, and `quantize` is --quantization."""
     given = {name: value for name, value in settings.items() if name not in WITHHELD_SETTINGS}
     model_type = str(settings["model_type"])
@@ -156,13 +156,13 @@ def _check_architecture(model_type: str, decoder: str, architectures: list[str])
         raise refusal(model_type, f"the checkpoint is a {architectures[0]}, and not a {decoder}")
 
 
-def _check_obstacles(model_type: str, settings: Settings) -> None:
+def _check_obstacles(model_type: str, settings: ConfigValues) -> None:
     for name, obstacle in _OBSTACLES.items():
         if settings.get(name):
             raise refusal(model_type, f"it has {obstacle} ({name}), and no family of its own")
 
 
-def _parse(settings: Settings) -> Any:
+def _parse(settings: ConfigValues) -> Any:
     from transformers import AutoConfig
 
     try:
@@ -171,7 +171,7 @@ def _parse(settings: Settings) -> Any:
         raise ValueError(str(error)) from error
 
 
-def _usable_context(resolved: Settings) -> int:
+def _usable_context(resolved: ConfigValues) -> int:
     rope = resolved.get("rope_parameters") or {}
     ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict)]  # There may be one for each layer type.
     context = count(resolved, "max_position_embeddings")
@@ -181,6 +181,6 @@ def _usable_context(resolved: Settings) -> int:
     return context
 
 
-def _inner_size(resolved: Settings) -> int:
+def _inner_size(resolved: ConfigValues) -> int:
     size = resolved.get("intermediate_size")
     return size if isinstance(size, int) else 4 * count(resolved, "hidden_size")

@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from kvrelay.shared.errors import StartupError
+from kvrelay.shared.models.files import locate_tensors, weight_files
 from kvrelay.shared.models.long_tail.config import LongTailConfig
-from kvrelay.shared.models.source import locate_tensors, weight_files
 from kvrelay.shared.models.weights.checkpoint import DummyCheckpoint
 
 # What `from_pretrained` may report. Each means that the result would be some other model.

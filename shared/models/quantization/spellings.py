@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.config_values import Settings, count, settings_of, switch
+from kvrelay.shared.models.config_values import ConfigValues, count, settings_of, switch
+from kvrelay.shared.models.files import read_json
 from kvrelay.shared.models.quantization.formats import (
     FP8_BLOCK,
     Format,
@@ -17,7 +18,6 @@ from kvrelay.shared.models.quantization.formats import (
     Scaling,
 )
 from kvrelay.shared.models.quantization.rules import Quantization, Rule, checked_pattern, name_pattern
-from kvrelay.shared.models.source import read_json
 
 _EVERY_MODULE = ""
 _SETTING_NAMES = ("quantization_config", "compression_config", "quantization")
@@ -34,7 +34,7 @@ _MODELOPT_FORMATS = {
 _AT_LOAD = Fp8Format(scaling=Scaling.CHANNEL, activations=Rounding.DYNAMIC, at_load=True)
 
 
-def read_quantization(folder: Path, settings: Settings) -> Quantization:
+def read_quantization(folder: Path, settings: ConfigValues) -> Quantization:
     """`settings` are those of config.json. Raises KeyError or ValueError for a setting that is missing or malformed."""
     name = find_quantization(folder, settings)
     if name is None:
@@ -45,7 +45,7 @@ def read_quantization(folder: Path, settings: Settings) -> Quantization:
         return _parse({"quant_method": _SIDE_FILES[name], **read_json(folder / name)})
 
 
-def find_quantization(folder: Path, settings: Settings) -> str | None:
+def find_quantization(folder: Path, settings: ConfigValues) -> str | None:
     """The name of the setting or the file that says how the checkpoint is quantized, if one does."""
     for name in _SETTING_NAMES:
         if settings.get(name):
@@ -63,7 +63,7 @@ def with_fp8_at_load(stored: Quantization) -> Quantization:
     return stored if stored.formats else Quantization((Rule(_EVERY_MODULE, _AT_LOAD),))
 
 
-def _parse(config: Settings) -> Quantization:
+def _parse(config: ConfigValues) -> Quantization:
     config = {**config, **_object(config.get("quantization"), "quantization")}  # ModelOpt nests its settings.
     method = str(config.get("quant_method", "modelopt" if "quant_algo" in config else "an unnamed method")).lower()
     if method not in _METHODS:
@@ -84,21 +84,21 @@ def _refuse(what: str) -> NoReturn:
     )
 
 
-def _object(value: Any, name: str) -> Settings:
+def _object(value: Any, name: str) -> ConfigValues:
     """Null stands for an empty one."""
     if value and not isinstance(value, dict):
         raise ValueError(f"{name} is {value!r}, not an object")
     return value or {}
 
 
-def _entries(config: Settings, name: str) -> list[Any]:
+def _entries(config: ConfigValues, name: str) -> list[Any]:
     entries = config.get(name) or []
     if not isinstance(entries, list):
         raise ValueError(f"{name} is {entries!r}, not a list")
     return entries
 
 
-def _one_of(config: Settings, method: str, name: str, *allowed: Any) -> Any:
+def _one_of(config: ConfigValues, method: str, name: str, *allowed: Any) -> Any:
     """A setting's value. The first of those that are allowed also stands in for null."""
     value = config.get(name)
     if value is None:
@@ -110,18 +110,18 @@ def _one_of(config: Settings, method: str, name: str, *allowed: Any) -> Any:
     return value
 
 
-def _group_size(config: Settings) -> int:
+def _group_size(config: ConfigValues) -> int:
     return 0 if config.get("group_size") == -1 else count(config, "group_size", 128)
 
 
-def _plain_fp8(config: Settings) -> list[Rule]:
+def _plain_fp8(config: ConfigValues) -> list[Rule]:
     _one_of(config, "fp8", "fmt", "e4m3", "float8_e4m3fn")
     block = _one_of(config, "fp8", "weight_block_size", None, [FP8_BLOCK, FP8_BLOCK])
     activations = Rounding(_one_of(config, "fp8", "activation_scheme", "dynamic", "static"))
     return [Rule(_EVERY_MODULE, Fp8Format(scaling=Scaling.BLOCK if block else Scaling.TENSOR, activations=activations))]
 
 
-def _modelopt(config: Settings) -> list[Rule]:
+def _modelopt(config: ConfigValues) -> list[Rule]:
     if (algorithm := config["quant_algo"]) is None:  # Only the KV cache has scales.
         return []
     if str(algorithm).upper() not in _MODELOPT_FORMATS:
@@ -129,7 +129,7 @@ def _modelopt(config: Settings) -> list[Rule]:
     return [Rule(_EVERY_MODULE, _MODELOPT_FORMATS[algorithm.upper()])]
 
 
-def _gptq(config: Settings) -> list[Rule]:
+def _gptq(config: ConfigValues) -> list[Rule]:
     """`dynamic` skips the modules that match `-:PATTERN`, and gives other settings to those that match the rest."""
     rules = []
     for pattern, changes in _object(config.get("dynamic"), "dynamic").items():
@@ -143,7 +143,7 @@ def _gptq(config: Settings) -> list[Rule]:
     return [*rules, Rule(_EVERY_MODULE, weight_format)]
 
 
-def _gptq_format(config: Settings) -> Int4Format:
+def _gptq_format(config: ConfigValues) -> Int4Format:
     if count(config, "bits") != 4:
         _refuse(f"gptq in {config['bits']} bits")
     _one_of(config, "gptq", "is_marlin_format", False)
@@ -158,7 +158,7 @@ def _gptq_format(config: Settings) -> Int4Format:
     )
 
 
-def _awq(config: Settings) -> list[Rule]:
+def _awq(config: ConfigValues) -> list[Rule]:
     if count(config, "bits", 4) != 4:
         _refuse(f"awq in {config['bits']} bits")
     _one_of(config, "awq", "version", "gemm")
@@ -167,7 +167,7 @@ def _awq(config: Settings) -> list[Rule]:
     return [Rule(_EVERY_MODULE, Int4Format(packing=Packing.AWQ, group_size=_group_size(config), symmetric=symmetric))]
 
 
-def _compressed_tensors(config: Settings) -> list[Rule]:
+def _compressed_tensors(config: ConfigValues) -> list[Rule]:
     """A target that names modules goes before one that names their class."""
     if (sparsity := _object(config.get("sparsity_config"), "sparsity_config").get("format", "dense")) != "dense":
         _refuse(f"compressed-tensors and the sparse format {sparsity!r}")
@@ -184,7 +184,7 @@ def _compressed_tensors(config: Settings) -> list[Rule]:
     return by_name + by_class
 
 
-def _compressed_format(group: Settings) -> Format:
+def _compressed_format(group: ConfigValues) -> Format:
     method = "compressed-tensors"
     weights, inputs = (_object(group.get(name), name) for name in ("weights", "input_activations"))
     kind = _number_kind(weights) + (f" weights and {_number_kind(inputs)} activations" if inputs else " weights")
@@ -211,15 +211,15 @@ def _compressed_format(group: Settings) -> Format:
     return Fp8Format(scaling=scaling, activations=Rounding.DYNAMIC if switch(inputs, "dynamic") else Rounding.STATIC)
 
 
-def _number_kind(arguments: Settings) -> str:
+def _number_kind(arguments: ConfigValues) -> str:
     return f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}" if arguments else "unquantized"
 
 
-def _mxfp4(config: Settings) -> list[Rule]:
+def _mxfp4(config: ConfigValues) -> list[Rule]:
     return [Rule(name_pattern("experts"), Mxfp4Format())]
 
 
-_METHODS: dict[str, Callable[[Settings], list[Rule]]] = {
+_METHODS: dict[str, Callable[[ConfigValues], list[Rule]]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _plain_fp8,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.source import locate_tensors, weight_files
+from kvrelay.shared.models.files import locate_tensors, weight_files
 from kvrelay.shared.models.tensor_names import TensorNames
 from kvrelay.shared.models.weights.tensor_file import Entry, TensorFile
 

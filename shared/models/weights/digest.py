@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.source import weight_files
+from kvrelay.shared.models.files import weight_files
 
 _DIGEST_BYTES = 32
 # File times are coarse, so a file changed this recently could change again and keep its times.

@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.source import weight_files
+from kvrelay.shared.models.files import weight_files
 from kvrelay.shared.models.tensor_names import TensorNames
 from kvrelay.shared.models.weights.tensor_file import Entry, TensorFile
 

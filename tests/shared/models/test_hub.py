@@ -14,7 +14,8 @@ from huggingface_hub import constants, hf_api
 from kvrelay.shared.errors import StartupError
 from kvrelay.shared.lora.source import find_folder
 from kvrelay.shared.models import hub as hub_module
-from kvrelay.shared.models.source import resolve_model, weight_files
+from kvrelay.shared.models.files import weight_files
+from kvrelay.shared.models.source import resolve_model
 from tests.support.mock_hub import MockHub
 from tests.support.programs import free_port, wait_until
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.source import weight_files
+from kvrelay.shared.models.files import weight_files
 from kvrelay.shared.models.weights import digest
 from kvrelay.shared.models.weights.digest import WeightsWatch, weights_digest
 
