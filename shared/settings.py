@@ -224,7 +224,11 @@ def add_flags(parser: argparse.ArgumentParser, cls: type) -> None:
 
 def add_flag(parser: argparse.ArgumentParser | argparse._ArgumentGroup, option: Option) -> None:
     """argparse only collects the text. `read_settings` parses it, the same way as a variable's."""
-    help = option.help + (f" [{option.default_text}]" if option.default_text else "")
+    help = option.help
+    if option.positional and option.choices:  # A flag shows its choices in the place of its value.
+        help += f" One of {', '.join(option.choices)}."
+    if option.default_text:
+        help += f" [{option.default_text}]"
     help = help.replace("%", "%%")
     if option.positional:
         parser.add_argument(option.name, nargs="?", help=help, metavar=option.flag)

@@ -24,7 +24,7 @@ def _base_url(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchSettings(ClientSettings):
-    workload: str = setting("mixed", f"One of {', '.join(WORKLOADS)}.", choices=WORKLOADS, positional=True)
+    workload: str = setting("mixed", "The requests to send.", choices=WORKLOADS, positional=True)
     url: str | None = setting(None, "Measure this OpenAI-compatible API, and not --address.", parse=_base_url)
     model: tuple[str, ...] = setting(
         (), "The model to ask for; requests take turns among several. By default the served one.", metavar="NAME[,…]"
