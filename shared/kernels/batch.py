@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -92,6 +92,7 @@ class Batch:
     inputs: dict[Hashable, Bound]  # What each step input has bound, unless the step has no use for it.
     shared: dict[Hashable, Any] = field(default_factory=dict)  # What one layer has worked out for later ones.
     has_outputs_only: bool = False  # The activations have been narrowed to `outputs`.
+    before_layer: Callable[[], None] | None = None  # On the CPU, this adjusts the number of threads in mid-step.
 
     def outputs_only(self) -> Batch:
         return dataclasses.replace(self, has_outputs_only=True)

@@ -81,6 +81,8 @@ class Decoder(Model):
         residual, update = self.kernels.embed(self.embedding, self._embedding_scale, batch), None
         features = batch.input(FEATURES)
         for index, layer in enumerate(self.layers):
+            if batch.before_layer:
+                batch.before_layer()
             if features:
                 features.enter(residual, index)
             wanted = batch.outputs if index == self._narrows_at else None

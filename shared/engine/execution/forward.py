@@ -163,6 +163,7 @@ class Forward:
             kv=self._kv,
             states=self._states,
             inputs=inputs,
+            before_layer=self._threads.adjust if self._threads else None,
         )
 
     def _change_sections(self, plan: StepPlan) -> list[Section]:

@@ -19,7 +19,7 @@ class ThreadShare:
         self._measured_at, self._spare_seconds = time.monotonic(), _spare_seconds()
 
     def adjust(self) -> None:
-        """Call it between steps, on the thread that runs them."""
+        """Call it on the thread that runs the steps, and between layers too, since a step can take seconds."""
         if self._most == 1 or (elapsed := time.monotonic() - self._measured_at) < _WINDOW_SECONDS:
             return
         before, self._spare_seconds = self._spare_seconds, _spare_seconds()
