@@ -19,13 +19,15 @@ def rms_norm(x: np.ndarray, weight: Tensor, eps: float) -> np.ndarray:
     size = x.shape[-1]
     # A lone vector's sum is a Python float, whose arithmetic needs no dispatch at all.
     squares = float(np.vdot(x, x)) if x.size == size else np.vecdot(x, x)[..., None]
-    return x * (squares / size + eps) ** -0.5 * weight.numpy()
+    normed = x * weight.numpy()
+    normed *= (squares / size + eps) ** -0.5
+    return normed
 
 
 def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float) -> Tensor:
     if update is None or update.total_scale is not None or not suits_numpy(residual):
         return reference.add_norm(residual, update, weight, eps)
-    values, (added,) = residual.numpy(), update.parts.numpy()
+    values, added = residual.numpy(), update.parts.numpy()[0]
     if update.norm is not None:
         added = rms_norm(added, update.norm, eps)
     values += added if update.scale == 1 else added * update.scale
@@ -35,11 +37,15 @@ def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float
 def gate(parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
     if activation != Activation.SILU or dtype != torch.float32 or not suits_numpy(parts):
         return reference.gate(parts, activation, dtype)
-    (both,) = parts.numpy()
+    both = parts.numpy()[0]
     width = both.shape[1] // 2
     halved = both[:, :width] * 0.5
     # x × sigmoid(x) is x/2 × (1 + tanh(x/2)), in which nothing can overflow.
-    return torch.from_numpy((np.tanh(halved) + 1) * halved * both[:, width:])
+    result = np.tanh(halved)
+    result *= halved
+    result += halved
+    result *= both[:, width:]
+    return torch.from_numpy(result)
 
 
 def gated_linear(x: Tensor, weight: Tensor | Float16Matrix, bias: Tensor | None, activation: Activation) -> Tensor:

@@ -1,6 +1,6 @@
 """RoPE, the KV write and paged attention in plain torch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +82,14 @@ class _Group(NamedTuple):
     suffixes: list[Bundle]
 
 
+BundleSize = Callable[[np.ndarray], int]
+"""Given how many keys each single token sees, the most first, it says how many of the tokens form the next bundle."""
+
+
+def _fitting_the_cache(num_keys: np.ndarray) -> int:
+    return max(1, _BUNDLE_KEYS // num_keys[0])
+
+
 class Queries:
     """Which keys each query attends to. It is worked out once a step for each page table, whose layers share it."""
 
@@ -95,10 +103,12 @@ class Queries:
         self._groups_by_table: dict[int, list[_Group]] = {}
         self.derived: dict[int, Any] = {}  # Other kernels keep here what they make of a page table's bundles.
 
-    def bundles(self, window: int, kv: LayerKv, dtype: torch.dtype) -> list[Bundle]:
+    def bundles(
+        self, window: int, kv: LayerKv, dtype: torch.dtype, size: BundleSize = _fitting_the_cache
+    ) -> list[Bundle]:
         """Those of all tokens that are in no group."""
         if (table := kv.page_table.data_ptr()) not in self._by_table:
-            self._by_table[table] = [self._bundle(*members, window, kv, dtype) for members in self._members(window)]
+            self._by_table[table] = [self._bundle(*each, window, kv, dtype) for each in self._members(window, size)]
         return self._by_table[table]
 
     def groups(self, kv: LayerKv) -> list[_Group]:
@@ -110,27 +120,29 @@ class Queries:
         device = kv.slabs.device
         tokens, keys = torch.arange(offset, offset + count, device=device), torch.arange(length, device=device)
         row = torch.as_tensor(self._spans.rows[offset, None, None], device=device)
-        members = self._bundle_singles(np.arange(offset, offset + count), window=0)
+        members = self._bundle_singles(np.arange(offset, offset + count), window=0, size=_fitting_the_cache)
         return _Group(
             prefix=Bundle(tokens[None], key_vectors(row, keys[None], kv), mask=None),
             suffixes=[self._bundle(*each, 0, kv, torch.float32) for each in members],
         )
 
-    def _members(self, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _members(self, window: int, size: BundleSize) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each bundle's spans, and which of their tokens it covers."""
         counts = self._spans.counts
         for span in np.flatnonzero(counts > 1):
             for first in range(0, counts[span], _BUNDLE_QUERIES):
                 yield np.array([span]), np.arange(min(first + _BUNDLE_QUERIES, counts[span]) - 1, first - 1, -1)
-        yield from self._bundle_singles(np.flatnonzero((counts == 1) & (self._shared == 0)), window)
+        yield from self._bundle_singles(np.flatnonzero((counts == 1) & (self._shared == 0)), window, size)
 
-    def _bundle_singles(self, singles: np.ndarray, window: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _bundle_singles(
+        self, singles: np.ndarray, window: int, size: BundleSize
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         singles = singles[np.argsort(-self._spans.starts[singles])]
         while len(singles):
-            keys = self._spans.starts[singles[0]] + 1 - self._shared[singles[0]]
-            size = max(1, _BUNDLE_KEYS // min(keys, window or keys))
-            yield singles[:size], np.arange(1)
-            singles = singles[size:]
+            num_keys = self._spans.starts[singles] + 1 - self._shared[singles]
+            count = size(num_keys.clip(max=window) if window else num_keys)
+            yield singles[:count], np.arange(1)
+            singles = singles[count:]
 
     def _bundle(self, spans: np.ndarray, steps: np.ndarray, window: int, kv: LayerKv, dtype: torch.dtype) -> Bundle:
         device = kv.slabs.device
