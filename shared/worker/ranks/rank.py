@@ -23,7 +23,6 @@ from kvrelay.shared.models.model import Model
 from kvrelay.shared.offload.copier import PageCopier, bounce_bytes
 from kvrelay.shared.rpc.channel import Dialer
 from kvrelay.shared.runtime.logs import Logger
-from kvrelay.shared.runtime.memory import keep_freed_blocks
 from kvrelay.shared.settings import format_size
 from kvrelay.shared.store_client.client import StoreClient
 from kvrelay.shared.worker import sizing
@@ -97,8 +96,6 @@ def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, pe
             expert_parallel=settings.expert_parallel,
             takes_adapters=settings.num_adapter_slots(on_cuda=device.type == "cuda") > 0,
         )
-    if device.type == "cpu":
-        keep_freed_blocks()  # Each layer frees its activations. Any sooner, this would keep what loading has freed too.
     peers.smallest(0)  # Ranks on the CPU share its memory, so none may measure it before all have their weights.
     return decoder
 
