@@ -22,7 +22,7 @@ def test_elementwise(dtype):
     kernels.check_rotate_and_store("cuda", dtype, dtype, 256, True, pairs=32, gated=True)
 
 
-@pytest.mark.parametrize("tokens", [1, 17, 64, 100, 200])
+@pytest.mark.parametrize("tokens", [1, 17, 64, 100, 129, 200, 257])
 def test_projections(tokens):
     for outputs, inputs in [(6144, 4096), (4096, 14336), (28672, 4096), (1024, 3072), (6144, 1024), (960, 576)]:
         kernels.check_projections("cuda", torch.bfloat16, tokens, outputs, inputs, "silu", False)

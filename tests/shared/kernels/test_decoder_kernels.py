@@ -62,6 +62,16 @@ def test_projections(tokens, outputs, inputs, activation, biased):
     kernels.check_projections("cpu", torch.float16, tokens, outputs, inputs, activation, biased)
 
 
+@pytest.mark.parametrize(("tokens", "num_parts"), [(129, 2), (256, 2), (257, 1)])
+def test_a_narrow_projection_of_a_few_hundred_tokens_is_split_along_k(tokens, num_parts):
+    x, weight = torch.randn(tokens, 4096).bfloat16(), torch.zeros(4096, 4096, dtype=torch.bfloat16)
+    weight[:64] = torch.randn(64, 4096)
+    parts = cuda.linear(x, weight, None)
+    assert parts.shape == (num_parts, tokens, 4096)
+    assert parts.is_contiguous()
+    kernels.assert_close(parts.float().sum(0)[:, :64], x.float() @ weight[:64].float().T, 5e-3)
+
+
 @pytest.mark.parametrize(
     ("dtype", "kv_dtype", "head_dim", "normed"),
     [
