@@ -47,6 +47,11 @@ def send(host: Tensor, target: Tensor) -> None:
     _copy(target, host, target.is_cuda)
 
 
+def receive(source: Tensor, host: Tensor) -> None:
+    """Queues the copy of a flat int32 tensor to the start of `host`, which on CUDA must be pinned."""
+    _copy(host, source, source.is_cuda)
+
+
 def to_device(arrays: list[NDArray[np.int32]], device: torch.device) -> Tensor:
     """Joins flat arrays on the device, without waiting."""
     size = sum(map(len, arrays))
@@ -60,7 +65,7 @@ def to_device(arrays: list[NDArray[np.int32]], device: torch.device) -> Tensor:
 def to_host(source: Tensor) -> Tensor:
     """A copy of a flat int32 tensor, which is valid once the device's queue has got this far."""
     host = host_buffer(len(source), source.device)
-    _copy(host, source, source.is_cuda)
+    receive(source, host)
     return host
 
 

@@ -145,7 +145,8 @@ def _load_decoder(
     cache = CacheManager(rank.pool.layout, len(rank.pool.slabs))
     proposer = drafts.make_proposer(settings, rank.draft_passes, decoder, sampler)
     limits = dataclasses.replace(limits, prefix_sharing=rank.forward.prefix_sharing)
-    engine = Engine(settings, limits, cache, Runner(decoder, forward, sampler), registry, proposer)
+    runner = Runner(decoder, forward, sampler, rank.sampling_graphs)
+    engine = Engine(settings, limits, cache, runner, registry, proposer)
 
     slot_allocator = None
     if rank.device_slots:

@@ -22,5 +22,5 @@ def test_graphs_that_become_garbage_during_a_capture_do_not_break_it():
             _enough_for_a_collection = [[] for _ in range(3 * gc.get_threshold()[0])]
         return ones * 3
 
-    assert capture({KEY: lambda: launch})[KEY].hidden.tolist() == [3] * 4
+    assert capture({KEY: lambda: launch})[KEY].result.tolist() == [3] * 4
     assert gc.isenabled()

@@ -97,7 +97,7 @@ class Forward:
         if self._states:
             self._learn_states(self._state_table[0].clone())
         if graphs:
-            self._graphs = capture(self.idle_steps(self._shapes.all))
+            self._graphs = capture(self.idle_steps(sorted(self._shapes.all, reverse=True)))
 
     def idle_steps(self, shapes: list[StepShape]) -> dict[GraphKey, Callable[[], Callable[[], Tensor]]]:
         """Steps of nothing but padding, one for each shape and each combination of the inputs' keys; see `capture`."""
@@ -137,7 +137,7 @@ class Forward:
             fill_in_drafts(staged_ids, self.drafts, out=staged_ids)
         if graph:
             graph.replay()
-            return graph.hidden[: step.shape.num_tokens if shape.decodes_only else step.shape.num_outputs]
+            return graph.result[: step.shape.num_tokens if shape.decodes_only else step.shape.num_outputs]
         return self._decoder.forward(self._bind(shape, staged, slices))
 
     def _stage(self, step: HostStep) -> tuple[StepShape, list[Staged], Graph | None]:

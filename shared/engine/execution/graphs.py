@@ -4,7 +4,7 @@ import gc
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,10 +22,12 @@ _NODE_BYTES_PER_LAYER = 128 << 10  # The driver keeps about this much of a graph
 GraphKey = tuple[StepShape, tuple[Hashable, ...]]
 """A graph's shape, and the key of each step input."""
 
+K = TypeVar("K")
+
 
 class Graph(NamedTuple):
     replay: Callable[[], None]
-    hidden: Tensor  # All graphs share their memory, so this lasts until the next replay of any.
+    result: Tensor  # Graphs that were captured together share their memory, so it lasts until the next replay of any.
 
 
 class GraphShapes:
@@ -63,22 +65,24 @@ def graph_bytes(scratch_bytes: Callable[[int], int], hidden_bytes: int, num_laye
     return scratch_bytes(max(counts)) + results + len(counts) * num_layers * _NODE_BYTES_PER_LAYER
 
 
-def capture(steps: dict[GraphKey, Callable[[], Callable[[], Tensor]]]) -> dict[GraphKey, Graph]:
-    """Each of `steps` stages its inputs when it is called, and returns what launches its kernels."""
+def capture(steps: dict[K, Callable[[], Callable[[], Tensor]]]) -> dict[K, Graph]:
+    """Each of `steps` stages its inputs when it is called, and returns what launches its kernels.
+
+    Give the largest first, so that the others fit in its memory.
+    """
     graphs, pool, stream = {}, torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        # The largest goes first, so that the others fit in its memory.
-        for key in sorted(steps, key=lambda key: key[0], reverse=True):
-            launch = steps[key]()
+        for key, stage in steps.items():
+            launch = stage()
             launch()  # Libraries set themselves up for a new shape or stream, which they cannot do during a capture.
             graph = torch.cuda.CUDAGraph()
             with _no_garbage_collection():
                 graph.capture_begin(pool, capture_error_mode="thread_local")
-                hidden = launch()
+                result = launch()
                 graph.capture_end()
             graph.replay()  # The first replay uploads the graph.
-            graphs[key] = Graph(graph.replay, hidden)
+            graphs[key] = Graph(graph.replay, result)
     stream.synchronize()
     torch.cuda.empty_cache()
     return graphs

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from kvrelay.shared.engine.execution.sampling_graphs import MAX_SEQUENCES, SamplingGraphs
 from kvrelay.shared.engine.execution.single_tokens import as_single_tokens
 from kvrelay.shared.engine.sampling.sampler import PendingSamples, Sample, Sampler
 from kvrelay.shared.engine.scheduling.plan import StepPlan
@@ -56,12 +57,15 @@ class PendingStep:
 class Runner:
     """Joins the forward pass to the sampler. Only the step loop uses it."""
 
-    def __init__(self, decoder: Model, forward: ForwardPass, sampler: Sampler) -> None:
+    def __init__(
+        self, decoder: Model, forward: ForwardPass, sampler: Sampler, sampling_graphs: SamplingGraphs | None = None
+    ) -> None:
         self.device = forward.last_tokens.device
         self.is_asynchronous = self.device.type == "cuda"
         self._decoder = decoder
         self._forward = forward
         self._sampler = sampler
+        self._sampling_graphs = sampling_graphs
         self._rows_with_extras: set[int] = set()  # These have logits processors, or return their hidden states.
 
     def bind(self, seq: Sequence) -> None:
@@ -83,9 +87,15 @@ class Runner:
         if seqs and self._rows_with_extras and not self._rows_with_extras.isdisjoint(plan.rows):
             return self._sample_with_extras(seqs, hidden)
         if seqs:
-            return PendingStep(seqs, self._sampler.sample(self._decoder.logits(hidden), seqs), None)
+            return PendingStep(seqs, self._sample(seqs, hidden), None)
         done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
         return PendingStep([], None, done)
+
+    def _sample(self, seqs: list[Sequence], hidden: Tensor) -> PendingSamples:
+        graphs = self._sampling_graphs
+        if graphs and len(seqs) <= MAX_SEQUENCES and (records := self._sampler.plain_records(seqs)) is not None:
+            return graphs.sample(hidden, records)
+        return self._sampler.sample(self._decoder.logits(hidden), seqs)
 
     def _sample_with_extras(self, seqs: list[Sequence], hidden: Tensor) -> PendingStep:
         """The extras' copies to the host are queued before the sampler's own, whose event marks the step's end."""

@@ -87,6 +87,11 @@ class PendingSamples:
     _mask_patience_seconds: float | None = None
     on_device: Tensor | None = None  # The tokens, where a draft head can read them without waiting for the host.
 
+    @classmethod
+    def of_plain(cls, tokens: Tensor, *, on_device: Tensor) -> "PendingSamples":
+        """One token for each sequence, whose copy to the host has just been queued on CUDA."""
+        return cls(tokens, _copied=torch.cuda.current_stream(on_device.device).record_event(), on_device=on_device)
+
     def is_done(self) -> bool:
         return self._copied is None or self._copied.query()
 
@@ -266,6 +271,14 @@ class Sampler:
         return PendingSamples(
             tokens, first_records, extras, scores, copied, self._mask_patience_seconds, on_device=sampled
         )
+
+    def plain_records(self, seqs: Sequence[RunningSequence]) -> NDArray[np.void] | None:
+        """How to sample each sequence's next token, or None if any of them needs more than its record says."""
+        if any(seq.draft_ids or seq.row in self._special_rows or seq.sampling.repetition_penalty != 1 for seq in seqs):
+            return None
+        records, _ = self._step_records(seqs, [seq.row for seq in seqs], len(seqs))
+        records["floor"] = -np.inf
+        return records
 
     def draft_records(self, rows: list[int], positions: list[int], cells: list[int]) -> NDArray[np.void]:
         """How a drafter samples for these rows' tokens at these positions, and where it leaves each sample.

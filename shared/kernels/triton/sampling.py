@@ -72,10 +72,11 @@ def sample_tokens(
     return tokens
 
 
-def sample_staged(logits: Tensor, records: Tensor, last_tokens: Tensor) -> None:
+def sample_staged(logits: Tensor, records: Tensor, last_tokens: Tensor) -> Tensor:
     """`sample_tokens` for a CUDA graph: the records are on the device already, as words, and have no edits."""
+    tokens = last_tokens.new_empty(len(logits))
     if is_compiling():  # The logits are not computed then, and `Sampler.warm_up` compiles the same kernels.
-        return
+        return tokens
     logits = logits.contiguous()
     num_rows, vocab = logits.shape
     num_blocks = -(-vocab // BLOCK)
@@ -85,10 +86,11 @@ def sample_staged(logits: Tensor, records: Tensor, last_tokens: Tensor) -> None:
         count = min(SCRATCH_ROWS, num_rows - first)
         _filter_kernel[(count,)](logits, winners, candidates, records, first, vocab, FILTER_LANES, num_warps=16)
         _sample_kernel[count, num_blocks](logits, winners, records, winners, first, vocab, BLOCK)
-    tokens, padded_blocks = last_tokens.new_empty(num_rows), 1 << (num_blocks - 1).bit_length()
+    padded_blocks = 1 << (num_blocks - 1).bit_length()
     _finish_kernel[(num_rows,)](
         records, winners, tokens, last_tokens, tokens, vocab, num_blocks, padded_blocks, num_warps=1
     )
+    return tokens
 
 
 def _pack_edits(edits: dict[int, Edit], first: int, count: int) -> list[NDArray[np.int32]]:

@@ -8,6 +8,7 @@ import torch
 
 from kvrelay.shared.engine.execution.forward import Forward, working_bytes
 from kvrelay.shared.engine.execution.pool import Pool
+from kvrelay.shared.engine.execution.sampling_graphs import SamplingGraphs
 from kvrelay.shared.engine.sampling import sampler
 from kvrelay.shared.engine.scheduling.scheduler import Limits
 from kvrelay.shared.engine.settings import LoadFormat
@@ -72,6 +73,7 @@ class Rank:
     max_sequence_tokens: int
     device_slots: DeviceSlots | None
     draft_passes: DraftPasses | None  # Only rank 0 has a drafter.
+    sampling_graphs: SamplingGraphs | None
 
 
 def load_weights(settings: WorkerSettings, folder: Path, config: ModelConfig, peers: Peers) -> Model:
@@ -137,11 +139,12 @@ def build_rank(
     forward.warm_up(graphs=has_graphs)
     if draft_passes := drafter.build(pool, max_tokens) if drafter else None:
         forward.drafts = draft_passes.drafts
+    sampling_graphs = SamplingGraphs(decoder, forward.last_tokens) if has_graphs and decoder.can_generate else None
     copier = PageCopier(pool)
     store = StoreClient(settings.store, dialer, on_map=copier.pin if device.type == "cuda" else None)
     if store.is_wanted:  # It starts only now, since pinning the arena would break the capture of a CUDA graph.
         store.start(_STORE_WAIT_SECONDS)
-    return Rank(decoder, pool, forward, copier, store, max_tokens, device_slots, draft_passes)
+    return Rank(decoder, pool, forward, copier, store, max_tokens, device_slots, draft_passes, sampling_graphs)
 
 
 def _take_device(settings: WorkerSettings, mesh: Mesh) -> torch.device:

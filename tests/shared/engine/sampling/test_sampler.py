@@ -202,3 +202,21 @@ def test_prompt_logprobs_are_the_same_in_chunks_and_after_a_preemption():
     for start, end in [(0, 16), (16, 20), (0, 7), (7, 40), (40, 41)]:
         reader.read(MODEL[tokens[start:end]], start, lambda logits: logits)
     assert list(reader.logprobs) == list(prompt_logprobs(MODEL[tokens], lambda logits: logits, tokens[1:].tolist(), 3))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        Seq(SamplingParams(repetition_penalty=1.2)),
+        Seq(SamplingParams(frequency_penalty=0.5)),
+        Seq(SamplingParams(logit_bias={3: 2.0})),
+        Seq(SamplingParams(min_tokens=4, stop_token_ids=frozenset({3}))),
+        Seq(SamplingParams(logprobs=0)),
+        Seq(draft_ids=[4]),
+    ],
+)
+def test_a_step_is_plain_only_if_all_of_its_sequences_are(other):
+    plain = Seq(SamplingParams(temperature=0.7, top_p=0.9))
+    sampler, _ = bound_sampler([other, plain], 16)
+    assert sampler.plain_records([plain])["row"].tolist() == [1]
+    assert sampler.plain_records([plain, other]) is None
