@@ -36,7 +36,7 @@ def test_a_graph_samples_what_the_sampler_does(family, dtype):
         expected = sampler.sample(decoder.logits(hidden[:count]), some).result()
         token_ids = [sample.token_ids[0] for sample in expected]
         last_tokens.fill_(-7)
-        pending = graphs.sample(hidden[:count], sampler.plain_records(some))
+        pending = graphs.sample(hidden[:count], sampler.records_if_sufficient(some))
         assert pending.result() == expected
         assert pending.on_device.tolist() == token_ids
         assert last_tokens.tolist()[::-1] == token_ids + [-7] * (MAX_SEQUENCES - count)
@@ -47,5 +47,5 @@ def test_a_graph_samples_what_the_sampler_does(family, dtype):
 def test_broken_logits_fail_only_their_own_sequence():
     decoder, seqs, sampler, last_tokens, hidden = set_up("llama", torch.bfloat16)
     hidden[1] = torch.nan
-    samples = SamplingGraphs(decoder, last_tokens).sample(hidden[:3], sampler.plain_records(seqs[:3])).result()
+    samples = SamplingGraphs(decoder, last_tokens).sample(hidden[:3], sampler.records_if_sufficient(seqs[:3])).result()
     assert [sample.error and sample.error.code for sample in samples] == [None, Code.INTERNAL, None]

@@ -92,9 +92,10 @@ class Runner:
         return PendingStep([], None, done)
 
     def _sample(self, seqs: list[Sequence], hidden: Tensor) -> PendingSamples:
-        graphs = self._sampling_graphs
-        if graphs and len(seqs) <= MAX_SEQUENCES and (records := self._sampler.plain_records(seqs)) is not None:
-            return graphs.sample(hidden, records)
+        if self._sampling_graphs and len(seqs) <= MAX_SEQUENCES:
+            records = self._sampler.records_if_sufficient(seqs)
+            if records is not None:
+                return self._sampling_graphs.sample(hidden, records)
         return self._sampler.sample(self._decoder.logits(hidden), seqs)
 
     def _sample_with_extras(self, seqs: list[Sequence], hidden: Tensor) -> PendingStep:

@@ -88,7 +88,7 @@ class PendingSamples:
     on_device: Tensor | None = None  # The tokens, where a draft head can read them without waiting for the host.
 
     @classmethod
-    def of_plain(cls, tokens: Tensor, *, on_device: Tensor) -> "PendingSamples":
+    def without_extras(cls, tokens: Tensor, *, on_device: Tensor) -> "PendingSamples":
         """One token for each sequence, whose copy to the host has just been queued on CUDA."""
         return cls(tokens, _copied=torch.cuda.current_stream(on_device.device).record_event(), on_device=on_device)
 
@@ -272,7 +272,7 @@ class Sampler:
             tokens, first_records, extras, scores, copied, self._mask_patience_seconds, on_device=sampled
         )
 
-    def plain_records(self, seqs: Sequence[RunningSequence]) -> NDArray[np.void] | None:
+    def records_if_sufficient(self, seqs: Sequence[RunningSequence]) -> NDArray[np.void] | None:
         """How to sample each sequence's next token, or None if any of them needs more than its record says."""
         if any(seq.draft_ids or seq.row in self._special_rows or seq.sampling.repetition_penalty != 1 for seq in seqs):
             return None

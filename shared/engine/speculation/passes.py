@@ -26,7 +26,7 @@ from kvrelay.shared.engine.speculation.lengths import MAX_STREAMS
 from kvrelay.shared.kernels.batch import Batch, Bound, LayerKv
 from kvrelay.shared.kernels.pinned_copy import to_device
 from kvrelay.shared.kernels.reference import sampling
-from kvrelay.shared.kernels.reference.sampling import SAMPLING_RECORD, SCRATCH_ROWS, sampling_record
+from kvrelay.shared.kernels.reference.sampling import RECORD_WORDS, SAMPLING_RECORD, SCRATCH_ROWS, sampling_record
 from kvrelay.shared.kernels.step_input import HostStep, Section, Staged, StepInput, StepShape
 from kvrelay.shared.models.heads.head import Head
 from kvrelay.shared.models.mesh import Mesh
@@ -41,7 +41,6 @@ TARGET_SAMPLES = LATER_DRAFTS + MAX_STREAMS * MAX_DRAFT_TOKENS
 
 NO_RECORDS = np.empty(0, SAMPLING_RECORD)
 _PADDING_RECORD = sampling_record(key=0, row=0)
-_RECORD_WORDS = SAMPLING_RECORD.itemsize // 4
 _CELL_WORD = SAMPLING_RECORD.fields["row"][1] // 4  # type: ignore[index]
 _INPUT_KEY = "draft pass"
 
@@ -72,7 +71,7 @@ class _PassInput(StepInput):
         self._is_head = is_head
 
     def reserve(self, max_tokens: int) -> int:
-        return max_tokens * _RECORD_WORDS
+        return max_tokens * RECORD_WORDS
 
     def stage(self, step: HostStep, graph: StepShape | None) -> Staged:
         return self._padded(self.kind, self.records, graph or step.shape)
@@ -88,7 +87,7 @@ class _PassInput(StepInput):
         return [self._padded(kind, NO_RECORDS, shape) for kind in kinds]
 
     def bind(self, staged: Staged, views: list[Tensor]) -> Bound:
-        bound = _Pass(cast(PassKind, staged.key), views[0].view(-1, _RECORD_WORDS))
+        bound = _Pass(cast(PassKind, staged.key), views[0].view(-1, RECORD_WORDS))
         return Bound(bound, bound)
 
     def _padded(self, kind: PassKind, records: NDArray[np.void], shape: StepShape) -> Staged:
@@ -96,7 +95,7 @@ class _PassInput(StepInput):
         padded = _PADDING_RECORD.repeat(0 if kind is PassKind.KV_ONLY else count)
         padded[: len(records)] = records
         padded["floor"] = -np.inf
-        return Staged([Section(padded.view(np.int32), len(padded) * _RECORD_WORDS)], key=kind)
+        return Staged([Section(padded.view(np.int32), len(padded) * RECORD_WORDS)], key=kind)
 
 
 class _SamplingNetwork(Model):

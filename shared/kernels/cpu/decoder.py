@@ -27,7 +27,7 @@ def rms_norm(x: np.ndarray, weight: Tensor, eps: float) -> np.ndarray:
 def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float) -> Tensor:
     if update is None or update.total_scale is not None or not suits_numpy(residual):
         return reference.add_norm(residual, update, weight, eps)
-    values, added = residual.numpy(), update.parts.numpy()[0]
+    values, added = residual.numpy(), update.parts.numpy().squeeze(0)
     if update.norm is not None:
         added = rms_norm(added, update.norm, eps)
     values += added if update.scale == 1 else added * update.scale
@@ -37,7 +37,7 @@ def add_norm(residual: Tensor, update: Update | None, weight: Tensor, eps: float
 def gate(parts: Tensor, activation: Activation, dtype: torch.dtype) -> Tensor:
     if activation != Activation.SILU or dtype != torch.float32 or not suits_numpy(parts):
         return reference.gate(parts, activation, dtype)
-    both = parts.numpy()[0]
+    both = parts.numpy().squeeze(0)
     width = both.shape[1] // 2
     halved = both[:, :width] * 0.5
     # x × sigmoid(x) is x/2 × (1 + tanh(x/2)), in which nothing can overflow.

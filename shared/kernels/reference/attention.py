@@ -106,7 +106,7 @@ class Queries:
     def bundles(
         self, window: int, kv: LayerKv, dtype: torch.dtype, size: BundleSize = _fitting_the_cache
     ) -> list[Bundle]:
-        """Those of all tokens that are in no group."""
+        """Those of all tokens that are in no group. The first call for a page table settles their `size`."""
         if (table := kv.page_table.data_ptr()) not in self._by_table:
             self._by_table[table] = [self._bundle(*each, window, kv, dtype) for each in self._members(window, size)]
         return self._by_table[table]

@@ -14,7 +14,7 @@ _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_
 _ONEDNN_WEIGHTS = 1 << 17  # For fewer weights, its calls cost more than they save.
 # In each pair, steps of up to the first number of tokens are padded to a multiple of the second.
 _ONEDNN_PADDING = ((2, 1), (16, 4), (64, 16), (math.inf, 32))
-_HEAD_BLOCK_ROWS = 8192
+_HEAD_BLOCK_ROWS = 8192  # A float16 output layer is kept in blocks of so many rows; see `Float16Matrix`.
 
 
 def embed(table: Tensor, scale: float, batch: Batch) -> Tensor:

@@ -29,6 +29,7 @@ SAMPLING_RECORD = np.dtype(
 )
 """How to sample from one row of logits."""
 
+RECORD_WORDS = SAMPLING_RECORD.itemsize // 4  # On the device, a record is so many int32s.
 NO_DRAFT = -2
 FAILED = -1
 """Stands for the token of a row whose logits hold NaN or +inf, or nothing finite."""

@@ -15,9 +15,11 @@ from kvrelay.shared.kernels.triton.elementwise import activate, gate
 from kvrelay.shared.kernels.triton.gated_matmul import fusing_pays, gated_matmul
 from kvrelay.shared.kernels.triton.launch import await_inputs, gpu_traits, launch, prefetch
 
-# With so many tokens and outputs, cuBLAS's large tiles leave half of the SMs idle, and its small ones are bound by the
-# L2 cache. Two products, each over half of the inputs (split-K), fill the GPU with large tiles.
-_HALVED_TOKENS, _HALVED_OUTPUTS, _LEAST_HALVED_INPUTS = range(129, 257), range(4096, 8193), 4096
+# cuBLAS is fastest on these sizes with split-K in two parts, by a sweep on an H200. Without it, its large tiles leave
+# half of the SMs idle, and its small ones load each operand too often.
+_SPLIT_K_TOKENS = range(129, 257)
+_SPLIT_K_OUTPUTS = range(4096, 8193)
+_LEAST_SPLIT_K_INPUTS = 4096
 
 
 class Tiling(NamedTuple):
@@ -114,15 +116,16 @@ def _run(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, activation
     return out
 
 
-def _halving_pays(x: Tensor, weight: Tensor) -> bool:
+def _split_k_pays(x: Tensor, weight: Tensor) -> bool:
+    """The parts keep the dtype of `x`. In float16, one could overflow where their sum does not."""
     (tokens, inputs), outputs = x.shape, len(weight)
-    if tokens not in _HALVED_TOKENS or not gpu_traits(x.device).hopper or x.dtype == torch.float32:
+    if tokens not in _SPLIT_K_TOKENS or not gpu_traits(x.device).hopper or x.dtype != torch.bfloat16:
         return False
-    return outputs in _HALVED_OUTPUTS and inputs >= _LEAST_HALVED_INPUTS and inputs % 128 == 0
+    return outputs in _SPLIT_K_OUTPUTS and inputs >= _LEAST_SPLIT_K_INPUTS and inputs % 128 == 0
 
 
-def _multiply_halves(x: Tensor, weight: Tensor) -> Tensor:
-    """The result has two parts, which the next kernel adds. Neither operand is copied."""
+def _split_k_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """A batched matmul over the two halves of the inputs, which copies neither operand."""
     return torch.bmm(x.unflatten(1, (2, -1)).transpose(0, 1), weight.unflatten(1, (2, -1)).permute(1, 2, 0))
 
 
@@ -131,8 +134,8 @@ def pack(weight: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is None and _halving_pays(x, weight):
-        return _multiply_halves(x, weight)
+    if bias is None and _split_k_pays(x, weight):
+        return _split_k_linear(x, weight)
     tiling = _choose(x, len(weight), gated=False)
     if tiling is None:
         return reference.linear(x, weight, bias)

@@ -16,7 +16,7 @@ BLOCK = 4096  # One program of the edit and sample kernels takes this many token
 FILTER_LANES = 4096
 
 # The kernels see a SAMPLING_RECORD as 32-bit words.
-WORDS = tl.constexpr(SAMPLING_RECORD.itemsize // 4)
+WORDS = tl.constexpr(sampling.RECORD_WORDS)
 KEY, TEMPERATURE, TOP_K, TOP_P, MIN_P, ROW, COUNT, DRAFT, EDITED, FLOOR = (
     tl.constexpr(SAMPLING_RECORD.fields[name][1] // 4)  # type: ignore[index]
     for name in ("key", "temperature", "top_k", "top_p", "min_p", "row", "count", "draft", "edited", "floor")

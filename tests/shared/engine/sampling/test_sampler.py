@@ -215,8 +215,8 @@ def test_prompt_logprobs_are_the_same_in_chunks_and_after_a_preemption():
         Seq(draft_ids=[4]),
     ],
 )
-def test_a_step_is_plain_only_if_all_of_its_sequences_are(other):
+def test_records_suffice_only_if_no_sequence_needs_more(other):
     plain = Seq(SamplingParams(temperature=0.7, top_p=0.9))
     sampler, _ = bound_sampler([other, plain], 16)
-    assert sampler.plain_records([plain])["row"].tolist() == [1]
-    assert sampler.plain_records([plain, other]) is None
+    assert sampler.records_if_sufficient([plain])["row"].tolist() == [1]
+    assert sampler.records_if_sufficient([plain, other]) is None
