@@ -23,7 +23,7 @@ import numpy as np
 from benchmarks.adapters import write_adapter
 from benchmarks.gpu_report import Outcome, describe
 from benchmarks.rows import ROWS, Run
-from benchmarks.server import BenchmarkError, Server, serve
+from benchmarks.server import BenchmarkError, Server, serve, wait_for_store
 from benchmarks.tokenizer import write_tokenizer
 from kvrelay.bench import load
 from kvrelay.bench.target import TargetError
@@ -114,6 +114,10 @@ class Benchmark:
                 with serve(flags, log, self._options.start_timeout) as server:
                     record["start_seconds"] = seconds = time.monotonic() - began
                     self._say(f"{shlex.join([shape, *plan.flags])}: ready after {seconds:.0f} s")
+                    services = [service for service, _ in server.services()]
+                    if "cache-store" in services:
+                        num_workers = services.count("prefill") + services.count("decode")
+                        wait_for_store(log, num_workers, self._options.start_timeout)
                     self._run_rows(server, shape, plan)
             except _FAILURES as error:
                 self.outcomes.append(Outcome(shape, shlex.join(plan.flags), False, "server", error=str(error)))

@@ -117,6 +117,18 @@ def wait_ready(process: subprocess.Popen[bytes], http_port: int, log: Path, seco
     raise BenchmarkError(f"the server {cause}; {log} ends with:\n{log.read_text(errors='replace')[-1500:]}")
 
 
+def wait_for_store(log: Path, num_workers: int, seconds: float) -> None:
+    """Waits until each worker has logged how its pages travel, which it does once it has pinned the arena.
+
+    A large arena can take longer to allocate than the model takes to load. The workers then serve without it at first.
+    """
+    deadline = time.monotonic() + seconds
+    while log.read_bytes().count(b"pages travel") < num_workers:
+        if time.monotonic() > deadline:
+            raise BenchmarkError(f"the workers had not attached the store after {seconds:g} s; see {log}")
+        time.sleep(0.1)
+
+
 def kill(process: subprocess.Popen[bytes]) -> None:
     """Waits until the services are gone too, since the next server needs their memory."""
     children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []

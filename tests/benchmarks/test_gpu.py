@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 from benchmarks.gpu import ALL_PLANS, SHAPES, Plan, main, parse_plan
 from benchmarks.gpu_report import Outcome, describe
 from benchmarks.rows import ROWS
+from benchmarks.server import BenchmarkError, wait_for_store
 from benchmarks.tokenizer import write_tokenizer
 
 
@@ -78,6 +79,14 @@ def test_a_handoff_is_judged_against_the_fastest_lone_worker():
     rows = [outcome("handoff", 250), outcome("handoff", 200, "--x"), outcome("handoff", 240, "--prefill-workers 1")]
     text = describe(rows[2], rows, H100)
     assert "1.200 times" in text and "MISSED" in text
+
+
+def test_no_row_starts_before_every_worker_has_the_arena(tmp_path):
+    log = tmp_path / "log"
+    log.write_text("decode: pages travel through the shared arena\nprefill: the store does not answer yet\n")
+    wait_for_store(log, num_workers=1, seconds=0)
+    with pytest.raises(BenchmarkError, match="had not attached the store"):
+        wait_for_store(log, num_workers=2, seconds=0.2)
 
 
 def test_a_smoke_run_goes_on_after_a_server_fails(tmp_path, capsys):
