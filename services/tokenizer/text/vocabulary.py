@@ -11,7 +11,7 @@ from kvrelay.services.tokenizer.text.long_text import encode_long_text
 MAX_CHARS_AT_ONCE = 1 << 17  # No more than this should be given to one call of `encode`.
 _DECODE_TOKENS = 1 << 17
 _CONTEXT_TOKENS = 64
-_CONTINUATION_BYTES = range(0x80, 0xC0)  # In UTF-8, no character begins with one of these.
+CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # In UTF-8, no character begins with one of these.
 
 # A byte-level vocabulary spells printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -100,7 +100,7 @@ class Vocabulary:
             return max(0, min(index, len(token_ids)))
         for candidate in range(index, max(0, index - _CONTEXT_TOKENS), -1):
             data = self.token_bytes[token_ids[candidate]]
-            if data and data[0] not in _CONTINUATION_BYTES:
+            if data and data[0] not in CONTINUATION_BYTES:
                 return candidate
         return index
 

@@ -13,11 +13,10 @@ from kvrelay.services.tokenizer.api.http.long_json import LazyArray
 from kvrelay.services.tokenizer.job import SCORE_SIZE, Delta, ToolCall
 from kvrelay.services.tokenizer.requests.choice import Choice
 from kvrelay.services.tokenizer.requests.run import Run
-from kvrelay.services.tokenizer.text.vocabulary import Vocabulary
+from kvrelay.services.tokenizer.text.vocabulary import CONTINUATION_BYTES, Vocabulary
 from kvrelay.shared.request import TokenLogprob
 
 _LEAST_LOGPROB = -9999.0  # This stands for -inf, which JSON lacks.
-_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _SCORES_PER_BATCH = 256
 _STATE_BYTES_PER_BATCH = 64 << 10
 _CHOICE_SIZE = 32  # This is the size of a step that writes a choice without tokens. See steps.py.
@@ -243,7 +242,7 @@ def _vectors(rows: list[bytes] | None) -> list[Any] | LazyArray:
 
 def _offsets(pieces: Iterable[bytes], start: int) -> Iterator[int]:
     """The character at which each piece starts, and then the one at which the last ends."""
-    return itertools.accumulate((len(piece.translate(None, _CONTINUATION_BYTES)) for piece in pieces), initial=start)
+    return itertools.accumulate((len(piece.translate(None, CONTINUATION_BYTES)) for piece in pieces), initial=start)
 
 
 @functools.lru_cache(maxsize=1 << 16)
