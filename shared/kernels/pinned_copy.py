@@ -1,4 +1,4 @@
-"""A step's small copies between the host and the device. Only the step loop may make them.
+"""A step's small copies, to, from and on the device. Only the step loop may make them.
 
 On CUDA a kernel makes them, straight from or to pinned memory. The copy engines would make them, and with them the
 whole step, wait behind the pages that they are moving.
@@ -67,6 +67,11 @@ def to_host(source: Tensor) -> Tensor:
     host = host_buffer(len(source), source.device)
     receive(source, host)
     return host
+
+
+def copy_on_device(source: Tensor, target: Tensor) -> None:
+    """Queues the copy to the first rows of `target`. torch's `copy_` may use a copy engine."""
+    torch.mul(source, 1, out=target[: len(source)])
 
 
 def _copy(target: Tensor, source: Tensor, is_cuda: bool) -> None:

@@ -1,8 +1,8 @@
 """Where the layer loop leaves the hidden states that a drafting head reads."""
 
-import torch
 from torch import Tensor
 
+from kvrelay.shared.kernels.pinned_copy import copy_on_device
 from kvrelay.shared.models.taps import Taps
 
 
@@ -17,13 +17,8 @@ class TappedStates:
 
     def record(self, depth: int, residual: Tensor) -> None:
         if depth in self._by_depth:
-            _copy(residual, self._by_depth[depth])
+            copy_on_device(residual, self._by_depth[depth])
 
     def record_final(self, hidden: Tensor) -> None:
         if self._final is not None:
-            _copy(hidden, self._final)
-
-
-def _copy(states: Tensor, columns: Tensor) -> None:
-    """By a kernel: `copy_` may use the GPU's copy engines, which would queue it behind pages."""
-    torch.mul(states, 1, out=columns[: len(states)])
+            copy_on_device(hidden, self._final)

@@ -42,18 +42,14 @@ class SamplingGraphs:
         count = len(records)
         assert len(hidden) == count
         self._records[:count] = records
-        self._keep(hidden)
+        pinned_copy.copy_on_device(hidden, self._hidden)
         replay, tokens = self._graphs[count]
         replay()
         return PendingSamples.without_extras(self._host_tokens[:count], on_device=tokens)
 
-    def _keep(self, hidden: Tensor) -> None:
-        """Copies the states to where the graphs read them, by a kernel: a copy engine would queue behind pages."""
-        torch.mul(hidden, 1, out=self._hidden[: len(hidden)])
-
     def _stage(self, count: int) -> Callable[[], Tensor]:
         """Stages an idle step for `capture`. It also has torch load the kernel that copies the states."""
-        self._keep(torch.zeros_like(self._hidden[:count]))
+        pinned_copy.copy_on_device(torch.zeros_like(self._hidden[:count]), self._hidden)
         return partial(self._launch, count)
 
     def _launch(self, count: int) -> Tensor:

@@ -277,7 +277,6 @@ class Sampler:
         if any(seq.draft_ids or seq.row in self._special_rows or seq.sampling.repetition_penalty != 1 for seq in seqs):
             return None
         records, _ = self._step_records(seqs, [seq.row for seq in seqs], len(seqs))
-        records["floor"] = -np.inf
         return records
 
     def draft_records(self, rows: list[int], positions: list[int], cells: list[int]) -> NDArray[np.void]:

@@ -24,7 +24,7 @@ from kvrelay.shared.engine.settings import MAX_DRAFT_TOKENS
 from kvrelay.shared.engine.speculation.drafter import Drafter
 from kvrelay.shared.engine.speculation.lengths import MAX_STREAMS
 from kvrelay.shared.kernels.batch import Batch, Bound, LayerKv
-from kvrelay.shared.kernels.pinned_copy import to_device
+from kvrelay.shared.kernels.pinned_copy import copy_on_device, to_device
 from kvrelay.shared.kernels.reference import sampling
 from kvrelay.shared.kernels.reference.sampling import RECORD_WORDS, SAMPLING_RECORD, SCRATCH_ROWS, sampling_record
 from kvrelay.shared.kernels.step_input import HostStep, Section, Staged, StepInput, StepShape
@@ -94,7 +94,6 @@ class _PassInput(StepInput):
         count = shape.num_tokens if shape.decodes_only else shape.num_outputs
         padded = _PADDING_RECORD.repeat(0 if kind is PassKind.KV_ONLY else count)
         padded[: len(records)] = records
-        padded["floor"] = -np.inf
         return Staged([Section(padded.view(np.int32), len(padded) * RECORD_WORDS)], key=kind)
 
 
@@ -218,8 +217,8 @@ class DraftPasses:
         self._forward.run(plan)
 
     def keep_target_samples(self, token_ids: Tensor) -> None:
-        """Copies them to the cells from `TARGET_SAMPLES` on, by a kernel: a copy engine would queue behind pages."""
-        torch.mul(token_ids, 1, out=self.drafts[TARGET_SAMPLES : TARGET_SAMPLES + len(token_ids)])
+        """Copies them to the cells from `TARGET_SAMPLES` on."""
+        copy_on_device(token_ids, self.drafts[TARGET_SAMPLES:])
 
     def clear(self, slabs: list[int]) -> None:
         """Fills these slabs with zeros."""

@@ -22,8 +22,8 @@ SAMPLING_RECORD = np.dtype(
         ("row", "i4"),  # The sequence's row of last_tokens.
         ("count", "i4"),  # A sequence's first record says how many it has. Its others have 0.
         ("draft", "i4"),  # The token that the next record presumes this one gives, or NO_DRAFT.
-        ("edited", "i4"),  # Whether it has an Edit or a penalty. This and `floor` are the kernels' to fill in.
-        ("floor", "f4"),  # The least logit that passes top-k, top-p and min-p.
+        ("edited", "i4"),  # Whether it has an Edit or a penalty. The kernels fill this in.
+        ("floor", "f4"),  # The least logit that passes top-k, top-p and min-p. The kernels raise it from -inf.
         ("repetition_penalty", "f4"),  # It applies to the row's seen tokens, and to the drafts before this record.
     ]
 )
@@ -67,6 +67,7 @@ def sampling_record(
     record["row"] = row
     record["count"] = 1
     record["draft"] = NO_DRAFT
+    record["floor"] = -np.inf
     return record
 
 

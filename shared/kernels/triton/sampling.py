@@ -41,7 +41,6 @@ def sample_tokens(
     num_blocks = -(-vocab // BLOCK)
     filtered = uses_filters(records)
     any_filtered = filtered.any()
-    records["floor"] = -np.inf
     is_edited = records["repetition_penalty"] != 1
     if edits:
         is_edited[list(edits)] = True
