@@ -15,7 +15,8 @@ class LaunchTimer:
     """Predicts the running step's end from the latest steps that only decoded. It belongs to the step loop.
 
     The host sees when a step ends only if it is waiting by then. Only such ends count, so a host that falls behind the
-    device launches at once, and its own delays never lengthen the prediction.
+    device launches at once, and its own delays never lengthen the prediction. Whenever the device runs dry, the
+    prediction starts afresh: one that is too long would make the host miss every end that could correct it.
     """
 
     def __init__(self) -> None:
@@ -24,9 +25,13 @@ class LaunchTimer:
 
     def step_ended(self, now: float, *, was_awaited: bool, has_successor: bool, only_decoded: bool) -> None:
         """`has_successor` says that the next step had been launched, and so starts now."""
-        if was_awaited and only_decoded and self._started_at is not None:
+        if not (was_awaited and has_successor):
+            self._durations.clear()
+            self._started_at = None
+            return
+        if only_decoded and self._started_at is not None:
             self._durations.append(now - self._started_at)
-        self._started_at = now if was_awaited and has_successor else None
+        self._started_at = now
 
     def launch_at(self, prompt_seconds: float = 0.0) -> float:
         """The time to plan the next step, or 0 for at once. The running step's prompts alone take `prompt_seconds`."""

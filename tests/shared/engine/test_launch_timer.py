@@ -1,3 +1,4 @@
+import random
 from functools import partial
 
 import pytest
@@ -32,6 +33,40 @@ def test_a_step_with_prompts_lasts_as_long_as_they_or_its_streams_do(prompt_seco
 @pytest.mark.parametrize("last", [{"was_awaited": False}, {"has_successor": False}, {"only_decoded": False}])
 def test_without_a_known_start_and_duration_it_is_planned_at_once(last):
     assert timer_after(1, 1.008, **last).launch_at() == 0
+
+
+def run_steps(durations, launch_seconds=0.001):
+    """Follows the loop through steps of these lengths. Gives how long the device idled before each but the first."""
+    timer, now, end, idle = LaunchTimer(), 0.0, durations[0], []
+    for duration in durations[1:]:
+        launched = max(now, min(timer.launch_at(), end)) + launch_seconds
+        now = max(launched, end)
+        timer.step_ended(now, was_awaited=launched < end, has_successor=True, only_decoded=True)
+        idle.append(now - end)
+        end = now + duration
+    return idle
+
+
+def test_the_device_idles_once_when_steps_become_shorter():
+    idle = run_steps([0.030] * 10 + [0.005] * 100)
+    assert idle == pytest.approx([0] * 10 + [0.001] + [0] * 98)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_device_idles_at_most_once_for_each_change_of_load(seed):
+    rng = random.Random(seed)
+    loads = [[rng.uniform(0.002, 0.040)] * rng.randint(1, 30) for _ in range(10)]
+    idle = run_steps([duration for load in loads for duration in load])
+    assert sum(seconds > 0 for seconds in idle) < len(loads)
+
+
+@pytest.mark.parametrize("interruption", [{"was_awaited": False}, {"has_successor": False}])
+def test_steps_from_before_the_device_ran_dry_predict_nothing(interruption):
+    timer = timer_after(1, 1.030, 1.060, **interruption)
+    timer.step_ended(2, was_awaited=True, has_successor=True, only_decoded=True)
+    assert timer.launch_at() == 0
+    timer.step_ended(2.008, was_awaited=True, has_successor=True, only_decoded=True)
+    assert timer.launch_at() == pytest.approx(2.013)
 
 
 def test_a_request_that_arrives_during_a_step_joins_the_next(monkeypatch):
