@@ -7,6 +7,7 @@ then waits a step longer, and another if the store must be asked about it first.
 from collections import deque
 
 # The next step is planned this long before the running one should end, or this share of a step if that is longer.
+# A host that needs more to launch it, as one without CUDA graphs may, leaves the device idle before every third step.
 _LEAD_SECONDS, _LEAD_SHARE = 0.003, 0.3
 _STEPS_REMEMBERED = 4
 
@@ -15,8 +16,9 @@ class LaunchTimer:
     """Predicts the running step's end from the latest steps that only decoded. It belongs to the step loop.
 
     The host sees when a step ends only if it is waiting by then. Only such ends count, so a host that falls behind the
-    device launches at once, and its own delays never lengthen the prediction. Whenever the device runs dry, the
-    prediction starts afresh: one that is too long would make the host miss every end that could correct it.
+    device launches at once, and its own delays never lengthen the prediction. The timer forgets its durations when the
+    host misses an end, or no step follows. Otherwise a prediction that is too long would make the host miss every end
+    that could correct it.
     """
 
     def __init__(self) -> None:
@@ -24,7 +26,7 @@ class LaunchTimer:
         self._started_at: float | None = None  # When the running step started, if that is known.
 
     def step_ended(self, now: float, *, was_awaited: bool, has_successor: bool, only_decoded: bool) -> None:
-        """`has_successor` says that the next step had been launched, and so starts now."""
+        """`was_awaited` says that the host saw the end, and `has_successor` that the next step starts now."""
         if not (was_awaited and has_successor):
             self._durations.clear()
             self._started_at = None

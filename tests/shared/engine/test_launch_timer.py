@@ -35,8 +35,12 @@ def test_without_a_known_start_and_duration_it_is_planned_at_once(last):
     assert timer_after(1, 1.008, **last).launch_at() == 0
 
 
+def test_a_step_with_prompts_leaves_the_prediction_as_it_was():
+    assert timer_after(1, 1.008, 1.030, only_decoded=False).launch_at() == pytest.approx(1.035)
+
+
 def run_steps(durations, launch_seconds=0.001):
-    """Follows the loop through steps of these lengths. Gives how long the device idled before each but the first."""
+    """Models the loop over steps of these lengths. Gives how long the device idled before each but the first."""
     timer, now, end, idle = LaunchTimer(), 0.0, durations[0], []
     for duration in durations[1:]:
         launched = max(now, min(timer.launch_at(), end)) + launch_seconds
