@@ -6,9 +6,9 @@ then waits a step longer, and another if the store must be asked about it first.
 
 from collections import deque
 
-# The next step is planned this long before the running one should end, or this share of a step if that is longer.
-# A host that needs more to launch it, as one without CUDA graphs may, leaves the device idle before every third step.
-_LEAD_SECONDS, _LEAD_SHARE = 0.003, 0.3
+# The next step is planned ahead of the running one's end by the longest of these: a fixed time, a share of the step,
+# and a multiple of the time that the host needs for a launch. The last matters without CUDA graphs.
+_LEAD_SECONDS, _LEAD_SHARE, _LEAD_LAUNCHES = 0.003, 0.3, 1.5
 _STEPS_REMEMBERED = 4
 
 
@@ -24,6 +24,12 @@ class LaunchTimer:
     def __init__(self) -> None:
         self._durations: deque[float] = deque(maxlen=_STEPS_REMEMBERED)
         self._started_at: float | None = None  # When the running step started, if that is known.
+        self._launch_seconds = 0.0
+
+    def step_launched(self, seconds: float, *, only_decodes: bool) -> None:
+        """The host took so long to plan and launch a step. One with prompts says little about those that follow."""
+        if only_decodes:
+            self._launch_seconds = seconds
 
     def step_ended(self, now: float, *, was_awaited: bool, has_successor: bool, only_decoded: bool) -> None:
         """`was_awaited` says that the host saw the end, and `has_successor` that the next step starts now."""
@@ -40,4 +46,5 @@ class LaunchTimer:
         if self._started_at is None or not self._durations:
             return 0.0
         seconds = max(min(self._durations), prompt_seconds)
-        return self._started_at + seconds - max(_LEAD_SECONDS, _LEAD_SHARE * seconds)
+        lead = max(_LEAD_SECONDS, _LEAD_SHARE * seconds, _LEAD_LAUNCHES * self._launch_seconds)
+        return self._started_at + seconds - lead

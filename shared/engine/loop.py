@@ -199,6 +199,8 @@ class Engine(Hook):
         if self._proposer:
             self._proposer.draft(step, with_drafts=with_drafts)
         hidden = self._runner.forward(step.plan)
+        launch_seconds = time.monotonic() - self.last_turn
+        self._launch_timer.step_launched(launch_seconds, only_decodes=not step.plan.num_prompt_tokens)
         self._collect(has_successor=True)  # Grammars and penalties must know the last token to sample the next.
         self.scheduler.postpone_late_grammars(step)
         has_drafts = with_drafts and any(seq.draft_ids for seq in step.seqs)

@@ -1,4 +1,5 @@
 import random
+import time
 from functools import partial
 
 import pytest
@@ -44,6 +45,7 @@ def run_steps(durations, launch_seconds=0.001):
     timer, now, end, idle = LaunchTimer(), 0.0, durations[0], []
     for duration in durations[1:]:
         launched = max(now, min(timer.launch_at(), end)) + launch_seconds
+        timer.step_launched(launch_seconds, only_decodes=True)
         now = max(launched, end)
         timer.step_ended(now, was_awaited=launched < end, has_successor=True, only_decoded=True)
         idle.append(now - end)
@@ -54,6 +56,31 @@ def run_steps(durations, launch_seconds=0.001):
 def test_the_device_idles_once_when_steps_become_shorter():
     idle = run_steps([0.030] * 10 + [0.005] * 100)
     assert idle == pytest.approx([0] * 10 + [0.001] + [0] * 98)
+
+
+@pytest.mark.parametrize("launch_seconds", [0.004, 0.007, 0.015, 0.019])
+def test_a_slow_host_keeps_the_device_busy_if_it_launches_faster_than_steps_run(launch_seconds):
+    assert run_steps([0.020] * 30, launch_seconds) == [0] * 29
+
+
+@pytest.mark.parametrize(("only_decodes", "wait"), [(True, 0.005), (False, 0.014)])
+def test_only_a_slow_launch_without_prompts_brings_the_next_forward(only_decodes, wait):
+    timer = timer_after(1, 1.020)
+    timer.step_launched(0.010, only_decodes=only_decodes)
+    assert timer.launch_at() == pytest.approx(1.020 + wait)
+
+
+def test_the_loop_times_its_launches(monkeypatch):
+    sim, launches = Simulation(), []
+    sim.store.available = False
+    forward = sim.device.forward
+    sim.device.forward = lambda plan: time.sleep(0.01) or forward(plan)
+    monkeypatch.setattr(
+        LaunchTimer, "step_launched", lambda _, seconds, only_decodes: launches.append((seconds >= 0.01, only_decodes))
+    )
+    sim.add(prompt(0, 9), 3)
+    sim.settle()
+    assert launches == [(True, False), (True, True), (True, True)]
 
 
 @pytest.mark.parametrize("seed", range(20))
