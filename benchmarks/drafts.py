@@ -34,7 +34,7 @@ from kvrelay.shared.worker.startup import load_engine
 _QUESTIONS = (
     "Explain in a paragraph why the sky is blue.",
     "Write a Python function that merges two sorted lists.",
-    "A train travels 180 km in 2.5 hwith_drafts. What is its average speed? Show your steps.",
+    "A train travels 180 km in 2.5 hours. What is its average speed? Show your steps.",
     "Write a short story about a lighthouse keeper.",
 )
 _CONTEXT_TOKENS = 384
