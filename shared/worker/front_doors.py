@@ -20,7 +20,7 @@ class FrontDoors:
 
     @property
     def rejection(self) -> str:
-        """Why no front door can ever use this worker as it was started. It is empty if one can, or if none watches.
+        """Why no front door can use this worker, whatever the others are. It is empty if one can, or if none watches.
 
         Other dtypes do not count. They are taken once the old workers have gone, and a rolling update
         removes the old workers only when the new ones are ready.

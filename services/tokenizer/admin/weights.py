@@ -103,7 +103,7 @@ class WeightUpdates:
 
     def _candidates(self) -> list[RemoteWorker]:
         """A worker that could not load the last update's weights is among them, since this one may bring it back."""
-        return [worker for worker in self._fleet.workers() if worker.state is State.READY or worker.is_barred]
+        return [worker for worker in self._fleet.workers() if worker.can_update]
 
     async def _follow(
         self, ours: worker_pb2.WeightsTarget, previous: worker_pb2.WeightsTarget

@@ -146,10 +146,23 @@ class RemoteWorker:
         return self.is_barred or (self.state is State.READY and self.follows_target)
 
     @property
+    def can_update(self) -> bool:
+        """Whether it serves, or only its weights kept it from serving at its last heartbeat."""
+        return self.state in (State.READY, State.LOADING, State.REFUSED) and self.load.ready and not self.refusal
+
+    @property
     def is_barred(self) -> bool:
         """Whether all that keeps it from serving is that it came after an update, whose weights it must load first."""
-        is_able = self.state in (State.LOADING, State.REFUSED) and self.load.ready and not self.refusal
-        return is_able and self.info is not None and self._target.bars(self.info)
+        is_idle = self.can_update and self.state is not State.READY
+        return is_idle and self.info is not None and self._target.bars(self.info)
+
+    @property
+    def serves_own_weights(self) -> bool:
+        """Whether it serves the weights that it started on, although it knows the target."""
+        has_settled = self.load.update.target_version == self._target.message.version and not self.update_stage
+        if not (self.info and self.state is State.READY and has_settled):
+            return False
+        return self.info.weights_digest == self.info.first_weights_digest and not self.follows_target
 
     @property
     def follows_target(self) -> bool:
@@ -313,9 +326,12 @@ class RemoteWorker:
             return worker_pb2.WatchRequest(knows_updates=True)
         target = self._target.message
         needs_target = heartbeat.load.update.target_version < target.version and not self.refusal
+        refusal, is_misfit = self.refusal, self.is_misfit
+        if self.is_barred:  # It must not look healthy, or a rolling restart would stop the workers that serve.
+            refusal, is_misfit = self.reason or "it has yet to load the fleet's weights", True
         return worker_pb2.WatchRequest(
-            refusal=self.refusal,
-            is_misfit=self.is_misfit,
+            refusal=refusal,
+            is_misfit=is_misfit,
             target_version=target.version,
             target=target if needs_target else None,
             may_update=self.may_update,

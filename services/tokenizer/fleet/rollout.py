@@ -37,6 +37,16 @@ class Rollout:
                 worker.release()
         if has_opened:
             self._waiting_room.recall_parked()
+        self._end_outdated_update()
+
+    def _end_outdated_update(self) -> None:
+        """Once all workers serve their own --model, it is their flags that say what the fleet serves."""
+        roster = self._roster
+        if not (roster.is_settled and roster.target.message.replaced_digests and roster.usable(Role.DECODE)):
+            return
+        if all(worker.serves_own_weights for worker in roster.workers()):
+            roster.target.end()
+            log.info("all workers serve their own --model, so the last update of the weights no longer holds")
 
     def _is_next(self, worker: RemoteWorker) -> bool:
         """Whether it is the turn of this worker, which is behind."""

@@ -48,8 +48,16 @@ class Target:
         """Makes it the target, under a version above any heard so far. A random part keeps front doors from a tie."""
         newer = pb.WeightsTarget()
         newer.CopyFrom(message)
-        newer.version = max(time.time_ns(), self.message.version + 1) + random.randrange(1 << 16)
+        newer.version = max(time.time_ns(), self.message.version + 1) + random.randrange(1, 1 << 16)
         self.merge(newer)
+
+    def end(self) -> None:
+        """Lets every worker that starts from now on keep its weights.
+
+        The version rises by less than `publish` raises it, so an update that another front door has just begun wins.
+        """
+        old = self.message
+        self.merge(pb.WeightsTarget(version=old.version + 1, source=old.source, digest=old.digest))
 
     def applies_to(self, info: pb.WorkerInfo) -> bool:
         """Whether the worker has yet to move. One that began on weights that the fleet never had is a replacement."""

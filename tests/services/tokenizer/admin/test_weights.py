@@ -6,10 +6,11 @@ import pytest
 
 from kvrelay.services.tokenizer.fleet.identity import fingerprint
 from kvrelay.services.tokenizer.fleet.prompt_calls import PROMPTS_PER_CALL, PoolOptions
+from kvrelay.services.tokenizer.fleet.target import Target
 from kvrelay.shared.errors import Code, RequestError
 from kvrelay.shared.request import Prompt
 from kvrelay.shared.worker import weights_updater
-from kvrelay.v1.worker_pb2 import WatchRequest
+from kvrelay.v1.worker_pb2 import WatchRequest, WeightsSource, WorkerInfo
 from tests.support.fake_workers import FakeWorker, expected_tokens, until
 from tests.support.fleet_rig import Rig, fleet_of, read, request, token_ids
 from tests.support.updatable_workers import UpdatableWorker, updates_of
@@ -229,6 +230,88 @@ async def test_a_latecomer_that_cannot_load_is_refused_until_it_can_or_another_u
             if digest != b"a":
                 await updates.update("/a")
             assert await answered_by(fleet) == fingerprint(digest)
+
+
+async def test_a_latecomer_is_unhealthy_until_it_has_the_fleets_weights(workers, checkpoints, monkeypatch):
+    monkeypatch.setattr(weights_updater, "_RETRY_SECONDS", 0.05)
+    worker = workers[0]
+    async with fleet_of(worker) as fleet:
+        worker.may_load = False
+        update = begin(updates_of(fleet), "/a")
+        await loading([worker])
+        assert not worker.doors.rejection  # It is healthy during its own turn.
+        worker.may_load = True
+        await update
+
+        del checkpoints["/a"]
+        await worker.die()
+        await worker.start()
+        worker.may_load = False
+        await until(lambda: "there is no such checkpoint" in worker.doors.rejection)
+        checkpoints["/a"] = b"a"
+        await loading([worker])
+        assert worker.doors.rejection
+        worker.may_load = True
+        await until(lambda: not worker.doors.rejection)
+        assert worker.weights == b"a"
+
+
+async def test_going_back_to_a_refused_workers_own_weights_succeeds(workers, checkpoints):
+    worker = workers[0]
+    async with fleet_of(worker, failover_timeout=0.1) as fleet:
+        updates = updates_of(fleet)
+        await updates.update("/a")
+        checkpoints["/first"] = worker.first
+        del checkpoints["/a"]
+        await worker.die()
+        await worker.start()
+        await fleet.until_state(worker, "refused")
+        await until(lambda: fleet.has_given_up)
+        assert (await updates.update("/first")).workers == [worker.address]
+
+
+async def restart_on(fleet, worker, first):
+    """Gives the weights that it then serves."""
+    await worker.die()
+    worker.first = worker.info.first_weights_digest = first
+    await worker.start()
+    await until(lambda: fleet.worker(worker).instance_id == worker.info.instance_id and fleet.worker(worker).is_open)
+    await asyncio.sleep(0.2)  # For a few more heartbeats.
+    return worker.weights
+
+
+@pytest.mark.parametrize("replacement", [b"rolled out", b"a"])
+async def test_an_update_ends_once_all_workers_have_been_replaced(workers, replacement):
+    async with fleet_of(*workers) as fleet:
+        await updates_of(fleet).update("/a")
+        assert await restart_on(fleet, workers[0], replacement) == replacement
+        await workers[1].die()  # While it may come back, the update holds.
+        await asyncio.sleep(0.2)
+        assert await restart_on(fleet, workers[1], b"first") == b"a"
+        assert await restart_on(fleet, workers[1], replacement) == replacement
+        assert await restart_on(fleet, workers[0], b"first") == b"first"
+
+
+async def test_after_a_rollback_workers_may_be_replaced_by_ones_on_the_weights_that_were_tried(workers, checkpoints):
+    checkpoints["/first"] = b"first"
+    async with fleet_of(*workers) as fleet:
+        updates = updates_of(fleet)
+        await updates.update("/a")
+        assert len((await updates.update("/first")).workers) == 2
+        await until(lambda: not fleet.target.message.replaced_digests)
+        assert await restart_on(fleet, workers[0], b"a") == b"a"
+
+
+def test_the_end_of_an_update_never_wins_over_the_next_update():
+    door, other_door = Target(), Target()
+    door.choose(WeightsSource(), b"a", [WorkerInfo(first_weights_digest=b"first")], [])
+    other_door.merge(door.message)
+    other_door.choose(WeightsSource(), b"b", [], [])
+    door.end()
+    assert not door.message.replaced_digests
+    other_door.merge(door.message)
+    door.merge(other_door.message)
+    assert door.message.digest == other_door.message.digest == b"b"
 
 
 async def test_a_worker_that_starts_on_weights_that_the_fleet_never_had_keeps_them(workers, checkpoints):
