@@ -198,12 +198,13 @@ def test_an_unknown_name_and_bad_arguments_are_refused(stack):
     )
     assert "size must be positive" in refused({"name": "no_repeats", "args": {"size": 0}})
     assert "unexpected keyword argument 'colour'" in refused({"name": "no_repeats", "args": {"colour": 0}})
+    assert "logits_processors[0].size is not supported" in refused({"name": "no_repeats", "size": 2})
     assert "qualname" in refused({"qualname": "os.system", "name": "counting"})
 
 
 def test_a_processor_that_fails_ends_only_its_own_request(stack, client):
     prompt = random_prompt(3, 40)
-    causes = {"raises": "KeyError", "exits": "SystemExit", "nothing": "TypeError", "short": "TypeError"}
+    causes = {"raises": "KeyError", "exits": "SystemExit", "nothing": "not NoneType", "short": "not shape"}
     causes |= {"nan": "NaN", "bans all": "no token"}
     with ThreadPoolExecutor(2) as pool:
         neighbours = [pool.submit(client.generate, prompt, max_tokens=100, **GREEDY) for _ in range(2)]

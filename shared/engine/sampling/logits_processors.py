@@ -80,10 +80,12 @@ class ProcessorChain:
         for name, processor in self._processors:
             try:
                 result = processor(self._prompt_ids, output_ids, values)
-                _check_shape(result, logits)
-                values.copy_(result)
+                if not (error := _wrong_result(name, result, logits)):
+                    values.copy_(result)
             except _FAILURES as cause:
-                failure = Sample([], error=_report_failure(name, cause, self._request_id))
+                error = _report_failure(name, cause, self._request_id)
+            if error:
+                failure = Sample([], error=error)
                 return lambda _: failure if were_finite else broken_logits()
         # A large bonus must not become infinite in half precision.
         logits.copy_(values.where(values.isinf(), values.clamp(max=torch.finfo(logits.dtype).max)))
@@ -107,6 +109,9 @@ def _report_failure(name: str, cause: BaseException, request_id: str) -> Request
     return RequestError(Code.FAILED_PRECONDITION, message, _PARAM)
 
 
-def _check_shape(result: object, logits: Tensor) -> None:
-    if not isinstance(result, Tensor) or result.shape != logits.shape:
-        raise TypeError(f"a logits processor must return a tensor of shape {tuple(logits.shape)}")
+def _wrong_result(name: str, result: object, logits: Tensor) -> RequestError | None:
+    if isinstance(result, Tensor) and result.shape == logits.shape:
+        return None
+    given = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+    message = f"the logits processor {name!r} must return a tensor of shape {list(logits.shape)}, not {given}"
+    return RequestError(Code.FAILED_PRECONDITION, message, _PARAM)

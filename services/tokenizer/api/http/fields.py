@@ -58,7 +58,7 @@ class Body(BaseModel):
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
     hints: ClassVar[tuple[str, ...]] = ()  # These fields cannot change an answer. They are reported, unless neutral.
     labels: ClassVar[tuple[str, ...]] = ()  # These fields ask for nothing, so they are dropped without a report.
-    refuses_unknown: ClassVar[bool] = False  # In an operator's call, a misspelt field could do harm.
+    refuses_unknown: ClassVar[bool] = False  # Set it where a misspelt field could do harm.
 
     skipped_: SkipJsonSchema[tuple[str, ...]] = ()  # The first of the hints and unknown fields that were given.
 
@@ -90,9 +90,10 @@ class Body(BaseModel):
     def report_skipped(self, ignored: Ignored, *, strict: bool) -> None:
         """Adds the fields that were skipped, at any depth, to `ignored`. If `strict`, raises RequestError instead."""
         for path, inner in self._inner_bodies(""):
+            refuses_unknown = self.refuses_unknown or inner.refuses_unknown
             for name in inner.skipped_:
                 reason = Reason.HINT if name in inner.hints else Reason.UNKNOWN
-                if strict or (self.refuses_unknown and reason is Reason.UNKNOWN):
+                if strict or (refuses_unknown and reason is Reason.UNKNOWN):
                     param = path + name[:100]
                     raise invalid(
                         f"{param} is not supported" + (", and --strict-fields is on" if strict else ""), param

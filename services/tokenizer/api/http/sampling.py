@@ -12,6 +12,7 @@ from kvrelay.shared.errors import invalid
 
 class LogitsProcessor(Body):
     neutral = {"qualname": (), "kwargs": ({},)}
+    refuses_unknown = True  # Such a field is most likely an argument that belongs in `args`.
 
     name: str = Field(description="One that the operator has installed.")
     args: JsonObject = {}
