@@ -17,7 +17,7 @@ from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.encoder_types import is_encoder
 from kvrelay.shared.models.files import weight_files
-from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.models.source import resolve_model, split_revision
 from kvrelay.shared.runtime.logs import Logger
 from kvrelay.shared.vision.footprint import vision_bytes
 from kvrelay.shared.worker.machine import Gpu
@@ -94,7 +94,7 @@ def _fetch_drafter(name: str, *, has_weights: bool) -> str:
     """Its folder. One without safetensors keeps its name, with which the worker says how to convert it."""
     log.info("fetching the drafter", model=name)
     try:
-        folder = resolve_model(name, None, weights=has_weights)
+        folder = resolve_model(*split_revision(name), weights=has_weights)
     except StartupError as error:
         raise StartupError(f"--draft-model: {error}") from None
     return name if has_weights and not any(folder.glob("*.safetensors")) else str(folder)

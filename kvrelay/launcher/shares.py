@@ -9,7 +9,7 @@ from kvrelay.shared.errors import StartupError
 from kvrelay.shared.models.architecture import ModelConfig
 from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.footprint import weight_bytes
-from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.models.source import resolve_model, split_revision
 from kvrelay.shared.role import Role
 from kvrelay.shared.runtime.memory import host_memory
 from kvrelay.shared.worker.machine import Gpu
@@ -173,7 +173,7 @@ def _draft_model_bytes(settings: WorkerSettings, *, is_half: bool) -> int:
     """A head is left out: it has one layer, which the allowance for working memory covers."""
     if settings.speculative != Speculation.DRAFT or not settings.draft_model:
         return 0
-    config = load_config(resolve_model(settings.draft_model, None, weights=False))
+    config = load_config(resolve_model(*split_revision(settings.draft_model), weights=False))
     return _weight_bytes(config, is_half, tp_size=1)
 
 

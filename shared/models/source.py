@@ -13,6 +13,14 @@ _WEIGHT_FILES = ["model*.safetensors", "[0-9]_*/model.safetensors"]
 _OTHER_FORMATS = ["original/*", "onnx/*", "openvino/*", "runs/*"]
 
 
+def split_revision(location: str) -> tuple[str, str | None]:
+    """A hub id may end in `@revision`. A folder keeps any `@` in its name."""
+    if Path(location).is_absolute() or Path(location).expanduser().exists():
+        return location, None
+    model, _, revision = location.partition("@")
+    return model, revision or None
+
+
 def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
     """The folder of `model`, a path or a hub id. Weights are downloaded only if `weights` is set."""
     path = Path(model).expanduser()

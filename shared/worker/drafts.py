@@ -29,7 +29,7 @@ from kvrelay.shared.models.kv_fields import kv_fields
 from kvrelay.shared.models.long_tail.config import LongTailConfig
 from kvrelay.shared.models.mesh import Mesh
 from kvrelay.shared.models.model import Model
-from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.models.source import resolve_model, split_revision
 from kvrelay.shared.models.weights.checkpoint import DUMMY_SEED
 from kvrelay.shared.models.weights.digest import WeightsWatch
 from kvrelay.shared.offload.copier import PageCopier
@@ -74,7 +74,8 @@ def load_drafter(settings: WorkerSettings, folder: Path, target: Model, limits: 
 def _draft_folder(settings: WorkerSettings, *, weights: bool) -> Path:
     if not settings.draft_model:
         raise StartupError(f"--speculative {settings.speculative} needs --draft-model")
-    return resolve_model(settings.draft_model, None, weights=weights and settings.load_format != LoadFormat.DUMMY)
+    model, revision = split_revision(settings.draft_model)
+    return resolve_model(model, revision, weights=weights and settings.load_format != LoadFormat.DUMMY)
 
 
 def _describe_model(settings: WorkerSettings, target: ModelConfig) -> ModelConfig:

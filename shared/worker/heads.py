@@ -17,7 +17,7 @@ from kvrelay.shared.models.heads.mtp_config import read_mtp
 from kvrelay.shared.models.heads.reloading import MtpWeights
 from kvrelay.shared.models.long_tail.config import LongTailConfig
 from kvrelay.shared.models.model import Model
-from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.models.source import resolve_model, split_revision
 from kvrelay.shared.models.weights.checkpoint import DUMMY_SEED
 from kvrelay.shared.models.weights.digest import WeightsWatch
 from kvrelay.shared.models.weights.reloadable import Reloadable
@@ -88,4 +88,4 @@ def keep_tokens_for_head(settings: WorkerSettings, target: Model) -> None:
 def _eagle3_folder(settings: WorkerSettings, *, weights: bool) -> Path:
     if not settings.draft_model:
         raise StartupError("--speculative eagle3 needs --draft-model, an EAGLE-3 head that was trained for --model")
-    return resolve_model(settings.draft_model, None, weights=weights)
+    return resolve_model(*split_revision(settings.draft_model), weights=weights)

@@ -14,6 +14,7 @@ from kvrelay.shared.models.heads.head import Head
 from kvrelay.shared.models.heads.mtp import MtpHead
 from kvrelay.shared.models.heads.mtp_config import MtpConfig
 from kvrelay.shared.models.mesh import Mesh
+from kvrelay.shared.models.source import split_revision
 from kvrelay.shared.models.weights.checkpoint import Checkpoint, DummyCheckpoint
 from kvrelay.shared.models.weights.loader import WeightLoader
 
@@ -31,8 +32,9 @@ def check_has_safetensors(name: str, folder: Path) -> None:
     if Path(name).expanduser().is_dir():
         command = shlex.join(["python", "-c", _CONVERT, str(folder)])
     else:
-        copy = name.rpartition("/")[2]
-        download = shlex.join(["hf", "download", name, "--local-dir", copy])
+        model, revision = split_revision(name)
+        copy, pin = model.rpartition("/")[2], ["--revision", revision] if revision else []
+        download = shlex.join(["hf", "download", model, *pin, "--local-dir", copy])
         command = f"{download} && {shlex.join(['python', '-c', _CONVERT, copy])}"
     raise StartupError(
         f"the head {name} has no safetensors, and kvrelay loads no pickle, since that can run code. If it has a "

@@ -2,7 +2,7 @@ import huggingface_hub.constants
 import pytest
 
 from kvrelay.shared.errors import StartupError
-from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.models.source import resolve_model, split_revision
 
 
 @pytest.fixture
@@ -14,6 +14,14 @@ def hub_cache(tmp_path, monkeypatch):
 
 def test_folder_is_used_as_it_is(tmp_path):
     assert resolve_model(str(tmp_path), None, weights=True) == tmp_path
+
+
+def test_only_a_hub_id_has_a_revision(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/step@200").mkdir(parents=True)
+    assert split_revision("some/model@refs/pr/1") == ("some/model", "refs/pr/1")
+    for location in ("some/model", "runs/step@200", "/absent/step@200"):
+        assert split_revision(location) == (location, None)
 
 
 def test_cached_model_resolves_offline(hub_cache):

@@ -116,6 +116,8 @@ def test_a_pickle_is_refused_with_a_command_that_converts_it(tmp_path):
 def test_a_pickle_on_the_hub_is_downloaded_first(tmp_path):
     with pytest.raises(StartupError, match=r"hf download lab/head --local-dir head && python -c '.*' head$"):
         check_has_safetensors("lab/head", tmp_path)
+    with pytest.raises(StartupError, match="hf download lab/head --revision v2 --local-dir head "):
+        check_has_safetensors("lab/head@v2", tmp_path)
 
 
 def test_mtp_is_refused_for_a_family_without_it():
