@@ -28,20 +28,24 @@ class ModelKind:
         """How a worker of this kind differs from the front door. It is empty if the worker can serve that door."""
         if door.architecture and not self.architecture:
             return "an older release, which does not report its architecture; upgrade the worker"
-        differences = []
-        for name in door.architecture | self.architecture:
-            ours, doors = self.architecture.get(name, "unset"), door.architecture.get(name, "unset")
-            if ours != doors:
-                differences.append(
-                    f"{name} is {ours[:_MAX_VALUE_CHARS]}, but the front door's --model has {doors[:_MAX_VALUE_CHARS]}"
-                )
-        if differences:
-            return "another architecture: " + "; ".join(differences[:_MAX_FIELDS_NAMED])
+        if difference := self.architecture_difference(door, "the front door's --model"):
+            return difference
         if self.tokenizer_digest and self.tokenizer_digest != door.tokenizer_digest:
             return (
                 "another tokenizer: its token ids are not the front door's; give both the same --model and --tokenizer"
             )
         return ""
+
+    def architecture_difference(self, other: "ModelKind", other_name: str) -> str:
+        """The first few fields that differ, with both values. It is empty if none does."""
+        differences = []
+        for name in other.architecture | self.architecture:
+            ours, theirs = self.architecture.get(name, "unset"), other.architecture.get(name, "unset")
+            if ours != theirs:
+                differences.append(
+                    f"{name} is {ours[:_MAX_VALUE_CHARS]}, but {other_name} has {theirs[:_MAX_VALUE_CHARS]}"
+                )
+        return "another architecture: " + "; ".join(differences[:_MAX_FIELDS_NAMED]) if differences else ""
 
 
 def read_kind(folder: Path, settings: ModelSettings) -> ModelKind:

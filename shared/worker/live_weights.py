@@ -19,7 +19,7 @@ from kvrelay.shared.models.config import load_config
 from kvrelay.shared.models.files import weight_files
 from kvrelay.shared.models.kind import ModelKind, read_kind
 from kvrelay.shared.models.model import Model
-from kvrelay.shared.models.source import resolve_model
+from kvrelay.shared.models.source import resolve_model, split_revision
 from kvrelay.shared.models.weights.digest import WeightsWatch
 from kvrelay.shared.models.weights.finite import check_finite
 from kvrelay.shared.models.weights.inventory import Inventory
@@ -28,6 +28,7 @@ from kvrelay.shared.worker.settings import WorkerSettings
 
 _DUMMY_DIGEST = sha256(b"dummy").digest()
 _FREE_FIELDS = {"dtype", "tensor_names"}  # These say only how a checkpoint stores its tensors.
+_FIELD_NAMES = {"max_position": "context length", "tied_embeddings": "tie_word_embeddings"}  # As users know them.
 
 
 class TornWeights(Exception):
@@ -72,14 +73,14 @@ class LiveWeights:
             raise StartupError("the worker runs with --load-format dummy; start it on a checkpoint")
         if self.refusal:
             raise StartupError(self.refusal)
-        model, _, revision = (location, "", "") if Path(location).is_absolute() else location.partition("@")
+        model, revision = split_revision(location)
         is_from_hub = not Path(model).is_dir()
         try:
-            folder = resolve_model(model, revision or None, weights=False)
+            folder = resolve_model(model, revision, weights=False)
             if allowed_folders and not is_from_hub:
                 _check_confined(folder, allowed_folders)
             self._check_description(folder)
-            folder = resolve_model(model, revision or None, weights=True)
+            folder = resolve_model(model, revision, weights=True)
             if allowed_folders and is_from_hub:
                 _check_index_stays_inside(folder)
             watch = WeightsWatch.once_settled(folder)
@@ -124,13 +125,20 @@ class LiveWeights:
         """A trainer need not save the tokenizer, but one that it saves must be the same."""
         config, ours = load_config(folder, self._settings.quantization), self._model.config
         kind = read_kind(folder, self._settings)
-        if not self._kind.tokenizer_digest:  # The worker has no tokenizer to compare with.
-            kind = dataclasses.replace(kind, tokenizer_digest=b"")
-        if difference := kind.difference_from(self._kind):
+        if difference := kind.architecture_difference(self._kind, "the loaded checkpoint"):
             raise StartupError(f"it has {difference}")
+        has_both_tokenizers = kind.tokenizer_digest and self._kind.tokenizer_digest
+        if has_both_tokenizers and kind.tokenizer_digest != self._kind.tokenizer_digest:
+            raise StartupError(
+                "it has another tokenizer, whose tokens or their ids differ from the loaded one's; "
+                "if the model was not trained on the difference, leave the tokenizer's files out"
+            )
         for field in dataclasses.fields(ours):
-            if field.name not in _FREE_FIELDS and getattr(config, field.name) != getattr(ours, field.name):
-                raise StartupError(f"its config.json differs from that of the loaded checkpoint in its {field.name}")
+            new, loaded = getattr(config, field.name), getattr(ours, field.name)
+            if field.name not in _FREE_FIELDS and new != loaded:
+                values = f": {new}, not {loaded}" if isinstance(new, int | float) else ""
+                name = _FIELD_NAMES.get(field.name, field.name)
+                raise StartupError(f"its config.json differs from the loaded checkpoint's in its {name}{values}")
 
     def _identify(self, location: str, folder: Path, watch: WeightsWatch | None) -> Weights:
         settings, digest = self._settings, watch.digest() if watch else None

@@ -41,9 +41,11 @@ class Inventory:
     def check_replaces(self, loaded: "Inventory", *, is_head_optional: bool) -> None:
         """A model with tied embeddings may be saved with or without its output layer."""
         optional = {_HEAD} if is_head_optional else set()
+        extra = self.layouts.keys() - loaded.layouts.keys() - optional
         if missing := loaded.layouts.keys() - self.layouts.keys() - optional:
-            raise StartupError(f"it lacks tensors that the loaded checkpoint has: {_some(missing)}")
-        if extra := self.layouts.keys() - loaded.layouts.keys() - optional:
+            instead = f"; instead it has {_some(extra)}" if extra else ""
+            raise StartupError(f"it lacks tensors that the loaded checkpoint has: {_some(missing)}{instead}")
+        if extra:
             raise StartupError(f"it has tensors that the loaded checkpoint lacks: {_some(extra)}")
         for name, layout in self.layouts.items():
             if layout != loaded.layouts.get(name, layout):

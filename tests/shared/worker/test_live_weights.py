@@ -92,6 +92,7 @@ def poisoned(value, dtype):
     ("change", "words"),
     [
         (lambda tensors: tensors.pop(MATRIX), "lacks tensors .* layers.1.mlp.down_proj"),
+        (lambda tensors: tensors.update({"_orig_mod." + MATRIX: tensors.pop(MATRIX)}), "instead it has _orig_mod."),
         (lambda tensors: tensors.update({"score.weight": torch.ones(2)}), "has tensors .* score.weight"),
         (lambda tensors: tensors.update({MATRIX: tensors[MATRIX][1:]}), "down_proj.weight is floats of shape"),
         (lambda tensors: tensors.update({MATRIX: tensors[MATRIX].int()}), "down_proj.weight is I32"),
@@ -112,8 +113,12 @@ def swap_two_tokens(description):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda folder: change_json(folder / "config.json", lambda c: c.update(rms_norm_eps=0.1)), "architecture"),
-        (lambda f: change_json(f / "config.json", lambda c: c.update(max_position_embeddings=99)), "max_position"),
+        (
+            lambda folder: change_json(folder / "config.json", lambda c: c.update(rms_norm_eps=0.1)),
+            "0.1, but the loaded",
+        ),
+        (lambda f: change_json(f / "config.json", lambda c: c.update(max_position_embeddings=99)), "length: 99, not"),
+        (lambda f: change_json(f / "config.json", lambda c: c.update(tie_word_embeddings=True)), "tie_word_embeddings"),
         (lambda folder: change_json(folder / "tokenizer.json", swap_two_tokens), "another tokenizer"),
         (lambda f: (f / "model.safetensors").write_bytes((f / "model.safetensors").read_bytes()[:-9]), "cannot read"),
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "pickle"),
