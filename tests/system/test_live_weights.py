@@ -63,8 +63,12 @@ def client(fleet):
         yield client
 
 
+def status(door):
+    return json.loads(http_get(f"{door.http_url}/admin/status"))
+
+
 def statuses(door):
-    return {worker["address"]: worker for worker in json.loads(http_get(f"{door.http_url}/admin/status"))["workers"]}
+    return {worker["address"]: worker for worker in status(door)["workers"]}
 
 
 def stream_over_http(door, prompt, max_tokens):
@@ -108,6 +112,8 @@ def test_ten_updates_under_load_fail_no_request_and_each_reply_is_that_of_its_fi
             for name in names[1:] + names[:1] + names[1:5]:
                 updated = client.update_weights(checkpoints[name])
                 assert (updated.system_fingerprint, len(updated.workers), updated.pending_workers) == (name, 3, [])
+                target = "" if name == names[0] else name  # Going back to the workers' own weights ends the update.
+                wait_until(lambda target=target: status(fleet.door).get("target_fingerprint", "") == target, "a target")
                 answer = client.generate(prompts[4], max_tokens=24, **GREEDY)
                 assert answer.system_fingerprint == name
                 replies[name, tuple(prompts[4]), tuple(answer.token_ids)] += 1

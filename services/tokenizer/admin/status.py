@@ -28,7 +28,7 @@ async def read_status(pipeline: Pipeline, stores: Stores, sizing: Sizing) -> pb.
     for tier in tiers:
         tier.hit_tokens = sources[tier.tier]
         tier.hit_ratio = tier.hit_tokens / max(1, sources.total())
-    target_digest = pipeline.fleet.target.message.digest
+    target = pipeline.fleet.target
     return pb.GetStatusResponse(
         model=pipeline.model.name,
         ready=pipeline.fleet.ready,
@@ -39,7 +39,7 @@ async def read_status(pipeline: Pipeline, stores: Stores, sizing: Sizing) -> pb.
         prompt_tokens=sources.total(),
         sizing=await sizing.report(),
         extra_models=map(_extra_model, pipeline.extras),
-        target_fingerprint=fingerprint(target_digest) if target_digest else "",
+        target_fingerprint=fingerprint(target.message.digest) if target.is_in_force else "",
     )
 
 

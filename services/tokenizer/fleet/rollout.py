@@ -40,12 +40,17 @@ class Rollout:
         self._end_outdated_update()
 
     def _end_outdated_update(self) -> None:
-        """Once all workers serve their own --model, it is their flags that say what the fleet serves."""
-        roster = self._roster
-        if not (roster.is_settled and roster.target.message.replaced_digests and roster.usable(Role.DECODE)):
+        """Once all workers serve their own --model, it is their flags that say what the fleet serves.
+
+        While there are fewer than the update began with, others may only be out of this front door's sight.
+        """
+        roster, target = self._roster, self._roster.target
+        if not (roster.is_settled and target.is_in_force and roster.usable(Role.DECODE)):
             return
-        if all(worker.serves_own_weights for worker in roster.workers()):
-            roster.target.end()
+        workers = roster.workers()
+        is_complete = len(workers) >= len(target.message.serving_instance_ids)
+        if is_complete and all(worker.serves_own_weights for worker in workers):
+            target.end()
             log.info("all workers serve their own --model, so the last update of the weights no longer holds")
 
     def _is_next(self, worker: RemoteWorker) -> bool:

@@ -56,12 +56,29 @@ class Target:
 
         The version rises by less than `publish` raises it, so an update that another front door has just begun wins.
         """
-        old = self.message
-        self.merge(pb.WeightsTarget(version=old.version + 1, source=old.source, digest=old.digest))
+        ended = pb.WeightsTarget()
+        ended.CopyFrom(self.message)
+        ended.version += 1
+        ended.ClearField("replaced_digests")
+        self.merge(ended)
+
+    @property
+    def is_in_force(self) -> bool:
+        """Whether there has been an update, and it has not ended."""
+        return bool(self._replaced_digests)
 
     def applies_to(self, info: pb.WorkerInfo) -> bool:
-        """Whether the worker has yet to move. One that began on weights that the fleet never had is a replacement."""
-        return info.first_weights_digest in self._replaced_digests and info.weights_digest != self.message.digest
+        """Whether the worker has yet to move. One that began on weights that the fleet never had is a replacement.
+
+        The end of an update frees no worker that has taken part in one: whoever ended it may not have seen them all.
+        """
+        target = self.message
+        if not target.digest or info.weights_digest == target.digest:
+            return False
+        has_taken_part = (
+            info.instance_id in target.serving_instance_ids or info.weights_digest != info.first_weights_digest
+        )
+        return has_taken_part or info.first_weights_digest in self._replaced_digests
 
     def bars(self, info: pb.WorkerInfo) -> bool:
         """Whether the worker came after the update, and so may serve nothing until it has moved."""

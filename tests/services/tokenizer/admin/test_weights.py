@@ -298,8 +298,46 @@ async def test_after_a_rollback_workers_may_be_replaced_by_ones_on_the_weights_t
         updates = updates_of(fleet)
         await updates.update("/a")
         assert len((await updates.update("/first")).workers) == 2
-        await until(lambda: not fleet.target.message.replaced_digests)
+        await until(lambda: not fleet.target.is_in_force)
         assert await restart_on(fleet, workers[0], b"a") == b"a"
+
+
+async def test_a_door_that_sees_only_part_of_the_fleet_ends_no_update(workers, checkpoints, add_door):
+    replacement = UpdatableWorker("decode", checkpoints, first=b"a")
+    async with fleet_of(replacement, *workers) as fleet:
+        await add_door([replacement])
+        assert len((await updates_of(fleet).update("/a")).workers) == 3
+        assert await restart_on(fleet, workers[0], b"first") == b"a"
+
+
+async def test_workers_that_were_checked_move_although_another_door_has_ended_the_update(checkpoints, add_door):
+    old = UpdatableWorker("decode", checkpoints)
+    replacements = [UpdatableWorker("decode", checkpoints, first=b"a") for _ in range(2)]
+    async with fleet_of(old, replacements[0]) as fleet:
+        await replacements[1].start()
+        await add_door(replacements)
+        with old.doors.watching("a front door that has not released it"):
+            update = begin(updates_of(fleet), "/a")
+            await until(lambda: fleet.target.message.version and not fleet.target.is_in_force)
+            await asyncio.sleep(0.2)
+        assert old.address in (await update).workers and old.weights == b"a"
+        await replacements[1].die()
+
+
+async def test_a_worker_that_missed_a_rollback_follows_it_after_its_end(workers, checkpoints, add_door):
+    checkpoints["/first"] = b"first"
+    for worker in workers:
+        await worker.start()
+    door = await add_door(workers)
+    await updates_of(door).update("/a")
+    await door.close()
+    door = await add_door(workers[:1])
+    await updates_of(door).update("/first")
+    await until(lambda: not door.target.is_in_force)
+    await add_door(workers)
+    await until(lambda: workers[1].weights == b"first")
+    for worker in workers:
+        await worker.die()
 
 
 def test_the_end_of_an_update_never_wins_over_the_next_update():
@@ -308,7 +346,7 @@ def test_the_end_of_an_update_never_wins_over_the_next_update():
     other_door.merge(door.message)
     other_door.choose(WeightsSource(), b"b", [], [])
     door.end()
-    assert not door.message.replaced_digests
+    assert not door.is_in_force
     other_door.merge(door.message)
     door.merge(other_door.message)
     assert door.message.digest == other_door.message.digest == b"b"
