@@ -4,6 +4,7 @@ metadata: { name: prefill }
 spec:
   strategy:
     rollingUpdate: { maxSurge: 0, maxUnavailable: 1 } # there may be no spare GPU
+  minReadySeconds: 15 # a worker looks ready until a front door has told it otherwise
   selector:
     matchLabels: { app: prefill }
   template:
@@ -38,8 +39,8 @@ spec:
             httpGet: { path: /health, port: http }
             periodSeconds: 5
             failureThreshold: 360
-          livenessProbe: # a stuck step loop
-            httpGet: { path: /health, port: http }
+          livenessProbe: # not /health, which also fails while it catches up with an update of the weights
+            httpGet: { path: /live, port: http }
             timeoutSeconds: 5
             failureThreshold: 6
           resources:

@@ -25,7 +25,7 @@ from kvrelay.shared.runtime.tasks import spawn
 
 log = Logger(__name__)
 
-_ALWAYS_SERVED = ("/health", "/metrics")
+_ALWAYS_SERVED = ("/health", "/live", "/metrics")
 # A request of up to this size is never refused for the byte budget.
 SMALL_REQUEST_BYTES = 64 << 10
 # A connection is not displaced before it has had this long to send its request.

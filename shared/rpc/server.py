@@ -69,6 +69,7 @@ class Server:
         `max_request_bytes` is a lower `max_message_bytes` for the calls that send just one message."""
         self.is_ready: Callable[[], bool] = lambda: False
         self.why_not_ready: Callable[[], str] = lambda: ""
+        self.is_live: Callable[[], bool] | None = None  # Set it to serve /live: whether it can do without a restart.
         self.health_notes: Callable[[], list[str]] = list  # /health has these lines after its first.
         # SIGTERM or SIGINT sets this event, and from then on the service is not ready.
         self.stopping = asyncio.Event()
@@ -113,6 +114,8 @@ class Server:
         reflection.enable_server_reflection(names, self._grpc)
         self._add_grpc_port()
         self._http.router.add_get("/health", self._serve_health)
+        if self.is_live:
+            self._http.router.add_get("/live", self._serve_liveness)
         self._http.router.add_get("/metrics", make_aiohttp_handler(self.registry))
         http_port = HttpPort(self._http_socket, self._http, self._http_tls, self._limits, settings.port)
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -159,6 +162,10 @@ class Server:
             return web.Response(text=f"ready\n{notes}")
         reason = self.why_not_ready()
         return web.Response(text=(f"not ready: {reason}\n" if reason else "not ready\n") + notes, status=503)
+
+    async def _serve_liveness(self, _: web.Request) -> web.Response:
+        assert self.is_live
+        return web.Response(text="live\n") if self.is_live() else web.Response(text="stuck\n", status=503)
 
     async def _publish_health(self) -> None:
         statuses = health_pb2.HealthCheckResponse

@@ -37,6 +37,7 @@ async def _serve(
     doors = FrontDoors()
     server.is_ready = lambda: worker.is_ready() and not doors.rejection
     server.why_not_ready = lambda: doors.rejection
+    server.is_live = lambda: not worker.is_stuck()
     server.add_service("WorkerService", add_WorkerServiceServicer_to_server, WorkerServicer(worker, doors))
     adapters = WorkerAdapterServicer(worker.adapters)
     server.add_service("WorkerAdapterService", add_WorkerAdapterServiceServicer_to_server, adapters)

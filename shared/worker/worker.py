@@ -72,9 +72,12 @@ class Worker:
         return asyncio.wrap_future(ended)
 
     def is_ready(self) -> bool:
-        if (loaded := self.loaded or self.encoder) is None or self.draining:
+        return bool(self.loaded or self.encoder) and not self.draining and not self.is_stuck()
+
+    def is_stuck(self) -> bool:
+        if (loaded := self.loaded or self.encoder) is None:
             return False
-        return time.monotonic() < max(loaded.engine.last_turn + self.settings.stuck_seconds, self._paused_until)
+        return time.monotonic() >= max(loaded.engine.last_turn + self.settings.stuck_seconds, self._paused_until)
 
     @contextlib.contextmanager
     def pausing(self) -> Iterator[None]:

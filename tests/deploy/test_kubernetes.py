@@ -57,6 +57,8 @@ def test_a_pod_starts_with_valid_settings_and_is_probed_where_it_listens(name):
     data_port = {"data": settings.data_port} if name == "cache-store" else {}
     assert ports == {"grpc": settings.port, "http": settings.http_port} | data_port
     assert container["readinessProbe"]["httpGet"] == {"path": "/health", "port": "http"}
+    if name in ("prefill", "decode"):
+        assert container["livenessProbe"]["httpGet"] == {"path": "/live", "port": "http"}
     assert settings.service_secret
     assert spec["terminationGracePeriodSeconds"] > settings.drain_seconds + 5
     assert spec["enableServiceLinks"] is False  # or a Service named kvrelay would set KVRELAY_PORT

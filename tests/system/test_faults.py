@@ -259,6 +259,7 @@ def test_a_worker_of_another_architecture_says_that_it_is_refused(fleet):
         with refusal.value as response:
             assert b"refused by the front door: another architecture: windows is" in response.read()
         assert "another architecture: windows is" in fleet.door.log_text()
+        assert http_get(f"{prefill.http_url}/live") == "live\n"
     finally:
         prefill.kill()
 
@@ -397,6 +398,9 @@ def test_readiness_follows_the_step_loop(fleet, client):
 
     order(fleet.decodes, "hang")
     wait_until(lambda: not any(process.is_ready() for process in (*fleet.decodes, fleet.door)), "none to be ready")
+    with pytest.raises(urllib.error.HTTPError, match="503") as stuck:
+        http_get(f"{fleet.decodes[0].http_url}/live")
+    stuck.value.close()
     order(fleet.decodes, "")
     fleet.wait_ready()
 
