@@ -80,7 +80,7 @@ class ProcessorChain:
         for name, processor in self._processors:
             try:
                 result = processor(self._prompt_ids, output_ids, values)
-                if not (error := _wrong_result(name, result, logits)):
+                if not (error := _wrong_result(name, result, logits, self._request_id)):
                     values.copy_(result)
             except _FAILURES as cause:
                 error = _report_failure(name, cause, self._request_id)
@@ -109,9 +109,10 @@ def _report_failure(name: str, cause: BaseException, request_id: str) -> Request
     return RequestError(Code.FAILED_PRECONDITION, message, _PARAM)
 
 
-def _wrong_result(name: str, result: object, logits: Tensor) -> RequestError | None:
+def _wrong_result(name: str, result: object, logits: Tensor, request_id: str) -> RequestError | None:
     if isinstance(result, Tensor) and result.shape == logits.shape:
         return None
     given = f"shape {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
+    log.warning("a logits processor gave a wrong result", processor=name, result=given, request_id=request_id)
     message = f"the logits processor {name!r} must return a tensor of shape {list(logits.shape)}, not {given}"
     return RequestError(Code.FAILED_PRECONDITION, message, _PARAM)
