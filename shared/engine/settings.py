@@ -133,7 +133,7 @@ class EngineSettings(SchedulerSettings, ModelSettings):
     )
     draft_model: str | None = setting(
         None,
-        "The folder or hub id of what drafts, with an optional @revision: for --speculative draft a model with the "
+        "What drafts, as a folder, or a hub id with an optional @revision: for --speculative draft a model with the "
         "vocabulary of --model, and for eagle3 a head that was trained for --model.",
     )
     draft_tokens: int | None = setting(

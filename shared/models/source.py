@@ -11,13 +11,14 @@ _DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer*.model", "merges.txt", "vo
 # The second pattern finds the layers that follow an embedding model's pooling, such as 2_Dense.
 _WEIGHT_FILES = ["model*.safetensors", "[0-9]_*/model.safetensors"]
 _OTHER_FORMATS = ["original/*", "onnx/*", "openvino/*", "runs/*"]
+_PATH_PREFIXES = (".", "/", "~")  # No hub id begins with one of these.
 
 
 def split_revision(location: str) -> tuple[str, str | None]:
     """A hub id may end in `@revision`. A folder keeps any `@` in its name."""
-    if Path(location).is_absolute() or Path(location).expanduser().exists():
-        return location, None
     model, _, revision = location.partition("@")
+    if location.startswith(_PATH_PREFIXES) or Path(location).exists() or Path(model).exists():
+        return location, None
     return model, revision or None
 
 
@@ -28,8 +29,10 @@ def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
         return path
     if path.exists():
         raise StartupError(f"model {model!r} is a file; give the folder that holds config.json and the safetensors")
-    if model.startswith((".", "/", "~")):
+    if model.startswith(_PATH_PREFIXES):
         raise StartupError(f"model folder {model!r} does not exist")
+    if "@" in model:
+        raise StartupError(f"model {model!r} is not a folder; give a hub id's revision in a flag, such as --revision")
 
     # These are imported late, because a model in a folder does not need the hub client.
     from huggingface_hub import errors
@@ -57,4 +60,5 @@ def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
             f"model {model!r} is neither a folder nor a model on the Hugging Face hub (a private one needs HF_TOKEN)"
         ) from error
     except Exception as error:  # The hub client lets its HTTP library's errors through.
-        raise StartupError(f"model {model!r} is not a folder, and could not be downloaded: {error}") from error
+        subject = f"its revision {revision!r} " if revision else ""
+        raise StartupError(f"model {model!r} is not a folder, and {subject}could not be downloaded: {error}") from error

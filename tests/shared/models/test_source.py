@@ -20,8 +20,14 @@ def test_only_a_hub_id_has_a_revision(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs/step@200").mkdir(parents=True)
     assert split_revision("some/model@refs/pr/1") == ("some/model", "refs/pr/1")
-    for location in ("some/model", "runs/step@200", "/absent/step@200"):
+    (tmp_path / "runs/last").mkdir()
+    for location in ("some/model", "runs/step@200", "/absent/step@200", "./absent@200", "runs/last@200"):
         assert split_revision(location) == (location, None)
+
+
+def test_a_revision_that_cannot_be_downloaded_is_named(hub_cache):
+    with pytest.raises(StartupError, match="its revision 'v2' could not be downloaded"):
+        resolve_model("some/model", "v2", weights=True)
 
 
 def test_cached_model_resolves_offline(hub_cache):
@@ -39,8 +45,9 @@ def test_cached_model_resolves_offline(hub_cache):
         (__file__, "is a file"),
         ("not/a/hub/id", "neither a folder nor a model"),
         ("some/model", "'some/model'.*could not be downloaded"),
+        ("some/model@main", "not a folder.*--revision"),
     ],
-    ids=["folder", "file", "malformed", "uncached"],
+    ids=["folder", "file", "malformed", "uncached", "revision"],
 )
 def test_missing_model_is_named(hub_cache, model, reason):
     with pytest.raises(StartupError, match=reason):
