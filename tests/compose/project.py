@@ -12,8 +12,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay import Client
-from tests.support.checkout import ENV_EXAMPLE, REPOSITORY, write_dotenv
-from tests.support.programs import free_port
+from tests.support.checkout import ENV_EXAMPLE, write_dotenv
+from tests.support.programs import find_compose, free_port
 
 # The name is fixed, so that a run removes whatever a killed one left, and finds its image's layers again.
 NAME = "kvrelay-test"
@@ -43,16 +43,6 @@ def eventually(condition, what):
         time.sleep(1)
 
 
-def _compose_command():
-    """Debian's docker-compose is version 1, which cannot read the files. .ci/run puts a current one in .tools."""
-    for command in (["docker", "compose"], [REPOSITORY / ".tools/conda/bin/docker-compose"], ["docker-compose"]):
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            version = subprocess.check_output([*command, "version", "--short"], text=True, stderr=subprocess.DEVNULL)
-            if not version.startswith("1."):
-                return command
-    pytest.fail("These tests need Docker Compose 2.24 or later.")
-
-
 class Project:
     """Owns the containers, network and volumes named `NAME`, and the .env of the copied checkout in `folder`.
 
@@ -62,7 +52,8 @@ class Project:
     def __init__(self, folder, sources):
         self.folder = folder
         self._sources = sources
-        self._command = [*_compose_command(), "--project-name", NAME, "--ansi", "never"]
+        compose = find_compose() or pytest.fail("These tests need Docker Compose 2.24 or later.")
+        self._command = [*compose, "--project-name", NAME, "--ansi", "never"]
         # The shell's variables would win over the .env.
         self._environment = {
             name: value

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from tests.support.checkout import COMPOSE_FILES, ENV_EXAMPLE, REPOSITORY, copy_checkout, write_dotenv
-from tests.support.programs import require_program
+from tests.support.programs import find_compose, skip_without
 
 GPU = ("-f", "docker-compose.yml", "-f", "docker-compose.gpu.yml")
 HOSTS = ("-f", "docker-compose.yml", "-f", "docker-compose.hosts.yml")
@@ -20,8 +20,9 @@ def compose_config(folder, *flags, shell=(), **dotenv):
     copy_checkout(folder, COMPOSE_FILES)
     if dotenv:
         write_dotenv(folder, dotenv)
-    command = [require_program("docker-compose"), *flags, "config", "--format", "json"]
-    done = subprocess.run(command, cwd=folder, env=dict(shell, HOME=str(folder)), capture_output=True, text=True)
+    command = [*(find_compose() or skip_without("Docker Compose 2")), *flags, "config", "--format", "json"]
+    env = dict(shell, HOME=os.environ["HOME"])  # Docker may keep its Compose plugin there.
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout)["services"]
 

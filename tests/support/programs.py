@@ -1,15 +1,20 @@
 """Outside programs, ports and waiting: what tests with real processes share."""
 
+import contextlib
 import fcntl
+import functools
 import os
 import shutil
 import signal
 import socket
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import pytest
+
+from tests.support.checkout import REPOSITORY
 
 
 class Program:
@@ -34,12 +39,27 @@ class Program:
 
 
 def require_program(name):
-    """The program's path. Without it the test is skipped, except in CI, which must run everything."""
-    if path := shutil.which(name):
-        return path
+    """The program's path."""
+    return shutil.which(name) or skip_without(name)
+
+
+def skip_without(name):
+    """Skips the test, except in CI, which must run everything."""
     if os.environ.get("CI"):
         pytest.fail(f"{name} is not installed, and CI may not skip its tests")
     pytest.skip(f"{name} is not installed")
+
+
+@functools.cache
+def find_compose():
+    """Its command, or None. Debian's version 1 cannot read the files, so .ci/run puts a current one in .tools."""
+    for name, *words in (["docker", "compose"], [REPOSITORY / ".tools/conda/bin/docker-compose"], ["docker-compose"]):
+        command = [shutil.which(name) or name, *words]
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            version = subprocess.check_output([*command, "version", "--short"], text=True, stderr=subprocess.DEVNULL)
+            if not version.startswith("1."):
+                return command
+    return None
 
 
 def free_port():
