@@ -47,18 +47,20 @@ class WatchResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., load: _Optional[_Union[WorkerLoad, _Mapping]] = ..., target: _Optional[_Union[WeightsTarget, _Mapping]] = ...) -> None: ...
 
 class WeightsTarget(_message.Message):
-    __slots__ = ("version", "source", "digest", "replaced_digests", "serving_instance_ids")
+    __slots__ = ("version", "source", "digest", "replaced_digests", "serving_instance_ids", "num_workers")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     REPLACED_DIGESTS_FIELD_NUMBER: _ClassVar[int]
     SERVING_INSTANCE_IDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_WORKERS_FIELD_NUMBER: _ClassVar[int]
     version: int
     source: WeightsSource
     digest: bytes
     replaced_digests: _containers.RepeatedScalarFieldContainer[bytes]
     serving_instance_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[int] = ..., source: _Optional[_Union[WeightsSource, _Mapping]] = ..., digest: _Optional[bytes] = ..., replaced_digests: _Optional[_Iterable[bytes]] = ..., serving_instance_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    num_workers: int
+    def __init__(self, version: _Optional[int] = ..., source: _Optional[_Union[WeightsSource, _Mapping]] = ..., digest: _Optional[bytes] = ..., replaced_digests: _Optional[_Iterable[bytes]] = ..., serving_instance_ids: _Optional[_Iterable[str]] = ..., num_workers: _Optional[int] = ...) -> None: ...
 
 class WeightsSource(_message.Message):
     __slots__ = ("location", "allowed_folders")

@@ -59,7 +59,8 @@ class WeightUpdates:
             previous, workers = self._target.message, self._fleet.workers()
             known = [worker.info for worker in workers if worker.info and not worker.refusal]
             serving = {worker.instance_id for worker in workers if worker.state is State.READY}
-            self._target.choose(source, digest, known, checked_ids & serving)
+            num_listed = sum(worker.listed for worker in workers)
+            self._target.choose(source, digest, known, checked_ids & serving, num_workers=num_listed)
             log.info("updating the weights", location=source.location, fingerprint=fingerprint(digest))
             outcome = await asyncio.shield(spawn(self._follow(self._target.message, previous), "follow an update"))
         if isinstance(outcome, RequestError):
@@ -117,7 +118,7 @@ class WeightUpdates:
         workers, holders = self._fleet.workers(), self._holders(ours.digest)
         errors = "; ".join(f"{worker.address}: {worker.update_error}" for worker in workers if worker.update_error)
         if errors and not holders:
-            self._target.publish(previous)
+            self._target.withdraw(previous)
             message = f"no worker could load the weights, and all have kept theirs: {errors}"
             return self._failure(UpdateResult.FAILED, RequestError(Code.FAILED_PRECONDITION, message, "model"))
         if errors:

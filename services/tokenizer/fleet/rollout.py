@@ -16,6 +16,8 @@ from kvrelay.v1.worker_pb2 import UPDATE_STAGE_DRAINING
 
 log = Logger(__name__)
 
+_SCALE_DOWN_SECONDS = 300.0  # Workers that stay out of sight for this long are taken to have been removed.
+
 
 class Rollout:
     """Decides what each worker is told with its next request for a heartbeat. It lives on the event loop."""
@@ -25,6 +27,7 @@ class Rollout:
         self._admission = admission
         self._waiting_room = waiting_room
         self._drain_seconds = drain_seconds
+        self._outdated_since: float | None = None  # Since when all workers in sight have served their own --model.
 
     def steer(self, worker: RemoteWorker, has_opened: bool) -> None:
         """Call it with each heartbeat, before the worker is asked for the next."""
@@ -42,14 +45,17 @@ class Rollout:
     def _end_outdated_update(self) -> None:
         """Once all workers serve their own --model, it is their flags that say what the fleet serves.
 
-        While there are fewer than the update began with, others may only be out of this front door's sight.
+        If there are fewer than the update began with, it waits: others may only be out of this front door's sight.
         """
         roster, target = self._roster, self._roster.target
-        if not (roster.is_settled and target.is_in_force and roster.usable(Role.DECODE)):
+        may_end = roster.is_settled and target.is_in_force and roster.usable(Role.DECODE)
+        if not (may_end and all(worker.serves_own_weights for worker in roster.workers())):
+            self._outdated_since = None
             return
-        workers = roster.workers()
-        is_complete = len(workers) >= len(target.message.serving_instance_ids)
-        if is_complete and all(worker.serves_own_weights for worker in workers):
+        now = time.monotonic()
+        if self._outdated_since is None:
+            self._outdated_since = now
+        if len(roster.workers()) >= target.message.num_workers or now - self._outdated_since > _SCALE_DOWN_SECONDS:
             target.end()
             log.info("all workers serve their own --model, so the last update of the weights no longer holds")
 

@@ -26,11 +26,17 @@ class Target:
             self.message, self._replaced_digests = message, frozenset(message.replaced_digests)
 
     def choose(
-        self, source: pb.WeightsSource, digest: bytes, known: Iterable[pb.WorkerInfo], serving_ids: Iterable[str]
+        self,
+        source: pb.WeightsSource,
+        digest: bytes,
+        known: Iterable[pb.WorkerInfo],
+        serving_ids: Iterable[str],
+        *,
+        num_workers: int,
     ) -> None:
         """Makes these the weights of all `known` workers, and of any that starts on weights which the fleet has had.
 
-        The instances in `serving_ids` keep serving until their turn.
+        The instances in `serving_ids` keep serving until their turn. `num_workers` counts those that are down too.
         """
         workers, old = list(known), self.message
         newest_first = [
@@ -40,21 +46,23 @@ class Target:
             *old.replaced_digests,
         ]
         replaced = [each for each in dict.fromkeys(newest_first) if each][:_MAX_REPLACED]
-        self.publish(
-            pb.WeightsTarget(source=source, digest=digest, replaced_digests=replaced, serving_instance_ids=serving_ids)
+        message = pb.WeightsTarget(
+            source=source,
+            digest=digest,
+            replaced_digests=replaced,
+            serving_instance_ids=serving_ids,
+            num_workers=num_workers,
         )
+        self._publish(message)
 
-    def publish(self, message: pb.WeightsTarget) -> None:
-        """Makes it the target, under a version above any heard so far. A random part keeps front doors from a tie."""
-        newer = pb.WeightsTarget()
-        newer.CopyFrom(message)
-        newer.version = max(time.time_ns(), self.message.version + 1) + random.randrange(1, 1 << 16)
-        self.merge(newer)
+    def withdraw(self, previous: pb.WeightsTarget) -> None:
+        """Goes back to the target before this one, or to none if that had ended: the fleet may have left its weights."""
+        self._publish(previous if previous.replaced_digests else pb.WeightsTarget())
 
     def end(self) -> None:
         """Lets every worker that starts from now on keep its weights.
 
-        The version rises by less than `publish` raises it, so an update that another front door has just begun wins.
+        The version rises by less than an update raises it, so one that another front door has just begun wins.
         """
         ended = pb.WeightsTarget()
         ended.CopyFrom(self.message)
@@ -83,3 +91,10 @@ class Target:
     def bars(self, info: pb.WorkerInfo) -> bool:
         """Whether the worker came after the update, and so may serve nothing until it has moved."""
         return self.applies_to(info) and info.instance_id not in self.message.serving_instance_ids
+
+    def _publish(self, message: pb.WeightsTarget) -> None:
+        """Makes it the target, under a version above any heard so far. A random part keeps front doors from a tie."""
+        newer = pb.WeightsTarget()
+        newer.CopyFrom(message)
+        newer.version = max(time.time_ns(), self.message.version + 1) + random.randrange(1, 1 << 16)
+        self.merge(newer)

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from kvrelay.services.tokenizer.fleet import rollout, roster
 from kvrelay.services.tokenizer.fleet.identity import fingerprint
 from kvrelay.services.tokenizer.fleet.prompt_calls import PROMPTS_PER_CALL, PoolOptions
 from kvrelay.services.tokenizer.fleet.target import Target
@@ -310,6 +311,68 @@ async def test_a_door_that_sees_only_part_of_the_fleet_ends_no_update(workers, c
         assert await restart_on(fleet, workers[0], b"first") == b"a"
 
 
+async def test_a_door_that_sees_none_of_the_pending_workers_ends_no_update(workers, checkpoints, add_door):
+    replacement = UpdatableWorker("decode", checkpoints, first=b"a")
+    async with fleet_of(replacement, *workers) as fleet:
+        await add_door([replacement])
+        for worker in workers:
+            await worker.die()
+            await fleet.until_state(worker, "down")
+        assert len((await updates_of(fleet).update("/a")).pending_workers) == 2
+        await asyncio.sleep(0.2)
+        assert [await restart_on(fleet, worker, b"first") for worker in workers] == [b"a", b"a"]
+
+
+@pytest.fixture
+def unlisted(monkeypatch):
+    """DNS leaves out the addresses in this set."""
+    addresses, resolve = set(), roster.resolve
+
+    async def resolve_others(host, port):
+        return [address for address in await resolve(host, port) if address not in addresses]
+
+    monkeypatch.setattr(roster, "resolve", resolve_others)
+    monkeypatch.setattr(roster, "RESOLVE_SECONDS", 0.05)
+    return addresses
+
+
+async def test_after_a_scale_down_a_replacement_ends_the_update_later(workers, unlisted, monkeypatch):
+    async with fleet_of(*workers) as fleet:
+        await updates_of(fleet).update("/a")
+        unlisted.add(workers[1].address)
+        await until(lambda: len(fleet.workers()) == 1)
+        assert await restart_on(fleet, workers[0], b"rolled out") == b"rolled out"
+        assert fleet.target.is_in_force
+        monkeypatch.setattr(rollout, "_SCALE_DOWN_SECONDS", 0.5)
+        await until(lambda: not fleet.target.is_in_force)
+        assert await restart_on(fleet, workers[0], b"first") == b"first"
+
+
+async def test_after_a_scale_up_a_replacement_ends_the_update_at_once(workers, checkpoints, unlisted):
+    added = UpdatableWorker("decode", checkpoints, first=b"rolled out")
+    async with fleet_of(workers[0], added) as fleet:
+        unlisted.add(added.address)
+        await until(lambda: len(fleet.workers()) == 1)
+        await updates_of(fleet).update("/a")
+        unlisted.clear()
+        await until(lambda: len(fleet.workers()) == 2)
+        await restart_on(fleet, workers[0], b"rolled out")
+        await until(lambda: not fleet.target.is_in_force)
+
+
+@pytest.mark.parametrize(("has_ended", "follows"), [(False, b"a"), (True, None)])
+def test_a_withdrawal_brings_back_only_an_update_that_still_held(has_ended, follows):
+    target = Target()
+    target.choose(WeightsSource(), b"a", [WorkerInfo(first_weights_digest=b"first")], [], num_workers=1)
+    if has_ended:
+        target.end()
+    previous = target.message
+    target.choose(WeightsSource(), b"b", [], [], num_workers=1)
+    target.withdraw(previous)
+    moved_unseen = WorkerInfo(first_weights_digest=b"rolled out", weights_digest=b"b")
+    assert (target.message.digest if target.applies_to(moved_unseen) else None) == follows
+
+
 async def test_workers_that_were_checked_move_although_another_door_has_ended_the_update(checkpoints, add_door):
     old = UpdatableWorker("decode", checkpoints)
     replacements = [UpdatableWorker("decode", checkpoints, first=b"a") for _ in range(2)]
@@ -342,9 +405,9 @@ async def test_a_worker_that_missed_a_rollback_follows_it_after_its_end(workers,
 
 def test_the_end_of_an_update_never_wins_over_the_next_update():
     door, other_door = Target(), Target()
-    door.choose(WeightsSource(), b"a", [WorkerInfo(first_weights_digest=b"first")], [])
+    door.choose(WeightsSource(), b"a", [WorkerInfo(first_weights_digest=b"first")], [], num_workers=1)
     other_door.merge(door.message)
-    other_door.choose(WeightsSource(), b"b", [], [])
+    other_door.choose(WeightsSource(), b"b", [], [], num_workers=0)
     door.end()
     assert not door.is_in_force
     other_door.merge(door.message)
