@@ -19,7 +19,7 @@ UPDATE_STAGE_DRAINING: UpdateStage
 UPDATE_STAGE_LOADING: UpdateStage
 
 class WatchRequest(_message.Message):
-    __slots__ = ("refusal", "is_misfit", "target_version", "target", "may_update", "released_drain_id", "knows_updates")
+    __slots__ = ("refusal", "is_misfit", "target_version", "target", "may_update", "released_drain_id", "knows_updates", "is_catching_up")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     IS_MISFIT_FIELD_NUMBER: _ClassVar[int]
     TARGET_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class WatchRequest(_message.Message):
     MAY_UPDATE_FIELD_NUMBER: _ClassVar[int]
     RELEASED_DRAIN_ID_FIELD_NUMBER: _ClassVar[int]
     KNOWS_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    IS_CATCHING_UP_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     is_misfit: bool
     target_version: int
@@ -34,7 +35,8 @@ class WatchRequest(_message.Message):
     may_update: bool
     released_drain_id: int
     knows_updates: bool
-    def __init__(self, refusal: _Optional[str] = ..., is_misfit: bool = ..., target_version: _Optional[int] = ..., target: _Optional[_Union[WeightsTarget, _Mapping]] = ..., may_update: bool = ..., released_drain_id: _Optional[int] = ..., knows_updates: bool = ...) -> None: ...
+    is_catching_up: bool
+    def __init__(self, refusal: _Optional[str] = ..., is_misfit: bool = ..., target_version: _Optional[int] = ..., target: _Optional[_Union[WeightsTarget, _Mapping]] = ..., may_update: bool = ..., released_drain_id: _Optional[int] = ..., knows_updates: bool = ..., is_catching_up: bool = ...) -> None: ...
 
 class WatchResponse(_message.Message):
     __slots__ = ("info", "load", "target")

@@ -47,7 +47,9 @@ class FrontDoors:
 
         def record(verdict: WatchRequest) -> None:
             if verdict.refusal != self._verdicts[door].refusal:
-                if verdict.refusal:
+                if verdict.is_catching_up:
+                    log.info("this worker must load the fleet's weights before it serves", front_door=peer)
+                elif verdict.refusal:
                     log.warning("a front door refuses this worker", front_door=peer, reason=verdict.refusal)
                 else:
                     log.info("a front door now accepts this worker", front_door=peer)

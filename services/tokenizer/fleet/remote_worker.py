@@ -332,6 +332,7 @@ class RemoteWorker:
         return worker_pb2.WatchRequest(
             refusal=refusal,
             is_misfit=is_misfit,
+            is_catching_up=self.is_barred and not self.reason,
             target_version=target.version,
             target=target if needs_target else None,
             may_update=self.may_update,

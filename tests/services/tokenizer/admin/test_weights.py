@@ -257,6 +257,15 @@ async def test_a_latecomer_is_unhealthy_until_it_has_the_fleets_weights(workers,
         assert worker.weights == b"a"
 
 
+async def test_a_latecomer_warns_of_no_refusal_while_it_catches_up(workers, caplog):
+    caplog.set_level("INFO")
+    async with fleet_of(*workers) as fleet:
+        await updates_of(fleet).update("/a")
+        assert await restart_on(fleet, workers[0], b"first") == b"a"
+    assert "this worker must load the fleet's weights before it serves" in caplog.messages
+    assert "a front door refuses this worker" not in caplog.messages
+
+
 async def test_going_back_to_a_refused_workers_own_weights_succeeds(workers, checkpoints):
     worker = workers[0]
     async with fleet_of(worker, failover_timeout=0.1) as fleet:
