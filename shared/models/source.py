@@ -31,8 +31,11 @@ def resolve_model(model: str, revision: str | None, *, weights: bool) -> Path:
         raise StartupError(f"model {model!r} is a file; give the folder that holds config.json and the safetensors")
     if model.startswith(_PATH_PREFIXES):
         raise StartupError(f"model folder {model!r} does not exist")
-    if "@" in model:
-        raise StartupError(f"model {model!r} is not a folder; give a hub id's revision in a flag, such as --revision")
+    name, at, _ = model.partition("@")
+    if at and name and Path(name).is_dir():
+        raise StartupError(f"model {model!r} does not exist, and {name!r} is a folder, which has no revisions")
+    if at:
+        raise StartupError(f"model {model!r} is not a folder, and takes no @revision; for --model, use --revision")
 
     # These are imported late, because a model in a folder does not need the hub client.
     from huggingface_hub import errors

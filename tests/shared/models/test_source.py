@@ -25,6 +25,13 @@ def test_only_a_hub_id_has_a_revision(tmp_path, monkeypatch):
         assert split_revision(location) == (location, None)
 
 
+def test_a_folder_that_is_given_a_revision_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "acme/draft").mkdir(parents=True)
+    with pytest.raises(StartupError, match="'acme/draft' is a folder, which has no revisions"):
+        resolve_model(*split_revision("acme/draft@v2"), weights=True)
+
+
 def test_a_revision_that_cannot_be_downloaded_is_named(hub_cache):
     with pytest.raises(StartupError, match="its revision 'v2' could not be downloaded"):
         resolve_model("some/model", "v2", weights=True)
