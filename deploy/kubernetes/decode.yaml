@@ -36,7 +36,7 @@ spec:
           readinessProbe:
             httpGet: { path: /health, port: http }
             periodSeconds: 2
-          startupProbe: # 30 minutes to download and load
+          startupProbe: # 30 minutes to download and load, both its own weights and those of an update
             httpGet: { path: /health, port: http }
             periodSeconds: 5
             failureThreshold: 360

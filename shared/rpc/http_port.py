@@ -2,7 +2,7 @@
 
 When connections or bytes run out, it is not the newcomer that loses but whoever has wasted the most: the connection
 that has waited longest without a request, or the upload with the most bytes held for the longest. Requests never take
-the last connections, so /health and /metrics can always get one.
+the last connections, so health checks and scrapes can always get one.
 """
 
 import asyncio

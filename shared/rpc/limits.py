@@ -7,7 +7,7 @@ from kvrelay.shared.runtime.sockets import allow_sockets
 
 # Each port takes this many connections beyond those of the streams that its service expects.
 _SPARE_CONNECTIONS = 2048
-# Other requests leave this share of the HTTP connections to /health and /metrics, or at most so many.
+# Other requests leave this share of the HTTP connections to health checks and scrapes, or at most so many.
 _RESERVED_SHARE = 1 / 16
 _MAX_RESERVED = 1024
 
@@ -41,7 +41,7 @@ class PortLimits:
 
     @property
     def http_requests(self) -> int:
-        """The most requests that may be open at once, besides those for /health and /metrics."""
+        """The most requests that may be open at once, besides health checks and scrapes."""
         return self.http_connections - min(math.ceil(self.http_connections * _RESERVED_SHARE), _MAX_RESERVED)
 
 

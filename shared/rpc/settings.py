@@ -26,7 +26,7 @@ def grpc_port_setting(service: str) -> Any:
 
 
 def http_port_setting(service: str) -> Any:
-    help = "The HTTP port: /health, /metrics and, on the front door, OpenAI's API."
+    help = "The HTTP port: /health, /metrics, a worker's /live and, on the front door, OpenAI's API."
     return setting(DEFAULT_PORTS[service][1], help, parse=port_number)
 
 

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from kvrelay.cli import COMMANDS
+from kvrelay.services.tokenizer.fleet.roster import RESOLVE_SECONDS
 from kvrelay.shared.settings import add_flags, options, read_settings
 from tests.support.checkout import REPOSITORY
 
@@ -59,6 +60,7 @@ def test_a_pod_starts_with_valid_settings_and_is_probed_where_it_listens(name):
     assert container["readinessProbe"]["httpGet"] == {"path": "/health", "port": "http"}
     if name in ("prefill", "decode"):
         assert container["livenessProbe"]["httpGet"] == {"path": "/live", "port": "http"}
+        assert OBJECTS["Deployment", name]["spec"]["minReadySeconds"] > 2 * RESOLVE_SECONDS  # for a door to find it
     assert settings.service_secret
     assert spec["terminationGracePeriodSeconds"] > settings.drain_seconds + 5
     assert spec["enableServiceLinks"] is False  # or a Service named kvrelay would set KVRELAY_PORT

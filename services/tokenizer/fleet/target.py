@@ -56,7 +56,7 @@ class Target:
         self._publish(message)
 
     def withdraw(self, previous: pb.WeightsTarget) -> None:
-        """Goes back to the target before this one, or to none if that had ended: the fleet may have left its weights."""
+        """Goes back to the previous target, or to none if that had ended: the fleet may have left its weights."""
         self._publish(previous if previous.replaced_digests else pb.WeightsTarget())
 
     def end(self) -> None:
