@@ -69,6 +69,19 @@ def test_shared_prefixes_are_close(graphs, monkeypatch):
     assert all((found - references[row][at]).abs().mean() < 0.02 for (row, at), found in results.items())
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "qwen3_5_moe"])
+def test_a_narrow_models_prefill_worker_replays_a_graph_for_a_full_step(family, monkeypatch):
+    folder, sequences = tiny_model(family), random_tokens([2001, 1400, 500, 130])
+    stepper = Stepper(load(folder, "cuda"), num_pages=512, max_batch_tokens=4096)
+    stepper.forward.warm_up()
+    forbid_compiling_and_waiting(stepper, monkeypatch)
+    monkeypatch.setattr(stepper.decoder, "forward", lambda _: pytest.fail("a step had no graph"))
+    stepper.step([(row, tokens[:-1], 0) for row, tokens in enumerate(sequences)])
+    found = stepper.step([(row, tokens[-1:], 1) for row, tokens in enumerate(sequences)])
+    expected = torch.stack([reference_logprobs(folder, tokens)[-1] for tokens in sequences])
+    assert (found - expected).abs().mean(-1).max() < 1e-3
+
+
 def test_dummy_weights_are_the_same_on_every_device():
     on_gpu, on_cpu = (load(tiny_model(), device, torch.bfloat16, dummy=True) for device in ("cuda", "cpu"))
     weights = [decoder.layers[1].feed_forward.linears["down"].weight.cpu() for decoder in (on_gpu, on_cpu)]

@@ -57,7 +57,7 @@ class Forward:
         # Each row may bring a snapshot that others have too, and all other new states have slabs of their own.
         table_words = 2 * pool.page_tables.numel() + self._max_rows * pool.layout.state_slabs + len(pool.slabs)
         self._staging = Staging(_NUM_TOKEN_SECTIONS * padded + input_words + table_words, pool.device)
-        self._shapes = GraphShapes(self._max_rows, self._max_tokens)
+        self._shapes = GraphShapes(self._max_rows, self._max_tokens, decoder.config.hidden_size)
         self._graphs: dict[GraphKey, Graph] = {}
         self._threads = ThreadShare() if pool.device.type == "cpu" else None
 
@@ -232,6 +232,6 @@ def _graph_key(shape: StepShape, staged: list[Staged]) -> GraphKey:
 def working_bytes(decoder: Model, max_batch_tokens: int, max_rows: int, graph_sets: int) -> int:
     """An upper estimate of the memory that steps, graphs and `max_rows` logits take, besides weights and pool."""
     config, itemsize, tokens = decoder.config, decoder.dtype.itemsize, max(max_batch_tokens, max_rows)
-    graphs = graph_sets * graph_bytes(decoder.scratch_bytes, itemsize * config.hidden_size, config.num_layers, tokens)
+    graphs = graph_sets * graph_bytes(decoder.scratch_bytes, config.hidden_size, itemsize, config.num_layers, tokens)
     # Half again a step's peak, as the allocator keeps blocks of sizes that later steps cannot use.
     return decoder.scratch_bytes(tokens) * 3 // 2 + graphs + 2 * itemsize * max_rows * config.vocab_size

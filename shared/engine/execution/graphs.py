@@ -17,6 +17,8 @@ _MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049
 _MAX_PADDING = 128  # A step that would need more padding tokens runs without a graph.
 _SMALL = 512  # A larger graph has room for one output a row, not one a token.
 _LONG_PROMPT = 2048  # A step with more tokens than this for each output runs without a graph.
+# In a model no wider than this, even a prefill worker's full step takes longer to launch than to run.
+_NARROW_HIDDEN_SIZE, _NARROW_STEP_TOKENS = 1024, 4096
 _NODE_BYTES_PER_LAYER = 128 << 10  # The driver keeps about this much of a graph.
 
 GraphKey = tuple[StepShape, tuple[Hashable, ...]]
@@ -33,20 +35,23 @@ class Graph(NamedTuple):
 class GraphShapes:
     """The shapes that captured steps are padded to."""
 
-    def __init__(self, max_rows: int, max_tokens: int) -> None:
+    def __init__(self, max_rows: int, max_tokens: int, hidden_size: int) -> None:
+        self._mixed_tokens = _mixed_tokens(hidden_size)
+        # Up to so many tokens, a graph pays for long prompts too.
+        self._launch_bound_tokens = _NARROW_STEP_TOKENS if hidden_size <= _NARROW_HIDDEN_SIZE else _SMALL
         self._decode = [StepShape(tokens, 0, decodes_only=True) for tokens in _covering(_DECODE_TOKENS, max_rows)]
         self._mixed = [
             StepShape(tokens, min(tokens, max(_SMALL, max_rows)), decodes_only=False)
-            for tokens in _covering(_MIXED_TOKENS, max_tokens)
+            for tokens in _covering(self._mixed_tokens, max_tokens)
         ]
         self.all = self._decode + self._mixed
 
     def fit(self, step: StepShape) -> StepShape | None:
         """The shape that a step is padded to, or None if it runs without a graph."""
         # Without a graph, long prompts skip most of the last layer.
-        if step.num_tokens > max(_SMALL, step.num_outputs * _LONG_PROMPT):
+        if step.num_tokens > max(self._launch_bound_tokens, step.num_outputs * _LONG_PROMPT):
             return None
-        shapes, counts = (self._decode, _DECODE_TOKENS) if step.decodes_only else (self._mixed, _MIXED_TOKENS)
+        shapes, counts = (self._decode, _DECODE_TOKENS) if step.decodes_only else (self._mixed, self._mixed_tokens)
         if (index := bisect_left(counts, step.num_tokens)) >= len(shapes):
             return None
         shape = shapes[index]
@@ -58,10 +63,12 @@ def most_padded_tokens(max_tokens: int) -> int:
     return max_tokens + _MAX_PADDING
 
 
-def graph_bytes(scratch_bytes: Callable[[int], int], hidden_bytes: int, num_layers: int, max_tokens: int) -> int:
+def graph_bytes(
+    scratch_bytes: Callable[[int], int], hidden_size: int, itemsize: int, num_layers: int, max_tokens: int
+) -> int:
     """What one set of graphs keeps: the largest step's activations, all results, and the driver's nodes."""
-    counts = _DECODE_TOKENS + _covering(_MIXED_TOKENS, max_tokens)
-    results = hidden_bytes * sum(min(count, _SMALL) for count in counts)
+    counts = _DECODE_TOKENS + _covering(_mixed_tokens(hidden_size), max_tokens)
+    results = hidden_size * itemsize * sum(min(count, _SMALL) for count in counts)
     return scratch_bytes(max(counts)) + results + len(counts) * num_layers * _NODE_BYTES_PER_LAYER
 
 
@@ -96,6 +103,12 @@ def _no_garbage_collection() -> Iterator[None]:
         yield
     finally:
         gc.enable()
+
+
+def _mixed_tokens(hidden_size: int) -> tuple[int, ...]:
+    if hidden_size <= _NARROW_HIDDEN_SIZE:
+        return tuple(sorted((*_MIXED_TOKENS, _NARROW_STEP_TOKENS)))
+    return _MIXED_TOKENS
 
 
 def _covering(counts: tuple[int, ...], limit: int) -> tuple[int, ...]:

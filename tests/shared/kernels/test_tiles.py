@@ -12,6 +12,7 @@ SINGLE = TileShape(
 )
 SPAN = SINGLE._replace(tokens=18, rows=128, enough=17, max_splits=16, min_split_keys=256)
 PERSISTENT = SPAN._replace(tokens=32, enough=MAX_WAVES * 16, lanes=16)
+WIDE, NARROW = 4096, 1024  # hidden sizes
 
 
 def random_spans(rng, longest):
@@ -68,7 +69,7 @@ def test_a_persistent_kernels_lanes_get_about_the_same_work(spans):
 
 @pytest.mark.parametrize(("persistent", "max_groups"), [(None, GRAPH_SPANS), (PERSISTENT, 128)])
 def test_groups_fit_a_graph_and_leave_each_token_the_rest_of_its_keys(persistent, max_groups):
-    rng, shapes = np.random.default_rng(0), GraphShapes(512, 8192)
+    rng, shapes = np.random.default_rng(0), GraphShapes(512, 8192, WIDE)
     tiles = TilesInput(SINGLE, SPAN, 512, PrefixSharing(256, max_groups), persistent)
     span = persistent or SPAN
     for _ in range(100):
@@ -104,7 +105,7 @@ def fit(shapes, tokens, outputs):
 
 
 def test_every_decode_step_fits_a_graph():
-    rng, shapes, tiles = np.random.default_rng(0), GraphShapes(256, 256), TilesInput(SINGLE, SPAN, 256)
+    rng, shapes, tiles = np.random.default_rng(0), GraphShapes(256, 256, WIDE), TilesInput(SINGLE, SPAN, 256)
     for _ in range(300):
         step = host_step(random_spans(rng, 1))
         graph = shapes.fit(step.shape)
@@ -125,13 +126,19 @@ def test_a_step_with_too_many_spans_has_a_key_of_no_graph(num_spans, fits):
 
 
 def test_steps_too_large_for_a_graph_get_none():
-    shapes = GraphShapes(max_rows=1024, max_tokens=100)
+    shapes = GraphShapes(max_rows=1024, max_tokens=100, hidden_size=WIDE)
     assert fit(shapes, 100, 1) == 128
     assert shapes.fit(StepShape(513, 0, decodes_only=True)) is None
 
 
 def test_a_large_graph_takes_only_steps_with_a_few_outputs():
-    shapes = GraphShapes(max_rows=256, max_tokens=8192)
+    shapes = GraphShapes(max_rows=256, max_tokens=8192, hidden_size=WIDE)
     assert (fit(shapes, 2000, 200), fit(shapes, 8150, 200)) == (2048, 8192)
-    for tokens, outputs in [(2000, 0), (2000, 2000), (2049, 200), (8192, 1)]:
+    for tokens, outputs in [(2000, 0), (2000, 2000), (2049, 200), (4096, 200), (8192, 1)]:
         assert fit(shapes, tokens, outputs) is None
+
+
+@pytest.mark.parametrize("max_tokens", [4096, 8192])
+def test_a_narrow_model_has_graphs_for_a_prefill_workers_steps(max_tokens):
+    shapes = GraphShapes(max_rows=256, max_tokens=max_tokens, hidden_size=NARROW)
+    assert [fit(shapes, tokens, 0) for tokens in (960, 2048, 3000, 4096, 8192)] == [1024, 2048, None, 4096, None]
