@@ -16,7 +16,7 @@ _DECODE_TOKENS = (1, 2, 4, 8, *range(16, 256, 8), *range(256, 513, 16))
 _MIXED_TOKENS = (16, *range(32, 256, 32), *range(256, 512, 64), *range(512, 2049, 128), 8192)
 _MAX_PADDING = 128  # A step that would need more padding tokens runs without a graph.
 _SMALL = 512  # A larger graph has room for one output a row, not one a token.
-_LONG_PROMPT = 2048  # A step with more tokens than this for each output runs without a graph.
+_LONG_PROMPT = 2048  # With more tokens than this for each output, only a launch-bound step has a graph.
 # In a model no wider than this, even a prefill worker's full step takes longer to launch than to run.
 _NARROW_HIDDEN_SIZE, _NARROW_STEP_TOKENS = 1024, 4096
 _NODE_BYTES_PER_LAYER = 128 << 10  # The driver keeps about this much of a graph.
