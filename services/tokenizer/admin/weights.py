@@ -118,7 +118,7 @@ class WeightUpdates:
         workers, holders = self._fleet.workers(), self._holders(ours.digest)
         errors = "; ".join(f"{worker.address}: {worker.update_error}" for worker in workers if worker.update_error)
         if errors and not holders:
-            self._target.withdraw(previous)
+            self._target.withdraw(previous, is_still_served=bool(self._holders(previous.digest)))
             message = f"no worker could load the weights, and all have kept theirs: {errors}"
             return self._failure(UpdateResult.FAILED, RequestError(Code.FAILED_PRECONDITION, message, "model"))
         if errors:

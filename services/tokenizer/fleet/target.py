@@ -42,7 +42,7 @@ class Target:
         newest_first = [
             *(info.first_weights_digest for info in workers),
             *(info.weights_digest for info in workers),
-            old.digest,
+            old.digest if self.is_in_force else b"",
             *old.replaced_digests,
         ]
         replaced = [each for each in dict.fromkeys(newest_first) if each][:_MAX_REPLACED]
@@ -55,9 +55,9 @@ class Target:
         )
         self._publish(message)
 
-    def withdraw(self, previous: pb.WeightsTarget) -> None:
-        """Goes back to the previous target, or to none if that had ended: the fleet may have left its weights."""
-        self._publish(previous if previous.replaced_digests else pb.WeightsTarget())
+    def withdraw(self, previous: pb.WeightsTarget, *, is_still_served: bool) -> None:
+        """Goes back to the previous target, or to none if that had ended and the fleet has left its weights."""
+        self._publish(previous if previous.replaced_digests or is_still_served else pb.WeightsTarget())
 
     def end(self) -> None:
         """Lets every worker that starts from now on keep its weights.

@@ -1,6 +1,7 @@
 """Updates of the weights, between real front-door code and the workers' real updater."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -312,7 +313,7 @@ async def test_after_a_rollback_workers_may_be_replaced_by_ones_on_the_weights_t
         assert await restart_on(fleet, workers[0], b"a") == b"a"
 
 
-async def test_a_door_that_sees_only_part_of_the_fleet_ends_no_update(workers, checkpoints, add_door):
+async def test_a_door_that_sees_only_part_of_the_fleet_ends_no_update_at_once(workers, checkpoints, add_door):
     replacement = UpdatableWorker("decode", checkpoints, first=b"a")
     async with fleet_of(replacement, *workers) as fleet:
         await add_door([replacement])
@@ -320,7 +321,7 @@ async def test_a_door_that_sees_only_part_of_the_fleet_ends_no_update(workers, c
         assert await restart_on(fleet, workers[0], b"first") == b"a"
 
 
-async def test_a_door_that_sees_none_of_the_pending_workers_ends_no_update(workers, checkpoints, add_door):
+async def test_a_door_that_sees_none_of_the_pending_workers_ends_no_update_at_once(workers, checkpoints, add_door):
     replacement = UpdatableWorker("decode", checkpoints, first=b"a")
     async with fleet_of(replacement, *workers) as fleet:
         await add_door([replacement])
@@ -369,17 +370,45 @@ async def test_after_a_scale_up_a_replacement_ends_the_update_at_once(workers, c
         await until(lambda: not fleet.target.is_in_force)
 
 
-@pytest.mark.parametrize(("has_ended", "follows"), [(False, b"a"), (True, None)])
-def test_a_withdrawal_brings_back_only_an_update_that_still_held(has_ended, follows):
-    target = Target()
-    target.choose(WeightsSource(), b"a", [WorkerInfo(first_weights_digest=b"first")], [], num_workers=1)
-    if has_ended:
-        target.end()
-    previous = target.message
-    target.choose(WeightsSource(), b"b", [], [], num_workers=1)
-    target.withdraw(previous)
-    moved_unseen = WorkerInfo(first_weights_digest=b"rolled out", weights_digest=b"b")
-    assert (target.message.digest if target.applies_to(moved_unseen) else None) == follows
+async def test_the_wait_after_a_scale_down_starts_anew_when_a_worker_restarts(workers, unlisted, monkeypatch):
+    async with fleet_of(*workers) as fleet:
+        await updates_of(fleet).update("/a")
+        unlisted.add(workers[1].address)
+        await until(lambda: len(fleet.workers()) == 1)
+        now = 0.0
+        monkeypatch.setattr(rollout, "time", SimpleNamespace(monotonic=lambda: now))
+        await restart_on(fleet, workers[0], b"rolled out")
+        assert await restart_on(fleet, workers[0], b"first") == b"a"
+        now += 3600
+        await restart_on(fleet, workers[0], b"rolled out")
+        assert fleet.target.is_in_force
+
+
+@pytest.mark.parametrize(("replacement", "restored"), [(b"a", b"a"), (b"rolled out", b"")])
+async def test_a_withdrawal_restores_an_ended_update_only_if_its_weights_are_served(workers, replacement, restored):
+    worker = workers[0]
+    async with fleet_of(worker) as fleet:
+        updates = updates_of(fleet)
+        await updates.update("/a")
+        await restart_on(fleet, worker, replacement)
+        await until(lambda: not fleet.target.is_in_force)
+        worker.load_error = "it changed"
+        with pytest.raises(RequestError, match="all have kept theirs"):
+            await updates.update("/b")
+        assert fleet.target.message.digest == restored and not fleet.target.is_in_force
+        moved_unseen = WorkerInfo(first_weights_digest=replacement, weights_digest=b"b")
+        assert fleet.target.applies_to(moved_unseen) == bool(restored)
+
+
+async def test_an_update_forgets_the_weights_of_one_that_has_ended(workers):
+    async with fleet_of(*workers) as fleet:
+        updates = updates_of(fleet)
+        await updates.update("/a")
+        for worker in workers:
+            await restart_on(fleet, worker, b"rolled out")
+        await until(lambda: not fleet.target.is_in_force)
+        await updates.update("/b")
+        assert await restart_on(fleet, workers[0], b"a") == b"a"
 
 
 async def test_workers_that_were_checked_move_although_another_door_has_ended_the_update(checkpoints, add_door):
