@@ -37,8 +37,7 @@ class GraphShapes:
 
     def __init__(self, max_rows: int, max_tokens: int, hidden_size: int) -> None:
         self._mixed_tokens = _mixed_tokens(hidden_size)
-        # Up to so many tokens, a graph pays for long prompts too.
-        self._launch_bound_tokens = _NARROW_STEP_TOKENS if hidden_size <= _NARROW_HIDDEN_SIZE else _SMALL
+        self._launch_bound_tokens = _launch_bound_tokens(hidden_size)
         self._decode = [StepShape(tokens, 0, decodes_only=True) for tokens in _covering(_DECODE_TOKENS, max_rows)]
         self._mixed = [
             StepShape(tokens, min(tokens, max(_SMALL, max_rows)), decodes_only=False)
@@ -105,10 +104,14 @@ def _no_garbage_collection() -> Iterator[None]:
         gc.enable()
 
 
+def _launch_bound_tokens(hidden_size: int) -> int:
+    """Up to so many tokens, a graph pays for long prompts too."""
+    return _NARROW_STEP_TOKENS if hidden_size <= _NARROW_HIDDEN_SIZE else _SMALL
+
+
 def _mixed_tokens(hidden_size: int) -> tuple[int, ...]:
-    if hidden_size <= _NARROW_HIDDEN_SIZE:
-        return tuple(sorted((*_MIXED_TOKENS, _NARROW_STEP_TOKENS)))
-    return _MIXED_TOKENS
+    """The largest launch-bound step is always among them."""
+    return tuple(sorted({*_MIXED_TOKENS, _launch_bound_tokens(hidden_size)}))
 
 
 def _covering(counts: tuple[int, ...], limit: int) -> tuple[int, ...]:
